@@ -1,0 +1,1 @@
+//! Benchmarks of allhands and its simulator.

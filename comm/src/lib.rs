@@ -1,0 +1,1 @@
+//! Collective communication that checks that all ranks agree.

@@ -1,0 +1,1 @@
+//! A distributed quantum state-vector simulator.

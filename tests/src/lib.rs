@@ -1,0 +1,1 @@
+//! Multi-process conformance and fault tests.

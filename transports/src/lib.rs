@@ -1,0 +1,1 @@
+//! The transports that move bytes for allhands.
