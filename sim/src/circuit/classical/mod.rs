@@ -1,0 +1,89 @@
+//! Classical values and the pure operations on them, shared by constant folding and the running machine.
+
+mod function;
+mod number;
+mod operator;
+pub(crate) mod select;
+mod value;
+
+use std::sync::Arc;
+
+pub(crate) use function::Function;
+pub(crate) use number::{FixedAngle, Int, Real};
+pub(crate) use operator::Binary;
+pub(crate) use value::Value;
+
+use super::limits::Budget;
+use super::{Fault, invalid};
+
+/// An operation that replaces its operands on the stack by one result, and has no other effect.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Compute {
+    Binary(Binary),
+    Function(Function),
+    Negate,
+    Not,
+    Invert,
+    Truth,
+    /// Value, prototype: the value in the prototype's type.
+    Convert,
+    /// Like `Convert`, but refuses a number that the type cannot hold.
+    ConvertExactly,
+    /// Value, selector.
+    Index,
+    /// Start and stop, or start, step and stop, each of which may be void.
+    Range(usize),
+    List(usize),
+    Axes(usize),
+}
+
+impl Compute {
+    pub fn operands(self) -> usize {
+        match self {
+            Self::Negate | Self::Not | Self::Invert | Self::Truth => 1,
+            Self::Binary(_) | Self::Convert | Self::ConvertExactly | Self::Index => 2,
+            Self::Function(function) => function.arguments(),
+            Self::Range(count) | Self::List(count) | Self::Axes(count) => count,
+        }
+    }
+
+    pub fn evaluate(self, operands: &[Value], budget: &mut Budget) -> Result<Value, Fault> {
+        // Picking one element is the only operation whose cost does not grow with its operands.
+        if !matches!((self, operands), (Self::Index, [_, Value::Int(_)]) | (Self::Function(Function::SizeOf), _)) {
+            budget.elements(operands.iter().map(Value::elements).sum())?;
+        }
+        let first = &operands[0];
+        match self {
+            Self::Binary(operator) => operator.apply(first, &operands[1]),
+            Self::Function(function) => function.apply(operands),
+            Self::Negate => operator::negate(first),
+            Self::Not => Ok((!first.truth()?).into()),
+            Self::Invert => operator::invert(first),
+            Self::Truth => Ok(first.truth()?.into()),
+            Self::Convert => first.convert(&operands[1]),
+            Self::ConvertExactly => {
+                let whole = first.integer()?;
+                let converted = Value::int(whole).convert(&operands[1])?;
+                if converted.integer()? != whole {
+                    return Err(invalid!("{whole} does not fit in this type"));
+                }
+                Ok(converted)
+            }
+            Self::Index => select::read(first, &operands[1]),
+            Self::Range(count) => {
+                let bound = |value: &Value| (!matches!(value, Value::Void)).then(|| value.integer()).transpose();
+                let step = if count == 3 { bound(&operands[1])?.unwrap_or(1) } else { 1 };
+                if step == 0 {
+                    return Err(invalid!("the step of a range cannot be 0"));
+                }
+                Ok(Value::Range(Arc::new(select::Range {
+                    start: bound(first)?,
+                    step,
+                    stop: bound(&operands[count - 1])?,
+                })))
+            }
+            Self::List(_) => Value::checked_list(operands.to_vec()),
+            Self::Axes(_) => Ok(Value::Axes(operands.into())),
+        }
+    }
+}

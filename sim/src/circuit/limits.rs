@@ -1,0 +1,63 @@
+//! Bounds that turn a runaway program into an error before it exhausts time, memory or the stack.
+
+use super::{Fault, invalid};
+
+/// Qubits in a circuit, and elements in one register or array.
+pub const ELEMENTS: usize = 1 << 16;
+/// Depth of expressions, blocks, includes, gate definitions and subroutine calls.
+pub const NESTING: usize = 256;
+/// Gates, measurements and resets along one path through a circuit, after expansion. Each takes about 120 bytes.
+pub const STEPS: usize = 10_000_000;
+/// Loop turns and subroutine calls along one path through a circuit.
+pub const TURNS: usize = 2_000_000;
+/// Classical operations along one path, where handling a register or matrix counts by its size. A few seconds' worth.
+pub const WORK: usize = 400_000_000;
+/// Qubits of a gate under a fractional power, which is taken through its dense matrix.
+pub const POWER_QUBITS: usize = 6;
+/// `input` values, counting each element of an array.
+pub const PARAMETERS: usize = 1 << 20;
+/// Files read through `include`.
+pub const INCLUDES: usize = 1000;
+/// Bytes of source text, with includes.
+pub const SOURCE_BYTES: usize = 1 << 30;
+
+/// Handling an element allocates, so it is charged enough for [`WORK`] to bound memory as well.
+const WORK_PER_ELEMENT: usize = 16;
+
+/// How much of the limits has been used.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Budget {
+    steps: usize,
+    turns: usize,
+    work: usize,
+}
+
+impl Budget {
+    pub fn steps(&mut self, count: usize) -> Result<(), Fault> {
+        self.steps = self.steps.saturating_add(count);
+        if self.steps > STEPS {
+            return Err(invalid!("the circuit expands to more than the limit of {STEPS} gates"));
+        }
+        Ok(())
+    }
+
+    pub fn turn(&mut self) -> Result<(), Fault> {
+        self.turns += 1;
+        if self.turns > TURNS {
+            return Err(invalid!("the program exceeds the limit of {TURNS} loop turns and subroutine calls"));
+        }
+        Ok(())
+    }
+
+    pub fn work(&mut self, amount: usize) -> Result<(), Fault> {
+        self.work = self.work.saturating_add(amount);
+        if self.work > WORK {
+            return Err(invalid!("the program exceeds the limit of {WORK} classical operations"));
+        }
+        Ok(())
+    }
+
+    pub fn elements(&mut self, count: usize) -> Result<(), Fault> {
+        self.work(count.saturating_mul(WORK_PER_ELEMENT))
+    }
+}

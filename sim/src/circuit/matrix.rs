@@ -1,0 +1,55 @@
+//! Arithmetic on 2×2 matrices and on the gates that hold them.
+
+use std::array::from_fn;
+
+use num_complex::Complex64;
+
+use super::{Gate, Matrix2};
+
+pub(super) const ZERO: Complex64 = Complex64::ZERO;
+pub(super) const ONE: Complex64 = Complex64::ONE;
+pub(super) const IDENTITY: Matrix2 = diagonal(ONE, ONE);
+
+pub(super) const fn diagonal(first: Complex64, second: Complex64) -> Matrix2 {
+    [[first, ZERO], [ZERO, second]]
+}
+
+/// The matrix whose entries are `entry(row, column)`.
+pub(super) fn tabulate(entry: impl Fn(usize, usize) -> Complex64) -> Matrix2 {
+    from_fn(|row| from_fn(|column| entry(row, column)))
+}
+
+pub(super) fn product(a: &Matrix2, b: &Matrix2) -> Matrix2 {
+    tabulate(|row, column| a[row][0] * b[0][column] + a[row][1] * b[1][column])
+}
+
+pub(super) fn adjoint(matrix: &Matrix2) -> Matrix2 {
+    tabulate(|row, column| matrix[column][row].conj())
+}
+
+/// The largest difference between two entries in the same place.
+pub(super) fn distance(a: &Matrix2, b: &Matrix2) -> f64 {
+    a.as_flattened().iter().zip(b.as_flattened()).map(|(a, b)| (a - b).norm()).fold(0.0, f64::max)
+}
+
+impl Gate {
+    pub(super) fn plain(matrix: Matrix2, target: u32) -> Self {
+        Self { matrix, target, controls: Default::default(), derivatives: Vec::new() }
+    }
+
+    /// Adds `factor × matrix` to the derivative by `parameter`.
+    pub(super) fn add_derivative(&mut self, parameter: usize, factor: f64, matrix: &Matrix2) {
+        let position = self.derivatives.binary_search_by_key(&parameter, |entry| entry.0).unwrap_or_else(|position| {
+            self.derivatives.insert(position, (parameter, [[ZERO; 2]; 2]));
+            position
+        });
+        let sum = &mut self.derivatives[position].1;
+        *sum = tabulate(|row, column| sum[row][column] + factor * matrix[row][column]);
+    }
+
+    /// Applies a real-linear map to the matrix, and so also to its derivatives.
+    pub(super) fn map(&mut self, map: impl Fn(&Matrix2) -> Matrix2) {
+        self.matrix = map(&self.matrix);
+        self.derivatives.iter_mut().for_each(|(_, derivative)| *derivative = map(derivative));
+    }
+}

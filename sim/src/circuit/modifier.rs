@@ -1,0 +1,68 @@
+//! `ctrl`, `negctrl`, `inv` and `pow`, as rewrites of a gate's expansion.
+
+use super::classical::Real;
+use super::limits::Budget;
+use super::matrix::{ONE, ZERO, adjoint, diagonal};
+use super::{Control, Fault, Gate, power};
+
+/// The target of a global phase while it is in an expansion, where it is a multiple of the identity. That keeps its
+/// derivatives until a control makes it observable.
+pub(super) const NO_TARGET: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Modifier {
+    Control { count: usize, value: bool },
+    Inverse,
+    Power,
+}
+
+impl Modifier {
+    /// How many operands it takes.
+    pub fn controls(&self) -> usize {
+        if let Self::Control { count, .. } = self { *count } else { 0 }
+    }
+}
+
+/// Applies the modifiers, innermost first. They, their exponents and their control qubits are in source order.
+pub(super) fn apply(
+    gates: &mut Vec<Gate>,
+    modifiers: &[Modifier],
+    exponents: &[Real],
+    controls: &[u32],
+    budget: &mut Budget,
+) -> Result<(), Fault> {
+    let (mut exponents, mut controls) = (exponents.iter().rev(), controls.iter().rev());
+    for modifier in modifiers.iter().rev() {
+        budget.work(gates.len().saturating_mul(modifier.controls().max(1)))?;
+        match *modifier {
+            Modifier::Control { count, value } => {
+                for &qubit in controls.by_ref().take(count) {
+                    gates.iter_mut().for_each(|gate| control(gate, Control { qubit, value }));
+                }
+            }
+            Modifier::Inverse => invert(gates),
+            Modifier::Power => {
+                if let Some(exponent) = exponents.next() {
+                    power::raise(gates, exponent, budget)?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn invert(gates: &mut [Gate]) {
+    gates.reverse();
+    gates.iter_mut().for_each(|gate| gate.map(adjoint));
+}
+
+fn control(gate: &mut Gate, control: Control) {
+    if gate.target != NO_TARGET {
+        return gate.controls.push(control);
+    }
+    // A controlled global phase is a phase gate on the control.
+    gate.target = control.qubit;
+    gate.map(|matrix| if control.value { diagonal(ZERO, matrix[0][0]) } else { diagonal(matrix[0][0], ZERO) });
+    let idle = usize::from(!control.value);
+    gate.matrix[idle][idle] = ONE;
+}

@@ -1,0 +1,236 @@
+//! Powers of a gate. A fractional power takes the principal branch: eigenvalues have phases in (−π, π].
+
+use std::f64::consts::PI;
+
+use num_complex::Complex64;
+
+use super::classical::Real;
+use super::limits::{Budget, POWER_QUBITS};
+use super::matrix::{IDENTITY, ONE, ZERO, adjoint, diagonal, distance, product, tabulate};
+use super::modifier::{NO_TARGET, invert};
+use super::{Control, Fault, Gate, Matrix2, invalid};
+
+/// Smaller numbers are rounding noise. Dropping them keeps diagonal and permuting gates recognisable.
+const NOISE: f64 = 1e-15;
+/// Phases this close are the same eigenvalue. In particular, one this close to −π is π.
+const SAME_PHASE: f64 = 1e-9;
+/// Jacobi's method converges quadratically, in about ten sweeps at the widest.
+const MAX_SWEEPS: usize = 100;
+
+pub(super) fn raise(gates: &mut Vec<Gate>, exponent: &Real, budget: &mut Budget) -> Result<(), Fault> {
+    let whole = exponent.value.fract() == 0.0 && exponent.slopes().is_empty();
+    if gates.is_empty() || (whole && exponent.value.abs() <= 1.0) {
+        return repeat(gates, exponent.value, budget);
+    }
+    if let Some(gate) = merge(gates) {
+        budget.elements(8)?;
+        *gates = vec![raise_single(gate, exponent)?];
+        return Ok(());
+    }
+    let touched = gates.iter().flat_map(|gate| gate.controls.iter().map(|control| control.qubit).chain([gate.target]));
+    let mut qubits: Vec<u32> = touched.filter(|&qubit| qubit != NO_TARGET).collect();
+    qubits.sort_unstable();
+    qubits.dedup();
+    let constant = exponent.slopes().is_empty() && gates.iter().all(|gate| gate.derivatives.is_empty());
+    let narrow = qubits.len() <= POWER_QUBITS;
+    // Repeating keeps the gates' structure, so the matrix serves a whole power only where it is far shorter.
+    let far_shorter = || exponent.value.abs() * gates.len() as f64 > (64 << (2 * qubits.len())) as f64;
+    if whole && !(constant && narrow && far_shorter()) {
+        return repeat(gates, exponent.value, budget);
+    }
+    if !narrow {
+        let width = qubits.len();
+        return Err(invalid!("a fractional power is limited to gates on {POWER_QUBITS} qubits; this one has {width}"));
+    }
+    if !constant {
+        return Err(invalid!("derivatives cannot be taken through a fractional power of a gate on several qubits"));
+    }
+    let size = 1 << qubits.len();
+    budget.work((gates.len() + 16 * size) * size * size)?;
+    *gates = Spectrum::of(Square::of(gates, &qubits))?.power(exponent.value).into_gates(&qubits);
+    budget.steps(gates.len())
+}
+
+fn repeat(gates: &mut Vec<Gate>, exponent: f64, budget: &mut Budget) -> Result<(), Fault> {
+    if exponent < 0.0 {
+        invert(gates);
+    }
+    let total = gates.len().saturating_mul(exponent.abs() as usize);
+    budget.steps(total.saturating_sub(gates.len()))?;
+    *gates = gates.iter().cycle().take(total).cloned().collect();
+    Ok(())
+}
+
+/// The product of the gates, if they share their target and controls.
+fn merge(gates: &[Gate]) -> Option<Gate> {
+    let model = gates.iter().find(|gate| gate.target != NO_TARGET).unwrap_or(&gates[0]);
+    let mut merged = Gate { controls: model.controls.clone(), ..Gate::plain(IDENTITY, model.target) };
+    for gate in gates {
+        if ![model.target, NO_TARGET].contains(&gate.target) || gate.controls != model.controls {
+            return None;
+        }
+        let earlier = merged.matrix;
+        merged.map(|matrix| product(&gate.matrix, matrix));
+        for (parameter, derivative) in &gate.derivatives {
+            merged.add_derivative(*parameter, 1.0, &product(derivative, &earlier));
+        }
+    }
+    Some(merged)
+}
+
+fn raise_single(mut gate: Gate, exponent: &Real) -> Result<Gate, Fault> {
+    let k = exponent.value;
+    let spectrum = Spectrum::of(Square(gate.matrix.iter().map(|row| row.to_vec()).collect()))?;
+    let (basis, phases) = (spectrum.vectors.corner(), &spectrum.phases);
+    let from_eigenbasis = |matrix: Matrix2| product(&product(&basis, &matrix), &adjoint(&basis));
+    // Daleckii and Krein: in the eigenbasis, a derivative is scaled by divided differences of z ↦ z^k.
+    let divided_difference = |row: usize, column: usize| {
+        let (mean, half) = ((phases[row] + phases[column]) / 2.0, (phases[row] - phases[column]) / 2.0);
+        Complex64::cis((k - 1.0) * mean) * if half.abs() < SAME_PHASE { k } else { (k * half).sin() / half.sin() }
+    };
+    for (_, derivative) in &mut gate.derivatives {
+        let inner = product(&product(&adjoint(&basis), derivative), &basis);
+        *derivative = from_eigenbasis(tabulate(|row, column| inner[row][column] * divided_difference(row, column)));
+    }
+    let rate = |phase: f64| Complex64::I * phase * Complex64::cis(k * phase);
+    for &(parameter, slope) in exponent.slopes() {
+        gate.add_derivative(parameter, slope, &from_eigenbasis(diagonal(rate(phases[0]), rate(phases[1]))));
+    }
+    gate.matrix = spectrum.power(k).corner();
+    Ok(gate)
+}
+
+/// A dense matrix, by rows.
+struct Square(Vec<Vec<Complex64>>);
+
+impl Square {
+    fn identity(size: usize) -> Self {
+        Self((0..size).map(|row| (0..size).map(|column| if row == column { ONE } else { ZERO }).collect()).collect())
+    }
+
+    /// The product of the gates. `qubits` is sorted, and `qubits[0]` is the lowest bit of an index.
+    fn of(gates: &[Gate], qubits: &[u32]) -> Self {
+        let mask = |qubit: u32| 1 << qubits.binary_search(&qubit).unwrap_or(0);
+        let mut square = Self::identity(1 << qubits.len());
+        for gate in gates {
+            let target = mask(gate.target);
+            for row in (0..square.0.len()).filter(|row| row & target == 0) {
+                if gate.controls.iter().all(|control| (row & mask(control.qubit) != 0) == control.value) {
+                    square.mix_rows(row, row | target, &gate.matrix);
+                }
+            }
+        }
+        square
+    }
+
+    fn corner(&self) -> Matrix2 {
+        tabulate(|row, column| self.0[row][column])
+    }
+
+    /// Multiplies from the left by `matrix`, acting on rows `p` and `q`.
+    fn mix_rows(&mut self, p: usize, q: usize, matrix: &Matrix2) {
+        for column in 0..self.0.len() {
+            let (a, b) = (self.0[p][column], self.0[q][column]);
+            [self.0[p][column], self.0[q][column]] = matrix.map(|row| row[0] * a + row[1] * b);
+        }
+    }
+
+    /// Multiplies from the right by `matrix`, acting on columns `p` and `q`.
+    fn mix_columns(&mut self, p: usize, q: usize, matrix: &Matrix2) {
+        for row in &mut self.0 {
+            (row[p], row[q]) =
+                (row[p] * matrix[0][0] + row[q] * matrix[1][0], row[p] * matrix[0][1] + row[q] * matrix[1][1]);
+        }
+    }
+
+    /// Reduces a unitary to the identity by Givens rotations between neighbours in Gray code order. Those differ in
+    /// one qubit, so each rotation is a gate controlled on all the others.
+    fn into_gates(mut self, qubits: &[u32]) -> Vec<Gate> {
+        let size = self.0.len();
+        let gray = |index: usize| index ^ (index >> 1);
+        let mut gates = Vec::new();
+        for column in 0..size - 1 {
+            for row in (column + 1..size).rev() {
+                let (p, q) = (gray(row - 1), gray(row));
+                let (a, b) = (self.0[p][gray(column)], self.0[q][gray(column)]);
+                let norm = a.norm().hypot(b.norm());
+                let rotation = if column == size - 2 {
+                    adjoint(&tabulate(|row, column| self.0[[p, q][row]][[p, q][column]]))
+                } else if b.norm() > NOISE || row == column + 1 {
+                    [[a.conj() / norm, b.conj() / norm], [-b / norm, a / norm]]
+                } else {
+                    continue;
+                };
+                if distance(&rotation, &IDENTITY) <= NOISE {
+                    continue;
+                }
+                self.mix_rows(p, q, &rotation);
+                let (target, flip) = ((p ^ q).ilog2() as usize, usize::from(p > q));
+                let mut gate = Gate::plain(tabulate(|row, column| rotation[row ^ flip][column ^ flip]), qubits[target]);
+                let others = qubits.iter().enumerate().filter(|&(bit, _)| bit != target);
+                gate.controls = others.map(|(bit, &qubit)| Control { qubit, value: p >> bit & 1 == 1 }).collect();
+                gates.push(gate);
+            }
+        }
+        invert(&mut gates);
+        gates
+    }
+}
+
+/// A unitary as `vectors × diag(exp(i × phases)) × vectors†`.
+struct Spectrum {
+    vectors: Square,
+    phases: Vec<f64>,
+}
+
+impl Spectrum {
+    /// Jacobi's method for normal matrices.
+    fn of(mut unitary: Square) -> Result<Self, Fault> {
+        let size = unitary.0.len();
+        let mut vectors = Square::identity(size);
+        for _ in 0..MAX_SWEEPS {
+            let mut largest = 0.0f64;
+            for (p, q) in (0..size).flat_map(|q| (0..q).map(move |p| (p, q))) {
+                let block = tabulate(|row, column| unitary.0[[p, q][row]][[p, q][column]]);
+                let off_diagonal = block[0][1].norm().max(block[1][0].norm());
+                largest = largest.max(off_diagonal);
+                if off_diagonal > NOISE {
+                    let rotation = most_diagonalising(&block);
+                    unitary.mix_rows(p, q, &adjoint(&rotation));
+                    unitary.mix_columns(p, q, &rotation);
+                    vectors.mix_columns(p, q, &rotation);
+                }
+            }
+            if largest < 1e3 * NOISE {
+                let principal = |phase: f64| if phase < SAME_PHASE - PI { phase + 2.0 * PI } else { phase };
+                return Ok(Self { vectors, phases: (0..size).map(|i| principal(unitary.0[i][i].arg())).collect() });
+            }
+        }
+        Err(invalid!("the eigenvalues of this gate could not be found, so it cannot be raised to a power"))
+    }
+
+    fn power(&self, exponent: f64) -> Square {
+        let values: Vec<_> = self.phases.iter().map(|phase| Complex64::cis(exponent * phase % (2.0 * PI))).collect();
+        let clean = |part: f64| if part.abs() < NOISE { 0.0 } else { part };
+        let entry = |row: &[Complex64], column: &[Complex64]| {
+            let sum: Complex64 = row.iter().zip(column).zip(&values).map(|((a, b), value)| a * value * b.conj()).sum();
+            Complex64::new(clean(sum.re), clean(sum.im))
+        };
+        let rows = &self.vectors.0;
+        Square(rows.iter().map(|row| rows.iter().map(|column| entry(row, column)).collect()).collect())
+    }
+}
+
+/// The change of basis that moves the most weight onto the diagonal of `block`.
+///
+/// Without its trace the block is `v · σ` for a complex vector `v`. The best axis is the long one of the ellipse that
+/// `Re(exp(iα) v)` draws, and the rotation turns that axis to z.
+fn most_diagonalising(block: &Matrix2) -> Matrix2 {
+    let v = [block[0][1] + block[1][0], Complex64::I * (block[0][1] - block[1][0]), block[0][0] - block[1][1]];
+    let turn = Complex64::cis(-v.iter().map(|part| part * part).sum::<Complex64>().arg() / 2.0);
+    let [x, y, z] = v.map(|part| (turn * part).re);
+    let length = x.hypot(y).hypot(z).copysign(z);
+    let cos = ((1.0 + z / length) / 2.0).sqrt();
+    let sin = Complex64::new(x, y) / (2.0 * cos * length);
+    [[cos.into(), -sin.conj()], [sin, cos.into()]]
+}

@@ -1,0 +1,257 @@
+//! The instructions of the stack machine, and the tables that go with them.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::classical::{Compute, Value};
+use super::library::{self, LibraryGate};
+use super::limits::{self, Budget};
+use super::modifier::Modifier;
+use super::{Fault, Matrix2, Source, Span, invalid, plural};
+
+/// Where a variable lives.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Slot {
+    Global(usize),
+    /// In the frame of the running gate or subroutine.
+    Local(usize),
+}
+
+/// One instruction. Operands are listed in the order in which they were pushed.
+#[derive(Clone, Debug)]
+pub(crate) enum Op {
+    /// A gate whose arguments are constant and start at these offsets of the pools. A flat circuit is only this.
+    FixedGate {
+        gate: usize,
+        angles: usize,
+        qubits: usize,
+    },
+    /// The exponents of the modifiers, the angles, then `operands` qubits or registers.
+    Gate {
+        gate: usize,
+        modifiers: Box<[Modifier]>,
+        operands: usize,
+    },
+    /// Replaces a qubit or register by its pending outcome.
+    Measure,
+    Reset,
+    Push(Value),
+    Parameter(usize),
+    Compute(Compute),
+    Pop,
+    Load(Slot),
+    /// Moves a value, with its type, into a slot.
+    Define(Slot),
+    /// Selectors, value: assigns to part of a variable, which keeps its type.
+    Store {
+        slot: Slot,
+        selectors: usize,
+    },
+    /// Pushes the [`Value::Cell`]s of a variable, in its shape.
+    Refer(Slot),
+    /// Replaces cells by their contents.
+    LoadCells,
+    /// Cells, value.
+    StoreCells,
+    /// Moves the value from under this many others to the top.
+    Raise(usize),
+    /// Pushes a copy of the value under this many others.
+    Copy(usize),
+    Jump(usize),
+    JumpUnless(usize),
+    /// A jump back to the head of a loop.
+    Repeat(usize),
+    /// Pushes the next element of `values` and counts it in `turn`, or jumps to `exit`.
+    Next {
+        values: Slot,
+        turn: Slot,
+        exit: usize,
+    },
+    /// The arguments of this subroutine.
+    Call(usize),
+    /// Ends a gate, or a subroutine whose result is on the stack.
+    Return,
+    End,
+}
+
+/// Code with a frame of its own, whose first slots hold the arguments.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Routine {
+    pub entry: usize,
+    pub arguments: usize,
+    pub slots: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Body {
+    Library(&'static LibraryGate),
+    Defined(Routine),
+    Matrix(Box<Matrix2>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Definition {
+    pub name: Arc<str>,
+    pub angles: usize,
+    pub qubits: usize,
+    pub body: Body,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Program {
+    pub qubits: usize,
+    pub parameters: Vec<String>,
+    pub code: Vec<Op>,
+    /// The source of each instruction.
+    pub spans: Vec<Span>,
+    pub sources: Vec<Source>,
+    pub warnings: Vec<String>,
+    pub gates: Vec<Definition>,
+    pub subroutines: Vec<Routine>,
+    pub angle_pool: Vec<f64>,
+    pub qubit_pool: Vec<u32>,
+    /// The initial values of the global slots.
+    pub globals: Vec<Value>,
+    /// The global slots that make the count key.
+    pub registers: Vec<usize>,
+    /// What building has used, constant folding included.
+    pub budget: Budget,
+    library_gates: FxHashMap<&'static str, usize>,
+    /// The last jump target. Instructions on both sides of it must not be folded together.
+    fence: usize,
+}
+
+impl Program {
+    /// Makes sure that the circuit has at least this many qubits.
+    pub fn widen(&mut self, qubits: usize) -> Result<(), Fault> {
+        if qubits > limits::ELEMENTS {
+            return Err(invalid!("{qubits} qubits are more than the limit of {}", limits::ELEMENTS));
+        }
+        self.qubits = self.qubits.max(qubits);
+        Ok(())
+    }
+
+    pub fn define_gate(&mut self, definition: Definition) -> usize {
+        self.gates.push(definition);
+        self.gates.len() - 1
+    }
+
+    /// The index of a library gate, which joins the table on its first use.
+    pub fn library_gate(&mut self, name: &str) -> Option<usize> {
+        if let Some(&gate) = self.library_gates.get(name) {
+            return Some(gate);
+        }
+        let row = library::find(name)?;
+        let (angles, qubits) = (row.angles, row.qubits);
+        let gate = self.define_gate(Definition { name: name.into(), angles, qubits, body: Body::Library(row) });
+        self.library_gates.insert(row.name, gate);
+        Some(gate)
+    }
+
+    /// Appends an instruction and returns its address.
+    pub fn emit(&mut self, op: Op, span: Span) -> usize {
+        self.code.push(op);
+        self.spans.push(span);
+        self.code.len() - 1
+    }
+
+    /// The address of the next instruction, for use as a jump target.
+    pub fn label(&mut self) -> usize {
+        self.fence = self.code.len();
+        self.fence
+    }
+
+    /// Points the jump at this address to the next instruction.
+    pub fn land(&mut self, jump: usize) {
+        let here = self.label();
+        if let Op::Jump(target) | Op::JumpUnless(target) | Op::Next { exit: target, .. } = &mut self.code[jump] {
+            *target = here;
+        }
+    }
+
+    /// Drops the instructions from this address on.
+    pub fn truncate(&mut self, address: usize) {
+        self.code.truncate(address);
+        self.spans.truncate(address);
+        self.fence = self.fence.min(address);
+    }
+
+    /// The top `count` values of the stack, if they are all constants.
+    pub fn constants(&self, count: usize) -> Option<impl Iterator<Item = &Value> + Clone> {
+        let start = self.code.len().checked_sub(count).filter(|&start| start >= self.fence)?;
+        let values =
+            self.code[start..].iter().map_while(|op| if let Op::Push(value) = op { Some(value) } else { None });
+        (values.clone().count() == count).then_some(values)
+    }
+
+    /// Appends a computation or, if its operands are constants, its result.
+    pub fn compute(&mut self, compute: Compute, span: Span) -> Result<(), Fault> {
+        let count = compute.operands();
+        let Some(operands) = self.constants(count).map(|values| values.cloned().collect::<SmallVec<[_; 2]>>()) else {
+            self.emit(Op::Compute(compute), span);
+            return Ok(());
+        };
+        let result = compute.evaluate(&operands, &mut self.budget)?;
+        self.truncate(self.code.len() - count);
+        self.emit(Op::Push(result), span);
+        Ok(())
+    }
+
+    /// Appends a call of a gate whose exponents, angles and operands have been pushed.
+    pub fn apply(
+        &mut self,
+        gate: usize,
+        modifiers: Vec<Modifier>,
+        angles: usize,
+        operands: usize,
+        span: Span,
+    ) -> Result<(), Fault> {
+        let definition = &self.gates[gate];
+        let name = &definition.name;
+        if angles != definition.angles {
+            return Err(invalid!("`{name}` takes {}, but got {angles}", plural(definition.angles, "parameter")));
+        }
+        let controls: usize = modifiers.iter().map(Modifier::controls).sum();
+        let wanted = controls + definition.qubits;
+        // `gphase` may name the qubits that it covers, to no effect.
+        if operands < wanted || (operands > wanted && definition.qubits > 0) {
+            let with = if controls > 0 { format!(" with {}", plural(controls, "control")) } else { String::new() };
+            return Err(invalid!("`{name}`{with} acts on {}, but got {operands}", plural(wanted, "qubit")));
+        }
+        if !(modifiers.is_empty() && operands == wanted && self.apply_fixed(gate, span)?) {
+            self.emit(Op::Gate { gate, modifiers: modifiers.into(), operands }, span);
+        }
+        Ok(())
+    }
+
+    /// Moves constant arguments from the code to the pools. Returns false if there are others.
+    fn apply_fixed(&mut self, gate: usize, span: Span) -> Result<bool, Fault> {
+        let Definition { angles, qubits, .. } = self.gates[gate];
+        let Some(arguments) = self.constants(angles + qubits) else { return Ok(false) };
+        let (mut numbers, mut targets) = (SmallVec::<[f64; 4]>::new(), SmallVec::<[u32; 4]>::new());
+        for (position, argument) in arguments.enumerate() {
+            match argument {
+                _ if position < angles => numbers.push(argument.finite()?.value),
+                Value::List(_) => return Ok(false),
+                _ => targets.push(argument.qubit()?),
+            }
+        }
+        check_distinct(&self.gates[gate].name, &targets)?;
+        self.truncate(self.code.len() - angles - qubits);
+        self.emit(Op::FixedGate { gate, angles: self.angle_pool.len(), qubits: self.qubit_pool.len() }, span);
+        self.angle_pool.extend(numbers);
+        self.qubit_pool.extend(targets);
+        Ok(true)
+    }
+}
+
+pub(super) fn check_distinct(gate: &str, qubits: &[u32]) -> Result<(), Fault> {
+    let mut sorted = SmallVec::<[u32; 8]>::from_slice(qubits);
+    sorted.sort_unstable();
+    match sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+        Some(pair) => Err(invalid!("`{gate}` is given qubit {} twice", pair[0])),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,36 @@
+//! What can be measured on a state: Pauli strings, and real sums of them.
+
+mod hamiltonian;
+mod pauli;
+mod reader;
+
+pub use hamiltonian::Hamiltonian;
+pub use pauli::{Pauli, PauliString};
+
+/// A Pauli string or Hamiltonian that could not be read.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ObservableError {
+    /// A factor is not a letter and a qubit.
+    #[error("`{0}` is not a Pauli factor; write a letter and a qubit, as in `X0 Z3`")]
+    Factor(String),
+    /// Two factors act on one qubit.
+    #[error("qubit {0} appears twice in one Pauli string")]
+    RepeatedQubit(u32),
+    /// The text of a Hamiltonian is wrong.
+    #[error("line {line}: {message}")]
+    Line {
+        /// Counted from 1.
+        line: usize,
+        /// What is wrong there.
+        message: String,
+    },
+    /// A file could not be read, or its text is wrong.
+    #[error("{}: {cause}", path.display())]
+    File {
+        /// The file.
+        path: std::path::PathBuf,
+        /// An I/O error, or [`ObservableError::Line`].
+        cause: Box<dyn std::error::Error + Send + Sync>,
+    },
+}

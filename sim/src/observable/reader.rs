@@ -1,0 +1,180 @@
+//! Reads the terms of a Hamiltonian from text.
+//!
+//! The forms that tools print differ in their punctuation, but are all a sequence of Pauli strings and numbers: either
+//! in pairs, or all the strings and then all the numbers. So the text is reduced to that sequence, and then paired.
+
+use logos::Logos;
+use num_complex::Complex64;
+
+use super::{ObservableError, Pauli, PauliString};
+
+/// An imaginary part this small, relative to the largest coefficient, is rounding left by the tool that wrote it.
+const IMAGINARY_NOISE: f64 = 1e-12;
+
+#[derive(Logos, Clone, Copy, Debug, PartialEq)]
+#[logos(skip r#"[ \t\r\n\u{A0}\u{FEFF},;:=*|'"]"#)]
+#[logos(skip(r"(#|//)[^\r\n]*", allow_greedy = true))]
+#[logos(subpattern number = r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")]
+#[logos(subpattern factor = r"[IXYZixyz][0-9]+")]
+enum Token {
+    /// Real, imaginary, or both as Python and NumPy print them.
+    #[regex(r"[+-]?(?&number)[jJ]?|[+-]?(?&number) *[+-](?&number)[jJ]")]
+    Number,
+    #[regex(r"(?&factor)([ \t*]*(?&factor))*|\[[ \t]*\]", priority = 6)]
+    Sparse,
+    #[regex(r"[IXYZixyz]+", priority = 6)]
+    Label,
+    #[regex(r"[A-Za-z_][A-Za-z0-9_.]*", priority = 1)]
+    Word,
+    #[token("+")]
+    Plus,
+    #[token("-")]
+    Minus,
+    #[regex(r"[(\[{]")]
+    Open,
+    #[regex(r"[)\]}]")]
+    Close,
+}
+
+/// Words that tools print around the terms, and that people put above columns.
+const DECORATION: &[&str] = &[
+    "qubitoperator",
+    "sparsepauliop",
+    "sparsepauliop.from_list",
+    "paulilist",
+    "array",
+    "np.array",
+    "np.complex128",
+    "np.float64",
+    "np.str_",
+    "pauli",
+    "paulis",
+    "label",
+    "labels",
+    "term",
+    "terms",
+    "string",
+    "operator",
+    "coeff",
+    "coeffs",
+    "coefficient",
+    "coefficients",
+    "weight",
+    "weights",
+    "hamiltonian",
+];
+
+/// A thing and the offset where it starts.
+type Placed<T> = (usize, T);
+
+#[derive(Default)]
+struct Sequence {
+    numbers: Vec<Placed<Complex64>>,
+    /// With whether a minus sign stood before it.
+    strings: Vec<Placed<(bool, PauliString)>>,
+}
+
+pub(super) fn read(text: &str) -> Result<Vec<(f64, PauliString)>, ObservableError> {
+    let terms = scan(text).and_then(|sequence| pair(text, sequence));
+    terms.map_err(|(offset, message)| ObservableError::Line { line: text[..offset].matches('\n').count() + 1, message })
+}
+
+fn scan(text: &str) -> Result<Sequence, Placed<String>> {
+    let mut sequence = Sequence::default();
+    let (mut open, mut negated, mut label_length) = (Vec::new(), false, None);
+    // A `+` or `-` that no term has followed yet.
+    let mut dangling = None;
+    for (token, span) in Token::lexer(text).spanned() {
+        let (at, word) = (span.start, &text[span]);
+        let shown = || word.chars().take(40).collect::<String>();
+        match token {
+            Ok(Token::Number) => {
+                let number = word.replace(' ', "").replace('J', "j").parse::<Complex64>().ok();
+                let number = number.filter(|number| number.is_finite());
+                let number = number.ok_or_else(|| (at, format!("`{}` is not a finite number", shown())))?;
+                sequence.numbers.push((at, if negated { -number } else { number }));
+            }
+            Ok(Token::Sparse) => {
+                let string = word.trim_matches(['[', ']']).parse();
+                sequence
+                    .strings
+                    .push((at, (negated, string.map_err(|error: ObservableError| (at, error.to_string()))?)));
+            }
+            Ok(Token::Label) => {
+                // A lone `I` is also how the identity is written among sparse strings.
+                if !word.eq_ignore_ascii_case("I") && *label_length.get_or_insert(word.len()) != word.len() {
+                    return Err((at, format!("the label `{}` differs in length from those before it", shown())));
+                }
+                let factors = (0..).zip(word.chars().rev().map(Pauli::from_letter)).collect();
+                let string = PauliString::with_identities(factors).map_err(|error| (at, error.to_string()))?;
+                sequence.strings.push((at, (negated, string)));
+            }
+            Ok(Token::Plus) => dangling = Some(at),
+            Ok(Token::Minus) => (negated, dangling) = (!negated, Some(at)),
+            Ok(Token::Open) => open.push(at),
+            Ok(Token::Close) => drop(open.pop().ok_or_else(|| (at, format!("`{word}` closes nothing")))?),
+            Ok(Token::Word) if DECORATION.contains(&&*word.to_lowercase()) => {}
+            _ if word.starts_with(['\0', char::REPLACEMENT_CHARACTER]) => {
+                return Err((at, "this is not UTF-8 text".into()));
+            }
+            _ if text[at..].starts_with("...") => {
+                return Err((at, "`...` shows that the operator was shortened for printing; print `to_list()`".into()));
+            }
+            _ => {
+                let advice = "is neither a coefficient nor a Pauli string; comments start with `#`";
+                return Err((at, format!("`{}` {advice}", shown())));
+            }
+        }
+        if matches!(token, Ok(Token::Number | Token::Sparse | Token::Label)) {
+            (negated, dangling) = (false, None);
+        }
+    }
+    match (open.pop(), dangling) {
+        (Some(at), _) => Err((at, "this bracket is never closed; the text may be cut short".into())),
+        (_, Some(at)) => Err((at, "no term follows this sign; the text may be cut short".into())),
+        _ => Ok(sequence),
+    }
+}
+
+fn pair(text: &str, Sequence { numbers, strings }: Sequence) -> Result<Vec<(f64, PauliString)>, Placed<String>> {
+    let (Some(first_string), Some(last_string)) = (strings.first(), strings.last()) else {
+        return Err((numbers.first().map_or(0, |number| number.0), "there is no Pauli string".into()));
+    };
+    let numbers_first = numbers.first().is_some_and(|number| number.0 < first_string.0);
+    let in_blocks = numbers.len() == strings.len()
+        && (numbers[0].0 > last_string.0 || numbers[numbers.len() - 1].0 < first_string.0);
+    if !in_blocks {
+        let number_starts = numbers.iter().map(|number| (number.0, true));
+        let mut order: Vec<_> = number_starts.chain(strings.iter().map(|string| (string.0, false))).collect();
+        order.sort_unstable();
+        if let Some(index) =
+            order.chunks(2).position(|term| !matches!(term, [(_, a), (_, b)] if *a == numbers_first && a != b))
+        {
+            return Err(unpaired(text, &order[2 * index..], numbers_first));
+        }
+    }
+    let scale = numbers.iter().map(|(_, number)| number.norm()).fold(0.0, f64::max);
+    let term = |((at, number), (_, (negated, string))): (Placed<Complex64>, Placed<(bool, PauliString)>)| {
+        if number.im.abs() > IMAGINARY_NOISE * scale {
+            return Err((at, format!("the coefficient {number} of {string} is not real")));
+        }
+        Ok((if negated { -number.re } else { number.re }, string))
+    };
+    numbers.into_iter().zip(strings).map(term).collect()
+}
+
+/// Explains why pairing fails at the start of `rest`, which holds offsets and whether each is a number.
+fn unpaired(text: &str, rest: &[(usize, bool)], numbers_first: bool) -> Placed<String> {
+    let (at, is_number) = rest[0];
+    let after_comma = |offset: usize| {
+        text[..offset].strip_suffix(',').is_some_and(|before| before.ends_with(|c: char| c.is_ascii_digit()))
+    };
+    let decimal_comma =
+        is_number && (after_comma(at) || (numbers_first && rest.get(1).is_some_and(|next| after_comma(next.0))));
+    let message = match (is_number, decimal_comma) {
+        (true, true) => "a number here has no Pauli string; write decimals with a point, not a comma",
+        (true, false) => "a number here has no Pauli string; each term is one string and one coefficient",
+        (false, _) => "a Pauli string here has no coefficient",
+    };
+    (at, message.into())
+}

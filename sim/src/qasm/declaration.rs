@@ -1,0 +1,338 @@
+//! Types, and the declarations of qubits, variables and subroutines.
+
+use std::rc::Rc;
+
+use super::lexer::Token;
+use super::parser::{Context, Parsed, Parser};
+use super::scope::{Kind, Symbol, Variable};
+use crate::circuit::classical::{Compute, FixedAngle, Int, Value};
+use crate::circuit::program::{Op, Routine, Slot};
+use crate::circuit::{Span, limits, plural};
+
+/// The specification's limit.
+const MAX_DIMENSIONS: usize = 7;
+/// The width of `int`, `uint` and `angle` without a size.
+const DEFAULT_WIDTH: usize = 64;
+
+#[derive(Clone)]
+pub(super) struct Signature {
+    index: usize,
+    arguments: Rc<[(Kind, Value)]>,
+}
+
+impl Parser<'_> {
+    /// A constant that counts something.
+    pub(super) fn size(&mut self) -> Parsed<usize> {
+        let start = self.span;
+        self.expression()?;
+        let constant = self.take_constant();
+        let span = self.since(start);
+        let value =
+            constant.ok_or_else(|| self.error(span, "a size must be constant; declare its variables `const`"))?;
+        let size = self.locate(start, value.integer())?;
+        match usize::try_from(size) {
+            Ok(size @ 1..=limits::ELEMENTS) => Ok(size),
+            _ => {
+                Err(self.error(span, format!("a size must be from 1 to the limit of {}, not {size}", limits::ELEMENTS)))
+            }
+        }
+    }
+
+    /// An optional `[size]`.
+    fn designator(&mut self) -> Parsed<Option<usize>> {
+        if !self.eat(Token::OpenBracket) {
+            return Ok(None);
+        }
+        let size = self.size()?;
+        self.expect(Token::CloseBracket, "`]`")?;
+        Ok(Some(size))
+    }
+
+    fn width(&mut self, most: usize, start: Span) -> Parsed<u8> {
+        match self.designator()?.unwrap_or(DEFAULT_WIDTH) {
+            width if width <= most => Ok(width as u8),
+            _ => Err(self.error(self.since(start), format!("this type is limited to {most} bits"))),
+        }
+    }
+
+    fn repeated(&mut self, element: Value, count: usize, start: Span) -> Parsed<Value> {
+        let list = self.unit.program.budget.elements(count).and_then(|()| element.repeat(count));
+        self.locate(start, list)
+    }
+
+    /// A bit or qubit becomes a register if a `[size]` follows. Anything else stays as it is.
+    fn sized(&mut self, element: Value, start: Span) -> Parsed<Value> {
+        if matches!(element, Value::Bit(_) | Value::Qubit(_))
+            && let Some(count) = self.designator()?
+        {
+            return self.repeated(element, count, start);
+        }
+        Ok(element)
+    }
+
+    /// If `word` starts a type, reads the rest of it and returns its prototype.
+    pub(super) fn classical_type(&mut self, word: &str, start: Span) -> Parsed<Option<Value>> {
+        Ok(Some(match word {
+            "bit" | "creg" => self.sized(false.into(), start)?,
+            "bool" => false.into(),
+            "int" | "uint" => {
+                let signed = word == "int";
+                let width = self.width(Int::MAX_WIDTH - usize::from(!signed), start)?;
+                Value::Int(Int { value: 0, width, signed, truncated: false })
+            }
+            "float" => self.designator().map(|_| 0.0.into())?,
+            "duration" | "stretch" => 0.0.into(),
+            "angle" => Value::Angle(FixedAngle::zero(self.width(FixedAngle::MAX_WIDTH, start)?)),
+            "complex" => {
+                if self.eat(Token::OpenBracket) {
+                    self.required_type()?;
+                    self.expect(Token::CloseBracket, "`]`")?;
+                }
+                Value::Complex(0.0.into())
+            }
+            "array" => self.array_type(start)?,
+            _ => return Ok(None),
+        }))
+    }
+
+    fn required_type(&mut self) -> Parsed<Value> {
+        let (word, span) = self.name()?;
+        let prototype = self.nested(|parser| parser.classical_type(word, span))?;
+        prototype.ok_or_else(|| self.error(span, format!("expected a type, found `{word}`")))
+    }
+
+    /// An argument's `#dim = n` leaves the sizes open, which gives a void prototype.
+    fn array_type(&mut self, start: Span) -> Parsed<Value> {
+        self.expect(Token::OpenBracket, "`[`")?;
+        let element = self.required_type()?;
+        self.expect(Token::Comma, "`,`")?;
+        let prototype = if self.eat(Token::Hash) && self.eat_word("dim") && self.eat(Token::Assign) {
+            self.size().map(|_| Value::Void)?
+        } else {
+            let mut sizes = Vec::new();
+            self.separated(Token::CloseBracket, |parser| parser.size().map(|size| sizes.push(size)))?;
+            if !(1..=MAX_DIMENSIONS).contains(&sizes.len()) {
+                return Err(self.error(self.since(start), format!("an array has 1 to {MAX_DIMENSIONS} dimensions")));
+            }
+            sizes.into_iter().rev().try_fold(element, |inner, size| self.repeated(inner, size, start))?
+        };
+        self.expect(Token::CloseBracket, "`]`")?;
+        Ok(prototype)
+    }
+
+    pub(super) fn allocate(&mut self) -> Slot {
+        if let Context::Main = self.unit.context {
+            self.unit.program.globals.push(Value::Void);
+            return Slot::Global(self.unit.program.globals.len() - 1);
+        }
+        self.unit.scopes.local_slots += 1;
+        Slot::Local(self.unit.scopes.local_slots - 1)
+    }
+
+    fn declare(&mut self, name: &str, span: Span, symbol: Symbol) -> Parsed {
+        if self.unit.scopes.declared_here(name) {
+            return Err(self.error(span, format!("`{name}` is already declared")));
+        }
+        self.unit.scopes.declare(name, symbol);
+        Ok(())
+    }
+
+    pub(super) fn declare_variable(&mut self, name: &str, span: Span, kind: Kind, prototype: Value) -> Parsed<Slot> {
+        let slot = self.allocate();
+        self.declare(name, span, Symbol::Variable(Variable { slot, kind, prototype }))?;
+        Ok(slot)
+    }
+
+    /// The size may stand before the name, as in `qubit[2] q`, or after it, as in `qreg q[2]`.
+    pub(super) fn qubit_declaration(&mut self, word: &str, start: Span) -> Parsed {
+        self.at_top_level(&format!("`{word}`"), start)?;
+        let prototype = self.sized(Value::Qubit(0), start)?;
+        let (name, span) = self.name()?;
+        let prototype = self.sized(prototype, start)?;
+        if self.unit.uses_physical_qubits {
+            return Err(self.mixed_qubits(span));
+        }
+        let first = self.unit.program.qubits;
+        let end = first + prototype.as_slice().len();
+        let widened = self.unit.program.widen(end);
+        self.locate(start, widened)?;
+        let qubit = |index| Value::Qubit(index as u32);
+        let qubits = if prototype.items().is_some() { (first..end).map(qubit).collect() } else { qubit(first) };
+        self.declare(name, span, Symbol::Constant(qubits))?;
+        self.semicolon()
+    }
+
+    /// A declaration that starts with `const`, `input` or `output`.
+    pub(super) fn qualified_declaration(&mut self, qualifier: &str, start: Span) -> Parsed {
+        if qualifier != "const" {
+            self.at_top_level(&format!("`{qualifier}`"), start)?;
+        }
+        let (word, span) = self.name()?;
+        self.variable_declaration(word, span, qualifier)
+    }
+
+    /// A declaration whose type starts with `word`, which has been consumed.
+    pub(super) fn variable_declaration(&mut self, word: &str, start: Span, qualifier: &str) -> Parsed {
+        let (prototype, (name, span)) = match self.classical_type(word, start)? {
+            Some(Value::Void) => return Err(self.error(self.since(start), "only an argument can have `#dim`")),
+            Some(prototype) => (prototype, self.name()?),
+            // Early drafts of version 3 let a constant go without a type.
+            None if qualifier == "const" && self.token == Token::Assign => (Value::Void, (word, start)),
+            None => return Err(self.error(start, format!("expected a type, found `{word}`"))),
+        };
+        let prototype = self.sized(prototype, start)?;
+        let global = self.unit.scopes.is_global();
+        let mut has_value = true;
+        if qualifier == "input" {
+            self.parameters(name, &prototype, start)?;
+        } else if self.eat(Token::Assign) {
+            let value = self.span;
+            self.expression()?;
+            self.convert(&prototype, value)?;
+        } else if qualifier == "const" {
+            return Err(self.unexpected("`=` and the constant's value"));
+        } else if global {
+            has_value = false;
+        } else {
+            self.push(prototype.clone(), start);
+        }
+        self.semicolon()?;
+
+        let kind = match qualifier {
+            "const" => match self.take_constant() {
+                Some(value) => return self.declare(name, span, Symbol::Constant(value)),
+                None => Kind::ReadOnly,
+            },
+            "input" => Kind::Input,
+            _ => Kind::Mutable,
+        };
+        let slot = self.declare_variable(name, span, kind, prototype.clone())?;
+        if has_value {
+            self.emit(Op::Define(slot), start);
+        }
+        if let Slot::Global(index) = slot {
+            self.unit.program.globals[index] = prototype;
+            if global && kind == Kind::Mutable && matches!(word, "bit" | "creg") {
+                self.unit.program.registers.push(index);
+                self.unit.outputs.extend((qualifier == "output").then_some(index));
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the free parameters of an `input`, one for each element of an array, and pushes its value.
+    fn parameters(&mut self, name: &str, prototype: &Value, start: Span) -> Parsed {
+        if let Some(items) = prototype.items().filter(|_| prototype.register().is_none()) {
+            for (index, item) in items.iter().enumerate() {
+                self.parameters(&format!("{name}[{index}]"), item, start)?;
+            }
+            return self.compute(Compute::List(items.len()), start);
+        }
+        if self.unit.program.parameters.len() >= limits::PARAMETERS {
+            return Err(self.error(start, format!("there are more inputs than the limit of {}", limits::PARAMETERS)));
+        }
+        self.emit(Op::Parameter(self.unit.program.parameters.len()), start);
+        self.unit.program.parameters.push(name.into());
+        match prototype {
+            // An input angle is neither rounded nor wrapped, as in Qiskit. Wrapping would change a controlled rotation.
+            Value::Real(_) | Value::Angle(_) | Value::Complex(_) => Ok(()),
+            _ => {
+                self.push(prototype.clone(), start);
+                self.compute(Compute::ConvertExactly, start)
+            }
+        }
+    }
+
+    pub(super) fn open_routine(&mut self, context: Context) {
+        self.unit.context = context;
+        self.unit.scopes.local_slots = 0;
+        self.unit.scopes.open();
+    }
+
+    pub(super) fn close_routine(&mut self) -> Context {
+        self.unit.scopes.close();
+        std::mem::take(&mut self.unit.context)
+    }
+
+    /// Compiles `{ … }` in line, behind a jump.
+    pub(super) fn routine_body(&mut self, arguments: usize, start: Span) -> Parsed<Routine> {
+        let skip = self.emit(Op::Jump(0), start);
+        let entry = self.unit.program.label();
+        if self.token != Token::OpenBrace {
+            return Err(self.unexpected("`{`"));
+        }
+        self.body()?;
+        if let Context::Subroutine(_) = self.unit.context {
+            self.push(Value::Void, start);
+        }
+        self.emit(Op::Return, start);
+        self.unit.program.land(skip);
+        Ok(Routine { entry, arguments, slots: self.unit.scopes.local_slots })
+    }
+
+    pub(super) fn subroutine_definition(&mut self, start: Span) -> Parsed {
+        self.at_top_level("`def`", start)?;
+        let (name, span) = self.name()?;
+        if self.unit.subroutines.contains_key(name) || self.is_defined_gate(name) {
+            return Err(self.error(span, format!("`{name}` is already defined")));
+        }
+        // From here on it hides a library gate of the same name.
+        self.unit.gates.remove(name);
+        self.open_routine(Context::Subroutine(None));
+        let mut arguments = Vec::new();
+        let count = self.parenthesised(|parser| parser.argument().map(|argument| arguments.push(argument)))?;
+        if self.eat(Token::Arrow) {
+            self.unit.context = Context::Subroutine(Some(self.required_type()?));
+        }
+        let index = self.unit.program.subroutines.len();
+        self.unit.subroutines.insert(name.into(), Signature { index, arguments: arguments.into() });
+        let routine = self.routine_body(count, start)?;
+        self.unit.program.subroutines.push(routine);
+        self.close_routine();
+        Ok(())
+    }
+
+    fn argument(&mut self) -> Parsed<(Kind, Value)> {
+        let start = self.span;
+        let (kind, prototype) = if self.eat_word("qubit") || self.eat_word("qreg") {
+            (Kind::Qubits, self.sized(Value::Qubit(0), start)?)
+        } else if self.eat_word("mutable") {
+            (Kind::Reference, self.required_type()?)
+        } else if self.eat_word("readonly") || self.eat_word("const") {
+            (Kind::ReadOnly, self.required_type()?)
+        } else {
+            (Kind::Mutable, self.required_type()?)
+        };
+        let (name, span) = self.name()?;
+        let prototype = self.sized(prototype, start)?;
+        self.declare_variable(name, span, kind, prototype.clone())?;
+        Ok((kind, prototype))
+    }
+
+    /// What follows the name of a subroutine. As a statement it may take qubits like a gate, as the specification's
+    /// examples do.
+    pub(super) fn subroutine_call(&mut self, name: &str, statement: bool, start: Span) -> Parsed {
+        self.outside_gate("calling a subroutine", start)?;
+        let signature = self.unit.subroutines[name].clone();
+        let mut expected = signature.arguments.iter();
+        let mut argument = |parser: &mut Self| {
+            let start = parser.span;
+            match expected.next() {
+                Some((Kind::Reference, prototype)) => parser.reference_argument(prototype),
+                Some((_, prototype)) => parser.expression().and_then(|()| parser.convert(prototype, start)),
+                None => parser.expression(),
+            }
+        };
+        let mut count =
+            if statement && self.token != Token::OpenParen { 0 } else { self.parenthesised(&mut argument)? };
+        if statement && count < signature.arguments.len() {
+            count += self.separated(Token::Semicolon, argument)?;
+        }
+        if count != signature.arguments.len() {
+            let wanted = plural(signature.arguments.len(), "argument");
+            return Err(self.error(self.since(start), format!("`{name}` takes {wanted}, but got {count}")));
+        }
+        self.emit(Op::Call(signature.index), start);
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! Gate definitions and calls.
+
+use super::lexer::Token;
+use super::parser::{Context, Parsed, Parser};
+use super::scope::Kind;
+use crate::circuit::classical::Value;
+use crate::circuit::modifier::Modifier;
+use crate::circuit::program::{Body, Definition};
+use crate::circuit::{Span, library, limits};
+
+/// What the compiler knows about a gate.
+#[derive(Clone, Copy, Default)]
+pub(super) struct KnownGate {
+    /// Its place in the program's table, or `None` if it is opaque.
+    index: Option<usize>,
+    /// How deep definitions nest in it; 0 for a library gate.
+    depth: usize,
+    /// The calls in its full expansion, counting loops once.
+    size: usize,
+    /// It uses `U`, `u2` or `u3`, whose global phases differ between Qiskit and the specification.
+    disputed_phase: bool,
+}
+
+impl<'a> Parser<'a> {
+    pub(super) fn find_gate(&mut self, name: &str, span: Span) -> Parsed<KnownGate> {
+        if let Some(&gate) = self.unit.gates.get(name) {
+            return Ok(gate);
+        }
+        let index = self.unit.program.library_gate(name).ok_or_else(|| self.unknown_gate(name, span))?;
+        let disputed_phase = matches!(name, "U" | "u2" | "u3");
+        let gate = KnownGate { index: Some(index), depth: 0, size: 1, disputed_phase };
+        self.unit.gates.insert(name.into(), gate);
+        Ok(gate)
+    }
+
+    pub(super) fn is_defined_gate(&self, name: &str) -> bool {
+        self.unit.gates.get(name).is_some_and(|gate| gate.depth > 0)
+    }
+
+    /// `name(angles) qubits`, up to `close`. Opens a scope that holds the arguments, and returns their numbers.
+    fn gate_header(&mut self, close: Token) -> Parsed<(&'a str, usize, usize)> {
+        let (name, span) = self.name()?;
+        if self.is_defined_gate(name) || self.unit.subroutines.contains_key(name) {
+            return Err(self.error(span, format!("`{name}` is already defined")));
+        }
+        self.open_routine(Context::Gate(KnownGate { depth: 1, size: 1, ..KnownGate::default() }));
+        let argument = |parser: &mut Self, kind, prototype| {
+            let (name, span) = parser.name()?;
+            parser.declare_variable(name, span, kind, prototype).map(drop)
+        };
+        let mut angles = 0;
+        if self.token == Token::OpenParen {
+            angles = self.parenthesised(|parser| argument(parser, Kind::ReadOnly, 0.0.into()))?;
+        }
+        let qubits = self.separated(close, |parser| argument(parser, Kind::Qubits, Value::Qubit(0)))?;
+        if qubits == 0 {
+            return Err(self.unexpected("the gate's qubits"));
+        }
+        Ok((name, angles, qubits))
+    }
+
+    /// The name is bound after the body, so a gate cannot call itself, but can wrap the library gate that it replaces.
+    pub(super) fn gate_definition(&mut self, start: Span) -> Parsed {
+        self.at_top_level("a gate definition", start)?;
+        let (name, angles, qubits) = self.gate_header(Token::OpenBrace)?;
+        let body = Body::Defined(self.routine_body(angles + qubits, start)?);
+        let index = self.unit.program.define_gate(Definition { name: name.into(), angles, qubits, body });
+        if let Context::Gate(gate) = self.close_routine() {
+            self.unit.gates.insert(name.into(), KnownGate { index: Some(index), ..gate });
+        }
+        Ok(())
+    }
+
+    pub(super) fn opaque_declaration(&mut self, start: Span) -> Parsed {
+        self.at_top_level("`opaque`", start)?;
+        let (name, angles, qubits) = self.gate_header(Token::Semicolon)?;
+        self.close_routine();
+        // Qiskit writes its delay as an opaque gate. Like `u0`, it only waits.
+        let known = library::find(if name == "delay" { "u0" } else { name });
+        let index = known.filter(|row| (row.angles, row.qubits) == (angles, qubits)).map(|row| {
+            self.unit.program.define_gate(Definition { name: name.into(), angles, qubits, body: Body::Library(row) })
+        });
+        self.unit.gates.insert(name.into(), KnownGate { index, ..KnownGate::default() });
+        self.semicolon()
+    }
+
+    /// A call that starts with the modifier `word`.
+    pub(super) fn modified_gate_call(&mut self, word: &str, start: Span) -> Parsed {
+        let (mut word, mut span) = (word, start);
+        let mut modifiers = Vec::new();
+        let mut shows_phase = false;
+        loop {
+            modifiers.push(match word {
+                "inv" => Modifier::Inverse,
+                "pow" => {
+                    self.in_parentheses(Self::expression)?;
+                    let exponent = self.locate(span, self.top_constant().map(Value::finite).transpose())?;
+                    shows_phase |= exponent.is_some_and(|exponent| exponent.value.fract() != 0.0);
+                    Modifier::Power
+                }
+                "ctrl" | "negctrl" => {
+                    let count = if self.token == Token::OpenParen { self.in_parentheses(Self::size)? } else { 1 };
+                    shows_phase = true;
+                    Modifier::Control { count, value: word == "ctrl" }
+                }
+                _ => break,
+            });
+            self.expect(Token::At, "`@`")?;
+            (word, span) = self.name()?;
+        }
+        let gate = self.find_gate(word, span)?;
+        if shows_phase && gate.disputed_phase && self.unit.program.warnings.is_empty() {
+            let message = "this modifier makes the global phase of `U`, `u2` or `u3` observable. They have Qiskit's \
+                           matrices here; the specification's `U(θ, φ, λ)` has an extra factor exp(iθ/2)";
+            let warning = self.error(self.since(start), message).to_string();
+            self.unit.program.warnings.push(warning);
+        }
+        self.gate_call(word, gate, modifiers, start)
+    }
+
+    /// What follows the gate's name.
+    pub(super) fn gate_call(&mut self, name: &str, gate: KnownGate, modifiers: Vec<Modifier>, start: Span) -> Parsed {
+        let Some(index) = gate.index else {
+            return Err(self.error(start, format!("`{name}` is opaque: it has no definition to simulate")));
+        };
+        if let Context::Gate(outer) = &mut self.unit.context {
+            outer.depth = outer.depth.max(gate.depth + 1);
+            outer.size = outer.size.saturating_add(gate.size);
+            outer.disputed_phase |= gate.disputed_phase;
+            if gate.depth >= limits::NESTING {
+                return Err(self.error(start, format!("gates nest deeper than the limit of {}", limits::NESTING)));
+            }
+        } else if gate.size > limits::STEPS {
+            return Err(
+                self.error(start, format!("`{name}` expands to more than the limit of {} gates", limits::STEPS))
+            );
+        }
+        let angles = if self.token == Token::OpenParen { self.parenthesised(Self::gate_angle)? } else { 0 };
+        let operands = self.separated(Token::Semicolon, Self::operand)?;
+        let span = self.since(start);
+        self.semicolon()?;
+        let result = self.unit.program.apply(index, modifiers, angles, operands, span);
+        self.locate(start, result)
+    }
+
+    fn gate_angle(&mut self) -> Parsed {
+        let start = self.span;
+        self.expression()?;
+        self.locate(start, self.top_constant().map(Value::finite).transpose()).map(drop)
+    }
+}

@@ -1,0 +1,83 @@
+//! What names stand for, and where variables are kept. Gates and subroutines have tables of their own.
+
+use rustc_hash::FxHashMap;
+
+use crate::circuit::classical::Value;
+use crate::circuit::program::Slot;
+
+#[derive(Clone)]
+pub(super) enum Symbol {
+    /// A `const`, or qubits that are known while compiling.
+    Constant(Value),
+    Variable(Variable),
+}
+
+#[derive(Clone)]
+pub(super) struct Variable {
+    pub slot: Slot,
+    pub kind: Kind,
+    /// Void if the type is known only at run time.
+    pub prototype: Value,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Mutable,
+    ReadOnly,
+    /// Read-only, and visible in gates.
+    Input,
+    /// The slot holds cells of other variables.
+    Reference,
+    Qubits,
+}
+
+impl Symbol {
+    pub fn is_quantum(&self) -> bool {
+        match self {
+            Self::Constant(value) => matches!(value.as_slice()[0], Value::Qubit(_)),
+            Self::Variable(variable) => variable.kind == Kind::Qubits,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Scopes {
+    /// The meanings of each name with the depths of their scopes, innermost last.
+    meanings: FxHashMap<Box<str>, Vec<(usize, Symbol)>>,
+    /// The names that each open scope has declared. The global scope never closes and is not listed.
+    open: Vec<Vec<Box<str>>>,
+    /// The slots used by the gate or subroutine being compiled.
+    pub local_slots: usize,
+}
+
+impl Scopes {
+    pub fn is_global(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub fn open(&mut self) {
+        self.open.push(Vec::new());
+    }
+
+    pub fn close(&mut self) {
+        for name in self.open.pop().into_iter().flatten() {
+            self.meanings.get_mut(&name).and_then(Vec::pop);
+        }
+    }
+
+    /// The symbol, and whether it is global.
+    pub fn find(&self, name: &str) -> Option<(&Symbol, bool)> {
+        self.meanings.get(name)?.last().map(|(depth, symbol)| (symbol, *depth == 0))
+    }
+
+    pub fn declared_here(&self, name: &str) -> bool {
+        self.meanings.get(name).and_then(|meanings| meanings.last()).is_some_and(|(depth, _)| *depth == self.open.len())
+    }
+
+    pub fn declare(&mut self, name: &str, symbol: Symbol) {
+        self.meanings.entry(name.into()).or_default().push((self.open.len(), symbol));
+        if let Some(names) = self.open.last_mut() {
+            names.push(name.into());
+        }
+    }
+}

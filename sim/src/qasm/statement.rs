@@ -1,0 +1,231 @@
+//! Tells statements apart, and reads the small ones.
+
+use super::lexer::Token;
+use super::parser::{Context, Parsed, Parser, read_source};
+use crate::circuit::library;
+use crate::circuit::program::Op;
+use crate::circuit::{CircuitError, Span, limits};
+
+impl Parser<'_> {
+    pub(super) fn statement(&mut self) -> Parsed {
+        let start = self.span;
+        match self.token {
+            Token::Name => {}
+            Token::Semicolon => return self.semicolon(),
+            Token::OpenBrace => return self.body(),
+            Token::Hash | Token::At => return self.directive(start),
+            Token::OpenParen | Token::Not | Token::Tilde => return self.expression_statement(),
+            _ => return Err(self.unexpected("a statement")),
+        }
+        let (word, _) = self.name()?;
+        // The program's own names come before keywords: `input`, `box` or `delay` may be names in version 2.
+        if matches!(self.token, Token::OpenBracket | Token::Assign | Token::Update(_)) {
+            if self.unit.scopes.find(word).is_some() {
+                return self.assignment(word, start);
+            }
+        } else if let Some(&gate) = self.unit.gates.get(word) {
+            return self.gate_call(word, gate, Vec::new(), start);
+        }
+        self.keyword_statement(word, start)
+    }
+
+    fn keyword_statement(&mut self, word: &str, start: Span) -> Parsed {
+        match word {
+            "OPENQASM" => self.version(start),
+            "include" => self.include(start),
+            "qreg" | "qubit" => self.qubit_declaration(word, start),
+            "const" | "input" | "output" => self.qualified_declaration(word, start),
+            "creg" | "bit" | "bool" | "int" | "uint" | "float" | "angle" | "complex" | "duration" | "stretch"
+            | "array" => self.variable_declaration(word, start, ""),
+            "let" => self.alias_declaration(start),
+            "gate" => self.gate_definition(start),
+            "opaque" => self.opaque_declaration(start),
+            "def" => self.subroutine_definition(start),
+            "ctrl" | "negctrl" | "inv" | "pow" => self.modified_gate_call(word, start),
+            "measure" => self.measure_statement(start),
+            "reset" => self.reset(start),
+            "barrier" | "delay" | "nop" => self.timing(),
+            "box" => self.duration().and_then(|()| self.body()),
+            "if" => self.if_statement(),
+            "for" => self.for_loop(start),
+            "while" => self.while_loop(start),
+            "switch" => self.switch(start),
+            "break" | "continue" => self.leave_loop(word, start),
+            "return" => self.return_statement(start),
+            "end" => {
+                self.outside_gate("`end`", start)?;
+                self.emit(Op::End, start);
+                self.semicolon()
+            }
+            "pragma" => self.directive(start),
+            "else" | "case" | "default" => Err(self.error(start, format!("`{word}` is out of place here"))),
+            "cal" | "defcal" | "defcalgrammar" => {
+                Err(self.error(start, format!("pulse calibration (`{word}`) is not supported")))
+            }
+            "extern" => Err(self.error(start, "`extern` is not supported; write the function with `def`")),
+            _ => self.other_statement(word, start),
+        }
+    }
+
+    fn other_statement(&mut self, word: &str, start: Span) -> Parsed {
+        if self.unit.subroutines.contains_key(word) {
+            self.subroutine_call(word, true, start)?;
+            self.emit(Op::Pop, start);
+            return self.semicolon();
+        }
+        if matches!(self.token, Token::OpenBracket | Token::Assign | Token::Update(_)) {
+            return Err(self.undeclared(word, start));
+        }
+        if matches!(self.token, Token::Operator(_) | Token::Semicolon) && self.unit.scopes.find(word).is_some() {
+            self.seek(start.start);
+            return self.expression_statement();
+        }
+        let gate = self.find_gate(word, start)?;
+        self.gate_call(word, gate, Vec::new(), start)
+    }
+
+    fn expression_statement(&mut self) -> Parsed {
+        let start = self.span;
+        self.expression()?;
+        self.emit(Op::Pop, start);
+        self.semicolon()
+    }
+
+    pub(super) fn unknown_gate(&self, name: &str, span: Span) -> CircuitError {
+        let lower = name.to_lowercase();
+        let is_keyword = ["include", "qreg", "creg", "qubit", "bit", "gate", "measure", "reset", "barrier", "if"];
+        let hint = if lower == "openqasm" {
+            "; the version line starts with `OPENQASM`".into()
+        } else if library::find(&lower).is_some() || (lower != name && is_keyword.contains(&&*lower)) {
+            format!("; names are case-sensitive, so write `{lower}`")
+        } else {
+            String::new()
+        };
+        self.error(span, format!("there is no gate `{name}`{hint}"))
+    }
+
+    pub(super) fn at_top_level(&self, what: &str, start: Span) -> Parsed {
+        if self.unit.scopes.is_global() {
+            return Ok(());
+        }
+        Err(self.error(start, format!("{what} is allowed only at the top level")))
+    }
+
+    pub(super) fn outside_gate(&self, what: &str, start: Span) -> Parsed {
+        match self.unit.context {
+            Context::Gate(_) => Err(self.error(start, format!("{what} is not allowed in a gate; use `def`"))),
+            _ => Ok(()),
+        }
+    }
+
+    fn version(&mut self, start: Span) -> Parsed {
+        let version = match self.text().split('.').next() {
+            Some("2") => 2,
+            Some("3") => 3,
+            _ => return Err(self.unexpected("version 2 or 3")),
+        };
+        self.advance();
+        if *self.unit.version.get_or_insert(version) != version {
+            return Err(self.error(self.since(start), "this version differs from the one that the program began in"));
+        }
+        self.semicolon()
+    }
+
+    fn include(&mut self, start: Span) -> Parsed {
+        self.at_top_level("`include`", start)?;
+        let (quoted, span) = (self.text(), self.span);
+        self.expect(Token::String, "a file name in quotes")?;
+        self.semicolon()?;
+        let file = &quoted[1..quoted.len() - 1];
+        let path = self.folder.join(file);
+        // The standard libraries are built in. Without a version line, they tell the version.
+        let standard = path
+            .file_name()
+            .and_then(|name| [("qelib1.inc", 2), ("stdgates.inc", 3)].into_iter().find(|known| name == known.0));
+        if let Some((_, version)) = standard {
+            self.unit.version.get_or_insert(version);
+            return Ok(());
+        }
+        let identity = path.canonicalize().ok().filter(|path| path.is_file());
+        let identity = identity.ok_or_else(|| self.error(span, format!("there is no file {}", path.display())))?;
+        if self.unit.open_files.contains(&identity) {
+            return Err(self.error(span, format!("`{file}` includes itself")));
+        }
+        if self.unit.program.sources.len() > limits::INCLUDES {
+            return Err(self.error(span, format!("there are more includes than the limit of {}", limits::INCLUDES)));
+        }
+        let text = read_source(&path).map_err(|message| self.error(span, message))?;
+        self.unit.open_files.push(identity);
+        self.nested(|parser| parser.unit.compile(&text, &path.display().to_string(), path.parent().unwrap_or(&path)))?;
+        self.unit.open_files.pop();
+        Ok(())
+    }
+
+    /// Skips a pragma or an annotation, unless it is known to change the result.
+    fn directive(&mut self, start: Span) -> Parsed {
+        let line = self.rest_of_line(start);
+        let words: Vec<_> =
+            line.trim_start_matches('#').split([' ', '\t', '(']).filter(|word| !word.is_empty()).collect();
+        let span = Span { start: start.start, end: start.start + line.len() as u32 };
+        match words[..] {
+            ["pragma", "braket", "unitary" | "noise", ..] => {
+                Err(self.error(span, "this pragma would change the state, and is not supported"))
+            }
+            ["pragma", ..] => Ok(()),
+            _ if line
+                .strip_prefix('@')
+                .is_some_and(|rest| rest.starts_with(|c: char| c.is_alphabetic() || c == '_')) =>
+            {
+                Ok(())
+            }
+            _ => Err(self.error(span, "expected a pragma or an annotation; comments start with `//`")),
+        }
+    }
+
+    /// An optional `[duration]`, which has no effect.
+    fn duration(&mut self) -> Parsed {
+        if self.eat(Token::OpenBracket) {
+            self.discarding(Self::expression)?;
+            self.expect(Token::CloseBracket, "`]`")?;
+        }
+        Ok(())
+    }
+
+    fn timing(&mut self) -> Parsed {
+        self.duration()?;
+        self.discarding(|parser| parser.separated(Token::Semicolon, Self::operand).map(drop))?;
+        self.semicolon()
+    }
+
+    /// What follows `measure` in an expression.
+    pub(super) fn measurement(&mut self, start: Span) -> Parsed {
+        self.outside_gate("`measure`", start)?;
+        self.operand()?;
+        self.emit(Op::Measure, start);
+        Ok(())
+    }
+
+    fn measure_statement(&mut self, start: Span) -> Parsed {
+        self.measurement(start)?;
+        if self.eat(Token::Arrow) {
+            let (name, span) = self.name()?;
+            let place = self.place(name, span)?;
+            self.emit(Op::Raise(place.operands), start);
+            self.emit(place.store(), start);
+        } else {
+            self.emit(Op::Pop, start);
+        }
+        self.semicolon()
+    }
+
+    fn reset(&mut self, start: Span) -> Parsed {
+        self.outside_gate("`reset`", start)?;
+        loop {
+            self.operand()?;
+            self.emit(Op::Reset, start);
+            if !self.eat(Token::Comma) {
+                return self.semicolon();
+            }
+        }
+    }
+}
