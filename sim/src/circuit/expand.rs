@@ -75,6 +75,7 @@ impl Cursor<'_> {
         qubits: &[u32],
         steps: &mut Vec<Step>,
     ) -> Result<(), Fault> {
+        self.budget.elements(angles.iter().map(|angle| angle.slopes().len()).sum())?;
         let start = self.expansion.len();
         match &definition.body {
             Body::Library(gate) => gate.expand(angles, qubits, &mut self.expansion),

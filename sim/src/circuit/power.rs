@@ -57,6 +57,8 @@ fn repeat(gates: &mut Vec<Gate>, exponent: f64, budget: &mut Budget) -> Result<(
     }
     let total = gates.len().saturating_mul(exponent.abs() as usize);
     budget.steps(total.saturating_sub(gates.len()))?;
+    let attached: usize = gates.iter().map(|gate| gate.controls.len() + 16 * gate.derivatives.len()).sum();
+    budget.work(attached.saturating_mul(exponent.abs() as usize))?;
     *gates = gates.iter().cycle().take(total).cloned().collect();
     Ok(())
 }

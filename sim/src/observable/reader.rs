@@ -75,6 +75,7 @@ struct Sequence {
 }
 
 pub(super) fn read(text: &str) -> Result<Vec<(f64, PauliString)>, ObservableError> {
+    let text = &text.replace('−', "-");
     let terms = scan(text).and_then(|sequence| pair(text, sequence));
     terms.map_err(|(offset, message)| ObservableError::Line { line: text[..offset].matches('\n').count() + 1, message })
 }
@@ -110,6 +111,12 @@ fn scan(text: &str) -> Result<Sequence, Placed<String>> {
                 sequence.strings.push((at, (negated, string)));
             }
             Ok(Token::Plus) => dangling = Some(at),
+            Ok(Token::Minus) if !is_sign(text, at) => {
+                return Err((at, "this `-` may not be a sign; write a minus just before its coefficient".into()));
+            }
+            Ok(Token::Open) if is_accounting_cell(text, at) => {
+                return Err((at, "a number in brackets may mean a negative one; write it with its sign".into()));
+            }
             Ok(Token::Minus) => (negated, dangling) = (!negated, Some(at)),
             Ok(Token::Open) => open.push(at),
             Ok(Token::Close) => drop(open.pop().ok_or_else(|| (at, format!("`{word}` closes nothing")))?),
@@ -134,6 +141,28 @@ fn scan(text: &str) -> Result<Sequence, Placed<String>> {
         (_, Some(at)) => Err((at, "no term follows this sign; the text may be cut short".into())),
         _ => Ok(sequence),
     }
+}
+
+/// Whether the `-` at this offset negates what follows. It might instead be a list's bullet, the placeholder in an
+/// empty cell, or a spreadsheet's trailing minus.
+fn is_sign(text: &str, at: usize) -> bool {
+    let (before, after) = (&text[..at], &text[at + 1..]);
+    let previous = before.trim_end_matches([' ', '\t', '\u{feff}']).chars().next_back();
+    let opens_line = matches!(previous, None | Some('\r' | '\n'));
+    match after.trim_start_matches(' ').chars().next() {
+        Some('0'..='9' | '.' | '(') => true,
+        Some('\r' | '\n') => before.ends_with(' ') && !opens_line,
+        Some(',' | ';' | '\t' | '"') | None => false,
+        Some(_) => !(opens_line && after.starts_with(' ')),
+    }
+}
+
+/// Whether a cell such as `(0.25)` starts here. Spreadsheets write negative numbers so.
+fn is_accounting_cell(text: &str, at: usize) -> bool {
+    let Some(inside) = text[at..].strip_prefix('(') else { return false };
+    let after = inside.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.').strip_prefix(')');
+    let ends_cell = after.is_some_and(|after| after.is_empty() || after.starts_with(['\r', '\n', ',', ';', '\t', '"']));
+    ends_cell && !text[..at].ends_with(char::is_alphanumeric)
 }
 
 fn pair(text: &str, Sequence { numbers, strings }: Sequence) -> Result<Vec<(f64, PauliString)>, Placed<String>> {

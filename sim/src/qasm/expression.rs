@@ -150,9 +150,11 @@ impl Parser<'_> {
             _ => return Err(self.unexpected("an expression")),
         };
         let literal = literal.map_err(|message| self.error(start, message))?;
+        let is_number = self.token != Token::String;
         self.advance();
         self.push(literal, start);
-        if self.token == Token::Name
+        if is_number
+            && self.token == Token::Name
             && let Some(unit) = unit(self.text())
         {
             self.advance();

@@ -106,6 +106,8 @@ impl Parser<'_> {
             Some(prototype) => (prototype, self.name()?),
             None => (Value::Void, first),
         };
+        // Qiskit declares the variables that it names itself `int`, but writes `_loop_i_0/2` for a real quotient.
+        let prototype = if name.starts_with("_loop_i_") { 0.0.into() } else { prototype };
         if !self.eat_word("in") {
             return Err(self.unexpected("`in`"));
         }

@@ -41,6 +41,10 @@ impl Circuit {
     pub fn from_qasm_named(source: &str, name: &str, include_folder: impl AsRef<Path>) -> Result<Self, CircuitError> {
         let mut compiler = Compiler::default();
         compiler.compile(source, name, include_folder.as_ref())?;
-        Ok(Self::from_program(compiler.finish()))
+        let program = compiler.finish();
+        if program.qubits == 0 && program.registers.is_empty() {
+            return Err(CircuitError::new(format!("{name}: the program is empty; it has neither qubits nor bits")));
+        }
+        Ok(Self::from_program(program))
     }
 }

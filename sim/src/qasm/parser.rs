@@ -111,6 +111,18 @@ impl<'a> Parser<'a> {
         self.span = Span { start: self.offset + range.start as u32, end: self.offset + range.end as u32 };
     }
 
+    /// The text that follows the next token.
+    pub fn after_token(&self) -> &'a str {
+        self.lexer.remainder()
+    }
+
+    /// Consumes the next token together with this many bytes after it.
+    pub fn advance_with(&mut self, bytes: usize) {
+        self.lexer.bump(bytes);
+        self.span.end += bytes as u32;
+        self.advance();
+    }
+
     /// Reads on from this position of the file.
     pub fn seek(&mut self, position: u32) {
         self.lexer = Token::lexer(self.lexer.source());

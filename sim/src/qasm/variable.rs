@@ -122,12 +122,30 @@ impl Parser<'_> {
             self.push(Value::Qubit(qubit), start);
             return self.locate(start, widened);
         }
+        if let Some(qubit) = self.literal_qubit() {
+            self.push(Value::Qubit(qubit), start);
+            return Ok(());
+        }
         self.expect(Token::Name, "a qubit")?;
         let symbol = self.symbol(text, start)?;
         if !symbol.is_quantum() {
             return Err(self.error(start, format!("expected a qubit, but `{text}` is classical")));
         }
         self.load(symbol, start)
+    }
+
+    /// Consumes an operand such as `q[3]` at once. Exported files are mostly these. Anything else, mistakes included,
+    /// is left for the general path.
+    fn literal_qubit(&mut self) -> Option<u32> {
+        let index = self.after_token().strip_prefix('[')?;
+        let digits = index.bytes().take_while(u8::is_ascii_digit).count();
+        if !index[digits..].starts_with(']') || matches!(self.unit.context, Context::Gate(_)) {
+            return None;
+        }
+        let (Symbol::Constant(register), _) = self.unit.scopes.find(self.text())? else { return None };
+        let qubit = register.items()?.get(index[..digits].parse::<usize>().ok()?)?.qubit().ok()?;
+        self.advance_with(digits + 2);
+        Some(qubit)
     }
 
     fn writable(&self, name: &str, span: Span) -> Parsed<Variable> {

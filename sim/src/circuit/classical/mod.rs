@@ -50,7 +50,9 @@ impl Compute {
     pub fn evaluate(self, operands: &[Value], budget: &mut Budget) -> Result<Value, Fault> {
         // Picking one element is the only operation whose cost does not grow with its operands.
         if !matches!((self, operands), (Self::Index, [_, Value::Int(_)]) | (Self::Function(Function::SizeOf), _)) {
-            budget.elements(operands.iter().map(Value::elements).sum())?;
+            let size =
+                |value: &Value| if let Value::Real(real) = value { real.slopes().len() } else { value.elements() };
+            budget.elements(operands.iter().map(size).sum())?;
         }
         let first = &operands[0];
         match self {
