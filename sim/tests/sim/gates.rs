@@ -1,0 +1,123 @@
+//! The matrices of library gates and modifiers, global phase included, and their derivatives.
+
+use allhands_sim::circuit::{Circuit, Gate, Step, Wanted};
+
+use crate::reference::{self, State, basis_state, evolve};
+
+/// Gates on qubits `a` to `e`, where `t` is a free parameter.
+fn circuit(body: &str) -> Circuit {
+    Circuit::from_qasm(&format!("input float t; qubit a; qubit b; qubit c; qubit d; qubit e; {body}")).unwrap()
+}
+
+/// The columns of the matrix of `steps`, end to end.
+fn matrix(steps: &[Step]) -> State {
+    (0..32).flat_map(|column| evolve(basis_state(5, column), steps)).collect()
+}
+
+fn matrix_at(body: &str, t: f64) -> State {
+    matrix(&reference::steps(&circuit(body), &[t], Wanted::default()))
+}
+
+fn distance(a: &State, b: &State) -> f64 {
+    a.iter().zip(b).map(|(a, b)| (a - b).norm()).max_by(f64::total_cmp).unwrap()
+}
+
+#[track_caller]
+fn assert_same(pairs: &[(&str, &str)]) {
+    for (left, right) in pairs {
+        assert!(distance(&matrix_at(left, 0.7), &matrix_at(right, 0.7)) < 1e-10, "{left} is not {right}");
+    }
+}
+
+#[test]
+fn u_has_the_matrix_that_qiskit_gives_it() {
+    let (theta, phi, lambda) = (0.7f64, 1.9, -0.4);
+    let (sin, cos, cis) = ((theta / 2.0).sin(), (theta / 2.0).cos(), num_complex::Complex64::cis);
+    let u = matrix_at("U(t, 1.9, -0.4) a;", theta);
+    let expected = vec![cos.into(), sin * cis(phi), -sin * cis(lambda), cos * cis(phi + lambda)];
+    assert!(distance(&vec![u[0], u[1], u[32], u[33]], &expected) < 1e-15);
+}
+
+#[test]
+fn library_gates_equal_their_definitions() {
+    assert_same(&[
+        ("id a; u0(t) a;", ""),
+        ("x a; y b; z c; h d;", "U(pi, 0, pi) a; U(pi, pi/2, pi/2) b; U(0, 0, pi) c; U(pi/2, 0, pi) d;"),
+        ("p(t) a; phase(t) b; u1(t) c;", "U(0, 0, t) a; U(0, 0, t) b; ctrl @ gphase(t) c;"),
+        ("u2(t, 2) a; u3(t, 2, 3) b; u(t, 2, 3) c;", "U(pi/2, t, 2) a; U(t, 2, 3) b; U(t, 2, 3) c;"),
+        ("s a; sdg b; t c; tdg d;", "p(pi/2) a; p(-pi/2) b; p(pi/4) c; p(-pi/4) d;"),
+        ("sx a; sxdg b;", "h a; s a; h a; h b; sdg b; h b;"),
+        ("rx(t) a; ry(t) b; rz(t) c;", "U(t, -pi/2, pi/2) a; U(t, 0, 0) b; p(t) c; gphase(-t/2);"),
+        ("r(t, 2) a;", "rz(-2) a; rx(t) a; rz(2) a;"),
+        ("cu(t, 2, 3, 4) a, b; cu3(t, 2, 3) c, d;", "p(4) a; ctrl @ U(t, 2, 3) a, b; ctrl @ U(t, 2, 3) c, d;"),
+        ("CX a, b; cnot b, c; cphase(t) a, b; cu1(t) c, d;", "cx a, b; cx b, c; cp(t) a, b; cp(t) c, d;"),
+        ("ccx a, b, c; ccz b, c, d;", "ctrl @ cx a, b, c; ctrl @ cz b, c, d;"),
+        ("c3x a, b, c, d; c4x a, b, c, d, e;", "ctrl(3) @ x a, b, c, d; ctrl(4) @ x a, b, c, d, e;"),
+        ("c3sx a, b, c, d; c3sqrtx a, b, c, e;", "ctrl(3) @ sx a, b, c, d; ctrl(3) @ sx a, b, c, e;"),
+        ("x a; swap a, b; x b; swap b, a;", ""),
+        ("cswap a, b, c;", "ctrl @ swap a, b, c;"),
+        ("iswap a, b;", "s a; s b; cz a, b; swap a, b;"),
+        ("dcx a, b;", "swap a, b; cx a, b;"),
+        ("rzz(t) a, b;", "rz(t) a; rz(t) b; cp(-2*t) a, b; gphase(t/2);"),
+        ("rxx(t) a, b;", "h a; h b; rzz(t) a, b; h a; h b;"),
+        ("ryy(t) a, b;", "sdg a; sdg b; rxx(t) a, b; s a; s b;"),
+        ("rzx(t) a, b;", "h a; rxx(t) a, b; h a;"),
+        ("ecr a, b;", "rzx(pi/4) a, b; x a; rzx(-pi/4) a, b;"),
+        ("xx_plus_yy(t, 2) a, b;", "rz(2) a; rxx(t/2) a, b; ryy(t/2) a, b; rz(-2) a;"),
+        ("xx_minus_yy(t, 2) a, b;", "rz(-2) b; rxx(t/2) a, b; ryy(-t/2) a, b; rz(2) b;"),
+        ("rccx a, b, c;", "ctrl @ negctrl @ z a, b, c; ctrl(2) @ y a, b, c;"),
+        ("rc3x a, b, c, d;", "ctrl(2) @ negctrl @ rz(-pi) a, b, c, d; ctrl(3) @ ry(-pi) a, b, c, d;"),
+        ("rcccx a, b, c, d;", "rc3x a, b, c, d;"),
+    ]);
+    for gate in ["x", "y", "z", "h", "s", "sdg", "sx", "p(t)", "rx(t)", "ry(t)", "rz(t)"] {
+        assert_same(&[(&format!("c{gate} b, a;"), &format!("ctrl @ {gate} b, a;"))]);
+    }
+}
+
+#[test]
+fn modifiers_compose() {
+    let g = "gate g(w) x, y, z { h x; crx(w) x, y; gphase(w); ecr y, z; t z; }";
+    assert_same(&[
+        ("negctrl @ ctrl @ h a, b, c;", "x a; ctrl @ ch a, b, c; x a;"),
+        ("negctrl @ gphase(t) a;", "x a; p(t) a; x a;"),
+        ("pow(0.5) @ x a; pow(0.5) @ inv @ z b; inv @ pow(0.5) @ z c;", "sx a; s b; sdg c;"),
+        ("pow(0) @ h a; pow(-3) @ rx(t) b; pow(t) @ cz c, d;", "rx(-3*t) b; cp(pi*t) c, d;"),
+        ("pow(0.5) @ p(3*pi/2) a;", "tdg a;"),
+        ("pow(0.25) @ rxx(t) a, b;", "rxx(t/4) a, b;"),
+        ("pow(0.5) @ swap a, b;", "cx a, b; csx b, a; cx a, b;"),
+        ("pow(40001) @ iswap a, b;", "iswap a, b;"),
+        (&format!("{g} ctrl @ g(t) a, b, c, d; inv @ ctrl @ g(t) a, b, c, d;"), ""),
+        (&format!("{g} pow(4) @ ctrl @ pow(0.25) @ g(t) e, c, a, b;"), &format!("{g} ctrl @ g(t) e, c, a, b;")),
+    ]);
+}
+
+#[test]
+fn derivatives_match_finite_differences() {
+    let bodies = [
+        "rx(t) a; cry(2 * t) a, b; rz(-t / 3) b; p(t * t) a; r(1 / t, t) a; u2(t, sin(t)) b;",
+        "cu(t, cos(t), exp(t), 2 ** t) a, b; xx_plus_yy(sqrt(t), log(t)) a, b; ryy(tan(t)) b, c;",
+        "float x = arcsin(t); x += arccos(t) * arctan(t); rx(x ** 3 % 1) a; angle w = t; ry(3 * w - w) b;",
+        "gate g(w) x { h x; gphase(w); rx(w) x; } inv @ negctrl @ g(t) a, b; ctrl @ pow(0.3) @ g(2 * t) b, a;",
+        "pow(t) @ h a; pow(t) @ U(t, 1, 2) b; pow(3) @ rzz(t) a, b; pow(2) @ rx(t - 0.7) c;",
+    ];
+    for body in bodies {
+        let steps = reference::steps(&circuit(body), &[0.7], Wanted { derivatives: true, ..Wanted::default() });
+        // A derivative is zero where the controls fail, so subtract what the gate does there.
+        let with = |position: usize, gate: &Gate, entries| {
+            let mut steps = steps.clone();
+            steps[position] = Step::Gate(Gate { matrix: entries, ..gate.clone() });
+            matrix(&steps)
+        };
+        let mut exact: State = vec![Default::default(); 32 * 32];
+        for (position, step) in steps.iter().enumerate() {
+            let Step::Gate(gate @ Gate { derivatives, .. }) = step else { continue };
+            for &(_, derivative) in derivatives {
+                let (term, idle) = (with(position, gate, derivative), with(position, gate, Default::default()));
+                exact = (0..exact.len()).map(|entry| exact[entry] + term[entry] - idle[entry]).collect();
+            }
+        }
+        let (ahead, behind) = (matrix_at(body, 0.7 + 1e-6), matrix_at(body, 0.7 - 1e-6));
+        let estimate = ahead.iter().zip(behind).map(|(ahead, behind)| (ahead - behind) / 2e-6).collect();
+        assert!(distance(&exact, &estimate) < 1e-7, "{body}");
+    }
+}

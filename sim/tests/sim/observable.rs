@@ -1,0 +1,83 @@
+//! Pauli strings and the text forms of Hamiltonians.
+
+use allhands_sim::observable::{Hamiltonian, Pauli, PauliString};
+
+#[test]
+fn pauli_strings_ignore_case_spacing_and_order() {
+    for text in ["X0 Z3 Y15", " y15\tx0  z3 ", "X0Z3Y15", "X 0, Z 3, I7, Y 15", "X0*Z3*Y15"] {
+        let string: PauliString = text.parse().unwrap();
+        assert_eq!(string.factors(), [(0, Pauli::X), (3, Pauli::Z), (15, Pauli::Y)]);
+        assert_eq!(string.to_string(), "X0 Z3 Y15");
+    }
+    for text in ["", "I", "i4"] {
+        assert_eq!(text.parse::<PauliString>().unwrap().to_string(), "I");
+    }
+}
+
+#[test]
+fn bad_pauli_strings_name_the_cause() {
+    let cases =
+        [("X1 z1", "qubit 1 appears twice"), ("X0 Q1", "`Q1`"), ("XZ", "`XZ`"), ("X-1", "`X-1`"), ("é0", "`é0`")];
+    for (text, message) in cases.into_iter().chain([("X4294967296", "`X4294967296`")]) {
+        assert!(text.parse::<PauliString>().unwrap_err().to_string().contains(message), "{text}");
+    }
+}
+
+#[test]
+fn every_form_gives_the_same_hamiltonian() {
+    let terms = [(-1.5, ""), (0.25, "X0 Z2"), (-1e-5, "Y1")];
+    let expected = Hamiltonian::new(terms.map(|(coefficient, string)| (coefficient, string.parse().unwrap())));
+    let forms = [
+        "-1.5 [] +\n0.25 [X0 Z2] +\n-1e-05 [Y1]",
+        "QubitOperator:\n(-1.5+0j) [] +\n(0.25-0j) [X0 Z2] +\n(-1e-05+1e-19j) [Y1]\n",
+        "- 1.5 I + 0.25 * x0 z2 - 1E-5 Y1",
+        "[('III', (-1.5+0j)), ('ZIX', (0.25+0j)), ('IYI', np.complex128(-1e-05+0j))]",
+        "SparsePauliOp(['III', 'ZIX', 'IYI'],\n   coeffs=[-1.5e+00+0.j,  0.25 +0.j, -1.0e-05+0.j])",
+        "[[\"III\", -1.5], [\"ZIX\", 0.25], [\"IYI\", -1e-5]]",
+        "{\"III\": -1.5, \"ZIX\": 0.25, \"IYI\": -0.00001}",
+        "{\"coeffs\": [-1.5, 0.25, -1e-5], \"paulis\": [\"III\", \"ZIX\", \"IYI\"]}",
+        "[{\"label\": \"III\", \"coeff\": -1.5}, {\"label\": \"ZIX\", \"coeff\": 0.25}, {\"label\": \"IYI\", \"coeff\": -1e-5}]",
+        "\u{feff}# H2\r\nPauli;Coefficient\r\n\r\nIII;-1.5\r\nzix;.25\r\n-IYI;1e-5\r\n",
+        "(−1.5) [I0]\n+ (0.25) [X0 Z2] -\n(1e-5) [Y1]",
+        "-1.5 III\n+0.25\tZIX\n-1e-5,IYI",
+    ];
+    for text in forms {
+        assert_eq!(text.parse::<Hamiltonian>().unwrap(), expected, "{text}");
+    }
+}
+
+#[test]
+fn bad_hamiltonians_name_the_line() {
+    let cases = [
+        ("1 [X0] +\n(0.5+0.1j) [Y1]", "line 2: the coefficient 0.5+0.1i of Y1 is not real"),
+        ("1 [X0] +\n0.5j [Y1]", "line 2: the coefficient 0+0.5i of Y1 is not real"),
+        ("1 [X0] +\n1 [Y1 Z1]", "line 2: qubit 1 appears twice"),
+        ("1 [X0] +\n1 [Y1] +", "line 2: no term follows this sign"),
+        ("[('XX', 1),\n('ZZ', 2", "line 2: this bracket is never closed"),
+        ("XX 1\nZZZ 2", "line 2: the label `ZZZ` differs in length"),
+        ("XX 1\nZZ\nYY 2", "line 2: a Pauli string here has no coefficient"),
+        ("XX 1\nZZ;0,5", "line 2: a number here has no Pauli string; write decimals with a point"),
+        ("1 XX\n0,5 ZZ", "line 2: a number here has no Pauli string; write decimals with a point"),
+        ("- XX: 1\n- ZZ: 2", "line 1: this `-` may not be a sign"),
+        ("XX,1-\nZZ,2", "line 1: this `-` may not be a sign"),
+        ("pauli,weight\n-,-\nZZ,2", "line 2: this `-` may not be a sign"),
+        ("XX,1\nZZ,(0.5)", "line 2: a number in brackets may mean a negative one"),
+        ("XX 1\nZZ nan", "line 2: `nan` is neither"),
+        ("XX 1\nZZ 1e999", "line 2: `1e999` is not a finite number"),
+        ("FermionOperator:\n1 [0^ 1]", "line 1: `FermionOperator` is neither"),
+        ("SparsePauliOp(['XX', ...], coeffs=[1, ...])", "line 1: `...` shows"),
+        ("", "line 1: there is no Pauli string"),
+    ];
+    for (text, message) in cases {
+        let error = text.parse::<Hamiltonian>().unwrap_err().to_string();
+        assert!(error.starts_with(message), "{text}: {error}");
+    }
+}
+
+#[test]
+fn an_error_in_a_file_names_the_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "XX").unwrap();
+    let expected = format!("{}: line 1: a Pauli string here has no coefficient", file.path().display());
+    assert_eq!(Hamiltonian::from_file(&file).unwrap_err().to_string(), expected);
+}

@@ -1,0 +1,240 @@
+//! What valid OpenQASM means.
+
+use std::f64::consts::PI;
+use std::fs;
+
+use allhands_sim::circuit::{Bit, Circuit, Step, Stop, Wanted};
+
+use crate::reference::{self, Distribution};
+
+#[track_caller]
+pub fn assert_outcomes(actual: &Distribution, expected: &[(&str, f64)]) {
+    let matches = |(key, p): &(&str, f64)| actual.get(*key).is_some_and(|seen| (seen - p).abs() < 1e-10);
+    assert!(actual.len() == expected.len() && expected.iter().all(matches), "{actual:?} is not {expected:?}");
+}
+
+fn outcomes(source: &str) -> Distribution {
+    reference::distribution(&Circuit::from_qasm(source).unwrap(), &[])
+}
+
+#[track_caller]
+fn assert_always(source: &str, key: &str) {
+    assert_outcomes(&outcomes(source), &[(key, 1.0)]);
+}
+
+fn example(name: &str) -> Circuit {
+    Circuit::from_qasm_file(format!("{}/examples/circuits/{name}.qasm", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+#[test]
+fn examples_do_what_their_comments_say() {
+    let run = |name| reference::distribution(&example(name), &[]);
+    assert_outcomes(&run("bell"), &[("00", 0.5), ("11", 0.5)]);
+    assert_outcomes(&run("ghz"), &[(&"0".repeat(20), 0.5), (&"1".repeat(20), 0.5)]);
+    assert_outcomes(&run("teleport"), &["0 00", "0 01", "0 10", "0 11"].map(|key| (key, 0.25)));
+    let peaks = ["000000000000", "010000000000", "100000000000", "110000000000"];
+    assert_outcomes(&run("qft"), &peaks.map(|key| (key, 0.25)));
+
+    // With one layer on a ring, ⟨ZZ⟩ on an edge is sin(4β) sin(4γ) / 2.
+    let state = reference::final_state(&example("ansatz"), &[0.3, 0.2, 0.0, 0.0]);
+    let edge = reference::expectation(&state, &"Z0 Z5".parse().unwrap());
+    assert!((edge - 0.8f64.sin() * 1.2f64.sin() / 2.0).abs() < 1e-12);
+}
+
+/// Each is true after its declarations.
+pub const TRUTHS: &[(&str, &str)] = &[
+    ("", "1 + 2 * 3 == 7 && -2 ** 2 == -4 && 2 ** 3 ** 2 == 512 && 2 ** -1 == 0.5 && 8 - 4 - 2 == 2"),
+    ("", "7 / 2 == 3 && -7 / 2 == -3 && -7 % 2 == -1 && 7.0 / 2 == 3.5 && float(int(7 / 2)) == 3.0"),
+    ("", "0xfF == 255 && 0b1_01 == 5 && 0o17 == 15 && 1_000 == 1e3 && .5 == 5.e-1 && 010 == 10"),
+    ("", "(1 | 2 ^ 7 & 5) == 7 && 1 << 2 + 1 == 8 && 3 in {1, 3} && !(2 in {1, 3}) && (false || true)"),
+    ("", "τ == 2 * π && log(ℇ) == 1 && floor(-1.5) == -2 && ceiling(1.2) == 2 && mod(7, 4) == 3 && pow(2, 5) == 32"),
+    ("int n = 0;", "n == 0 || 1 / n == 1"),
+    ("uint[4] u = 15; u += 2; int[4] s = 7; s += 1;", "u == 1 && s == -8 && ~u == 14 && u << 4 == 0"),
+    ("bit[8] a = \"1000_1111\";", "a << 1 == \"00011110\" && rotl(a, 2) == \"00111110\" && popcount(~a) == 3"),
+    ("bit[2] a = \"11\";", "int[2](a) == -1 && uint[2](a) == 3 && int(a) == 3 && bool(a) && a > 2 && (a ^ 1) == 2"),
+    ("int[32] n = 15; n[4:7] = \"1010\";", "n == 0xAF && n[0:2:31] == 3 && !n[-1]"),
+    ("uint[6] b = 37;", "popcount(b) == 3 && rotl(b, 3) == 44 && rotr(b, 1) == 50"),
+    (
+        "angle[4] a = 7 * (pi / 8); angle[4] b = pi / 8; angle[4] c = 5 * (pi / 4);",
+        "a + b == pi && b - a == c && a / 2 == 3 * pi / 8 && 2 * c == pi / 2 && c / b == 10 && bit[4](-b) == \"1111\"",
+    ),
+    ("angle a = -pi / 2;", "float(a) == 3 * pi / 2"),
+    ("complex[float[64]] z = (10 + 5im) * (-2.0 - 7.0 im);", "real(z) == 15 && imag(z) == -80"),
+    ("duration d = 2 * 500ms;", "d / 1s == 1"),
+    (
+        "array[int[8], 2, 3] m = {{1, 2, 3}, {4, 5, 6}}; m[0, 1:2] = m[1, 0:1]; m[1][0] *= 3; const int n = sizeof(m, 1);",
+        "m[0, 2] == 5 && m[-1, 0] == 12 && n == 3 && sizeof(m[0] ++ m[1]) == 6",
+    ),
+    ("bit[2] a; bit[2] b; let both = a ++ b; both[1:2] = \"11\"; both[0] ^= 1;", "a == 3 && b == 1 && both == 7"),
+    (
+        "def twice(mutable array[int, #dim = 1] a) { for int i in [0:sizeof(a) - 1] a[i] *= 2; }
+         def sum(readonly array[int, 3] a) -> int { int s; for int x in a s += x; return s; }
+         array[int, 3] v = {1, 2, 3}; twice(v[1:2]);",
+        "sum(v) == 11",
+    ),
+    ("def f(int n) -> int { if (n < 2) return 1; return n * f(n - 1); }", "f(5) == 120"),
+    ("int s; for int i in [9:-2:0] { if (i == 7) continue; if (i == 1) break; s += i; i = 0; }", "s == 17"),
+    ("int s; for i in [1:0] s += 1; for bit b in \"1101\" s += b; for float f in {0.5, 2.5} s += 2 * f;", "s == 9"),
+    ("int i; int n; while (i < 3) { int fresh; fresh += 1; n += fresh; i += 1; }", "n == 3"),
+    ("float f; for int _loop_i_0 in [1:2] f += abs(-_loop_i_0/2);", "f == 1.5"),
+    ("int x = 1; { int x = 2; x += 1; }", "x == 1"),
+    ("int r; for int i in [0:3] switch (i) { case 0, 2 { r += 1; } case 1 {} default { r += 10; } }", "r == 12"),
+    ("int r = 2; if (r == 1) r = 10; else if (r == 2) r = 20; else r = 30;", "r == 20"),
+    ("bit[200] wide; wide[130] = 1;", "wide == 1361129467683753853853498429727072845824 && wide != 0 && wide > 5"),
+];
+
+#[test]
+fn classical_code_follows_the_specification() {
+    for (setup, condition) in TRUTHS {
+        let result = outcomes(&format!("{setup} output bit holds; holds = {condition};"));
+        assert!(result.contains_key("1"), "{setup} {condition}");
+    }
+}
+
+#[test]
+fn version_2_divides_reals_and_has_few_keywords() {
+    let body = "qreg input[1]; creg output[1]; gate ctrl(angle) bit { rx(angle) bit; }
+                ctrl(1/2*pi) input; ctrl(-2^2/-8*pi) input[0]; measure input -> output;";
+    assert_always(&format!("OPENQASM 2.0; {body}"), "1");
+    assert_always(&format!("include \"qelib1.inc\"; {body}"), "1");
+}
+
+#[test]
+fn version_2_measures_resets_and_branches() {
+    let source = "OPENQASM 2.0; qreg q[2]; creg a[1]; creg b[2];
+                  h q[0]; measure q[0] -> a[0]; reset q[0]; if (a == 1) x q[1]; measure q -> b;";
+    assert_outcomes(&outcomes(source), &[("00 0", 0.5), ("10 1", 0.5)]);
+}
+
+#[test]
+fn own_definitions_replace_library_gates_and_unused_opaque_is_fine() {
+    let source = "OPENQASM 2.0; opaque magic(a) q; opaque delay(t) q; gate h a { x a; } gate x a { x a; x a; }
+                  qreg x[2]; creg c[2]; h x[0]; x x[1]; delay(10) x; measure x -> c;";
+    assert_always(source, "01");
+}
+
+#[test]
+fn registers_broadcast_and_slice() {
+    assert_always("qubit[2] a; qubit[2] b; x a[1]; cx a, b; cx a[1], b; bit[2] c = measure b;", "01");
+    assert_always("qubit[6] q; x q[0:2:5]; x q[{0, -1}]; bit[6] c = measure q[:-1:];", "001011");
+    assert_always("qubit[2] a; qubit[2] b; let r = b ++ a; let s = {r[0], r[3]}; x s; bit[4] c = measure r;", "1001");
+    assert_always(
+        "def flip(qubit[2] r) { x r[1]; } qubit[3] q; flip(q[1:2]); flip q[0:1]; bit[3] c = measure q;",
+        "110",
+    );
+}
+
+#[test]
+fn outcomes_can_choose_qubits_and_angles() {
+    let source = "qubit coin; qubit[3] q; h coin; bit c = measure coin; x q[c]; rx(pi * c) q[2]; bit[3] r = measure q;";
+    assert_outcomes(&outcomes(source), &[("001 0", 0.5), ("110 1", 0.5)]);
+}
+
+#[test]
+fn a_loop_repeats_until_success() {
+    let source = "def toss(qubit q) -> bit { reset q; h q; return measure q; }
+                  qubit q; uint tries = 1; while (!toss(q) && tries < 3) tries += 1; bit[2] c = tries;";
+    assert_outcomes(&outcomes(source), &[("01", 0.5), ("10", 0.25), ("11", 0.25)]);
+}
+
+#[test]
+fn iterative_phase_estimation_measures_into_an_angle() {
+    let source = "qubit probe; qubit system; x system; angle[4] estimate;
+                  for uint k in [3:-1:0] {
+                      estimate >>= 1;
+                      reset probe; h probe;
+                      ctrl @ pow(2 ** k) @ p(tau * 11 / 16) probe, system;
+                      inv @ p(estimate) probe; h probe;
+                      measure probe -> estimate[3];
+                  }
+                  bit[4] c = estimate;";
+    assert_always(source, "1011");
+}
+
+#[test]
+fn keys_hold_global_bits_or_only_the_outputs() {
+    assert_always("const bit[2] k = \"11\"; bit a = 1; bool b; { bit inner; } end; bit[2] late = \"11\";", "00 1");
+    assert_always("bit scratch; output bit[2] r; r = 2;", "10");
+}
+
+#[test]
+fn copying_pending_bits_does_not_stop_the_cursor() {
+    let source = "def read(qubit[2] q) -> bit[2] { bit[2] b = measure q; return b; }
+                  qubit[2] q; bit[3] c; c[{2, 0}] = read(q); bit d = c[0]; if (d) x q;";
+    let circuit = Circuit::from_qasm(source).unwrap();
+    let (mut cursor, mut steps) = (circuit.cursor(&[], Wanted::default()).unwrap(), Vec::new());
+    assert_eq!(cursor.advance(&mut steps), Ok(Stop::Needs(1)));
+    assert_eq!(steps, [Step::Measure { qubit: 0, id: 0 }, Step::Measure { qubit: 1, id: 1 }]);
+    cursor.resolve(1, false);
+    assert_eq!(cursor.advance(&mut steps), Ok(Stop::End));
+    let known = Bit::Known(false);
+    assert_eq!(cursor.registers(), [vec![known, known, Bit::Measured(0)], vec![known]]);
+}
+
+#[test]
+fn a_comparison_asks_only_for_bits_that_can_decide_it() {
+    let circuit = Circuit::from_qasm("qubit[3] q; bit[3] c = measure q; if (c == 0) x q;").unwrap();
+    let mut cursor = circuit.cursor(&[], Wanted::default()).unwrap();
+    assert_eq!(cursor.advance(&mut Vec::new()), Ok(Stop::Needs(2)));
+    cursor.resolve(2, true);
+    assert_eq!(cursor.advance(&mut Vec::new()), Ok(Stop::End));
+}
+
+#[test]
+fn physical_qubits_set_the_width() {
+    assert_eq!(Circuit::from_qasm("bit c; x $155; cx $155, $3; c = measure $3;").unwrap().qubits(), 156);
+}
+
+#[test]
+fn inputs_become_parameters() {
+    let source = "input array[float, 2] θ; input uint[2] n; input angle φ; gate g a { rx(φ) a; }
+                  qubit q; for int i in [1:n] rx(θ[1]) q; g q; bit c = measure q;";
+    let circuit = Circuit::from_qasm(source).unwrap();
+    assert_eq!(circuit.parameters(), ["θ[0]", "θ[1]", "n", "φ"]);
+    assert_outcomes(&reference::distribution(&circuit, &[9.0, PI / 2.0, 3.0, -PI / 2.0]), &[("1", 1.0)]);
+    for (n, message) in [(1.5, "expected an integer, found 1.5"), (4.0, "4 does not fit in this type")] {
+        let mut cursor = circuit.cursor(&[0.0, 0.0, n, 0.0], Wanted::default()).unwrap();
+        assert_eq!(cursor.advance(&mut Vec::new()).unwrap_err().message(), message);
+    }
+}
+
+#[test]
+fn timing_pragmas_and_the_way_a_file_is_saved_change_nothing() {
+    let source = "\u{feff}/* é */ OPENQASM 3;\n#pragma it's /* anything\nqubit[2] γ; // note\nstretch g;\n@mark 1\n\
+                  box[1us] { delay[2 * g + durationof({ x γ; })] γ[0]; x\u{a0}γ[1]; }\nbarrier;\nbit[2] c = measure γ;";
+    for newline in ["\n", "\r\n", "\r"] {
+        assert_always(&source.replace('\n', newline), "10");
+    }
+}
+
+#[test]
+fn applied_marks_calls_outside_gate_bodies() {
+    let circuit = Circuit::from_qasm("gate g a { h a; x a; } qubit[2] q; g q; ctrl @ z q[1], q[0];").unwrap();
+    let steps = reference::steps(&circuit, &[], Wanted { applied: true, ..Wanted::default() });
+    let show =
+        |step: &Step| if let Step::Applied { name, qubits } = step { format!("{name}{qubits:?}") } else { "·".into() };
+    assert_eq!(steps.iter().map(show).collect::<String>(), "··g[0]··g[1]·z[1, 0]");
+}
+
+#[test]
+fn includes_are_found_beside_the_including_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let (main, inner) = (folder.path().join("main.qasm"), folder.path().join("lib/inner.inc"));
+    fs::create_dir(folder.path().join("lib")).unwrap();
+    fs::write(&main, "include \"lib/outer.inc\"; qubit q; flip q; bit c = measure q;").unwrap();
+    fs::write(folder.path().join("lib/outer.inc"), b"// caf\xe9\ninclude \"inner.inc\";").unwrap();
+    fs::write(&inner, "gate flip a { x a; }").unwrap();
+    assert_outcomes(&reference::distribution(&Circuit::from_qasm_file(&main).unwrap(), &[]), &[("1", 1.0)]);
+
+    fs::write(&inner, "\ninclude \"outer.inc\";").unwrap();
+    let error = Circuit::from_qasm_file(&main).unwrap_err();
+    assert_eq!(error.message(), "`outer.inc` includes itself");
+    assert_eq!(error.location().map(|at| (&*at.file, at.line)), inner.to_str().map(|file| (file, 2)));
+}
+
+#[test]
+fn long_programs_do_not_count_as_nesting() {
+    let sum = "+ n".repeat(20_000);
+    let chain: String = (0..2_000).map(|case| format!("if (n == {case}) c = 0; else ")).collect();
+    assert_always(&format!("int n = 1; n = 0 {sum}; bit c; {chain} c = n == 20000;"), "1");
+}

@@ -1,0 +1,138 @@
+//! What invalid, unsupported or runaway OpenQASM is told.
+
+use allhands_sim::circuit::{Circuit, CircuitError, Wanted};
+
+#[track_caller]
+fn error(source: &str) -> CircuitError {
+    let walk = |circuit: Circuit| circuit.cursor(&[], Wanted::default())?.advance(&mut Vec::new());
+    Circuit::from_qasm(source).and_then(walk).expect_err(source)
+}
+
+/// Each follows `qubit[2] q; bit[2] c;`.
+pub const MISTAKES: &[(&str, &str)] = &[
+    ("h q[0]\nh q[1];", "expected `;`, found `h`"),
+    ("H q;", "there is no gate `H`; names are case-sensitive, so write `h`"),
+    ("h r;", "`r` is not declared"),
+    ("h c;", "expected a qubit, but `c` is classical"),
+    ("h q[2];", "index 2 is out of range for a register of 2 qubits"),
+    ("if (false) c[2] = 1;", "index 2 is out of range for a register of 2 bits"),
+    ("for int i in [0:2] h q[i];", "index 2 is out of range"),
+    ("cx q[0], q[0];", "`cx` is given qubit 0 twice"),
+    ("cx q, q[1];", "`cx` is given qubit 1 twice"),
+    ("qubit[3] r; cx q, r;", "these have 2 and 3"),
+    ("rx q;", "`rx` takes 1 parameter, but got 0"),
+    ("ctrl(2) @ x q[0], q[1];", "`x` with 2 controls acts on 3 qubits, but got 2"),
+    ("measure q -> c[0];", "expected a single bit, found a register of 2 bits"),
+    ("c = 4;", "4 does not fit in a register of 2 bits"),
+    ("c = \"1\";", "expected a register of 2 bits, found a register of 1 bit"),
+    ("bit q;", "`q` is already declared"),
+    ("gate g a {} gate g a {}", "`g` is already defined"),
+    ("gate g a { g a; }", "there is no gate `g`"),
+    ("gate g a { reset a; }", "`reset` is not allowed in a gate"),
+    ("gate g a { cx a, q[0]; }", "a gate sees only its arguments"),
+    ("const int n = 1; n = 2;", "`n` is read-only"),
+    ("int n = 2; qubit[n] r;", "a size must be constant"),
+    ("def f(qubit[3] r) {} f(q);", "expected a register of 3 qubits, found a register of 2 qubits"),
+    ("def f(mutable array[int, 3] a) {} array[int, 2] b; f(b);", "expected an array of 3 elements"),
+    ("def f() -> int {} int n = f();", "expected a value, found nothing"),
+    ("break;", "`break` is allowed only in a loop"),
+    ("x $0;", "cannot be mixed"),
+    ("pow(1/2) @ x q;", "integer division drops a remainder"),
+    ("rz(arccos(3 / 5)) q;", "integer division drops a remainder"),
+    ("for int i in [0:3] rz(i / 4 * pi) q;", "integer division drops a remainder"),
+    ("rz(pi / 2 ^ 2) q;", "a power is written `**`"),
+    ("rz(1.0 / 0) q;", "division by zero"),
+    ("rz(sqrt(-1)) q;", "expected a finite number, found NaN"),
+    ("opaque magic a; magic q;", "`magic` is opaque"),
+    ("extern f(int) -> int;", "`extern` is not supported"),
+    ("defcal x $0 { play(); }", "pulse calibration (`defcal`) is not supported"),
+    ("#pragma braket noise bit_flip(0.1) q[0]", "this pragma would change the state"),
+    ("# a comment", "comments start with `//`"),
+    ("/* h q;", "a comment that is never closed"),
+    ("OPENQASM 4;", "expected version 2 or 3"),
+    ("include \"absent.inc\";", "there is no file"),
+    (
+        "qubit[7] r; gate g a, b, c, d, e, f, g { c4x a, b, c, d, e; cx f, g; }
+      pow(0.5) @ g r[0], r[1], r[2], r[3], r[4], r[5], r[6];",
+        "limited to gates on 6 qubits",
+    ),
+];
+
+#[test]
+fn mistakes_are_named_and_placed() {
+    for (source, message) in MISTAKES {
+        let error = error(&format!("qubit[2] q; bit[2] c;\n{source}"));
+        assert!(error.message().contains(message), "{error}");
+        assert!(error.location().is_some_and(|at| at.line >= 2), "{error}");
+    }
+}
+
+#[test]
+fn an_error_shows_its_file_line_and_source() {
+    let error = Circuit::from_qasm_named("qubit[2] é;\r\ncx é[0], é[5];\r\n", "job.qasm", ".").unwrap_err();
+    let expected = "\
+index 5 is out of range for a register of 2 qubits
+ --> job.qasm:2:10
+  |
+2 | cx é[0], é[5];
+  |          ^^^^";
+    assert_eq!(error.to_string(), expected);
+}
+
+#[test]
+fn an_empty_program_is_refused() {
+    assert!(error("OPENQASM 3; // A failed export").message().contains("the program is empty"));
+}
+
+#[test]
+fn a_control_on_u_warns_about_its_phase() {
+    let warnings = |call: &str| {
+        let source = format!("gate g a {{ U(1, 2, 3) a; }} qubit[2] q; {call};");
+        Circuit::from_qasm(&source).unwrap().warnings().len()
+    };
+    assert_eq!(["ctrl @ g q[0], q[1]", "inv @ g q", "ctrl @ x q[0], q[1]"].map(warnings), [1, 0, 0]);
+}
+
+#[test]
+fn runaway_programs_meet_a_limit() {
+    let deep = 100_000;
+    let chain = |count: usize, calls: usize| -> String {
+        let gates =
+            (1..=count).map(|level| format!("gate g{level} a {{ {} }}\n", format!("g{} a;", level - 1).repeat(calls)));
+        format!("gate g0 a {{}} {} g{count} q;", gates.collect::<String>())
+    };
+    let sources = [
+        format!("rx({}1) q;", "(".repeat(deep)),
+        format!("rx({}1) q;", "-".repeat(deep)),
+        format!("rx({}1) q;", "2 ** ".repeat(deep)),
+        format!("int n = {}1;", "int[".repeat(deep)),
+        format!("x {}0;", "q[".repeat(deep)),
+        format!("let a = {}q;", "{".repeat(deep)),
+        "array[".repeat(deep),
+        "if (true) ".repeat(deep),
+        "for int i in [0:1] {".repeat(deep),
+        format!("let a = q; {}", "let a = a ++ a;".repeat(40)),
+        chain(1_000, 1),
+        chain(100, 2),
+        "def f() { f(); } f();".into(),
+        "while (true) {}".into(),
+        "bit[60000] wide; while (true) wide = ~wide;".into(),
+        "qubit[6] r; gate g a, b, c, d, e, f, g { c4x a, b, c, d, e; cx f, g; }
+         pow(1e18) @ g q, r[0], r[1], r[2], r[3], r[4], r[5];"
+            .into(),
+        "qubit[4000000000] r;".into(),
+        "array[int, 60000, 60000] a;".into(),
+    ];
+    for source in sources {
+        let error = error(&format!("qubit q; {source}"));
+        assert!(error.message().contains("limit of"), "{}", error.message());
+        assert!(error.to_string().len() < 2_000);
+    }
+}
+
+#[test]
+fn gates_nested_to_the_limit_run() {
+    let gates: String = (1..256).map(|level| format!("gate g{level} a {{ inv @ g{} a; }}", level - 1)).collect();
+    let circuit = Circuit::from_qasm(&format!("qubit q; gate g0 a {{ x a; }} {gates} g255 q;")).unwrap();
+    assert_eq!(crate::reference::steps(&circuit, &[], Wanted::default()).len(), 1);
+}
