@@ -1,1 +1,60 @@
 //! Collective communication that checks that all ranks agree.
+//!
+//! ```
+//! use allhands::Op;
+//!
+//! let totals = allhands::spawn(4, |comm| {
+//!     let mut total = [0.0];
+//!     comm.all_reduce(&[comm.rank() as f64], &mut total, Op::Sum).map(|()| total[0])
+//! })?;
+//! assert_eq!(totals, vec![Ok(6.0); 4]);
+//! # Ok::<(), allhands::Error>(())
+//! ```
+//!
+//! [`spawn`] runs ranks as threads. [`init`] joins the processes that `allhands run`, mpirun or srun started. Either
+//! gives each rank a [`Communicator`], whose methods are the collectives.
+//!
+//! Ranks that disagree on a count, a type, a reduction, a root or the call itself all get an [`Error`] that says who
+//! differs and how. Their outputs are untouched, and the communicator works on. A rank that dies, leaves or stalls is
+//! an error on the others too, never a hang.
+
+mod agreement;
+mod algorithms;
+mod collectives;
+mod communicator;
+mod error;
+#[cfg(target_os = "linux")]
+mod launcher;
+mod messages;
+mod operation;
+mod path;
+mod reduction;
+mod request;
+mod shared;
+mod start;
+mod topology;
+mod turn;
+mod watch;
+mod window;
+
+pub use algorithms::Traffic;
+pub use allhands_transports::{Departure, available_memory};
+pub use bytemuck::{Pod, Zeroable};
+pub use communicator::Communicator;
+pub use error::{Call, Disagreement, Error, Result};
+pub use half::{bf16, f16};
+#[cfg(target_os = "linux")]
+pub use launcher::Launcher;
+pub use messages::Message;
+pub use num_complex::Complex;
+pub use operation::Operation;
+pub use path::{Algorithm, Path, Reason, Transport};
+pub use reduction::{Located, Number, Op, Reduction, reduce_local};
+pub use request::{Failed, Request};
+pub use shared::Shared;
+pub use start::{Builder, init, launched, spawn};
+pub use window::{RawWindow, Region};
+
+#[cfg(doctest)]
+#[doc = include_str!("unsound.md")]
+struct UnsoundUsesDoNotCompile;

@@ -1,1 +1,94 @@
-//! The transports that move bytes for allhands.
+//! The transports that move bytes for `allhands`. Programs use that crate, not this one.
+//!
+//! A [`Transport`] joins a fixed group of ranks and offers two services:
+//!
+//! - a collective [`Round`], in which each rank sends spans of one buffer and copies or folds spans into another,
+//!   provided that all ranks' [`Header`]s agree. Every collective algorithm is a sequence of rounds;
+//! - a [`Mailbox`] for point-to-point notes and transfers.
+//!
+//! This layer knows nothing of element types, operations or error messages. It holds all calls to the operating
+//! system and to foreign libraries.
+//!
+//! [`local::Group`] serves the ranks of one host through a shared segment, whether they are [`threads`] or
+//! [`processes`]. They differ in how a segment is handed over and in how a peer's private memory is read: through
+//! a pointer, or by cross-memory attach (CMA).
+
+mod copy;
+mod fault;
+pub mod local;
+mod mailbox;
+mod os;
+#[cfg(target_os = "linux")]
+pub mod processes;
+mod protocol;
+mod round;
+pub mod threads;
+mod wait;
+
+pub use fault::{Departure, Fault};
+pub use mailbox::{Event, Mailbox, Note, Ticket};
+pub use os::{Cpus, available_memory, hostname, kernel_id};
+pub use round::{Buffers, Fold, Header, MAX_FOLD_UNIT, Round, Route, Shape, Span, mix};
+pub use wait::{Pace, Progress, Watch};
+
+/// One rank's end of a group of ranks. Ranks are numbered within the group.
+pub trait Transport: Send + Sync {
+    /// This rank's number.
+    fn rank(&self) -> usize;
+
+    /// How many ranks the group has.
+    fn size(&self) -> usize;
+
+    /// Runs one round with all other ranks and returns their merged headers.
+    ///
+    /// Unless the result [agrees](Header::agrees), nothing was written, and the ranks may have passed any spans at
+    /// all. If it does, each send must be as long as the receive it meets. Peers do not touch the buffers once this
+    /// returns, whatever it returns.
+    fn round(&self, round: Round<'_>, watch: &dyn Watch) -> Result<Header, Fault>;
+
+    /// The group's point-to-point service. Call this once.
+    fn mailbox(&self) -> Box<dyn Mailbox>;
+
+    /// A number, never given before, that this rank contributes to the making of a subgroup.
+    fn reserve(&self) -> u64;
+
+    /// Makes a group of `members`, each given as its rank here and what it [reserved](Self::reserve). Only they call.
+    fn subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Transport>, Fault>;
+
+    /// Gives the group up, so that peers stop waiting for this rank. Returns the first fault that any rank gave.
+    fn fail(&self, fault: Fault) -> Fault;
+
+    /// Keeps the group's messages moving while this rank waits elsewhere, and fails if the group has.
+    fn tend(&self) -> Result<(), Fault>;
+
+    /// Tells the others that this rank takes no further part. Dropping the group does so too.
+    fn leave(&self);
+
+    /// Tells the whole job what this rank is waiting in.
+    fn announce(&self, text: &str);
+
+    /// How many announcements of `rank` have been heard, and the last of them.
+    fn heard(&self, rank: usize) -> (u64, String);
+}
+
+/// Gathers one value from each rank, unchecked. It serves while a job starts, before there are algorithms.
+pub fn all_gather<T: bytemuck::Pod>(group: &dyn Transport, own: T, watch: &dyn Watch) -> Result<Vec<T>, Fault> {
+    let mut all = vec![own; group.size()];
+    let receives: Vec<Span> = (0..all.len()).map(|rank| rank * size_of::<T>()..(rank + 1) * size_of::<T>()).collect();
+    let round = Round {
+        header: Some(Header::default()),
+        buffers: Buffers::Apart(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut all)),
+        shape: Shape::Whole,
+        sends: &vec![0..size_of::<T>(); receives.len()],
+        receives: &receives,
+        fold: None,
+        route: Route::STAGED,
+    };
+    group.round(round, watch)?;
+    Ok(all)
+}
+
+/// Locks a mutex whose data stays usable when a holder panics.
+pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

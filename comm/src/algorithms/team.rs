@@ -1,0 +1,187 @@
+//! The ranks that an algorithm runs on, and the one step that it can take with them.
+
+use allhands_transports::{Buffers, Fault, Fold, Header, Round, Route, Shape, Span, Transport, Watch};
+
+use crate::communicator::Core;
+
+/// What a rank's collectives have moved. Its own part of a buffer does not count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// The rounds of communication that it took part in.
+    pub steps: u64,
+    /// The bytes that other ranks got from it.
+    pub sent: u64,
+    /// The bytes that it got from other ranks.
+    pub received: u64,
+    /// The part of `sent` that went through the network library.
+    pub sent_over_network: u64,
+}
+
+/// The spans of the current round.
+#[derive(Default)]
+pub(crate) struct Lists {
+    sends: Vec<Span>,
+    receives: Vec<Span>,
+    traffic: Traffic,
+}
+
+/// Memory that a communicator keeps, so that a call allocates nothing.
+pub(crate) struct Workspace {
+    pub(super) lists: Lists,
+    /// For the flat algorithms.
+    pub(super) scratch: Vec<u8>,
+    /// For what passes between the levels of a hierarchy.
+    pub(super) spare: [Vec<u8>; 2],
+}
+
+impl Workspace {
+    pub fn new(size: usize) -> Self {
+        let lists = Lists { sends: Vec::with_capacity(size), receives: Vec::with_capacity(size), ..Lists::default() };
+        Self { lists, scratch: Vec::new(), spare: Default::default() }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.lists.traffic
+    }
+}
+
+/// The first `len` bytes of `scratch`, which grows to fit.
+pub(super) fn room(scratch: &mut Vec<u8>, len: usize) -> &mut [u8] {
+    if scratch.len() < len {
+        scratch.resize(len, 0);
+    }
+    &mut scratch[..len]
+}
+
+/// Why an algorithm ended early.
+pub(super) enum Stop {
+    Disagreed,
+    Failed(Fault),
+}
+
+pub(super) type Step = Result<(), Stop>;
+
+pub(super) struct Team<'a> {
+    pub core: &'a Core,
+    link: &'a dyn Transport,
+    pub rank: usize,
+    pub size: usize,
+    pub is_network: bool,
+    /// Copies between ranks of one host go through shared memory, and only the rest through `link`.
+    mixed: bool,
+    pub route: Route,
+    /// It rides with the next round.
+    header: Option<Header>,
+    merged: Header,
+    lists: &'a mut Lists,
+    watch: &'a dyn Watch,
+}
+
+impl<'a> Team<'a> {
+    /// The ranks of this host.
+    #[inline]
+    pub fn local(core: &'a Core, lists: &'a mut Lists, route: Route, watch: &'a dyn Watch) -> Self {
+        let link = &core.links.local;
+        let (rank, size, merged) = (link.rank(), link.size(), Header::default());
+        Self { core, link, rank, size, is_network: false, mixed: false, route, header: None, merged, lists, watch }
+    }
+
+    /// Turns to the ranks of `link`.
+    pub fn reach(&mut self, link: &'a dyn Transport, is_network: bool) {
+        (self.link, self.rank, self.size, self.is_network) = (link, link.rank(), link.size(), is_network);
+    }
+
+    /// Turns to all ranks, over the network or, if `mixed`, over shared memory where that serves.
+    pub fn reach_all(&mut self, mixed: bool) {
+        self.reach(self.core.links.widest(), true);
+        self.mixed = mixed;
+    }
+
+    /// Runs `algorithm` with `header` on its first round, and returns the team's merged header.
+    #[inline]
+    pub fn agreed(
+        &mut self,
+        header: Option<Header>,
+        algorithm: impl FnOnce(&mut Self) -> Step,
+    ) -> Result<Header, Fault> {
+        (self.header, self.merged) = (header, Header::default());
+        let mut outcome = algorithm(self);
+        if self.header.is_some() {
+            outcome = self.copy(Buffers::none(), Shape::Whole, |_| 0..0, |_| 0..0);
+        }
+        match outcome {
+            Err(Stop::Failed(fault)) => Err(fault),
+            _ => Ok(self.merged),
+        }
+    }
+
+    /// Sends each rank the span that `sends` gives for it, and puts each rank's data where `receives` says.
+    #[inline]
+    pub fn copy(
+        &mut self,
+        mut buffers: Buffers<'_>,
+        shape: Shape,
+        sends: impl FnMut(usize) -> Span,
+        receives: impl FnMut(usize) -> Span,
+    ) -> Step {
+        self.list(sends, receives);
+        if self.mixed {
+            self.copy_within_host(buffers.lend(), shape)?;
+        }
+        self.round(buffers, shape, None)
+    }
+
+    /// As [`Self::copy`], but all that is received goes to one span and is folded in rank order.
+    #[inline]
+    pub fn fold(
+        &mut self,
+        buffers: Buffers<'_>,
+        shape: Shape,
+        sends: impl FnMut(usize) -> Span,
+        receives: impl FnMut(usize) -> Span,
+        fold: &dyn Fold,
+    ) -> Step {
+        self.list(sends, receives);
+        self.round(buffers, shape, Some(fold))
+    }
+
+    #[inline]
+    fn list(&mut self, sends: impl FnMut(usize) -> Span, receives: impl FnMut(usize) -> Span) {
+        self.lists.sends.clear();
+        self.lists.sends.extend((0..self.size).map(sends));
+        self.lists.receives.clear();
+        self.lists.receives.extend((0..self.size).map(receives));
+    }
+
+    /// Takes the spans of this host's ranks out of the lists, and copies them through shared memory.
+    fn copy_within_host(&mut self, buffers: Buffers<'_>, shape: Shape) -> Step {
+        let neighbours = self.core.topology.neighbours(self.rank);
+        let take = |spans: &mut [Span]| neighbours.iter().map(|&rank| std::mem::take(&mut spans[rank])).collect();
+        let (sends, receives) = (take(&mut self.lists.sends), take(&mut self.lists.receives));
+        let mut lists = Lists { sends, receives, traffic: self.lists.traffic };
+        let outcome = Team::local(self.core, &mut lists, self.route, self.watch).round(buffers, shape, None);
+        self.lists.traffic = lists.traffic;
+        outcome
+    }
+
+    fn round(&mut self, buffers: Buffers<'_>, shape: Shape, fold: Option<&dyn Fold>) -> Step {
+        let Lists { sends, receives, traffic } = &mut *self.lists;
+        let header = self.header.take();
+        let round = Round { header, buffers, shape, sends, receives, fold, route: self.route };
+        let merged = self.link.round(round, self.watch).map_err(Stop::Failed)?;
+        traffic.steps += 1;
+        if header.is_some() {
+            self.merged = merged;
+            if !merged.agrees() {
+                return Err(Stop::Disagreed);
+            }
+        }
+        let foreign = |spans: &[Span]| (spans.iter().map(Span::len).sum::<usize>() - spans[self.rank].len()) as u64;
+        let sent = foreign(sends);
+        traffic.sent += sent;
+        traffic.received += foreign(receives);
+        traffic.sent_over_network += if self.is_network { sent } else { 0 };
+        Ok(())
+    }
+}

@@ -1,0 +1,197 @@
+//! The communicator, and the state behind it.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use allhands_transports::{Fault, Transport, local, lock};
+
+use crate::algorithms::{Traffic, Workspace};
+use crate::messages::Engine;
+use crate::path::Tables;
+use crate::request::Background;
+use crate::start::Settings;
+use crate::topology::{Placement, Topology, list_ranks};
+use crate::watch::RollCall;
+use crate::{Call, Error, Operation, Path, Result};
+
+/// What all communicators of one rank have in common.
+pub(crate) struct Job {
+    pub settings: Settings,
+    pub placements: Vec<Placement>,
+    pub cores: OnceLock<usize>,
+    /// Some ranks of the job have less than a core each. It is the same on all ranks.
+    pub crowded: bool,
+    pub roll_call: Mutex<RollCall>,
+}
+
+/// A communicator's transports. On each host its ranks keep their order.
+pub(crate) struct Links {
+    /// The ranks of this host.
+    pub local: local::Group,
+    /// All ranks, if the job has a network library.
+    pub network: Option<Box<dyn Transport>>,
+    /// The leaders of all hosts, if this rank is one and the communicator has two levels.
+    pub leaders: Option<Box<dyn Transport>>,
+}
+
+impl Links {
+    pub fn all(&self) -> impl Iterator<Item = &dyn Transport> {
+        [&self.local as &dyn Transport].into_iter().chain(self.network.as_deref()).chain(self.leaders.as_deref())
+    }
+
+    /// The transport that reaches all ranks.
+    pub fn widest(&self) -> &dyn Transport {
+        self.network.as_deref().unwrap_or(&self.local)
+    }
+}
+
+/// One rank's state of one communicator, shared with its helper threads.
+pub(crate) struct Core {
+    pub job: Arc<Job>,
+    /// The same on all ranks, and different for each communicator of the job.
+    pub id: u64,
+    pub rank: usize,
+    pub topology: Topology,
+    pub links: Links,
+    pub tables: Tables,
+    /// How many collectives have been called, and their working memory.
+    pub collectives: Mutex<(u64, Workspace)>,
+    pub messages: Mutex<Engine>,
+    pub background: Background,
+    pub poison: OnceLock<Error>,
+}
+
+impl Core {
+    pub fn size(&self) -> usize {
+        self.topology.job_ranks.len()
+    }
+
+    pub fn placement(&self, rank: usize) -> &Placement {
+        &self.job.placements[self.topology.job_ranks[rank]]
+    }
+
+    /// Rising ranks for a message, with their host if they are the odd ones and have only one.
+    pub fn name(&self, ranks: &[usize]) -> String {
+        let host = &self.placement(ranks[0]).hostname;
+        let one_host = ranks.iter().all(|&rank| self.placement(rank).hostname == *host);
+        if one_host { format!("{} (host {host})", list_ranks(ranks)) } else { list_ranks(ranks) }
+    }
+
+    #[inline]
+    pub fn ensure_healthy(&self, call: Call) -> Result<()> {
+        self.poison.get().map_or(Ok(()), |cause| Err(Error::Poisoned { call, cause: Box::new(cause.clone()) }))
+    }
+
+    /// Gives the communicator up, on all its transports.
+    #[cold]
+    pub fn fail(&self, call: Call, fault: Fault) -> Error {
+        let error = self.error(call, self.links.all().fold(fault, |fault, link| link.fail(fault)));
+        self.poison.get_or_init(|| error.clone());
+        error
+    }
+
+    pub fn error(&self, call: Call, fault: Fault) -> Error {
+        match fault {
+            Fault::Gone { rank: job_rank, how } => match self.topology.job_ranks.iter().position(|&r| r == job_rank) {
+                Some(rank) => Error::RankLost { call, rank, host: self.placement(rank).hostname.clone(), how },
+                None => Error::System { call, detail: format!("rank {job_rank} of the job {how}") },
+            },
+            Fault::TimedOut { missing, report } => Error::Timeout { call, missing, report },
+            Fault::System(detail) => Error::System { call, detail },
+        }
+    }
+}
+
+/// Keeps this rank in the communicator. The communicator and its unfinished requests share it.
+pub(crate) struct Membership(Arc<Core>);
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let leave = || self.0.links.all().for_each(Transport::leave);
+        if std::thread::panicking() {
+            leave();
+        } else {
+            self.0.background.finish(&self.0);
+            self.0.finish_sends();
+        }
+        self.0.background.stop();
+        self.0.abandon_messages();
+        leave();
+    }
+}
+
+/// One rank's handle on a group of ranks that make collective calls together.
+///
+/// Every rank must make the same collective calls in the same order. Each call checks that they do.
+///
+/// A communicator can be used from several threads. Collectives then run one at a time in the order in which they
+/// are entered, so threads that work independently should each use a [`duplicate`](Self::duplicate).
+///
+/// Dropping it finishes its non-blocking collectives and sends, and then tells the other ranks that this one has left.
+pub struct Communicator {
+    pub(crate) core: Arc<Core>,
+    /// Absent in the handle that a helper thread lends to a non-blocking call.
+    pub(crate) membership: Option<Arc<Membership>>,
+}
+
+impl Communicator {
+    pub(crate) fn new(job: Arc<Job>, id: u64, rank: usize, topology: Topology, links: Links) -> Self {
+        let tables = Tables::new(&job, &topology, &links);
+        let core = Arc::new(Core {
+            messages: Mutex::new(Engine::new(rank, &topology, &links, &tables)),
+            collectives: Mutex::new((0, Workspace::new(topology.job_ranks.len()))),
+            background: Background::default(),
+            poison: OnceLock::new(),
+            job,
+            id,
+            rank,
+            topology,
+            links,
+            tables,
+        });
+        Self { membership: Some(Arc::new(Membership(core.clone()))), core }
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.core.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.core.size()
+    }
+
+    /// How many hosts the ranks are on. Ranks are on one host if they have proven that they can share memory.
+    pub fn hosts(&self) -> usize {
+        self.core.topology.hosts.len()
+    }
+
+    /// The host of `rank`. Hosts are numbered from 0 in the order of their lowest ranks.
+    ///
+    /// # Panics
+    /// If there is no such rank.
+    pub fn host_of(&self, rank: usize) -> usize {
+        self.core.topology.host_of[rank]
+    }
+
+    /// This rank's share of its host's cores: how many threads it should compute with. It is at least 1.
+    pub fn cores(&self) -> usize {
+        *self.core.job.cores.get_or_init(crate::start::usable_cores)
+    }
+
+    /// The path that `operation` takes when a rank's largest buffer has `bytes`, and why.
+    pub fn path(&self, operation: Operation, bytes: usize) -> Path {
+        self.core.tables.all.choose(operation, bytes)
+    }
+
+    /// What this rank's collectives on this communicator have moved so far.
+    pub fn traffic(&self) -> Traffic {
+        lock(&self.core.collectives).1.traffic()
+    }
+}
+
+impl std::fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank(), self.size())
+    }
+}

@@ -1,0 +1,158 @@
+//! What can go wrong.
+
+use std::fmt;
+use std::panic::Location;
+
+use allhands_transports::Departure;
+
+use crate::Operation;
+
+/// The result of a call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// One call, as this rank made it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Call {
+    /// What was called.
+    pub operation: Operation,
+    /// Its number, from 1, among the communicator's collectives, or among the messages of its directed pair.
+    /// It is 0 for a call that is neither.
+    pub sequence: u64,
+    /// Where it was called.
+    pub site: &'static Location<'static>,
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.operation)?;
+        if self.sequence > 0 {
+            write!(f, " #{}", self.sequence)?;
+        }
+        write!(f, " at {}:{}", self.site.file(), self.site.line())
+    }
+}
+
+/// What ranks disagreed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Disagreement {
+    /// Which collective comes next.
+    Operation,
+    /// The type of the elements.
+    ElementType,
+    /// The reduction.
+    Reduction,
+    /// The root.
+    Root,
+    /// A number of elements.
+    Count,
+    /// Another value that must be equal, such as the allocation of a window.
+    Value,
+}
+
+/// Why a call failed. Ranks are numbered as in the communicator that was called.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Ranks made calls that do not fit together. No output was written, and the communicator works on.
+    #[error("{call}: {detail}")]
+    Mismatch {
+        /// This rank's call.
+        call: Call,
+        /// What differs.
+        what: Disagreement,
+        /// The ranks that differ from the majority, or the senders of what others did not expect.
+        ranks: Vec<usize>,
+        /// Who passed what.
+        detail: String,
+    },
+    /// One rank's own arguments make no sense. No output was written, and the communicator works on.
+    #[error("{call}: {detail}")]
+    InvalidArgument {
+        /// This rank's call.
+        call: Call,
+        /// The first rank at fault.
+        rank: usize,
+        /// What is wrong.
+        detail: String,
+    },
+    /// A host lacks the memory for an allocation. The communicator works on.
+    #[error("{call}: the ranks on host {host} ask for {requested} bytes together, but only {available} are available")]
+    OutOfMemory {
+        /// This rank's call.
+        call: Call,
+        /// The host's name.
+        host: String,
+        /// What its ranks asked for together, in bytes.
+        requested: u64,
+        /// What it has, in bytes.
+        available: u64,
+    },
+    /// A rank that the call needs is gone. Outputs are unspecified, and the communicator is poisoned.
+    #[error("{call}: rank {rank} (host {host}) {how}")]
+    RankLost {
+        /// This rank's call.
+        call: Call,
+        /// The rank that is gone.
+        rank: usize,
+        /// The name of its host.
+        host: String,
+        /// How it went.
+        how: Departure,
+    },
+    /// A wait outlasted the timeout. Outputs are unspecified, and the communicator is poisoned.
+    #[error("{call}: {report}")]
+    Timeout {
+        /// This rank's call.
+        call: Call,
+        /// The ranks that were in no call of this library. If there is none, the ranks are deadlocked.
+        missing: Vec<usize>,
+        /// Who was where.
+        report: String,
+    },
+    /// The system or a library refused something. Outputs are unspecified, and the communicator is poisoned.
+    #[error("{call}: {detail}")]
+    System {
+        /// This rank's call.
+        call: Call,
+        /// What was refused.
+        detail: String,
+    },
+    /// An earlier failure has ended this communicator. See [`shrink`](crate::Communicator::shrink).
+    #[error("{call}: the communicator failed earlier, in {cause}")]
+    Poisoned {
+        /// This rank's call.
+        call: Call,
+        /// That failure.
+        cause: Box<Error>,
+    },
+    /// A setting is malformed, cannot be had, or differs between ranks.
+    #[error("{0}")]
+    Config(String),
+    /// The ranks could not be started or could not find each other.
+    #[error("{0}")]
+    Startup(String),
+    /// A rank of [`spawn`](crate::spawn) panicked.
+    #[error("rank {rank} panicked: {message}")]
+    Panicked {
+        /// The first rank to panic.
+        rank: usize,
+        /// Its panic message.
+        message: String,
+    },
+}
+
+/// The message itself, since that is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Error {
+    /// Whether the call changed nothing and the communicator can still be used.
+    pub fn is_recoverable(&self) -> bool {
+        matches!(self, Self::Mismatch { .. } | Self::InvalidArgument { .. } | Self::OutOfMemory { .. })
+    }
+}

@@ -1,0 +1,364 @@
+//! The life of a group of messages: begun together, driven, and judged.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, MutexGuard};
+use std::time::Duration;
+
+use allhands_transports::{Fault, Pace, Progress, Watch, lock};
+
+use super::Message;
+use super::engine::{Engine, Half, Notice, Orphan};
+use crate::agreement::Element;
+use crate::communicator::Core;
+use crate::watch::Vigil;
+use crate::{Call, Complex, Disagreement, Error, Operation, Result, bf16, f16};
+
+/// How long the courier leaves new messages alone, so that a program that waits at once does not meet it.
+const COURIER_DELAY: Duration = Duration::from_micros(100);
+
+/// What is kept of a [`Message`] to judge it by.
+#[derive(Clone, Copy)]
+pub(super) struct Label {
+    pub peer: Option<usize>,
+    pub notice: Notice,
+    pub element: Element,
+    /// Its number on its directed pair.
+    pub sequence: u64,
+}
+
+pub(super) trait Labelled {
+    fn label(&self) -> &Label;
+}
+
+impl Labelled for Label {
+    fn label(&self) -> &Label {
+        self
+    }
+}
+
+/// Messages that have been begun.
+pub(super) struct Batch {
+    call: Call,
+    ids: Range<u64>,
+    /// What was wrong before anything was matched.
+    refusal: Option<Error>,
+}
+
+/// Describes a wait for the report on a stall.
+struct Awaiting<'a>(&'a Core, &'a Batch);
+
+impl fmt::Display for Awaiting<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.1.call)?;
+        let engine = lock(&self.0.messages);
+        engine.unfinished().filter(|(id, _)| self.1.ids.contains(id)).take(3).try_for_each(|(_, half)| {
+            let action = if half.notice.is_send { "sending to" } else { "receiving from" };
+            write!(f, ", {action} rank {} with tag {}", half.peer, half.notice.tag)
+        })
+    }
+}
+
+/// The watch of the courier, which waits for as long as the program takes.
+struct Patient<'a>(&'a Core);
+
+impl Watch for Patient<'_> {
+    fn pace(&self) -> Pace {
+        self.0.pace()
+    }
+
+    fn check(&self, _waited: Duration) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+impl Core {
+    #[inline]
+    pub(super) fn validate_peer(&self, call: Call, peer: usize) -> Result<()> {
+        let detail = || format!("the peer is {peer}, but the last rank is {}", self.size() - 1);
+        if peer < self.size() {
+            Ok(())
+        } else {
+            Err(Error::InvalidArgument { call, rank: self.rank, detail: detail() })
+        }
+    }
+
+    /// Begins `messages`. If one names no rank, the others are marked invalid, so that their peers fail too.
+    ///
+    /// # Safety
+    /// Their buffers stay borrowed until [`Self::complete`] has returned for the batch, or for ever.
+    #[inline]
+    pub(super) unsafe fn begin(&self, engine: &mut Engine, call: Call, messages: &mut [Message<'_>]) -> Batch {
+        let mut batch = Batch { call, ids: engine.next_id..engine.next_id, refusal: self.ensure_healthy(call).err() };
+        if batch.refusal.is_some() {
+            return batch;
+        }
+        let mut peers = messages.iter().filter_map(|message| message.label.peer);
+        batch.refusal = peers.try_for_each(|peer| self.validate_peer(call, peer)).err();
+        for Message { label, data, .. } in messages {
+            let Some(peer) = label.peer.filter(|&peer| peer < self.size() && engine.fault.is_none()) else { continue };
+            label.notice.invalid = batch.refusal.is_some();
+            label.sequence = engine.number(peer, label.notice.is_send);
+            if batch.call.sequence == 0 {
+                batch.call.sequence = label.sequence;
+            }
+            let bytes = label.notice.count * label.element.size;
+            let route = self.route(self.tables.all.choose(Operation::SendRecv, bytes), None, bytes);
+            let half = Half { peer, notice: label.notice, data: *data, unit: label.element.size, route };
+            // SAFETY: the caller vouches for the buffer.
+            if let Err(fault) = unsafe { engine.begin(half) } {
+                engine.abandon(&fault);
+            }
+        }
+        batch.ids.end = engine.next_id;
+        batch
+    }
+
+    /// Moves all messages on until none that is `awaited` is unfinished. After a fault none is.
+    #[inline]
+    fn drive(&self, watch: &dyn Watch, awaited: impl Fn(u64, &Half) -> bool) -> MutexGuard<'_, Engine> {
+        let mut finished = None;
+        let poll = || {
+            let mut engine = lock(&self.messages);
+            let moved = engine.progress().inspect_err(|fault| engine.abandon(fault))?;
+            if !engine.unfinished().any(|(id, half)| awaited(id, half)) {
+                finished = Some(engine);
+                return Ok(Progress::Done);
+            }
+            Ok(if moved { Progress::Moved } else { Progress::Idle })
+        };
+        let check = || lock(&self.messages).check_peers(&awaited);
+        let outcome = self.links.local.wait_for_mail(watch, poll, check);
+        let mut engine = finished.unwrap_or_else(|| lock(&self.messages));
+        if let Err(fault) = outcome {
+            engine.abandon(&fault);
+        }
+        engine
+    }
+
+    /// Waits for a batch and gives the first of its errors, or else the count of its last message.
+    #[inline]
+    pub(super) fn complete(&self, batch: &Batch, labels: &[impl Labelled]) -> Result<usize> {
+        if batch.ids.is_empty() && batch.refusal.is_some() {
+            return batch.refusal.clone().map_or(Ok(0), Err);
+        }
+        let watch = Vigil { core: self, call: Awaiting(self, batch) };
+        let mut engine = self.drive(&watch, |id, _| batch.ids.contains(&id));
+        let mut outcome = batch.refusal.clone().map_or(Ok(0), Err);
+        let mut ids = batch.ids.clone();
+        for label in labels.iter().map(Labelled::label) {
+            let Some(peer) = label.peer.filter(|&peer| peer < self.size()) else { continue };
+            let call = Call { sequence: label.sequence, ..batch.call };
+            outcome = match ids.next().and_then(|id| engine.collect(id)) {
+                Some(theirs) if label.notice.fits(theirs) => outcome.map(|_| theirs.count.min(label.notice.count)),
+                Some(theirs) => outcome.and(Err(self.mismatch(call, label, peer, theirs))),
+                None => Err(self.fail(call, engine.fault.clone().expect("only a fault drops a message"))),
+            };
+        }
+        outcome
+    }
+
+    #[cold]
+    fn mismatch(&self, call: Call, own: &Label, peer: usize, theirs: Notice) -> Error {
+        if theirs.invalid {
+            let detail = format!("{} names a peer that does not exist, in the same call", self.name(&[peer]));
+            return Error::InvalidArgument { call, rank: peer, detail };
+        }
+        let mut ends = [(self.rank, own.notice), (peer, theirs)];
+        ends.sort_by_key(|end| !end.1.is_send);
+        let [(sender, sent), (receiver, expected)] = ends;
+        let name = |notice: Notice| {
+            if notice.element == own.element.id { own.element.name } else { type_name(notice.element) }
+        };
+        let (what, expected_type) = match sent.element == expected.element {
+            true => (Disagreement::Count, String::new()),
+            false => (Disagreement::ElementType, format!(" × {}", name(expected))),
+        };
+        let detail = format!(
+            "{} sends {} × {}, but rank {receiver} expects {}{}{expected_type} from it",
+            self.name(&[sender]),
+            sent.count,
+            name(sent),
+            if expected.at_most { "at most " } else { "" },
+            expected.count,
+        );
+        Error::Mismatch { call, what, ranks: vec![sender], detail }
+    }
+
+    /// Waits until one of `peers` sends a message with `tag` that no receive has been begun for. The engine is
+    /// returned locked, so that no other thread takes that message.
+    pub(super) fn probe(
+        &self,
+        call: Call,
+        peers: Range<usize>,
+        tag: u32,
+    ) -> Result<(MutexGuard<'_, Engine>, usize, Notice)> {
+        self.ensure_healthy(call)?;
+        let mut found = None;
+        // Starting somewhere else each time keeps one rank from starving the others.
+        let first = lock(&self.messages).next_id as usize;
+        let in_turn = || (0..peers.len()).map(|step| peers.start + (first + step) % peers.len());
+        let poll = || {
+            let mut engine = lock(&self.messages);
+            let mut step = || {
+                let moved = engine.progress()?;
+                in_turn().try_fold(moved, |moved, peer| Ok(engine.step(peer)? | (engine.flush(peer).map(|_| moved)?)))
+            };
+            let moved = step().inspect_err(|fault| engine.abandon(fault))?;
+            let Some((peer, notice)) = in_turn().find_map(|peer| Some((peer, engine.waiting_send(peer, tag)?))) else {
+                return Ok(if moved { Progress::Moved } else { Progress::Idle });
+            };
+            found = Some((engine, peer, notice));
+            Ok(Progress::Done)
+        };
+        // A rank that has merely left is a fault only if no other could still send.
+        let check = || {
+            let mut engine = lock(&self.messages);
+            let others = || peers.clone().filter(|&peer| peer != self.rank);
+            let faults: Vec<Fault> = others().filter_map(|peer| engine.check(peer).err()).collect();
+            let is_fatal = |fault: &&Fault| {
+                faults.len() == others().count() || !matches!(fault, Fault::Gone { how: crate::Departure::Left, .. })
+            };
+            faults.iter().find(is_fatal).cloned().map_or(Ok(()), Err)
+        };
+        let source = if peers.len() == 1 { format!("rank {}", peers.start) } else { "any rank".into() };
+        let watch = Vigil { core: self, call: format_args!("{call}, receiving from {source} with tag {tag}") };
+        match self.links.local.wait_for_mail(&watch, poll, check) {
+            Ok(()) => Ok(found.expect("the wait ends with a message")),
+            Err(fault) => {
+                lock(&self.messages).abandon(&fault);
+                Err(self.fail(call, fault))
+            }
+        }
+    }
+
+    /// The work of the courier thread.
+    pub(crate) fn deliver_messages(&self) {
+        while !self.background.is_stopped() {
+            std::thread::park();
+            std::thread::sleep(COURIER_DELAY);
+            let finished = self.drive(&Patient(self), |_, _| true).finished_orphans();
+            drop(finished);
+        }
+    }
+
+    /// Waits for the sends whose requests were dropped.
+    pub(crate) fn finish_sends(&self) {
+        if lock(&self.messages).unfinished().next().is_some() {
+            let watch = Vigil { core: self, call: "the drop of a communicator with unfinished sends" };
+            drop(self.drive(&watch, |_, half| half.notice.is_send));
+        }
+    }
+
+    /// Gives up what is still unfinished when this rank leaves.
+    pub(crate) fn abandon_messages(&self) {
+        let mut engine = lock(&self.messages);
+        if engine.unfinished().next().is_some() {
+            let how = if std::thread::panicking() { crate::Departure::Panicked } else { crate::Departure::Left };
+            engine.withdraw(&Fault::Gone { rank: self.topology.job_ranks[self.rank], how });
+        }
+    }
+}
+
+/// The name of the type with this id, if it is a common one.
+fn type_name(id: u64) -> &'static str {
+    macro_rules! elements {
+        ($($type:ty),*) => { [$(Element::of::<$type>()),*] };
+    }
+    let common = elements!(
+        u8,
+        u16,
+        u32,
+        u64,
+        u128,
+        usize,
+        i8,
+        i16,
+        i32,
+        i64,
+        i128,
+        isize,
+        f16,
+        bf16,
+        f32,
+        f64,
+        Complex<f32>,
+        Complex<f64>
+    );
+    common.iter().find(|element| element.id == id).map_or("another type", |element| element.name)
+}
+
+/// Boxed buffers that the engine points into. Moving a `Box` would assert that nothing does.
+struct Lent<B>(*mut B);
+
+// SAFETY: it owns the box.
+unsafe impl<B: Send> Send for Lent<B> {}
+
+impl<B> Lent<B> {
+    fn take(self) -> B {
+        // SAFETY: it came from a box, and `self` is not dropped.
+        *unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).0) }
+    }
+}
+
+impl<B> Drop for Lent<B> {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
+/// Non-blocking messages and the buffers that they use.
+pub(crate) struct InFlight<B: Send + 'static> {
+    core: Arc<Core>,
+    batch: Batch,
+    labels: Vec<Label>,
+    buffers: Option<Lent<B>>,
+}
+
+impl<B: Send + 'static> InFlight<B> {
+    pub(super) fn begin(
+        core: &Arc<Core>,
+        call: Call,
+        buffers: B,
+        describe: impl FnOnce(&mut B) -> Vec<Message<'_>>,
+    ) -> Self {
+        let buffers = Lent(Box::into_raw(Box::new(buffers)));
+        // SAFETY: nothing else uses the box until the messages have ended.
+        let mut messages = describe(unsafe { &mut *buffers.0 });
+        let mut engine = lock(&core.messages);
+        // SAFETY: the box is freed only after `complete`, or as an orphan whose messages have ended.
+        let batch = unsafe { core.begin(&mut engine, call, &mut messages) };
+        for peer in messages.iter().filter_map(|message| message.label.peer).filter(|_| batch.refusal.is_none()) {
+            if let Err(fault) = engine.flush(peer) {
+                engine.abandon(&fault);
+            }
+        }
+        drop(engine);
+        core.background.wake_courier(core);
+        let labels = messages.iter().map(|message| message.label).collect();
+        Self { core: core.clone(), batch, labels, buffers: Some(buffers) }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        let mut engine = lock(&self.core.messages);
+        if let Err(fault) = engine.progress() {
+            engine.abandon(&fault);
+        }
+        !engine.unfinished().any(|(id, _)| self.batch.ids.contains(&id))
+    }
+
+    pub fn wait(mut self) -> (B, Result<()>) {
+        let outcome = self.core.complete(&self.batch, &self.labels);
+        (self.buffers.take().expect("only `wait` and `drop` take them").take(), outcome.map(|_| ()))
+    }
+}
+
+impl<B: Send + 'static> Drop for InFlight<B> {
+    fn drop(&mut self) {
+        if let Some(buffers) = self.buffers.take() {
+            lock(&self.core.messages).orphans.push(Orphan { ids: self.batch.ids.clone(), _buffers: Box::new(buffers) });
+            self.core.background.wake_courier(&self.core);
+        }
+    }
+}

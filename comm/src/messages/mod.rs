@@ -1,0 +1,198 @@
+//! Point-to-point messages.
+
+mod batch;
+mod engine;
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::MutexGuard;
+
+use allhands_transports::lock;
+use bytemuck::Pod;
+
+pub(crate) use batch::InFlight;
+use batch::Label;
+pub(crate) use engine::Engine;
+use engine::Notice;
+
+use crate::agreement::Element;
+use crate::request::call_site;
+use crate::{Call, Communicator, Error, Operation, Request, Result};
+
+/// One send or receive of an [`exchange`](Communicator::exchange). One with no peer does nothing.
+pub struct Message<'a> {
+    label: Label,
+    data: *mut u8,
+    buffer: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Message<'a> {
+    #[inline]
+    fn new<T>(is_send: bool, data: *mut [T], peer: Option<usize>, tag: u32) -> Self {
+        let element = Element::of::<T>();
+        let notice = Notice { is_send, at_most: false, invalid: false, tag, element: element.id, count: data.len() };
+        Self { label: Label { peer, notice, element, sequence: 0 }, data: data.cast(), buffer: PhantomData }
+    }
+
+    /// Sends `data`.
+    #[inline]
+    pub fn send<T: Pod>(data: &'a [T], to: impl Into<Option<usize>>, tag: u32) -> Self {
+        Self::new(true, std::ptr::from_ref(data).cast_mut(), to.into(), tag)
+    }
+
+    /// Receives a message of exactly the length of `data`.
+    #[inline]
+    pub fn recv<T: Pod>(data: &'a mut [T], from: impl Into<Option<usize>>, tag: u32) -> Self {
+        Self::new(false, data, from.into(), tag)
+    }
+}
+
+impl batch::Labelled for Message<'_> {
+    fn label(&self) -> &Label {
+        &self.label
+    }
+}
+
+impl std::fmt::Debug for Message<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Message").field("peer", &self.label.peer).field("notice", &self.label.notice).finish()
+    }
+}
+
+#[inline]
+#[track_caller]
+fn call(operation: Operation) -> Call {
+    Call { operation, sequence: 0, site: call_site() }
+}
+
+/// # Point-to-point calls
+///
+/// Sends and receives between two ranks pair up in order, per tag. Both ends learn whether the type and the count
+/// fit; if not, both get the error and the message is dropped. A send therefore returns only once its receive has
+/// been called, whatever its size: ranks that send to each other use [`send_recv`](Self::send_recv),
+/// [`exchange`](Self::exchange) or the non-blocking forms.
+impl Communicator {
+    fn transfer(&self, mut engine: MutexGuard<'_, Engine>, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
+        // SAFETY: the messages borrow their buffers until after `complete`, and no user code runs in between.
+        let batch = unsafe { self.core.begin(&mut engine, call, messages) };
+        drop(engine);
+        self.core.complete(&batch, messages)
+    }
+
+    /// Runs all `messages` at once, so that their order cannot deadlock, and returns the first error among them.
+    /// Those that fit are delivered even if others do not.
+    ///
+    /// ```
+    /// use allhands::Message;
+    ///
+    /// allhands::spawn(3, |comm| {
+    ///     let (left, right) = ((comm.rank() + 2) % 3, (comm.rank() + 1) % 3);
+    ///     let (own, mut from_left, mut from_right) = ([comm.rank()], [0], [0]);
+    ///     comm.exchange([
+    ///         Message::send(&own, left, 0),
+    ///         Message::send(&own, right, 1),
+    ///         Message::recv(&mut from_right, right, 0),
+    ///         Message::recv(&mut from_left, left, 1),
+    ///     ])
+    ///     .unwrap();
+    ///     assert_eq!((from_left, from_right), ([left], [right]));
+    /// })?;
+    /// # Ok::<(), allhands::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn exchange<'a>(&self, mut messages: impl AsMut<[Message<'a>]>) -> Result<()> {
+        let messages = messages.as_mut();
+        self.transfer(lock(&self.core.messages), call(Operation::Exchange), messages).map(|_| ())
+    }
+
+    /// Sends and receives at once, with tag 0. Either peer may be `None`, and then that half is left out.
+    #[track_caller]
+    pub fn send_recv<T: Pod>(
+        &self,
+        send: &[T],
+        to: impl Into<Option<usize>>,
+        recv: &mut [T],
+        from: impl Into<Option<usize>>,
+    ) -> Result<()> {
+        let mut messages = [Message::send(send, to, 0), Message::recv(recv, from, 0)];
+        self.transfer(lock(&self.core.messages), call(Operation::SendRecv), &mut messages).map(|_| ())
+    }
+
+    /// Sends `data`, and returns once the receiver has called for it.
+    #[track_caller]
+    pub fn send<T: Pod>(&self, data: &[T], to: usize, tag: u32) -> Result<()> {
+        self.transfer(lock(&self.core.messages), call(Operation::Send), &mut [Message::send(data, to, tag)]).map(|_| ())
+    }
+
+    /// Receives a message of exactly the length of `data`.
+    #[track_caller]
+    pub fn recv<T: Pod>(&self, data: &mut [T], from: usize, tag: u32) -> Result<()> {
+        self.transfer(lock(&self.core.messages), call(Operation::Recv), &mut [Message::recv(data, from, tag)])
+            .map(|_| ())
+    }
+
+    /// Receives a message that may be shorter than `data`, and returns its length.
+    #[track_caller]
+    pub fn recv_at_most<T: Pod>(&self, data: &mut [T], from: usize, tag: u32) -> Result<usize> {
+        let mut message = Message::recv(data, from, tag);
+        message.label.notice.at_most = true;
+        self.transfer(lock(&self.core.messages), call(Operation::Recv), &mut [message])
+    }
+
+    /// Receives a message of any length.
+    #[track_caller]
+    pub fn recv_vec<T: Pod>(&self, from: usize, tag: u32) -> Result<Vec<T>> {
+        let call = call(Operation::Recv);
+        self.core.validate_peer(call, from)?;
+        Ok(self.recv_sized(call, from..from + 1, tag)?.1)
+    }
+
+    /// Receives a message of any length from any rank, and returns the sender with it.
+    #[track_caller]
+    pub fn recv_any<T: Pod>(&self, tag: u32) -> Result<(usize, Vec<T>)> {
+        self.recv_sized(call(Operation::Recv), 0..self.size(), tag)
+    }
+
+    fn recv_sized<T: Pod>(&self, call: Call, peers: Range<usize>, tag: u32) -> Result<(usize, Vec<T>), Error> {
+        let (engine, from, notice) = self.core.probe(call, peers, tag)?;
+        let mut data = bytemuck::zeroed_vec(if notice.element == Element::of::<T>().id { notice.count } else { 0 });
+        self.transfer(engine, call, &mut [Message::recv(&mut data, from, tag)])?;
+        Ok((from, data))
+    }
+
+    /// Starts an [`exchange`](Self::exchange) of the messages that `describe` makes from `buffers`. See [`Request`].
+    #[track_caller]
+    pub fn start_exchange<B: Send + 'static>(
+        &self,
+        buffers: B,
+        describe: impl FnOnce(&mut B) -> Vec<Message<'_>>,
+    ) -> Request<B> {
+        Request::of_messages(self, InFlight::begin(&self.core, call(Operation::Exchange), buffers, describe))
+    }
+
+    /// Starts a [`send`](Self::send). See [`Request`].
+    #[track_caller]
+    pub fn start_send<T: Pod, B: Deref<Target = [T]> + Send + 'static>(
+        &self,
+        data: B,
+        to: usize,
+        tag: u32,
+    ) -> Request<B> {
+        let sending =
+            InFlight::begin(&self.core, call(Operation::Send), data, |data| vec![Message::send(data, to, tag)]);
+        Request::of_messages(self, sending)
+    }
+
+    /// Starts a [`recv`](Self::recv). See [`Request`].
+    #[track_caller]
+    pub fn start_recv<T: Pod, B: DerefMut<Target = [T]> + Send + 'static>(
+        &self,
+        data: B,
+        from: usize,
+        tag: u32,
+    ) -> Request<B> {
+        let receiving =
+            InFlight::begin(&self.core, call(Operation::Recv), data, |data| vec![Message::recv(data, from, tag)]);
+        Request::of_messages(self, receiving)
+    }
+}

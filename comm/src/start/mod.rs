@@ -1,0 +1,99 @@
+//! Starting a job. This is the one place that names concrete transports.
+
+#[cfg(target_os = "linux")]
+mod launchers;
+#[cfg(target_os = "linux")]
+mod processes;
+mod settings;
+mod world;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+
+use allhands_transports::threads::{Seat, seats};
+
+pub use settings::Builder;
+pub(crate) use settings::Settings;
+pub(crate) use world::usable_cores;
+use world::{Connections, startup_error};
+
+use crate::watch::Deadline;
+use crate::{Communicator, Error, Result};
+
+/// Why a job has no MPI transport.
+const MPI_OBSTACLE: &str = "this program was built without the `mpi` feature of allhands";
+
+/// Joins the job that `allhands run`, mpirun or srun started this process in. Without a launcher, the job has one rank.
+///
+/// It is collective, and under a launcher can be called once.
+pub fn init() -> Result<Communicator> {
+    Builder::new().init()
+}
+
+/// Runs `rank` on each of `ranks` new threads, and returns their results in rank order.
+///
+/// If a rank panics, the others get an error from their next call that needs it, and the result is
+/// [`Error::Panicked`].
+pub fn spawn<R: Send>(ranks: usize, rank: impl Fn(Communicator) -> R + Sync) -> Result<Vec<R>> {
+    Builder::new().spawn(ranks, rank)
+}
+
+/// Whether a launcher started this process as a rank.
+pub fn launched() -> bool {
+    #[cfg(target_os = "linux")]
+    return allhands_transports::processes::is_launched() || launchers::Foreign::detect().is_some();
+    #[cfg(not(target_os = "linux"))]
+    false
+}
+
+impl Builder {
+    /// [`init`] with these settings.
+    pub fn init(&self) -> Result<Communicator> {
+        let settings = self.settings()?;
+        #[cfg(target_os = "linux")]
+        if let Some(connections) = processes::connect(&settings)? {
+            return world::assemble(settings, connections);
+        }
+        join_threads(&seats(1)[0], 1, settings)
+    }
+
+    /// [`spawn`] with these settings.
+    pub fn spawn<R: Send>(&self, ranks: usize, rank: impl Fn(Communicator) -> R + Sync) -> Result<Vec<R>> {
+        let settings = self.settings()?;
+        if ranks == 0 {
+            return Err(Error::Config("a job needs at least one rank".into()));
+        }
+        let first_panic = OnceLock::new();
+        let run = |number: usize, seat: Seat| {
+            let comm = join_threads(&seat, ranks, settings.clone())?;
+            let core = comm.core.clone();
+            catch_unwind(AssertUnwindSafe(|| rank(comm))).map_err(|panic| {
+                let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+                let error = Error::Panicked { rank: number, message: text.unwrap_or("(no message)").into() };
+                // A rank that unwraps the news of another's panic is not the cause.
+                if !matches!(core.poison.get(), Some(Error::RankLost { rank, .. }) if *rank != number) {
+                    first_panic.get_or_init(|| error.clone());
+                }
+                error
+            })
+        };
+        let results: Vec<Result<R>> = std::thread::scope(|scope| {
+            let start = |(number, seat)| {
+                let thread = std::thread::Builder::new().name(format!("rank {number}"));
+                thread.spawn_scoped(scope, move || run(number, seat))
+            };
+            let threads: Vec<_> = seats(ranks).into_iter().enumerate().map(start).collect();
+            let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<'_, _>>| match thread {
+                Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                Err(error) => Err(Error::Startup(format!("cannot start a thread: {error}"))),
+            };
+            threads.into_iter().map(finish).collect()
+        });
+        first_panic.into_inner().map_or_else(|| results.into_iter().collect(), Err)
+    }
+}
+
+fn join_threads(seat: &Seat, ranks: usize, settings: Settings) -> Result<Communicator> {
+    let local = seat.join(&Deadline(settings.timeout)).map_err(startup_error)?;
+    world::assemble(settings, Connections { local, local_ranks: (0..ranks).collect(), network: None })
+}

@@ -1,0 +1,162 @@
+//! The settings, from a [`Builder`] or else from the environment.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::agreement::digest;
+use crate::path::{Rule, Tuning, parse_rules, parse_size};
+use crate::{Error, Result, Transport};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
+/// Well within both MPI's `int` counts and the most that `process_vm_readv` moves.
+const MAX_SPLIT: usize = 1 << 30;
+/// A table is a few dozen lines.
+const MAX_TUNING_BYTES: u64 = 64 << 10;
+
+/// Settings for starting a job. What is not set here comes from the environment.
+///
+/// ```
+/// use allhands::{Builder, Operation, Transport};
+///
+/// let builder = Builder::new().paths("all_reduce:1M..=shm/split").timeout(std::time::Duration::from_secs(10));
+/// builder.spawn(2, |comm| assert_eq!(comm.path(Operation::AllReduce, 1 << 20).transport, Transport::Shm))?;
+/// # Ok::<(), allhands::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    transport: Option<Option<Transport>>,
+    paths: Option<String>,
+    tuning: Option<PathBuf>,
+    timeout: Option<Duration>,
+    split: Option<usize>,
+}
+
+impl Builder {
+    /// Sets nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Forces one transport, or with `None` none, in place of `ALLHANDS_TRANSPORT`.
+    pub fn transport(self, transport: impl Into<Option<Transport>>) -> Self {
+        Self { transport: Some(transport.into()), ..self }
+    }
+
+    /// Rules such as `all_reduce:..64K=shm,all_to_all=mpi`, in place of `ALLHANDS_PATHS`.
+    pub fn paths(self, rules: impl Into<String>) -> Self {
+        Self { paths: Some(rules.into()), ..self }
+    }
+
+    /// A table that `allhands tune` wrote, in place of `ALLHANDS_TUNING`.
+    pub fn tuning(self, file: impl Into<PathBuf>) -> Self {
+        Self { tuning: Some(file.into()), ..self }
+    }
+
+    /// How long a wait may go without progress, in place of `ALLHANDS_TIMEOUT`.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// The most bytes handed to the kernel or to MPI at once, in place of `ALLHANDS_SPLIT`: from 1 KiB to 1 GiB.
+    pub fn split(self, bytes: usize) -> Self {
+        Self { split: Some(bytes), ..self }
+    }
+
+    pub(super) fn settings(&self) -> Result<Settings> {
+        start_log()?;
+        let paths = self.paths.as_deref().map(parse_rules);
+        let settings = Settings {
+            transport: setting("ALLHANDS_TRANSPORT", self.transport.map(Ok), Transport::parse_or_auto)?.flatten(),
+            paths: setting("ALLHANDS_PATHS", paths, parse_rules)?.unwrap_or_default(),
+            tuning: setting("ALLHANDS_TUNING", self.tuning.as_ref().map(read_tuning), |file| read_tuning(file))?
+                .unwrap_or_default(),
+            timeout: setting("ALLHANDS_TIMEOUT", self.timeout.map(Ok), parse_seconds)?.unwrap_or(DEFAULT_TIMEOUT),
+            split: setting("ALLHANDS_SPLIT", self.split.map(Ok), |text| parse_size(text, 0))?.unwrap_or(MAX_SPLIT),
+        };
+        if settings.timeout.is_zero() {
+            return Err(Error::Config("ALLHANDS_TIMEOUT: it must be above 0 seconds; `inf` means no limit".into()));
+        }
+        if !(1024..=MAX_SPLIT).contains(&settings.split) {
+            return Err(Error::Config("ALLHANDS_SPLIT: it must be from 1K to 1G".into()));
+        }
+        Ok(settings)
+    }
+}
+
+/// The value that the program gave, or else the variable `name` if it is set and not blank.
+fn setting<T>(
+    name: &str,
+    given: Option<Result<T, String>>,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>> {
+    let from_environment = || {
+        let text = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+        (!text.is_empty()).then(|| parse(&text))
+    };
+    given.or_else(from_environment).transpose().map_err(|error| Error::Config(format!("{name}: {error}")))
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim_end_matches(['s', 'S']).trim().parse::<f64>().ok().filter(|seconds| *seconds >= 0.0);
+    let seconds = seconds.ok_or_else(|| format!("`{text}` is no number of seconds"))?;
+    Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
+fn read_tuning(file: impl AsRef<std::path::Path>) -> Result<Tuning, String> {
+    use std::io::Read;
+    let mut text = String::new();
+    let read = std::fs::File::open(&file).and_then(|open| open.take(MAX_TUNING_BYTES + 1).read_to_string(&mut text));
+    let tuning = match read {
+        Err(error) => Err(error.to_string()),
+        Ok(len) if len as u64 > MAX_TUNING_BYTES => Err(format!("a table has at most {MAX_TUNING_BYTES} bytes")),
+        Ok(_) => Tuning::parse(&text),
+    };
+    tuning.map_err(|error| format!("{}: {error}", file.as_ref().display()))
+}
+
+/// Prints `tracing` events on standard error if `ALLHANDS_LOG` asks for it and the program has no subscriber.
+fn start_log() -> Result<()> {
+    let parse = |text: &str| {
+        let level = text.parse::<tracing::level_filters::LevelFilter>();
+        level.map_err(|_| format!("`{text}` is no level; use one of off, error, warn, info, debug, trace"))
+    };
+    if let Some(level) = setting("ALLHANDS_LOG", None, parse)? {
+        let log = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr);
+        let _unless_there_is_one = log.with_timer(tracing_subscriber::fmt::time::uptime()).try_init();
+    }
+    Ok(())
+}
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub transport: Option<Transport>,
+    pub paths: Vec<Rule>,
+    pub tuning: Tuning,
+    pub timeout: Duration,
+    pub split: usize,
+}
+
+impl Settings {
+    /// The setting that asks for `transport`, if one does.
+    pub fn demand_for(&self, transport: Transport) -> Option<&'static str> {
+        let by_rule = self.paths.iter().any(|rule| rule.transport == Some(transport));
+        (self.transport == Some(transport)).then_some("ALLHANDS_TRANSPORT").or(by_rule.then_some("ALLHANDS_PATHS"))
+    }
+
+    /// One line for each setting that must be equal on all ranks.
+    pub fn summary(&self) -> String {
+        let paths: Vec<String> = self.paths.iter().map(Rule::to_string).collect();
+        let tuning = match self.tuning == Tuning::default() {
+            true => String::new(),
+            false => format!("a table with checksum {:016x}", digest(format!("{:?}", self.tuning).as_bytes())),
+        };
+        format!(
+            "ALLHANDS_TRANSPORT={}\nALLHANDS_TIMEOUT={}\nALLHANDS_SPLIT={}\nALLHANDS_TUNING={tuning}\nALLHANDS_PATHS={}",
+            self.transport.map_or("auto", Transport::name),
+            self.timeout.as_secs_f64(),
+            self.split,
+            paths.join(","),
+        )
+    }
+}

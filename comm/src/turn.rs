@@ -1,0 +1,146 @@
+//! The one way through for a collective: validate, describe, agree, pick a path, run.
+
+use std::sync::MutexGuard;
+
+use allhands_transports::{Buffers, Fault, Header, lock};
+use bytemuck::Pod;
+
+use crate::agreement::{Terms, diagnose};
+use crate::algorithms::{self, Parts, Work, Workspace};
+use crate::communicator::Core;
+use crate::watch::Vigil;
+use crate::{Call, Communicator, Error, Operation, Result};
+
+/// A rank's work, or what is wrong with its arguments.
+pub(crate) type Validated<'a> = std::result::Result<Work<'a>, String>;
+
+/// The right to run one collective call, which may take several exchanges.
+pub(crate) struct Turn<'a> {
+    pub core: &'a Core,
+    pub call: Call,
+    state: MutexGuard<'a, (u64, Workspace)>,
+}
+
+impl Communicator {
+    /// Waits for the collectives that were called earlier.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn turn(&self, operation: Operation) -> Result<Turn<'_>> {
+        let core = &*self.core;
+        let mut call = Call { operation, sequence: 0, site: crate::request::call_site() };
+        if crate::reduction::is_in_closure() {
+            let detail = "a reduction closure must not call a collective".into();
+            return Err(Error::InvalidArgument { call, rank: core.rank, detail });
+        }
+        core.background.finish(core);
+        let mut state = lock(&core.collectives);
+        state.0 += 1;
+        call.sequence = state.0;
+        core.ensure_healthy(call)?;
+        Ok(Turn { core, call, state })
+    }
+
+    /// Makes a call that is a single piece of work.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn collective(&self, operation: Operation, terms: Terms<'_>, work: Validated<'_>) -> Result<()> {
+        self.turn(operation)?.run(terms, work)
+    }
+}
+
+impl Turn<'_> {
+    pub fn watch(&self) -> Vigil<'_, Call> {
+        Vigil { core: self.core, call: self.call }
+    }
+
+    pub fn fail(&self, fault: Fault) -> Error {
+        self.core.fail(self.call, fault)
+    }
+
+    /// Does `work` if all ranks' terms agree.
+    pub fn run(&mut self, terms: Terms<'_>, work: Validated<'_>) -> Result<()> {
+        self.run_as(self.call.operation, terms, work)
+    }
+
+    /// As [`Self::run`], on the path of another operation.
+    fn run_as(&mut self, path: Operation, terms: Terms<'_>, mut work: Validated<'_>) -> Result<()> {
+        let (core, call) = (self.core, self.call);
+        if let Some(root) = terms.root.filter(|&root| root >= core.size()) {
+            work = Err(format!("the root is {root}, but the last rank is {}", core.size() - 1));
+        }
+        let header = terms.header(call.operation, call.sequence, core.rank, core.size(), work.is_ok());
+        let (work, problem) = match work {
+            Ok(work) => (work, None),
+            Err(problem) => (Work::Nothing, Some(problem)),
+        };
+        if self.execute(path, header, work)? { Ok(()) } else { Err(self.explain(terms, problem)?) }
+    }
+
+    fn execute(&mut self, operation: Operation, header: Header, work: Work<'_>) -> Result<bool> {
+        let watch = Vigil { core: self.core, call: self.call };
+        algorithms::run(self.core, &mut self.state.1, operation, header, work, &watch).map_err(|fault| self.fail(fault))
+    }
+
+    #[cold]
+    fn explain(&mut self, terms: Terms<'_>, problem: Option<String>) -> Result<Error> {
+        let statement = terms.statement(self.call, self.core.size(), problem.as_deref());
+        let lens = self.share(statement.len())?;
+        let bytes = self.share_lists(statement.as_bytes(), &lens)?;
+        let text = |span| String::from_utf8_lossy(&bytes[span]).into_owned();
+        let statements: Vec<String> = (0..lens.len()).map(Parts::Counts(&lens, 1).spans()).map(text).collect();
+        Ok(diagnose(self.core, self.call, &statements))
+    }
+
+    /// Does further work of a call that all ranks have agreed on, on the path of `operation`.
+    pub fn then(&mut self, operation: Operation, work: Work<'_>) -> Result<()> {
+        self.execute(operation, Header::default(), work).map(|_agreed| ())
+    }
+
+    /// Gathers a value from every rank if all ranks' terms agree.
+    pub fn gather<T: Pod>(&mut self, terms: Terms<'_>, own: std::result::Result<T, String>) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.core.size()];
+        let work = own.as_ref().map_err(String::clone).map(|own| gather_one(own, &mut all));
+        self.run_as(Operation::AllGather, terms, work)?;
+        Ok(all)
+    }
+
+    /// Gathers a value from every rank, once all have agreed on the call.
+    pub fn share<T: Pod>(&mut self, own: T) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.core.size()];
+        self.then(Operation::AllGather, gather_one(&own, &mut all))?;
+        Ok(all)
+    }
+
+    /// Joins all ranks' lists, whose lengths all know, once all have agreed on the call.
+    pub fn share_lists<T: Pod>(&mut self, own: &[T], lens: &[usize]) -> Result<Vec<T>> {
+        let mut all = bytemuck::zeroed_vec(lens.iter().sum());
+        let parts = Parts::Counts(lens, size_of::<T>());
+        self.then(Operation::AllGatherV, Work::Gather { buffers: apart(own, &mut all), parts, root: None })?;
+        Ok(all)
+    }
+}
+
+fn gather_one<'a, T: Pod>(own: &'a T, all: &'a mut [T]) -> Work<'a> {
+    Work::Gather { buffers: apart(std::slice::from_ref(own), all), parts: Parts::Even(size_of::<T>()), root: None }
+}
+
+/// The bytes of a slice. Unlike `cast_slice`, it takes elements of no size too.
+#[inline]
+pub(crate) fn bytes<T: Pod>(data: &[T]) -> &[u8] {
+    bytemuck::try_cast_slice(data).unwrap_or_default()
+}
+
+#[inline]
+pub(crate) fn bytes_mut<T: Pod>(data: &mut [T]) -> &mut [u8] {
+    bytemuck::try_cast_slice_mut(data).unwrap_or_default()
+}
+
+#[inline]
+pub(crate) fn apart<'a, T: Pod>(send: &'a [T], recv: &'a mut [T]) -> Buffers<'a> {
+    Buffers::Apart(bytes(send), bytes_mut(recv))
+}
+
+#[inline]
+pub(crate) fn in_place<T: Pod>(data: &mut [T]) -> Buffers<'_> {
+    Buffers::InPlace(bytes_mut(data))
+}

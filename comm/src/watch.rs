@@ -1,0 +1,132 @@
+//! Deadlines, and finding out who holds a wait up.
+//!
+//! A rank that has waited for a while keeps announcing its call. A rank whose announcements have stopped, or never
+//! began, is in no call of this library: it is the one that the others are missing.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use allhands_transports::{Fault, Pace, Watch, lock};
+
+use crate::communicator::Core;
+use crate::topology::{group_ranks, list_ranks};
+
+/// When a wait that goes on is reported on standard error.
+const REPORT_AFTER: Duration = Duration::from_secs(60);
+/// How many announcements fit before the report or the timeout, whichever is first.
+const ANNOUNCEMENTS: u32 = 8;
+
+/// What a rank has said and heard.
+#[derive(Default)]
+pub(crate) struct RollCall {
+    announced: Option<Instant>,
+    reported: Option<Instant>,
+    /// By rank in the job: how many announcements have been heard, and when that last rose.
+    heard: HashMap<usize, (u64, Instant)>,
+}
+
+/// The watch over the waits of one call.
+pub(crate) struct Vigil<'a, D> {
+    pub core: &'a Core,
+    /// What this rank is waiting in.
+    pub call: D,
+}
+
+impl<D: Display> Vigil<'_, D> {
+    fn horizon(&self) -> Duration {
+        self.core.job.settings.timeout.min(REPORT_AFTER)
+    }
+
+    /// The call that each rank is waiting in, if any.
+    fn take_roll(&self, roll: &mut RollCall) -> Vec<Option<String>> {
+        let link = self.core.links.widest();
+        let (now, call) = (Instant::now(), self.call.to_string());
+        link.announce(&call);
+        roll.announced = Some(now);
+        let waits_in = |(rank, &job_rank)| {
+            let (count, text) = link.heard(rank);
+            let last = roll.heard.entry(job_rank).or_insert((count, now));
+            if last.0 != count {
+                *last = (count, now);
+            }
+            let is_waiting = count > 0 && now - last.1 < self.horizon() / 2;
+            if rank == self.core.rank { Some(call.clone()) } else { is_waiting.then_some(text) }
+        };
+        self.core.topology.job_ranks.iter().enumerate().map(waits_in).collect()
+    }
+
+    /// The missing ranks, and a sentence on who is where.
+    fn report(&self, calls: Vec<Option<String>>, waited: Duration) -> (Vec<usize>, String) {
+        let missing: Vec<usize> = (0..calls.len()).filter(|&rank| calls[rank].is_none()).collect();
+        let mut report = format!("no progress for {:.1} s: ", waited.as_secs_f64());
+        report += &match missing.is_empty() {
+            true => "all ranks are waiting, in calls that do not match".into(),
+            false => format!("{} did not arrive", self.core.name(&missing)),
+        };
+        for (call, ranks) in group_ranks(calls.into_iter().enumerate().filter_map(|(rank, call)| Some((rank, call?)))) {
+            report += &format!("; {} {} in {call}", list_ranks(&ranks), if ranks.len() == 1 { "is" } else { "are" });
+        }
+        (missing, report)
+    }
+}
+
+impl<D: Display> Watch for Vigil<'_, D> {
+    #[inline]
+    fn pace(&self) -> Pace {
+        self.core.pace()
+    }
+
+    fn check(&self, waited: Duration) -> Result<(), Fault> {
+        // With two transports, a wait on one must keep the other moving, and end if that one fails.
+        if self.core.links.network.is_some() {
+            self.core.links.all().try_for_each(|link| link.tend())?;
+        }
+        let period = self.horizon() / ANNOUNCEMENTS;
+        if waited < period {
+            return Ok(());
+        }
+        let mut roll = lock(&self.core.job.roll_call);
+        let timed_out = waited >= self.core.job.settings.timeout;
+        if !timed_out && roll.announced.is_some_and(|last| last.elapsed() < period) {
+            return Ok(());
+        }
+        let calls = self.take_roll(&mut roll);
+        if timed_out {
+            let (missing, report) = self.report(calls, waited);
+            return Err(Fault::TimedOut { missing, report });
+        }
+        let speaks_for_all = calls.iter().position(Option::is_some) == Some(self.core.rank);
+        if waited >= REPORT_AFTER && speaks_for_all && roll.reported.is_none_or(|last| last.elapsed() > waited) {
+            roll.reported = Some(Instant::now());
+            eprintln!("allhands: {}", self.report(calls, waited).1);
+        }
+        Ok(())
+    }
+}
+
+impl Core {
+    #[inline]
+    pub(crate) fn pace(&self) -> Pace {
+        let pace = match (crate::request::is_helper_thread(), self.job.crowded) {
+            (true, _) => Pace::BACKGROUND,
+            (false, true) => Pace::CROWDED,
+            (false, false) => Pace::ALONE,
+        };
+        if self.links.network.is_some() { pace.polling() } else { pace }
+    }
+}
+
+/// The watch over start-up, when there is no communicator yet.
+pub(crate) struct Deadline(pub Duration);
+
+impl Watch for Deadline {
+    fn pace(&self) -> Pace {
+        Pace { nap: Duration::from_millis(10), ..Pace::CROWDED }
+    }
+
+    fn check(&self, waited: Duration) -> Result<(), Fault> {
+        let report = || format!("not all ranks called `init` within {:.1} s", self.0.as_secs_f64());
+        if waited < self.0 { Ok(()) } else { Err(Fault::TimedOut { missing: Vec::new(), report: report() }) }
+    }
+}

@@ -1,0 +1,81 @@
+//! Why a group of ranks can no longer work.
+
+/// How a rank left its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    /// It dropped its communicator.
+    Left,
+    /// It panicked.
+    Panicked,
+    /// Its process or thread ended without a word, as when it is killed.
+    Died,
+}
+
+impl Departure {
+    pub(crate) const ALL: [Self; 3] = [Self::Left, Self::Panicked, Self::Died];
+
+    /// How the calling thread is leaving.
+    pub(crate) fn current() -> Self {
+        if std::thread::panicking() { Self::Panicked } else { Self::Left }
+    }
+}
+
+impl std::fmt::Display for Departure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Left => "left without making this call",
+            Self::Panicked => "panicked",
+            Self::Died => "was killed or exited",
+        })
+    }
+}
+
+/// A failure that ends a group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// A rank that was needed is gone.
+    Gone {
+        /// Its number in the whole job.
+        rank: usize,
+        /// How it went.
+        how: Departure,
+    },
+    /// A wait outlasted its deadline.
+    TimedOut {
+        /// The ranks that were not waiting, as the [`Watch`](crate::Watch) numbers them.
+        missing: Vec<usize>,
+        /// Who was where.
+        report: String,
+    },
+    /// The operating system or a library refused something.
+    System(String),
+}
+
+impl Fault {
+    pub(crate) fn system(doing: &str, error: impl std::fmt::Display) -> Self {
+        Self::System(format!("{doing}: {error}"))
+    }
+
+    /// One line that [`Self::decode`] turns back into this fault, and that survives being cut short.
+    pub(crate) fn encode(&self) -> String {
+        match self {
+            Self::Gone { rank, how } => format!("gone|{rank} {}|", *how as usize),
+            Self::TimedOut { missing, report } => {
+                format!("late|{}|{report}", missing.iter().map(|rank| format!("{rank} ")).collect::<String>())
+            }
+            Self::System(message) => format!("system||{message}"),
+        }
+    }
+
+    pub(crate) fn decode(line: &str) -> Self {
+        let mut fields = line.splitn(3, '|');
+        let mut field = || fields.next().unwrap_or_default();
+        let (kind, numbers, text) = (field(), field(), field().to_owned());
+        let numbers: Vec<usize> = numbers.split(' ').filter_map(|number| number.parse().ok()).collect();
+        match (kind, &numbers[..]) {
+            ("gone", &[rank, how]) => Self::Gone { rank, how: Departure::ALL[how] },
+            ("late", _) => Self::TimedOut { missing: numbers, report: text },
+            _ => Self::System(text),
+        }
+    }
+}

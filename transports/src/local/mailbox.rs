@@ -1,0 +1,268 @@
+//! Point-to-point messages in shared memory.
+//!
+//! Each directed pair has a ring of cells and a ring of payload bytes. A transfer is either read where it lies and
+//! acknowledged with a cell, or streamed through the rings.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::Endpoint;
+use super::place::Place;
+use super::segment::{CELLS, INLINE};
+use crate::copy::copy;
+use crate::{Event, Fault, Mailbox, Note, Route, Ticket};
+
+/// What a cell holds. Its payload's length is in the bits above.
+const NOTE: u32 = 0;
+const DATA: u32 = 1;
+const PULLED: u32 = 2;
+const KIND_BITS: u32 = 2;
+
+/// The most that one cell streams: small enough to overlap the two copies, large enough to hide the cell.
+const STREAM_CHUNK: usize = 16 << 10;
+
+/// The rest of a streamed transfer.
+struct Stream {
+    serial: u64,
+    next: *mut u8,
+    left: usize,
+    bypass_cache: bool,
+}
+
+/// This rank's side of the channels to and from one peer.
+#[derive(Default)]
+struct Pair {
+    posted: u32,
+    /// How many of our cells the peer was last seen to have taken.
+    freed: u32,
+    /// The position in the payload ring after the last cell posted, and before each cell that is under way.
+    written: usize,
+    starts: [usize; CELLS],
+    /// Cells that found no room.
+    backlog: VecDeque<(u32, Note, Vec<u8>)>,
+    sending: VecDeque<Stream>,
+
+    taken: u32,
+    /// How many cells the peer has been told that we took.
+    released: u32,
+    read: usize,
+    receiving: Vec<Stream>,
+    pulled: Vec<u64>,
+
+    has_news: bool,
+}
+
+pub(super) struct Channels {
+    end: Arc<Endpoint>,
+    pairs: Vec<Pair>,
+    serial: u64,
+}
+
+// SAFETY: the streams' buffers are lent to the mailbox, whichever thread drives it.
+unsafe impl Send for Channels {}
+
+/// Where a payload of `len` goes when the ring is at `position`, and the position after it. A payload never wraps.
+fn fit(position: usize, len: usize, ring_len: usize) -> (usize, usize) {
+    let offset = position & (ring_len - 1);
+    let skip = if offset + len > ring_len { ring_len - offset } else { 0 };
+    ((offset + skip) & (ring_len - 1), position.wrapping_add(skip + len.next_multiple_of(64)))
+}
+
+impl Channels {
+    pub fn new(end: Arc<Endpoint>) -> Self {
+        Self { pairs: end.members.iter().map(|_| Pair::default()).collect(), end, serial: 0 }
+    }
+
+    /// Writes a cell if there is room.
+    #[inline]
+    fn try_post(&mut self, to: usize, kind: u32, note: Note, payload: &[u8]) -> bool {
+        let (segment, pair) = (&self.end.segment, &mut self.pairs[to]);
+        let (channel, ring_len) = (segment.channel(self.end.rank, to), segment.layout.ring_len);
+        let cell = &channel.cells[pair.posted as usize % CELLS];
+        let (target, written) = if payload.len() <= INLINE {
+            (cell.inline.get().cast(), pair.written)
+        } else {
+            let (offset, written) = fit(pair.written, payload.len(), ring_len);
+            (segment.ring(self.end.rank, to).wrapping_add(offset), written)
+        };
+        let has_room = |pair: &Pair| match pair.posted.wrapping_sub(pair.freed) as usize {
+            0 => true,
+            CELLS => false,
+            _ => written.wrapping_sub(pair.starts[pair.freed as usize % CELLS]) <= ring_len,
+        };
+        if !has_room(pair) {
+            pair.freed = channel.taken.get();
+            if !has_room(pair) {
+                return false;
+            }
+        }
+        // SAFETY: the peer has finished with the cell and with this part of the ring, and waits for the flag.
+        unsafe {
+            copy(payload.as_ptr(), target, payload.len(), false);
+            cell.kind.get().write(kind | (payload.len() as u32) << KIND_BITS);
+            cell.body.get().write(note);
+        }
+        pair.starts[pair.posted as usize % CELLS] = std::mem::replace(&mut pair.written, written);
+        pair.posted = pair.posted.wrapping_add(1);
+        cell.flag.set(pair.posted);
+        pair.has_news = true;
+        true
+    }
+
+    fn queue(&mut self, to: usize, kind: u32, note: Note, payload: &[u8]) {
+        if !(self.pairs[to].backlog.is_empty() && self.try_post(to, kind, note, payload)) {
+            self.pairs[to].backlog.push_back((kind, note, payload.to_vec()));
+        }
+    }
+
+    /// Tells `from` that we have finished with the cells taken so far.
+    #[inline]
+    fn release(&mut self, from: usize) {
+        let pair = &mut self.pairs[from];
+        if pair.released != pair.taken {
+            self.end.segment.channel(from, self.end.rank).taken.set(pair.taken);
+            (pair.released, pair.has_news) = (pair.taken, true);
+        }
+    }
+
+    /// Posts the oldest cell of the backlog, or else one chunk of a stream.
+    fn push(&mut self, to: usize) -> Option<Event<'static>> {
+        if let Some((kind, note, payload)) = self.pairs[to].backlog.pop_front() {
+            let posted = self.try_post(to, kind, note, &payload);
+            if !posted {
+                self.pairs[to].backlog.push_front((kind, note, payload));
+            }
+            return posted.then_some(Event::Moved);
+        }
+        let &Stream { serial, next, left, .. } = self.pairs[to].sending.front()?;
+        let len = left.min(self.stream_chunk());
+        // SAFETY: the sender lends us the data until we report it sent.
+        let chunk = unsafe { std::slice::from_raw_parts(next, len) };
+        self.try_post(to, DATA, [serial, 0, 0], chunk).then_some(())?;
+        if len == left {
+            self.pairs[to].sending.pop_front();
+            return Some(Event::Sent(serial));
+        }
+        let stream = &mut self.pairs[to].sending[0];
+        (stream.next, stream.left) = (next.wrapping_add(len), left - len);
+        Some(Event::Moved)
+    }
+
+    fn stream_chunk(&self) -> usize {
+        STREAM_CHUNK.min(self.end.segment.layout.ring_len / 4)
+    }
+
+    /// Takes the next cell from `from`, if it has been posted.
+    #[inline]
+    fn take(&mut self, from: usize) -> Option<Event<'_>> {
+        let (segment, pair) = (&self.end.segment, &mut self.pairs[from]);
+        let cell = &segment.channel(from, self.end.rank).cells[pair.taken as usize % CELLS];
+        (cell.flag.get() == pair.taken.wrapping_add(1)).then_some(())?;
+        pair.taken = pair.taken.wrapping_add(1);
+        // SAFETY: the flag published the cell and its payload, and both stay until `release`, which needs `&mut self`.
+        let (kind, note, payload) = unsafe {
+            let (kind, note) = (cell.kind.get().read(), cell.body.get().read());
+            let len = (kind >> KIND_BITS) as usize;
+            let mut data = cell.inline.get().cast::<u8>();
+            if len > INLINE {
+                let (offset, read) = fit(pair.read, len, segment.layout.ring_len);
+                (data, pair.read) = (segment.ring(from, self.end.rank).add(offset), read);
+            }
+            (kind & ((1 << KIND_BITS) - 1), note, std::slice::from_raw_parts(data, len))
+        };
+        Some(match kind {
+            NOTE => Event::Note(note, payload),
+            PULLED => Event::Sent(note[0]),
+            _ => {
+                let index = pair.receiving.iter().position(|stream| stream.serial == note[0]);
+                let index = index.expect("data is sent only to a receive that has started");
+                let stream = &mut pair.receiving[index];
+                stream.left = stream.left.checked_sub(payload.len()).expect("both sides agreed on the length");
+                // SAFETY: the receiver lends us the buffer, and this much of it was left.
+                unsafe { copy(payload.as_ptr(), stream.next, payload.len(), stream.bypass_cache) };
+                stream.next = stream.next.wrapping_add(payload.len());
+                if stream.left == 0 { Event::Received(pair.receiving.swap_remove(index).serial) } else { Event::Moved }
+            }
+        })
+    }
+}
+
+impl Mailbox for Channels {
+    fn payload_limit(&self) -> usize {
+        self.stream_chunk().min(4096)
+    }
+
+    fn post(&mut self, to: usize, note: Note, payload: &[u8]) -> Result<(), Fault> {
+        assert!(payload.len() <= self.payload_limit());
+        self.end.alarm()?;
+        self.queue(to, NOTE, note, payload);
+        Ok(())
+    }
+
+    fn ticket(&mut self, data: &[u8], route: Route) -> Ticket {
+        self.serial += 1;
+        Ticket { serial: self.serial, place: self.end.place(data, data.len(), route).encode() }
+    }
+
+    unsafe fn send(&mut self, to: usize, ticket: Ticket, data: *const [u8], _: Route) -> Result<(), Fault> {
+        if Place::decode(ticket.place) == Place::Staged {
+            let next = data.cast_mut().cast();
+            self.pairs[to].sending.push_back(Stream {
+                serial: ticket.serial,
+                next,
+                left: data.len(),
+                bypass_cache: false,
+            });
+        }
+        Ok(())
+    }
+
+    unsafe fn receive(&mut self, from: usize, ticket: Ticket, data: *mut [u8], route: Route) -> Result<(), Fault> {
+        let (serial, place) = (ticket.serial, Place::decode(ticket.place));
+        if place == Place::Staged {
+            let stream = Stream { serial, next: data.cast(), left: data.len(), bypass_cache: route.bypass_cache };
+            self.pairs[from].receiving.push(stream);
+            return Ok(());
+        }
+        // The peer may have its own copying to do, and must not sleep through ours.
+        self.flush(from)?;
+        let remote = self.end.find(place, 0)?;
+        // SAFETY: the caller vouches for the buffer and the length, and `reading` guards the peer's memory.
+        self.end.reading(|| unsafe { self.end.fetch(from, &remote, 0, data, route) })?;
+        self.queue(from, PULLED, [serial, 0, 0], &[]);
+        self.pairs[from].pulled.push(serial);
+        Ok(())
+    }
+
+    #[inline]
+    fn next(&mut self, peer: usize) -> Result<Option<Event<'_>>, Fault> {
+        self.release(peer);
+        let pair = &mut self.pairs[peer];
+        if let Some(serial) = pair.pulled.pop() {
+            return Ok(Some(Event::Received(serial)));
+        }
+        let pushed = if pair.backlog.is_empty() && pair.sending.is_empty() { None } else { self.push(peer) };
+        Ok(match pushed {
+            Some(Event::Sent(_)) => pushed,
+            _ => self.take(peer).or(pushed),
+        })
+    }
+
+    #[inline]
+    fn flush(&mut self, peer: usize) -> Result<bool, Fault> {
+        self.release(peer);
+        if std::mem::take(&mut self.pairs[peer].has_news) {
+            self.end.segment.seat(peer).bell.ring();
+        }
+        Ok(self.pairs[peer].backlog.is_empty())
+    }
+
+    fn check(&mut self, peer: usize) -> Result<(), Fault> {
+        self.end.check([peer].into_iter(), true)
+    }
+
+    fn abandon(&mut self, fault: &Fault) {
+        self.end.fail(fault.clone());
+        self.pairs.fill_with(Pair::default);
+    }
+}

@@ -1,0 +1,67 @@
+//! The point-to-point service of a transport.
+
+use crate::{Fault, Route};
+
+/// A few words that the layer above gives a meaning to.
+pub type Note = [u64; 3];
+
+/// Names one transfer, and says where its data is to be found. The sender makes it and posts it to the receiver.
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Ticket {
+    /// Tells this transfer from the sender's others.
+    pub serial: u64,
+    pub(crate) place: [u64; 3],
+}
+
+/// Something that happened between this rank and a peer.
+#[derive(Debug)]
+pub enum Event<'a> {
+    /// The peer posted this note and payload.
+    Note(Note, &'a [u8]),
+    /// The transfer to the peer with this serial no longer needs its buffer.
+    Sent(u64),
+    /// The transfer from the peer with this serial has arrived.
+    Received(u64),
+    /// A transfer moved on.
+    Moved,
+}
+
+/// Ordered notes and unordered bulk transfers between pairs of ranks. No method waits.
+pub trait Mailbox: Send {
+    /// The longest payload that can ride with a note. It is the same on all ranks, and holds a [`Ticket`].
+    fn payload_limit(&self) -> usize;
+
+    /// Queues a note. Notes to one rank arrive in order.
+    fn post(&mut self, to: usize, note: Note, payload: &[u8]) -> Result<(), Fault>;
+
+    /// Prepares a transfer of `data`.
+    fn ticket(&mut self, data: &[u8], route: Route) -> Ticket;
+
+    /// Starts the sending side of a transfer, once the receiver is known to start its side with the same length.
+    ///
+    /// # Safety
+    /// `data` is what the ticket was made for. From when the ticket is posted, it stays valid and unchanged until
+    /// [`Event::Sent`], until the receiver is known to decline, or until the group has failed and this mailbox has
+    /// been [abandoned](Self::abandon).
+    unsafe fn send(&mut self, to: usize, ticket: Ticket, data: *const [u8], route: Route) -> Result<(), Fault>;
+
+    /// Starts the receiving side of a transfer, before any further call of [`Self::next`].
+    ///
+    /// # Safety
+    /// `from` posted the ticket for data of this length. Nothing else uses `data` until [`Event::Received`] or
+    /// [`Self::abandon`].
+    unsafe fn receive(&mut self, from: usize, ticket: Ticket, data: *mut [u8], route: Route) -> Result<(), Fault>;
+
+    /// Does a bounded amount of work with `peer`.
+    fn next(&mut self, peer: usize) -> Result<Option<Event<'_>>, Fault>;
+
+    /// Wakes `peer` if there is news for it, and tells whether all that was queued for it is on its way.
+    fn flush(&mut self, peer: usize) -> Result<bool, Fault>;
+
+    /// Fails if `peer` is gone or the group has failed. It may cost a system call.
+    fn check(&mut self, peer: usize) -> Result<(), Fault>;
+
+    /// Lets go of all buffers after `fault`. The mailbox is not used again.
+    fn abandon(&mut self, fault: &Fault);
+}

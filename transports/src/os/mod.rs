@@ -1,0 +1,46 @@
+//! What the threads transport needs from the operating system, for Linux and, more simply, for the rest.
+
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "linux")]
+mod memory;
+#[cfg(not(target_os = "linux"))]
+mod portable;
+
+#[cfg(not(target_os = "linux"))]
+pub use portable::*;
+#[cfg(target_os = "linux")]
+pub use {linux::*, memory::available_memory};
+
+/// The alignment of every mapping.
+pub(crate) const PAGE: usize = 4096;
+/// The size of a transparent huge page on x86-64, and on aarch64 with 4 KiB pages.
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// A set of logical CPUs.
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(transparent)]
+pub struct Cpus([u64; 16]);
+
+impl Cpus {
+    const LIMIT: usize = 1024;
+
+    /// Those that the calling thread may run on.
+    pub fn allowed() -> Self {
+        let mut cpus = Self::default();
+        for cpu in allowed_cpus().into_iter().filter(|&cpu| cpu < Self::LIMIT) {
+            cpus.0[cpu / 64] |= 1 << (cpu % 64);
+        }
+        cpus
+    }
+
+    /// Whether `cpu` is in the set.
+    pub fn contains(&self, cpu: usize) -> bool {
+        self.0.get(cpu / 64).is_some_and(|word| word >> (cpu % 64) & 1 == 1)
+    }
+
+    /// The members, in rising order.
+    pub fn iter(&self) -> impl Iterator<Item = usize> {
+        (0..Self::LIMIT).filter(|&cpu| self.contains(cpu))
+    }
+}

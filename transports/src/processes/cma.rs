@@ -1,0 +1,77 @@
+//! Cross-memory attach: reading another process's memory with `process_vm_readv`.
+
+use std::io;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::local::{Group, Puller};
+use crate::{Fault, Watch, all_gather};
+
+/// The process ids of the members, each proven to name the right process.
+pub(super) struct Cma(Vec<libc::pid_t>);
+
+/// A process id, and a random token that lies at an address of that process.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Claim {
+    pid: i64,
+    address: usize,
+    token: [u8; 16],
+}
+
+/// What a probe found, besides the error numbers of the kernel.
+const WORKS: i32 = 0;
+const WRONG_PROCESS: i32 = -1;
+const SWITCHED_OFF: i32 = -2;
+
+/// Has every rank read every rank's token. All ranks come to the same result.
+///
+/// A process id alone proves nothing: in another PID namespace it names another process, or the reader itself.
+pub(super) fn prove(group: &Group, wanted: bool, watch: &dyn Watch) -> Result<Result<Cma, String>, Fault> {
+    let mut token = [0; 16];
+    getrandom(&mut token, GetRandomFlags::empty()).map_err(|error| Fault::system("drawing a random token", error))?;
+    let own = Claim { pid: std::process::id().into(), address: token.as_ptr().expose_provenance(), token };
+    let claims = all_gather(group, own, watch)?;
+    let cma = Cma(claims.iter().map(|claim| claim.pid as libc::pid_t).collect());
+    let probe = |peer: usize| {
+        let mut seen = [0; 16];
+        // SAFETY: `seen` is ours.
+        match wanted.then(|| unsafe { cma.pull(peer, claims[peer].address, &raw mut seen[..], usize::MAX) }) {
+            None => SWITCHED_OFF,
+            Some(Ok(())) if seen == claims[peer].token => WORKS,
+            Some(Ok(())) => WRONG_PROCESS,
+            Some(Err(error)) => error.raw_os_error().unwrap_or(WRONG_PROCESS),
+        }
+    };
+    let failure = (0..claims.len()).map(|peer| [peer as i32, probe(peer)]).find(|found| found[1] != WORKS);
+    let findings = all_gather(group, failure.unwrap_or([0, WORKS]), watch)?;
+    std::hint::black_box(&token);
+    let Some((reader, [peer, finding])) = findings.into_iter().enumerate().find(|(_, found)| found[1] != WORKS) else {
+        return Ok(Ok(cma));
+    };
+    let cause = match finding {
+        SWITCHED_OFF => "it is switched off".into(),
+        WRONG_PROCESS | libc::ESRCH | libc::EFAULT => "they are in different PID namespaces".into(),
+        libc::EPERM => "it is forbidden, by seccomp, kernel.yama.ptrace_scope or separate user namespaces".into(),
+        number => io::Error::from_raw_os_error(number).to_string(),
+    };
+    Ok(Err(format!("local rank {reader} cannot read local rank {peer} with process_vm_readv: {cause}")))
+}
+
+impl Puller for Cma {
+    unsafe fn pull(&self, member: usize, address: usize, target: *mut [u8], split: usize) -> io::Result<()> {
+        let mut done = 0;
+        while done < target.len() {
+            let iov_len = split.min(target.len() - done);
+            let local = libc::iovec { iov_base: target.cast::<u8>().wrapping_add(done).cast(), iov_len };
+            let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(address + done), iov_len };
+            // SAFETY: the kernel checks the remote side, and the caller vouches for ours. It may copy less than asked.
+            match unsafe { libc::process_vm_readv(self.0[member], &local, 1, &remote, 1, 0) } {
+                ..0 => return Err(io::Error::last_os_error()),
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                copied => done += copied as usize,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,209 @@
+//! Starting and supervising the processes of a job.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use rustix::io::FdFlags;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{self, Pid, Resource, Signal, WaitOptions};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use super::{inherit, socket};
+use crate::os::allowed_cpus;
+
+/// How long the other ranks may go on after one has failed, and again after they were asked to stop.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// How to start a job.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// How many processes.
+    pub ranks: usize,
+    /// Give each its own share of the cores.
+    pub pin: bool,
+    /// Let the others run on when one fails.
+    pub keep_going: bool,
+    /// Adopt the ranks' orphans and, at the end, kill all children of this process.
+    pub kill_orphans: bool,
+}
+
+impl Launch {
+    /// Runs the job to its end and returns the exit code for it.
+    pub fn run(&self, program: &OsStr, args: &[OsString]) -> io::Result<u8> {
+        if self.kill_orphans {
+            process::set_child_subreaper(Some(process::getpid()))?;
+        }
+        // Each rank holds a socket to every other.
+        let files = process::getrlimit(Resource::Nofile);
+        if files.current.is_some_and(|limit| limit < self.ranks as u64 * 2 + 256) {
+            process::setrlimit(Resource::Nofile, process::Rlimit { current: files.maximum, ..files })?;
+        }
+        let mut signals =
+            SignalsInfo::<WithRawSiginfo>::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+        let (lifeline, _held_until_we_end) = pipe_with(PipeFlags::CLOEXEC)?;
+        let mut job = Job { running: Vec::new(), failures: Vec::new() };
+        self.start(program, args, &lifeline, &mut job)?;
+
+        let (sender, events) = mpsc::channel();
+        let stop_listening = signals.handle();
+        // The terminal signals the whole foreground group, so the ranks already have what the kernel sent.
+        let listen = move || signals.forever().try_for_each(|info| sender.send((info.si_signo, info.si_code <= 0)));
+        std::thread::Builder::new().spawn(listen)?;
+        let outcome = job.supervise(&events, self.keep_going);
+        stop_listening.close();
+        if self.kill_orphans {
+            kill_children();
+        }
+        outcome
+    }
+
+    fn start(&self, program: &OsStr, args: &[OsString], lifeline: &OwnedFd, job: &mut Job) -> io::Result<()> {
+        let inboxes = (0..self.ranks).map(|_| socket::inbox()).collect::<io::Result<Vec<_>>>()?;
+        let (inboxes, writing_ends): (Vec<_>, Vec<_>) = inboxes.into_iter().unzip();
+        let cpus = if self.pin { cpus_to_deal(self.ranks) } else { Vec::new() };
+        for (rank, inbox) in inboxes.into_iter().enumerate() {
+            let mut command = Command::new(program);
+            command.args(args).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+            let files: Vec<&OwnedFd> = [lifeline, &inbox].into_iter().chain(&writing_ends).collect();
+            inherit::hand_down(&mut command, rank, &files)?;
+            let numbers: Vec<RawFd> = files.iter().map(|file| file.as_raw_fd()).collect();
+            let share = (!cpus.is_empty()).then(|| share_of(&cpus, rank, self.ranks));
+            let prepare = move || {
+                process::set_parent_process_death_signal(Some(Signal::KILL))?;
+                let _best_effort = share.as_ref().map(|share| sched_setaffinity(None, share));
+                // SAFETY: the parent keeps these descriptors open until `spawn` returns.
+                let keep =
+                    |&number| rustix::io::fcntl_setfd(unsafe { BorrowedFd::borrow_raw(number) }, FdFlags::empty());
+                Ok(numbers.iter().try_for_each(keep)?)
+            };
+            // SAFETY: the closure makes only system calls, and neither allocates nor locks.
+            job.running.push((rank, unsafe { command.pre_exec(prepare) }.spawn()?));
+        }
+        Ok(())
+    }
+}
+
+/// The allowed CPUs with those of one socket and one core together, or none if pinning would be unfair.
+fn cpus_to_deal(ranks: usize) -> Vec<usize> {
+    let mut cpus = allowed_cpus();
+    let has_quota = std::thread::available_parallelism().is_ok_and(|usable| usable.get() < cpus.len());
+    if has_quota || ranks == 1 || (ranks > cpus.len() && !ranks.is_multiple_of(cpus.len())) {
+        return Vec::new();
+    }
+    let topology = |cpu: usize, name| {
+        let text = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}"));
+        text.ok().and_then(|text| text.trim().parse::<i64>().ok())
+    };
+    cpus.sort_by_cached_key(|&cpu| (topology(cpu, "physical_package_id"), topology(cpu, "core_id")));
+    cpus
+}
+
+fn share_of(cpus: &[usize], rank: usize, ranks: usize) -> CpuSet {
+    let first = rank * cpus.len() / ranks;
+    let mut share = CpuSet::new();
+    cpus[first..((rank + 1) * cpus.len() / ranks).max(first + 1)].iter().for_each(|&cpu| share.set(cpu));
+    share
+}
+
+/// Kills and reaps the children of this process, and those that it adopts by doing so.
+fn kill_children() {
+    let parent_of = |pid: Pid| {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
+        stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse::<u32>().ok()
+    };
+    while process::wait(WaitOptions::NOHANG).is_ok() {
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+        let children = pids.filter(|&pid| parent_of(pid) == Some(std::process::id()));
+        let killed: Vec<Pid> = children.filter(|&pid| process::kill_process(pid, Signal::KILL).is_ok()).collect();
+        if killed.into_iter().filter(|&pid| process::waitpid(Some(pid), WaitOptions::empty()).is_ok()).count() == 0 {
+            return;
+        }
+    }
+}
+
+struct Job {
+    running: Vec<(usize, Child)>,
+    /// In the order seen.
+    failures: Vec<(usize, ExitStatus)>,
+}
+
+impl Job {
+    fn signal(&self, signal: Signal) {
+        // A child that has not been reaped keeps its id, so this cannot hit another process.
+        for (_, child) in &self.running {
+            let _best_effort = process::kill_process(Pid::from_child(child), signal);
+        }
+    }
+
+    fn reap(&mut self) -> io::Result<()> {
+        let mut index = 0;
+        while let Some((rank, child)) = self.running.get_mut(index) {
+            let Some(status) = child.try_wait()? else {
+                index += 1;
+                continue;
+            };
+            self.failures.extend((!status.success()).then_some((*rank, status)));
+            self.running.remove(index);
+        }
+        Ok(())
+    }
+
+    /// Waits for all ranks. Each event is a signal, and whether another process sent it.
+    fn supervise(&mut self, events: &Receiver<(i32, bool)>, keep_going: bool) -> io::Result<u8> {
+        let ranks = self.running.len();
+        let mut deadline: Option<Instant> = None;
+        let mut interrupted = false;
+        // How many ranks had failed by themselves when the rest were stopped.
+        let mut stopped_after = None;
+        loop {
+            self.reap()?;
+            if self.running.is_empty() {
+                break;
+            }
+            if !self.failures.is_empty() && !keep_going {
+                deadline.get_or_insert_with(|| Instant::now() + GRACE);
+            }
+            let patience =
+                deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
+            match events.recv_timeout(patience) {
+                Ok((SIGCHLD, _)) => {}
+                Ok((signal, from_process)) => {
+                    interrupted |= ![SIGUSR1, SIGUSR2].contains(&signal);
+                    Signal::from_named_raw(signal).filter(|_| from_process).into_iter().for_each(|s| self.signal(s));
+                }
+                Err(_) => {
+                    self.signal(if stopped_after.is_none() { Signal::TERM } else { Signal::KILL });
+                    stopped_after.get_or_insert(self.failures.len());
+                    deadline = Some(Instant::now() + GRACE);
+                }
+            }
+        }
+        // Survivors of a kill exit with an error too, and may be seen first.
+        let own = &self.failures[..stopped_after.unwrap_or(self.failures.len())];
+        let Some(&(rank, status)) = own.iter().find(|(_, status)| status.signal().is_some()).or(own.first()) else {
+            return Ok(0);
+        };
+        let all_alike = own.len() == ranks && own.iter().all(|(_, other)| other.code() == status.code());
+        if !interrupted && (status.signal().is_some() || !all_alike) {
+            let stopped = if stopped_after.is_some() { "; the ranks still running were stopped" } else { "" };
+            eprintln!("allhands: rank {rank} ended with {status}{stopped}");
+        }
+        Ok(status.code().or(status.signal().map(|signal| 128 + signal)).map_or(1, |code| code as u8))
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+        self.running.iter_mut().for_each(|(_, child)| drop(child.wait()));
+    }
+}

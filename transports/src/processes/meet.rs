@@ -1,0 +1,142 @@
+//! Finding the other ranks of this host when a foreign launcher started them.
+//!
+//! Whoever first binds an abstract socket with the job's name is the *hub*. The others connect and send it the writing
+//! ends of their inboxes, and it sends everybody all of them. Abstract sockets have no permissions, so both sides check
+//! the other's user id.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::sockopt::socket_peercred;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use super::{Sockets, socket};
+use crate::{Fault, Watch};
+
+const NAP: Duration = Duration::from_millis(20);
+
+/// A rank on its way to meeting the others.
+pub struct Meeting {
+    /// Its number in the whole job.
+    rank: usize,
+    address: SocketAddrUnix,
+    socket: OwnedFd,
+    is_hub: bool,
+    inbox: (OwnedFd, OwnedFd),
+}
+
+fn trouble(error: impl Into<io::Error>) -> Fault {
+    Fault::system("meeting the other ranks of this host", error.into())
+}
+
+fn is_same_user(socket: &OwnedFd) -> bool {
+    // `socket_peercred` cannot express the process id 0 that a peer in another PID namespace has.
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
+    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+    let number = std::os::fd::AsRawFd::as_raw_fd(socket);
+    // SAFETY: the kernel writes at most `len` bytes to `peer`.
+    let known =
+        unsafe { libc::getsockopt(number, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) };
+    known == 0 && peer.uid == rustix::process::geteuid().as_raw()
+}
+
+/// The process at the other end of the inherited socket `descriptor`, which identifies a launcher's local daemon.
+pub fn parent_identity(descriptor: i32) -> Option<i32> {
+    // SAFETY: if the number is not an open socket, the call fails and nothing else is done with it.
+    let socket = (descriptor >= 0).then(|| unsafe { BorrowedFd::borrow_raw(descriptor) })?;
+    socket_peercred(socket).ok().map(|peer| peer.pid.as_raw_pid())
+}
+
+/// Waits for a rank's number and the writing end of its inbox, or for an empty message.
+fn read_entry(socket: &OwnedFd, watch: &dyn Watch) -> Result<Option<(usize, OwnedFd)>, Fault> {
+    let start = Instant::now();
+    loop {
+        match socket::receive(socket).map_err(trouble)? {
+            Some((rank, Some(inbox))) if rank.len() == size_of::<usize>() => {
+                return Ok(Some((bytemuck::pod_read_unaligned(&rank), inbox)));
+            }
+            Some((end, _)) if end == b"." => return Ok(None),
+            Some(_) => return Err(trouble(io::Error::other("one of them ended, or ran out of file descriptors"))),
+            None if socket::poll(socket, PollFlags::IN, NAP) => {}
+            None => watch.check(start.elapsed())?,
+        }
+    }
+}
+
+impl Meeting {
+    /// Becomes the hub of the meeting called `name`, unless it has one.
+    pub fn open(name: u64, rank: usize) -> Result<Self, Fault> {
+        let name = format!("allhands-{name:016x}");
+        let address = SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(trouble)?;
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None);
+        let socket = socket.map_err(trouble)?;
+        let is_hub = match net::bind(&socket, &address) {
+            Err(Errno::ADDRINUSE) => false,
+            bound => bound.and_then(|()| net::listen(&socket, 4096)).map(|()| true).map_err(trouble)?,
+        };
+        Ok(Self { rank, address, socket, is_hub, inbox: socket::inbox().map_err(trouble)? })
+    }
+
+    /// Introduces this rank to the hub.
+    pub fn knock(&self, watch: &dyn Watch) -> Result<(), Fault> {
+        if self.is_hub {
+            return Ok(());
+        }
+        let start = Instant::now();
+        // The hub may be between binding and listening.
+        while let Err(error) = net::connect(&self.socket, &self.address) {
+            if !matches!(error, Errno::CONNREFUSED | Errno::INTR) || start.elapsed() > Duration::from_secs(10) {
+                return Err(trouble(error));
+            }
+            watch.check(start.elapsed())?;
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        if !is_same_user(&self.socket) {
+            return Err(trouble(io::Error::other("another user holds this job's socket")));
+        }
+        socket::send(&self.socket, bytemuck::bytes_of(&self.rank), Some(&self.inbox.1)).map_err(trouble)
+    }
+
+    /// Waits until `expected` ranks have met or, without a number, takes those that have already knocked.
+    pub fn close(self, expected: Option<usize>, watch: &dyn Watch) -> Result<Sockets, Fault> {
+        let mut entries = Vec::new();
+        if self.is_hub {
+            entries.push((self.rank, self.inbox.1));
+            let (start, mut guests) = (Instant::now(), Vec::new());
+            while Some(entries.len()) != expected {
+                if socket::poll(&self.socket, PollFlags::IN, if expected.is_some() { NAP } else { Duration::ZERO }) {
+                    let guest = net::accept_with(&self.socket, SocketFlags::CLOEXEC).map_err(trouble)?;
+                    if is_same_user(&guest) {
+                        entries.extend(read_entry(&guest, watch)?);
+                        guests.push(guest);
+                    }
+                } else if expected.is_some() {
+                    watch.check(start.elapsed())?;
+                } else {
+                    break;
+                }
+            }
+            for guest in &guests {
+                for (rank, inbox) in &entries {
+                    socket::send(guest, bytemuck::bytes_of(rank), Some(inbox)).map_err(trouble)?;
+                }
+                socket::send(guest, b".", None).map_err(trouble)?;
+            }
+        } else {
+            while let Some(entry) = read_entry(&self.socket, watch)? {
+                entries.push(entry);
+            }
+        }
+        entries.sort_by_key(|entry| entry.0);
+        let (ranks, peers): (Vec<usize>, Vec<OwnedFd>) = entries.into_iter().unzip();
+        match ranks.binary_search(&self.rank) {
+            Ok(rank) if ranks.windows(2).all(|pair| pair[0] != pair[1]) => {
+                Ok(Sockets { rank, inbox: self.inbox.0, peers, job_ranks: ranks })
+            }
+            _ => Err(trouble(io::Error::other("two processes claim the same rank of this job"))),
+        }
+    }
+}

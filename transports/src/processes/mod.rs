@@ -1,0 +1,138 @@
+//! Ranks as processes of one Linux host.
+//!
+//! Each process has an *inbox*, a Unix socket that it alone reads and that all the others can write. Segments are
+//! sealed memfds passed through the inboxes, so they have no name that another user could open or that could be left
+//! behind. An inbox hangs up when its process ends, which is how a death is seen, across any namespaces.
+
+mod cma;
+mod inherit;
+mod launcher;
+mod meet;
+mod socket;
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use rustix::fs::{MemfdFlags, SealFlags};
+
+pub use inherit::{inherited, is_launched};
+pub use launcher::Launch;
+pub use meet::{Meeting, parent_identity};
+
+use crate::local::{Group, Host, Parcel, Reach};
+use crate::os::Mapping;
+use crate::{Departure, Fault, Watch, lock};
+
+/// One process's connections to the others of its host.
+pub struct Sockets {
+    rank: usize,
+    inbox: OwnedFd,
+    /// The writing ends of all inboxes, this process's included.
+    peers: Vec<OwnedFd>,
+    job_ranks: Vec<usize>,
+}
+
+impl Sockets {
+    /// The processes' ranks in the whole job, in rising order.
+    pub fn job_ranks(&self) -> &[usize] {
+        &self.job_ranks
+    }
+
+    /// Joins the other processes in a group, and finds out whether all can read each other's memory.
+    /// None will, unless all `try_cma`.
+    pub fn join(self, try_cma: bool, watch: &dyn Watch) -> Result<Group, Fault> {
+        let (rank, size) = (self.rank, self.peers.len());
+        let host = Arc::new(Processes { sockets: self, early: Mutex::default(), cma: OnceLock::new() });
+        let group = Group::first(host.clone(), rank, size, watch)?;
+        let proven = cma::prove(&group, try_cma, watch)?;
+        host.cma.get_or_init(|| proven);
+        Ok(group)
+    }
+}
+
+/// What starts each message.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Label {
+    from: usize,
+    key: u64,
+    /// The length of the memfd that comes with it, or zero if text follows.
+    len: usize,
+}
+
+struct Processes {
+    sockets: Sockets,
+    /// Parcels that came before they were asked for, by sender and key.
+    early: Mutex<HashMap<(usize, u64), io::Result<Parcel>>>,
+    cma: OnceLock<Result<cma::Cma, String>>,
+}
+
+impl Processes {
+    fn send(&self, to: usize, key: u64, len: usize, text: &str, file: Option<&OwnedFd>) -> io::Result<()> {
+        let label = Label { from: self.sockets.rank, key, len };
+        let text = &text.as_bytes()[..text.len().min(socket::MAX_MESSAGE - size_of::<Label>())];
+        let sent = socket::send(&self.sockets.peers[to], &[bytemuck::bytes_of(&label), text].concat(), file);
+        // A member that has ended is noticed by whoever waits for it.
+        sent.or_else(|error| if self.has_ended(to) { Ok(()) } else { Err(error) })
+    }
+}
+
+impl Host for Processes {
+    fn share(&self, len: usize, to: &[usize], key: u64) -> io::Result<Arc<Mapping>> {
+        if to.is_empty() {
+            return Mapping::private(len).map(Arc::new);
+        }
+        let file = rustix::fs::memfd_create("allhands", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&file, len as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let mapping = Mapping::of_file(file.as_fd(), len)?;
+        to.iter().try_for_each(|&to| self.send(to, key, len, "", Some(&file)))?;
+        Ok(Arc::new(mapping))
+    }
+
+    fn tell(&self, to: usize, key: u64, text: &str) {
+        // If it cannot be sent, the receiver learns of the trouble when this process ends.
+        let _best_effort = self.send(to, key, 0, text, None);
+    }
+
+    fn receive(&self, from: usize, key: u64, nap: Duration) -> io::Result<Option<Parcel>> {
+        loop {
+            let mut early = lock(&self.early);
+            if let Some(parcel) = early.remove(&(from, key)) {
+                return parcel.map(Some);
+            }
+            let Some((message, file)) = socket::receive(&self.sockets.inbox)? else {
+                drop(early);
+                if socket::poll(&self.sockets.inbox, PollFlags::IN, nap) { continue } else { return Ok(None) }
+            };
+            let (label, text) = message.split_at_checked(size_of::<Label>()).ok_or(io::ErrorKind::InvalidData)?;
+            let label: Label = bytemuck::pod_read_unaligned(label);
+            let parcel = match file {
+                Some(file) => Mapping::of_file(file.as_fd(), label.len).map(|mapping| Parcel::Memory(mapping.into())),
+                None if label.len > 0 => Err(io::Error::other("this process has too many open files")),
+                None => Ok(Parcel::Text(String::from_utf8_lossy(text).into_owned())),
+            };
+            early.insert((label.from, label.key), parcel);
+        }
+    }
+
+    fn has_ended(&self, member: usize) -> bool {
+        socket::poll(&self.sockets.peers[member], PollFlags::empty(), Duration::ZERO)
+    }
+
+    fn reach(&self) -> Reach<'_> {
+        match self.cma.get() {
+            Some(Ok(cma)) => Reach::Kernel(cma),
+            Some(Err(reason)) => Reach::None(reason),
+            None => Reach::None("it has not been tried yet"),
+        }
+    }
+
+    fn gone(&self, member: usize, how: Departure) -> Fault {
+        Fault::Gone { rank: self.sockets.job_ranks[member], how }
+    }
+}

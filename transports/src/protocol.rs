@@ -1,0 +1,131 @@
+//! The synchronisation of ranks that share memory. All of it is valid when zeroed, and checked by loom.
+//!
+//! Every ordering argument of the shared-memory transport is in this file.
+
+#[cfg(loom)]
+use loom::sync::atomic::{AtomicU32, fence};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+#[cfg(not(loom))]
+use std::sync::atomic::{AtomicU32, fence};
+use std::time::Duration;
+
+#[cfg(not(loom))]
+use crate::os::futex;
+#[cfg(loom)]
+use model::futex;
+
+/// How many slots a rank writes in turn.
+///
+/// A rank writes beat `n + 1` once it has seen all ranks at beat `n`, and may do so before it has read beat `n`. So a
+/// peer at beat `n` has only finished with `n - 2`, and three slots are in use. Four divide the wrapping counter.
+pub(crate) const SLOTS: usize = 4;
+
+/// A counter with one writer, which publishes all that the writer did before setting it.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Flag(AtomicU32);
+
+impl Flag {
+    #[inline]
+    pub fn set(&self, value: u32) {
+        self.0.store(value, Release);
+    }
+
+    #[inline]
+    pub fn get(&self) -> u32 {
+        self.0.load(Acquire)
+    }
+}
+
+/// What ranks sleep on. Bit 0 says that someone may be asleep, and the rest counts the rings that woke someone.
+///
+/// A sleeper arms the bell and then looks for news; a ringer publishes news and then looks at the bell. The two
+/// fences make at least one of them see the other.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Bell(AtomicU32);
+
+impl Bell {
+    /// Declares the intent to sleep. Look for news once more between this and [`Self::sleep`].
+    pub fn arm(&self) -> u32 {
+        let armed = self.0.fetch_or(1, Relaxed) | 1;
+        fence(SeqCst);
+        armed
+    }
+
+    /// Sleeps for at most `nap`, unless the bell has rung since it was `armed`.
+    pub fn sleep(&self, armed: u32, nap: Duration) {
+        futex::wait(&self.0, armed, nap);
+    }
+
+    /// Wakes all sleepers. It writes nothing and makes no system call if there are none.
+    #[inline]
+    pub fn ring(&self) {
+        fence(SeqCst);
+        let state = self.0.load(Relaxed);
+        if state & 1 == 1 && self.0.compare_exchange(state, state.wrapping_add(1), Relaxed, Relaxed).is_ok() {
+            futex::wake(&self.0);
+        }
+    }
+}
+
+/// Says whether a group has failed: zero, or one more than the rank that said so first.
+///
+/// A rank raises it before it takes back a buffer that peers may be reading. A reader therefore asks afterwards
+/// whether [what it read is good](Self::held).
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Alarm(AtomicU32);
+
+impl Alarm {
+    /// Publishes what `rank` wrote about the failure, if it is the first.
+    pub fn raise(&self, rank: usize) {
+        let _first = self.0.compare_exchange(0, rank as u32 + 1, Release, Relaxed);
+        fence(SeqCst);
+    }
+
+    #[inline]
+    pub fn raised_by(&self) -> Option<usize> {
+        (self.0.load(Acquire) as usize).checked_sub(1)
+    }
+
+    /// Whether no rank had given up before this thread's reads so far.
+    #[inline]
+    pub fn held(&self) -> bool {
+        fence(SeqCst);
+        self.raised_by().is_none()
+    }
+}
+
+/// Counts a rank's threads that are reading other threads' memory, which must not be freed under them.
+///
+/// A reader counts itself and then looks at the alarm; an owner raises the alarm and then waits for the counts to
+/// fall. The fences in [`Alarm`] make at least one of them see the other.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Readers(AtomicU32);
+
+/// Permission to read peers' memory.
+pub(crate) struct Reading<'a>(&'a Readers);
+
+impl Readers {
+    /// Gives permission to read, unless the group has failed.
+    pub fn enter(&self, alarm: &Alarm) -> Option<Reading<'_>> {
+        self.0.fetch_add(1, Relaxed);
+        let reading = Reading(self);
+        alarm.held().then_some(reading)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.0.load(Acquire) == 0
+    }
+}
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(1, Release);
+    }
+}
+
+#[cfg(loom)]
+mod model;

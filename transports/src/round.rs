@@ -1,0 +1,200 @@
+//! The description of one collective step.
+
+use std::ops::Range;
+
+/// A range of bytes in a buffer. An empty one means that nothing is sent or received.
+pub type Span = Range<usize>;
+
+/// The largest element that a [`Fold`] may have, in bytes: each rank must be able to stage one for every peer.
+pub const MAX_FOLD_UNIT: usize = 1024;
+
+/// Scrambles a word one-to-one (the finaliser of SplitMix64).
+#[inline]
+pub const fn mix(word: u64) -> u64 {
+    let word = (word ^ (word >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let word = (word ^ (word >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    word ^ (word >> 31)
+}
+
+/// What ranks compare before a round writes anything.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Header {
+    /// Must be equal on all ranks.
+    pub same: u64,
+    /// Must add up to zero over all ranks, wrapping.
+    pub sum: u64,
+}
+
+impl Header {
+    /// The header that stands for the ranks of both. A difference in `same` is carried on in `sum`.
+    #[inline]
+    #[must_use]
+    pub fn merge(self, other: Self) -> Self {
+        let difference = if self.same == other.same { 0 } else { mix(mix(self.same) ^ other.same) | 1 };
+        Self { same: self.same, sum: self.sum.wrapping_add(other.sum).wrapping_add(difference) }
+    }
+
+    /// Whether the ranks merged into this header agree.
+    #[inline]
+    pub fn agrees(self) -> bool {
+        self.sum == 0
+    }
+}
+
+/// Combines arrays element by element.
+pub trait Fold {
+    /// The size of an element, at most [`MAX_FOLD_UNIT`].
+    fn unit(&self) -> usize;
+
+    /// Writes `sources[0] ∘ sources[1] ∘ …` to `target`.
+    ///
+    /// # Safety
+    /// There is at least one source. All pointers are valid for `bytes`, a multiple of the unit, and need no
+    /// alignment. A source either equals `target` or does not overlap it.
+    unsafe fn apply(&self, target: *mut u8, sources: &[*const u8], bytes: usize);
+}
+
+/// What a round reads and writes on this rank.
+#[derive(Debug)]
+pub enum Buffers<'a> {
+    /// A source and a target.
+    Apart(&'a [u8], &'a mut [u8]),
+    /// One buffer that is both. A send either equals or avoids each receive, and is read before it is overwritten.
+    InPlace(&'a mut [u8]),
+}
+
+impl Buffers<'_> {
+    /// No data.
+    pub fn none() -> Self {
+        Self::InPlace(&mut [])
+    }
+
+    /// The bytes that are read.
+    pub fn source(&self) -> &[u8] {
+        match self {
+            Self::Apart(source, _) => source,
+            Self::InPlace(both) => both,
+        }
+    }
+
+    /// The bytes that are written.
+    pub fn target(&mut self) -> &mut [u8] {
+        match self {
+            Self::Apart(_, target) | Self::InPlace(target) => target,
+        }
+    }
+
+    /// The same buffers, borrowed for one round.
+    pub fn lend(&mut self) -> Buffers<'_> {
+        match self {
+            Self::Apart(source, target) => Buffers::Apart(source, target),
+            Self::InPlace(both) => Buffers::InPlace(both),
+        }
+    }
+}
+
+/// How a rank's sends relate to each other. It is the same on all ranks of a round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// All sends to other ranks that are not empty are the same span, so shared memory holds it once.
+    Whole,
+    /// Each rank is sent its own span.
+    Pieces,
+}
+
+/// How data should travel within a host.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    /// Let peers read this rank's private memory, instead of staging it. Ranks may differ in this.
+    pub pull: bool,
+    /// The bytes that a rank stages at a time. It is the same on all ranks of a round.
+    pub chunk: usize,
+    /// The most bytes handed to the kernel or to a library at once. It is the same on all ranks.
+    pub split: usize,
+    /// The output is too large for the caches, so write past them.
+    pub bypass_cache: bool,
+}
+
+impl Route {
+    /// The route of the library's own small messages.
+    pub const STAGED: Self = Self { pull: false, chunk: usize::MAX, split: 1 << 30, bypass_cache: false };
+}
+
+/// One collective step.
+pub struct Round<'a> {
+    /// Checked before anything is written. All ranks have one, or none has.
+    pub header: Option<Header>,
+    /// This rank's data.
+    pub buffers: Buffers<'a>,
+    /// How the sends relate.
+    pub shape: Shape,
+    /// For each rank, this one included, the span of the source that it gets.
+    pub sends: &'a [Span],
+    /// For each rank, the span of the target that its data goes to. Without a fold they are disjoint.
+    pub receives: &'a [Span],
+    /// If given, all receives that are not empty are one span, which gets their fold in rank order.
+    pub fold: Option<&'a dyn Fold>,
+    /// How the data should travel.
+    pub route: Route,
+}
+
+/// A round's buffers as pointers, with all spans known to lie inside them.
+#[derive(Clone, Copy)]
+pub(crate) struct RawBuffers {
+    pub source: *const u8,
+    pub target: *mut u8,
+    /// Something sent to another rank is overwritten in this round.
+    pub overwrites_sends: bool,
+}
+
+impl Round<'_> {
+    /// Checks the spans, so that a mistake in an algorithm is a panic and never a stray access.
+    #[inline]
+    pub(crate) fn checked(&mut self, rank: usize, size: usize) -> RawBuffers {
+        let inside = |spans: &[Span], len| spans.len() == size && spans.iter().all(|s| s.is_empty() || s.end <= len);
+        assert!(inside(self.sends, self.buffers.source().len()) && inside(self.receives, self.buffers.target().len()));
+        assert_eq!(self.sends[rank].len(), self.receives[rank].len());
+        if let Some(fold) = self.fold {
+            let folded = self.folded();
+            assert!(self.receives.iter().all(|span| span.is_empty() || *span == folded));
+            assert!(fold.unit() <= MAX_FOLD_UNIT);
+        }
+        let target = self.buffers.target().as_mut_ptr();
+        if let Buffers::Apart(source, _) = self.buffers {
+            return RawBuffers { source: source.as_ptr(), target, overwrites_sends: false };
+        }
+        let meet = |a: &Span, b: &Span| !a.is_empty() && !b.is_empty() && a.start < b.end && b.start < a.end;
+        let own = (&self.sends[rank], &self.receives[rank]);
+        assert!(own.0 == own.1 || !meet(own.0, own.1));
+        let written = |from: &usize| *from != rank || self.fold.is_some() || own.0 != own.1;
+        let hull = (0..size).filter(written).map(|from| self.receives[from].clone()).filter(|span| !span.is_empty());
+        let overwrites_sends = match self.shape {
+            Shape::Whole => {
+                let sent = self.whole(rank);
+                hull.into_iter().any(|span| meet(&span, &sent))
+            }
+            Shape::Pieces => hull
+                .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+                .is_some_and(|hull| (0..size).any(|to| to != rank && meet(&self.sends[to], &hull))),
+        };
+        RawBuffers { source: target, target, overwrites_sends }
+    }
+
+    /// The span that a fold writes.
+    pub(crate) fn folded(&self) -> Span {
+        self.receives.iter().find(|span| !span.is_empty()).cloned().unwrap_or_default()
+    }
+
+    /// What `rank` sends to others in a round of [`Shape::Whole`].
+    pub(crate) fn whole(&self, rank: usize) -> Span {
+        let mut others = self.sends.iter().enumerate().filter(|(to, span)| *to != rank && !span.is_empty());
+        others.next().map_or(0..0, |(_, span)| span.clone())
+    }
+}
+
+/// The part of `span` that lies at offsets `window` from its start.
+#[inline]
+pub(crate) fn clip(span: &Span, window: &Span) -> Span {
+    span.start + window.start.min(span.len())..span.start + window.end.min(span.len())
+}
