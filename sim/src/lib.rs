@@ -1,5 +1,37 @@
 //! A distributed quantum state-vector simulator.
+//!
+//! Build a [`Circuit`] or read one from OpenQASM, and run it with a [`Simulator`] on the ranks of an
+//! [`allhands::Communicator`].
+//!
+//! ```
+//! use allhands_sim::{Circuit, Simulator};
+//!
+//! let mut ghz = Circuit::new(18);
+//! ghz.h(0);
+//! for qubit in 1..18 {
+//!     ghz.cx(0, qubit);
+//! }
+//! for outcome in allhands::spawn(2, |comm| Simulator::new(&comm).seed(7).run(&ghz))? {
+//!     assert_eq!(outcome?.counts.len(), 2);
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
+mod bits;
 pub mod circuit;
+mod error;
+mod kernels;
+mod lower;
+mod noise;
 pub mod observable;
+mod plan;
 mod qasm;
+mod run;
+mod state;
+
+pub use circuit::Circuit;
+pub use error::{Error, TooLarge};
+pub use kernels::Precision;
+pub use noise::{Noise, NoiseError};
+pub use observable::{Hamiltonian, PauliString};
+pub use run::{Counts, Forecast, Outcome, Simulator, StandardErrors, Tuning};

@@ -1,9 +1,18 @@
 //! The simulator's tests, in one binary so that they link once.
 
+mod branching;
 mod builder;
+#[cfg(feature = "cli")]
+mod command;
+mod forecast;
 mod gates;
+mod gradient;
+mod noise;
 mod observable;
 mod qasm;
 mod qasm_errors;
 mod qasm_fuzz;
+mod random;
 mod reference;
+mod state_files;
+mod unitary;

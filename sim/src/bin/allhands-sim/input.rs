@@ -1,0 +1,88 @@
+//! The files of a run. Rank 0 reads them for all, so pipes work and other hosts need no copy.
+
+use std::io::Read;
+use std::path::Path;
+use std::str::FromStr;
+
+use allhands::Communicator;
+use allhands_sim::circuit::limits::SOURCE_BYTES;
+use allhands_sim::{Circuit, Noise, Simulator};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use indexmap::IndexMap;
+
+use crate::options::Job;
+use crate::sweep::Assignment;
+
+pub fn circuit(comm: &Communicator, path: &Path) -> Result<Circuit> {
+    let name = if path == "-" { "<stdin>".into() } else { path.to_string_lossy() };
+    Ok(Circuit::from_qasm_named(&text(comm, path)?, &name, path.parent().unwrap_or(path))?)
+}
+
+/// The simulator for a job, and the noise model that it was given.
+pub fn simulator<'a>(comm: &'a Communicator, job: &Job) -> Result<(Simulator<'a>, Noise)> {
+    let noise: Noise = job.noise.as_deref().map_or(Ok(Noise::default()), |path| parse(comm, path))?;
+    let mut simulator = Simulator::new(comm)
+        .precision(job.precision)
+        .shots(job.shots)
+        .observe(job.observe.iter().map(|(_, string)| string.clone()))
+        .gradient(job.gradient)
+        .marginal(job.marginal.iter().copied())
+        .amplitudes(job.amplitude.iter().map(|&(_, index)| index))
+        .most_likely(job.most_likely)
+        .noise(noise.clone());
+    if let Some(path) = &job.hamiltonian {
+        simulator = simulator.hamiltonian(parse(comm, path)?);
+    }
+    if let Some(seed) = job.seed {
+        simulator = simulator.seed(seed);
+    }
+    if let Some(threads) = job.threads {
+        simulator = simulator.threads(threads.get());
+    }
+    if let Some(path) = &job.initial_state {
+        simulator = simulator.initial_state(path);
+    }
+    if let Some(path) = &job.save_state {
+        simulator = simulator.save_state(path);
+    }
+    Ok((simulator, noise))
+}
+
+fn parse<T: FromStr<Err: std::error::Error + Send + Sync + 'static>>(comm: &Communicator, path: &Path) -> Result<T> {
+    text(comm, path)?.parse().with_context(|| path.display().to_string())
+}
+
+/// The values of the circuit's parameters, in its order. `default` can give one by the parameter's number.
+pub fn parameters(circuit: &Circuit, given: &[Assignment], default: impl Fn(usize) -> Option<f64>) -> Result<Vec<f64>> {
+    let mut values: IndexMap<&str, Option<f64>> = circuit.parameters().iter().map(|name| (&name[..], None)).collect();
+    for (name, value) in given {
+        let Some(slot) = values.get_mut(&name[..]) else {
+            let known = if values.is_empty() { "none".into() } else { circuit.parameters().join(", ") };
+            bail!("the circuit has no input `{name}`; it has {known}");
+        };
+        ensure!(slot.replace(*value).is_none(), "`{name}` is given a value twice");
+    }
+    let value = |(number, (name, value)): (usize, (&str, Option<f64>))| {
+        value
+            .or_else(|| default(number))
+            .with_context(|| format!("the input `{name}` needs a value: add --param {name}=VALUE"))
+    };
+    values.into_iter().enumerate().map(value).collect()
+}
+
+pub fn text(comm: &Communicator, path: &Path) -> Result<String> {
+    let outcome = if comm.rank() == 0 { read(path) } else { Ok(Vec::new()) };
+    let failed = outcome.is_err();
+    let bytes = outcome.unwrap_or_else(|error| format!("cannot read {}: {error}", path.display()).into());
+    let text = String::from_utf8_lossy(&comm.broadcast_vec(&bytes, 0)?).into_owned();
+    if comm.all_reduce_one(u8::from(failed), allhands::Op::Max)? == 0 { Ok(text) } else { Err(anyhow!(text)) }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    let source: Box<dyn Read> =
+        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let mut bytes = Vec::new();
+    source.take(SOURCE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= SOURCE_BYTES, "it is longer than the limit of {SOURCE_BYTES} bytes");
+    Ok(bytes)
+}

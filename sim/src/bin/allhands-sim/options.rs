@@ -1,0 +1,117 @@
+//! The command line.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use allhands_sim::{PauliString, Precision, Simulator};
+use anyhow::{Context, Result};
+use clap::{Args, Parser, Subcommand};
+
+use crate::sweep::{Assignment, number};
+
+/// A distributed quantum state-vector simulator.
+#[derive(Parser)]
+#[command(version)]
+pub struct Options {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Simulate an OpenQASM circuit and sample it.
+    Run {
+        #[command(flatten)]
+        job: Job,
+        /// Start this many local processes. Under a launcher, leave it out
+        #[arg(long, value_name = "N")]
+        ranks: Option<NonZeroUsize>,
+        /// Run once per row of a CSV file whose header names inputs of the circuit
+        #[arg(long, value_name = "FILE.csv", conflicts_with = "save_state")]
+        sweep: Option<PathBuf>,
+    },
+    /// Work out the memory, passes and exchanges of a run without making it.
+    Plan {
+        #[command(flatten)]
+        job: Job,
+        /// The number of ranks to plan for
+        #[arg(long, value_name = "N", default_value_t = NonZeroUsize::MIN)]
+        ranks: NonZeroUsize,
+        /// The hosts that they are spread over [default: 1 if the run fits this one, else one per rank]
+        #[arg(long, value_name = "H")]
+        hosts: Option<NonZeroUsize>,
+    },
+}
+
+#[derive(Args)]
+pub struct Job {
+    /// An OpenQASM 2 or 3 file, or - for standard input
+    pub file: PathBuf,
+    /// Threads per rank [default: the rank's share of the cores]
+    #[arg(long, value_name = "T")]
+    pub threads: Option<NonZeroUsize>,
+    /// How often to sample the circuit
+    #[arg(long, value_name = "S", default_value_t = Simulator::DEFAULT_SHOTS)]
+    pub shots: u64,
+    /// Repeat the random numbers of an earlier run [default: a fresh one]
+    #[arg(long, value_name = "S")]
+    pub seed: Option<u64>,
+    /// The type of the amplitudes
+    #[arg(long, value_name = "f64|f32", default_value_t, value_parser = precision)]
+    pub precision: Precision,
+    /// Report the expectation value of a Pauli string, such as "X0 Z3"
+    #[arg(long, value_name = "PAULIS", value_parser = observable)]
+    pub observe: Vec<(String, PauliString)>,
+    /// Report the energy under a sum of Pauli strings
+    #[arg(long, value_name = "FILE")]
+    pub hamiltonian: Option<PathBuf>,
+    /// Give a value to an input of the circuit
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub param: Vec<Assignment>,
+    /// Report the derivatives of the energy, or else of the sum of the observed strings, by every input
+    #[arg(long)]
+    pub gradient: bool,
+    /// Report the probability of each value of these qubits; the first is the rightmost bit
+    #[arg(long, value_name = "Q,Q,…", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<u32>())]
+    pub marginal: Vec<u32>,
+    /// Report the amplitude of a basis state, such as 0110; qubit 0 is rightmost
+    #[arg(long, value_name = "BITS", value_parser = basis_state)]
+    pub amplitude: Vec<(String, u64)>,
+    /// Report the K most likely outcomes with their exact probabilities
+    #[arg(long, value_name = "K", default_value_t = 0, hide_default_value = true)]
+    pub most_likely: usize,
+    /// Run each shot as a trajectory under the noise model in a TOML file
+    #[arg(long, value_name = "FILE")]
+    pub noise: Option<PathBuf>,
+    /// Save the state before the final measurements
+    #[arg(long, value_name = "FILE.npy")]
+    pub save_state: Option<PathBuf>,
+    /// Start from a saved state
+    #[arg(long, value_name = "FILE.npy")]
+    pub initial_state: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+fn precision(text: &str) -> Result<Precision> {
+    let named = |precision: &Precision| text.trim().eq_ignore_ascii_case(&precision.to_string());
+    [Precision::F64, Precision::F32].into_iter().find(named).context("the precisions are f64 and f32")
+}
+
+/// Keeps the text, because results are keyed as typed.
+fn observable(text: &str) -> Result<(String, PauliString)> {
+    Ok((text.to_owned(), text.parse()?))
+}
+
+fn basis_state(text: &str) -> Result<(String, u64)> {
+    Ok((
+        text.to_owned(),
+        u64::from_str_radix(text.trim(), 2).context("expected 0s and 1s, with no 1 beyond the 64th from the right")?,
+    ))
+}
+
+fn assignment(text: &str) -> Result<Assignment> {
+    let (name, value) = text.split_once('=').context("expected NAME=VALUE, such as theta=0.25")?;
+    Ok((name.trim().to_owned(), number(value)?))
+}

@@ -1,0 +1,76 @@
+//! `allhands-sim run`, on one of its ranks.
+
+use std::io::{self, IsTerminal};
+use std::path::Path;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use allhands::Communicator;
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::options::Job;
+use crate::report::{Report, Results, Run, print};
+use crate::{input, sweep};
+
+/// Runs shorter than this show no progress bar.
+const PATIENCE: Duration = Duration::from_millis(500);
+const PROGRESS_STEPS: f64 = 1000.0;
+
+pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
+    let (started, speaks) = (Instant::now(), comm.rank() == 0);
+    let circuit = input::circuit(comm, &job.file)?;
+    let rows = match sweep {
+        Some(path) => {
+            sweep::rows(&input::text(comm, path)?, circuit.parameters()).with_context(|| path.display().to_string())?
+        }
+        None => vec![Vec::new()],
+    };
+    let values = rows.iter().map(|row| input::parameters(&circuit, &[row, &job.param[..]].concat(), |_| None));
+    let values = values.collect::<Result<Vec<_>>>()?;
+    let (mut simulator, noise) = input::simulator(comm, job)?;
+    if speaks {
+        circuit.warnings().iter().for_each(|warning| eprintln!("{warning}"));
+        for gate in noise.unused_gates(&circuit, &values[0]) {
+            eprintln!(
+                "warning: a noise channel names the gate `{gate}`, but follows no gate of the circuit by that name"
+            );
+        }
+    }
+
+    let (bar, mut runs) = (OnceLock::new(), Vec::new());
+    for (number, (row, values)) in rows.iter().zip(&values).enumerate() {
+        let show = |fraction: f64| {
+            if speaks && started.elapsed() > PATIENCE {
+                let done = (number as f64 + fraction) / rows.len() as f64;
+                bar.get_or_init(|| progress_bar(started)).set_position((done * PROGRESS_STEPS) as u64);
+            }
+        };
+        simulator = simulator.parameters(values);
+        if let Some(seed) = job.seed {
+            simulator = simulator.seed(seed.wrapping_add(number as u64));
+        }
+        let outcome = simulator.run_with_progress(&circuit, &show)?;
+        runs.extend(speaks.then(|| Run::new(job, &circuit, row, outcome)));
+    }
+    drop(bar);
+
+    let results = match sweep {
+        _ if !speaks => return Ok(()),
+        Some(_) => Results::Sweep { runs },
+        None => Results::One(Box::new(runs.remove(0))),
+    };
+    let report =
+        Report { qubits: circuit.qubits(), ranks: comm.size(), results, seconds: started.elapsed().as_secs_f64() };
+    Ok(print(&report, job.json, |out| report.write_text(out, io::stdout().is_terminal()))?)
+}
+
+/// A bar on standard error, if that is a terminal.
+fn progress_bar(started: Instant) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("simulating {bar:40} {percent:>3}%  {elapsed}").expect("the template is valid");
+    ProgressBar::new(PROGRESS_STEPS as u64)
+        .with_style(style)
+        .with_elapsed(started.elapsed())
+        .with_finish(ProgressFinish::AndClear)
+}

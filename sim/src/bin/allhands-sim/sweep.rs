@@ -1,0 +1,60 @@
+//! Tables of parameter values: a header that names inputs of the circuit, then one run per row.
+
+use anyhow::{Context, Result, bail, ensure};
+use csv::{ReaderBuilder, StringRecord, Trim};
+
+pub type Assignment = (String, f64);
+
+/// The rows of a CSV file, as assignments to some of `inputs`. Lines above the header are a title.
+pub fn rows(text: &str, inputs: &[String]) -> Result<Vec<Vec<Assignment>>> {
+    let input = |cell: &str| {
+        let loosely: Vec<_> = inputs.iter().filter(|name| name.eq_ignore_ascii_case(cell)).collect();
+        inputs.iter().find(|name| *name == cell).or(loosely.first().copied().filter(|_| loosely.len() == 1))
+    };
+    // The separator is the one under which a line first names an input.
+    let tables = [b',', b';', b'\t', b'|'].map(|separator| {
+        let mut reader = ReaderBuilder::new()
+            .has_headers(false)
+            .flexible(true)
+            .trim(Trim::All)
+            .delimiter(separator)
+            .from_reader(text.as_bytes());
+        let records = reader.records().flatten().filter(|record| record.iter().any(|cell| !cell.is_empty()));
+        records.skip_while(|record| record.iter().all(|cell| input(cell).is_none())).collect::<Vec<_>>()
+    });
+    let Some((header, records)) = tables.iter().find_map(|table| table.split_first()) else {
+        ensure!(!inputs.is_empty(), "the circuit has no inputs to sweep");
+        bail!("no line is a header that names the circuit's inputs ({})", inputs.join(", "));
+    };
+    let mut columns: Vec<(usize, &String)> = Vec::new();
+    for (column, cell) in header.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
+        let name = input(cell).with_context(|| format!("line {}: the circuit has no input `{cell}`", line(header)))?;
+        ensure!(
+            columns.iter().all(|earlier| earlier.1 != name),
+            "line {}: there are two columns for `{name}`",
+            line(header)
+        );
+        columns.push((column, name));
+    }
+    ensure!(!records.is_empty(), "there are no rows below the header");
+    let row = |record: &StringRecord| {
+        // Under a comma, the digits after a decimal comma would be such a cell.
+        if let Some(extra) = record.iter().skip(header.len()).find(|cell| !cell.is_empty()) {
+            bail!("`{extra}` is in no column of the header; write numbers with a decimal point");
+        }
+        let value = |&(column, name): &(usize, &String)| {
+            Ok((name.clone(), number(record.get(column).unwrap_or_default()).with_context(|| format!("`{name}`"))?))
+        };
+        columns.iter().map(value).collect::<Result<_>>()
+    };
+    records.iter().map(|record| row(record).with_context(|| format!("line {}", line(record)))).collect()
+}
+
+fn line(record: &StringRecord) -> u64 {
+    record.position().map_or(0, csv::Position::line)
+}
+
+pub fn number(text: &str) -> Result<f64> {
+    let value = text.trim().replace('−', "-").parse().ok().filter(|value: &f64| value.is_finite());
+    value.with_context(|| format!("\"{text}\" is not a number such as 0.25, with a decimal point"))
+}

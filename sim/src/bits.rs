@@ -1,0 +1,73 @@
+//! Sets of qubits, or of index bits, as 64-bit masks.
+
+/// The mask holding only `index`.
+pub(crate) const fn bit(index: u32) -> u64 {
+    1 << index
+}
+
+/// The mask of the lowest `count` bits, for a `count` under 64.
+pub(crate) const fn low(count: u32) -> u64 {
+    (1 << count) - 1
+}
+
+/// The members of `mask`, ascending.
+pub(crate) fn ones(mut mask: u64) -> impl Iterator<Item = u32> + Clone {
+    std::iter::from_fn(move || {
+        let next = (mask != 0).then(|| mask.trailing_zeros());
+        mask &= mask.wrapping_sub(1);
+        next
+    })
+}
+
+/// The mask holding all of `members`.
+pub(crate) fn mask_of(members: impl IntoIterator<Item = u32>) -> u64 {
+    members.into_iter().fold(0, |mask, member| mask | bit(member))
+}
+
+/// The lowest `count` members of `mask`.
+pub(crate) fn lowest(mask: u64, count: u32) -> u64 {
+    mask_of(ones(mask).take(count as usize))
+}
+
+/// Spreads the low bits of `value` over the members of `mask`.
+pub(crate) fn deposit(value: u64, mask: u64) -> u64 {
+    ones(mask).enumerate().fold(0, |spread, (from, to)| spread | (value >> from & 1) << to)
+}
+
+/// Packs the bits of `value` that `mask` selects; the inverse of [`deposit`].
+pub(crate) fn extract(value: u64, mask: u64) -> u64 {
+    ones(mask).enumerate().fold(0, |packed, (to, from)| packed | (value >> from & 1) << to)
+}
+
+/// Every subset of `mask`, ascending.
+pub(crate) fn subsets(mask: u64) -> impl Iterator<Item = u64> + Clone {
+    std::iter::successors(Some(0), move |&subset: &u64| (subset != mask).then(|| subset.wrapping_sub(mask) & mask))
+}
+
+/// The basis states whose bits under `mask` equal `value`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Condition {
+    pub mask: u64,
+    pub value: u64,
+}
+
+impl Condition {
+    /// Narrows this to the states whose bit `index` is `value`.
+    pub fn and(self, index: u32, value: bool) -> Self {
+        Self { mask: self.mask | bit(index), value: self.value | u64::from(value) << index }
+    }
+
+    pub fn holds(self, index: u64) -> bool {
+        index & self.mask == self.value
+    }
+
+    /// The part of this that concerns `mask`.
+    pub fn within(self, mask: u64) -> Self {
+        Self { mask: self.mask & mask, value: self.value & mask }
+    }
+
+    /// The same condition after `renumber` has moved the bits.
+    pub fn map(self, renumber: impl Fn(u64) -> u64) -> Self {
+        Self { mask: renumber(self.mask), value: renumber(self.value) }
+    }
+}

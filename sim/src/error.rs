@@ -1,0 +1,89 @@
+//! Why a simulation could not be run.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+
+use crate::Precision;
+use crate::circuit::CircuitError;
+
+/// A failed simulation. Unless communication itself failed, every rank gets an error.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The circuit is malformed, or failed while it ran.
+    #[error(transparent)]
+    Circuit(#[from] CircuitError),
+    /// A rank died, stalled or disagreed.
+    #[error(transparent)]
+    Communication(#[from] allhands::Error),
+    /// The state does not fit in memory. It was not allocated.
+    #[error(transparent)]
+    TooLarge(#[from] TooLarge),
+    /// Something was asked that the circuit cannot answer.
+    #[error("{0}")]
+    Request(String),
+    /// A state could not be loaded or saved. No existing file was changed.
+    #[error("{}: {cause}", path.display())]
+    StateFile {
+        /// The file.
+        path: std::path::PathBuf,
+        /// What is wrong.
+        cause: String,
+    },
+    /// The ranks were not all given the same circuit and settings.
+    #[error("rank {rank} was given another circuit, or other settings, than rank 0")]
+    DifferentJobs {
+        /// The first rank that differs.
+        rank: usize,
+    },
+    /// The ranks made different plans from one circuit.
+    #[error(
+        "the ranks made different plans for the circuit; run the same build with the same maths library on all hosts"
+    )]
+    DifferentPlans,
+    /// Another rank failed where this one did not.
+    #[error("{message}")]
+    OnRank {
+        /// The first rank that failed.
+        rank: usize,
+        /// Its error.
+        message: String,
+    },
+}
+
+/// The size of a state that does not fit, and what would.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub struct TooLarge {
+    /// The qubits that need storage: those that are ever in a superposition.
+    pub qubits: u32,
+    /// The precision that was asked for.
+    pub precision: Precision,
+    /// How many states are needed at once: two for a gradient.
+    pub states: u32,
+    /// The bytes available on all hosts together.
+    pub available: u64,
+    /// The most qubits that fit in that precision.
+    pub fitting: u32,
+}
+
+impl fmt::Display for TooLarge {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { qubits, precision, states, available, fitting } = *self;
+        let exponent = qubits + precision.amplitude_bytes().ilog2();
+        write!(formatter, "a state of {qubits} qubits in {precision} needs ")?;
+        match 1_u64.checked_shl(exponent) {
+            Some(bytes) => write!(formatter, "{bytes} bytes ({})", ByteSize(bytes))?,
+            None => write!(formatter, "2^{exponent} bytes")?,
+        }
+        if states > 1 {
+            write!(formatter, ", and a gradient needs {states} of them")?;
+        }
+        write!(formatter, ", but the memory available is {}: {fitting} qubits would fit", ByteSize(available))?;
+        if precision == Precision::F64 {
+            write!(formatter, ", or {} in f32", fitting + 1)?;
+        }
+        Ok(())
+    }
+}

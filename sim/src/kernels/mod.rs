@@ -1,0 +1,167 @@
+//! The CPU kernels: one source, generic over precision and vector width, with the instruction set picked at run time.
+//!
+//! [`Kernels`] hides both choices, so that everything above it deals in bytes and positions.
+
+mod moves;
+mod precision;
+mod program;
+mod sweep;
+mod tally;
+mod tile;
+mod vector;
+
+use fearless_simd::{Level, dispatch};
+
+pub use precision::Precision;
+pub(crate) use program::Program;
+pub(crate) use tally::{Operands, Tally};
+pub(crate) use tile::Tile;
+
+use crate::bits::low;
+use crate::plan::{Geometry, MAX_REGISTER_BITS};
+
+/// A cache line, the unit in which amplitudes are allocated.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Line([u8; 64]);
+
+impl Line {
+    pub const BYTES: usize = 64;
+    pub const ZERO: Self = Self([0; 64]);
+}
+
+/// Where the blocks of a state are in this process. Those out of reach are null.
+pub(crate) struct Blocks {
+    pub starts: Vec<*mut u8>,
+    /// The positions below this are within a block.
+    pub block_bits: u32,
+    pub amplitude_bytes: usize,
+}
+
+// SAFETY: this only computes addresses; whoever follows one answers for the access.
+unsafe impl Sync for Blocks {}
+
+impl Blocks {
+    /// The start of the vector at `index`, whose lane bits are zero.
+    #[inline(always)]
+    pub fn address(&self, index: u64) -> *mut u8 {
+        self.starts[(index >> self.block_bits) as usize]
+            .wrapping_add((index & low(self.block_bits)) as usize * self.amplitude_bytes)
+    }
+}
+
+/// No cache that tiles are meant for is larger.
+const MAX_TILE_BYTES: usize = 16 << 20;
+/// Shorter runs waste memory bandwidth; longer ones leave a tile less choice of qubits.
+const RUN_BYTES: usize = 1 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Kernels {
+    level: Level,
+    pub precision: Precision,
+    pub lane_bits: u32,
+}
+
+impl Kernels {
+    /// The kernels for the widest registers that this processor has, up to `max_bits`.
+    pub fn new(precision: Precision, max_bits: u32) -> Self {
+        let level = Level::new();
+        #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+        let level = match max_bits {
+            512.. => Some(level),
+            256.. => level.as_avx2().map(Level::Avx2),
+            _ => level.as_sse4_2().map(Level::Sse4_2),
+        }
+        .unwrap_or(level);
+        #[cfg(not(any(target_arch = "x86", target_arch = "x86_64")))]
+        let _ = max_bits;
+        let vector_bytes = dispatch!(level, simd => vector_bytes(simd));
+        Self { level, precision, lane_bits: (vector_bytes / precision.amplitude_bytes()).ilog2() }
+    }
+
+    pub fn vector_bytes(&self) -> usize {
+        self.precision.amplitude_bytes() << self.lane_bits
+    }
+
+    pub fn register_width(&self) -> u32 {
+        self.vector_bytes() as u32 * 4
+    }
+
+    /// The sizes that suit these kernels, on one host.
+    pub fn geometry(&self, tile_bytes: usize) -> Geometry {
+        let bits = |bytes: usize| (bytes / self.precision.amplitude_bytes()).max(1).ilog2();
+        let tile_bits = bits(tile_bytes.min(MAX_TILE_BYTES)).max(self.lane_bits + 4);
+        let run_bits = bits(RUN_BYTES).min(tile_bits - 4).max(bits(Line::BYTES));
+        Geometry {
+            lane_bits: self.lane_bits,
+            register_bits: if many_registers(self.vector_bytes()) { MAX_REGISTER_BITS } else { MAX_REGISTER_BITS - 1 },
+            run_bits,
+            tile_bits,
+            far_bits: 0,
+        }
+    }
+
+    /// Updates one tile, growing `scratch` to hold it.
+    ///
+    /// # Safety
+    /// The program must be compiled for these kernels and have made `sums`, and the caller must have sole use of the
+    /// tile's amplitudes.
+    pub unsafe fn update(&self, tile: Tile, scratch: &mut Vec<Line>, sums: &mut [f64]) {
+        let lines = tile.program.scratch_bytes.div_ceil(Line::BYTES);
+        scratch.resize(scratch.len().max(lines * tile.states.len()), Line::ZERO);
+        let first = scratch.as_mut_ptr();
+        let scratches = &[first, first.wrapping_add(lines)].map(<*mut Line>::cast)[..tile.states.len()];
+        // SAFETY: there is now a scratch for each state; the rest is promised.
+        dispatch!(self.level, simd => unsafe {
+            match self.precision {
+                Precision::F32 => tile::update::<f32, _>(simd, tile, scratches, sums),
+                Precision::F64 => tile::update::<f64, _>(simd, tile, scratches, sums),
+            }
+        });
+    }
+
+    /// Adds to each amplitude at `image` its partner, times the factor of its bin and lane.
+    ///
+    /// # Safety
+    /// As for [`Self::tally`], with `factors` in place of the sums; and the caller must have sole use of `image` at all
+    /// the tally's positions.
+    pub unsafe fn act(&self, tally: &Tally, operands: Operands, factors: &[Line], image: *mut u8) {
+        // SAFETY: the caller's promise is passed on.
+        dispatch!(self.level, simd => unsafe {
+            match self.precision {
+                Precision::F32 => tally::act::<f32, _>(simd, tally, operands, factors.as_ptr().cast(), image),
+                Precision::F64 => tally::act::<f64, _>(simd, tally, operands, factors.as_ptr().cast(), image),
+            }
+        });
+    }
+
+    /// Adds to `sums`, which has one number per lane for each bin.
+    ///
+    /// # Safety
+    /// The tally must be made for these kernels, nothing may write its amplitudes meanwhile, and `sums` must have all
+    /// the bins that it reaches.
+    pub unsafe fn tally(&self, tally: &Tally, operands: Operands, sums: &mut [f64]) {
+        // SAFETY: the caller's promise is passed on.
+        dispatch!(self.level, simd => unsafe {
+            match self.precision {
+                Precision::F32 => tally::tally::<f32, _>(simd, tally, operands, sums),
+                Precision::F64 => tally::tally::<f64, _>(simd, tally, operands, sums),
+            }
+        });
+    }
+
+    /// Makes `run` the start of the state |0…0>.
+    pub fn write_ground_state(&self, run: &mut [Line]) {
+        run.fill(Line::ZERO);
+        self.precision.write(&[1.0.into()], 0, run);
+    }
+}
+
+fn vector_bytes<S: fearless_simd::Simd>(_: S) -> usize {
+    vector::Vector::<f32, S>::BYTES
+}
+
+/// Whether the instruction set with vectors of this size has 32 registers and not 16.
+const fn many_registers(vector_bytes: usize) -> bool {
+    vector_bytes == 128 || cfg!(target_arch = "aarch64")
+}

@@ -1,0 +1,59 @@
+//! Compiles a run of flips and phases into lists of moves, so that the whole run costs one load and store per vector.
+
+use num_complex::Complex64;
+
+use super::program::{Moves, Numbers, Work, subset_sums};
+use crate::bits::{bit, extract, low, ones, subsets};
+use crate::lower::{Op, Phase};
+
+/// `inside` holds the positions of `ops` that are in the tile, and `strides` their strides in the scratch.
+pub(super) fn moves(ops: &[Op], inside: u64, strides: &[usize; 64], numbers: &mut Numbers) -> Work {
+    let selectors = ops.iter().fold(0, |mask, op| mask | op.reads()) & !inside;
+    let inside_bits = inside.count_ones();
+    let digits = |mask| extract(mask, inside) | extract(mask, selectors) << inside_bits;
+    let all = low(inside_bits + selectors.count_ones());
+
+    // For each place, the amplitude that has come to be there, and its factor.
+    let mut sources: Vec<u32> = (0..=all as u32).collect();
+    let mut factors = Vec::new();
+    for op in ops {
+        match op.clone().map(digits) {
+            Op::Flip { slot, when } => {
+                for place in subsets(all & !(when.mask | bit(slot))).map(|rest| (rest | when.value) as usize) {
+                    sources.swap(place, place | 1 << slot);
+                }
+            }
+            Op::Phase(Phase { when, factor }) => {
+                factors.resize(sources.len(), Complex64::ONE);
+                subsets(all & !when.mask)
+                    .for_each(|rest| factors[sources[(rest | when.value) as usize] as usize] *= factor);
+            }
+            _ => unreachable!("a permutation holds only flips and phases"),
+        }
+    }
+    let mut targets = vec![0; sources.len()];
+    sources.iter().enumerate().for_each(|(place, &source)| targets[source as usize] = place);
+
+    let offset_of = subset_sums(ones(inside).map(|position| strides[position as usize]));
+    let mut visited = vec![false; targets.len()];
+    let lists = (0..targets.len()).step_by(offset_of.len()).map(|first| {
+        let (mut offsets, mut carried) = (Vec::with_capacity(2 * offset_of.len()), Vec::new());
+        for start in first..first + offset_of.len() {
+            let unchanged = targets[start] == start && factors.get(start).is_none_or(|f| *f == Complex64::ONE);
+            if visited[start] || unchanged {
+                continue;
+            }
+            // A cycle visits its start twice: to pick it up, and last to fill it.
+            offsets.push(offset_of[start - first] as u32);
+            carried.extend(factors.first());
+            let mut at = start;
+            while !std::mem::replace(&mut visited[at], true) {
+                carried.extend(factors.get(at));
+                at = targets[at];
+                offsets.push(offset_of[at - first] as u32);
+            }
+        }
+        Moves { offsets, factors: (!factors.is_empty()).then(|| numbers.push(&carried, 0)) }
+    });
+    Work::Permute { selectors, lists: lists.collect() }
+}

@@ -1,0 +1,65 @@
+//! The two precisions, and the conversion of amplitudes to and from vectors in memory.
+
+use num_complex::Complex64;
+
+use super::Line;
+use super::vector::Real;
+
+/// The floating-point type of the amplitudes. Sums of probabilities are always in `f64`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Precision {
+    /// Half the memory and about twice the speed, to about six digits.
+    F32,
+    /// Sixteen bytes per amplitude.
+    #[default]
+    F64,
+}
+
+impl Precision {
+    /// The size of one complex amplitude.
+    pub const fn amplitude_bytes(self) -> usize {
+        match self {
+            Self::F32 => 8,
+            Self::F64 => 16,
+        }
+    }
+
+    /// Stores `amplitudes` at the start of `lines`, as vectors of 2^`lane_bits` lanes.
+    pub(crate) fn write(self, amplitudes: &[Complex64], lane_bits: u32, lines: &mut [Line]) {
+        fn write<T: Real>(amplitudes: &[Complex64], lanes: usize, numbers: &mut [T]) {
+            if lanes == 1 {
+                let pairs = numbers.as_chunks_mut().0.iter_mut().zip(amplitudes);
+                return pairs.for_each(|(pair, amplitude)| *pair = [amplitude.re, amplitude.im].map(T::narrow));
+            }
+            for (amplitudes, vector) in amplitudes.chunks(lanes).zip(numbers.chunks_mut(2 * lanes)) {
+                let (re, im) = vector.split_at_mut(lanes);
+                for (amplitude, (re, im)) in amplitudes.iter().zip(re.iter_mut().zip(im)) {
+                    (*re, *im) = (T::narrow(amplitude.re), T::narrow(amplitude.im));
+                }
+            }
+        }
+        match self {
+            Self::F32 => write::<f32>(amplitudes, 1 << lane_bits, bytemuck::cast_slice_mut(lines)),
+            Self::F64 => write::<f64>(amplitudes, 1 << lane_bits, bytemuck::cast_slice_mut(lines)),
+        }
+    }
+
+    /// The amplitude at `index` among vectors of 2^`lane_bits` lanes.
+    pub(crate) fn read(self, lines: &[Line], lane_bits: u32, index: usize) -> Complex64 {
+        let number = |index: usize| match self {
+            Self::F32 => bytemuck::cast_slice::<_, f32>(lines)[index].into(),
+            Self::F64 => bytemuck::cast_slice::<_, f64>(lines)[index],
+        };
+        let re = index + (index >> lane_bits << lane_bits);
+        Complex64::new(number(re), number(re + (1 << lane_bits)))
+    }
+}
+
+impl std::fmt::Display for Precision {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(match self {
+            Self::F32 => "f32",
+            Self::F64 => "f64",
+        })
+    }
+}

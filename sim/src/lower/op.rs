@@ -1,0 +1,94 @@
+//! The few operations that every gate is lowered to.
+
+use num_complex::Complex64;
+
+use super::matrix::{Matrix4, negligible};
+use super::probe::Overlap;
+use crate::bits::{Condition, bit};
+
+/// Multiplies the amplitudes that meet a condition. The factor of a measurement's collapse is not a pure phase.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Phase {
+    pub when: Condition,
+    pub factor: Complex64,
+}
+
+impl Phase {
+    pub fn is_unitary(&self) -> bool {
+        negligible((self.factor.norm_sqr() - 1.0).into())
+    }
+}
+
+/// An operation on slots, the numbers that lowering gives to the qubits that need storage.
+#[derive(Clone, Debug)]
+pub(crate) enum Op {
+    Phase(Phase),
+    /// The real rotation proportional to `[[1, -tan], [tan, 1]]`.
+    Rotate {
+        slot: u32,
+        tan: f64,
+    },
+    /// A NOT, with controls.
+    Flip {
+        slot: u32,
+        when: Condition,
+    },
+    Dense {
+        slots: [u32; 2],
+        matrix: Box<Matrix4>,
+    },
+    /// Changes nothing, and is read when the plan is run backwards.
+    Probe(Vec<Overlap>),
+}
+
+impl Op {
+    /// The slots across which amplitudes are combined or moved. They must be near one another in memory.
+    pub fn mixes(&self) -> u64 {
+        match self {
+            Self::Phase(_) => 0,
+            Self::Rotate { slot, .. } | Self::Flip { slot, .. } => bit(*slot),
+            Self::Dense { slots, .. } => bit(slots[0]) | bit(slots[1]),
+            Self::Probe(overlaps) => overlaps.iter().fold(0, |slots, overlap| slots | overlap.flip),
+        }
+    }
+
+    /// The slots whose values only select what happens. They can be anywhere, and readers of a slot commute.
+    pub fn reads(&self) -> u64 {
+        match self {
+            Self::Phase(Phase { when, .. }) | Self::Flip { when, .. } => when.mask,
+            Self::Rotate { .. } | Self::Dense { .. } => 0,
+            Self::Probe(overlaps) => overlaps.first().map_or(0, |overlap| overlap.when.mask & !self.mixes()),
+        }
+    }
+
+    /// The operation after `renumber` has moved the bits of its masks.
+    pub fn map(mut self, renumber: impl Fn(u64) -> u64) -> Self {
+        let moved = |slot: &mut u32| *slot = renumber(bit(*slot)).trailing_zeros();
+        match &mut self {
+            Self::Phase(Phase { when, .. }) => *when = when.map(&renumber),
+            Self::Rotate { slot, .. } => moved(slot),
+            Self::Flip { slot, when } => {
+                moved(slot);
+                *when = when.map(&renumber);
+            }
+            Self::Dense { slots, .. } => slots.iter_mut().for_each(moved),
+            Self::Probe(overlaps) => {
+                for overlap in overlaps {
+                    (overlap.when, overlap.flip) = (overlap.when.map(&renumber), renumber(overlap.flip));
+                }
+            }
+        }
+        self
+    }
+}
+
+/// Removes the pure phases that nothing mixes afterwards. No probability depends on them.
+pub(crate) fn drop_final_phases(ops: &mut Vec<Op>) {
+    let mut mixed_later = 0;
+    ops.reverse();
+    ops.retain(|op| {
+        mixed_later |= op.mixes();
+        !matches!(op, Op::Phase(phase) if phase.when.mask & mixed_later == 0 && phase.is_unitary())
+    });
+    ops.reverse();
+}

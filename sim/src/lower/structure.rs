@@ -1,0 +1,100 @@
+//! Recognises two-qubit matrices that are cheaper than a general one, whatever gates they were made from.
+
+use std::array::from_fn;
+
+use num_complex::Complex64;
+
+use super::matrix::{
+    IDENTITY, Matrix2, Matrix4, ZERO, adjoint, basis_along, mirrored, negligible, product, side_by_side, then_swap,
+};
+
+/// A two-qubit gate as, in order: `enter` on the selecting qubit; `cases[v]` on the other where the selecting qubit is
+/// `v`; `leave` on the selecting qubit; and perhaps a swap. This covers products of one-qubit gates, swaps, CX, CZ,
+/// controlled phases, two-qubit Pauli rotations and iSWAP, in any basis.
+pub(super) struct Selected {
+    /// Which of the two qubits selects.
+    pub side: usize,
+    pub enter: Matrix2,
+    pub cases: [Matrix2; 2],
+    pub leave: Matrix2,
+    pub swap: bool,
+}
+
+pub(super) fn recognise(pair: &Matrix4) -> Option<Selected> {
+    let unswapped = then_swap(pair);
+    let views = [(*pair, 0, false), (mirrored(pair), 1, false), (unswapped, 0, true), (mirrored(&unswapped), 1, true)];
+    // The computational basis is tried first: it costs no rotation, and a search for the axis is ill-conditioned
+    // when the interaction is weak.
+    let in_place = views.iter().find_map(|(view, side, swap)| {
+        let (cases, leave) = split(view)?;
+        Some(Selected { side: *side, enter: IDENTITY, cases, leave, swap: *swap })
+    });
+    in_place.or_else(|| {
+        [&views[0], &views[2]].into_iter().find_map(|(view, side, swap)| {
+            let basis = basis_along(preserved_axis(view)?);
+            let (cases, leave) = split(&product(view, &side_by_side(&basis, &IDENTITY)))?;
+            Some(Selected { side: *side, enter: adjoint(&basis), cases, leave, swap: *swap })
+        })
+    })
+}
+
+/// What `pair` does to its second qubit as the first goes from `from` to `to`.
+fn block(pair: &Matrix4, to: usize, from: usize) -> Matrix2 {
+    from_fn(|row| from_fn(|column| pair[to + 2 * row][from + 2 * column]))
+}
+
+/// The inner product under which unitaries have length 1.
+fn inner(left: &Matrix2, right: &Matrix2) -> Complex64 {
+    left.as_flattened().iter().zip(right.as_flattened()).map(|(l, r)| l.conj() * r).sum::<Complex64>() / 2.0
+}
+
+/// The `cases` and `leave` of a matrix whose first qubit selects in the computational basis.
+fn split(pair: &Matrix4) -> Option<([Matrix2; 2], Matrix2)> {
+    let (mut cases, mut leave) = ([IDENTITY; 2], IDENTITY);
+    for from in 0..2 {
+        let blocks = [block(pair, 0, from), block(pair, 1, from)];
+        let weights = blocks.each_ref().map(|block| inner(block, block).re);
+        let larger = usize::from(weights[1] > weights[0]);
+        let scale = weights[larger].sqrt().recip();
+        cases[from] = blocks[larger].map(|row| row.map(|entry| entry * scale));
+        for (to, block) in blocks.iter().enumerate() {
+            let factor = inner(&cases[from], block);
+            let mut entries = block.as_flattened().iter().zip(cases[from].as_flattened());
+            if !entries.all(|(entry, case)| negligible(entry - factor * case)) {
+                return None;
+            }
+            leave[to][from] = factor;
+        }
+    }
+    // A matrix that leaves its first qubit alone passes in any basis, but `leave` must still be unitary.
+    negligible(leave[0][0].conj() * leave[0][1] + leave[1][0].conj() * leave[1][1]).then_some((cases, leave))
+}
+
+/// The only candidate for a Pauli axis of the first qubit that `pair` does not spread onto the second.
+fn preserved_axis(pair: &Matrix4) -> Option<[f64; 3]> {
+    let outer = |row: usize, column: usize, left: usize, right: usize| {
+        (0..2).fold(ZERO, |sum, k| sum + pair[row][left + 2 * k] * pair[column][right + 2 * k].conj())
+    };
+    // One entry of `pair · P · pair†` for each of P = X, Y, Z on the first qubit.
+    let image = |row: usize, column: usize| {
+        let (raise, lower) = (outer(row, column, 0, 1), outer(row, column, 1, 0));
+        [raise + lower, (lower - raise) * Complex64::I, outer(row, column, 0, 0) - outer(row, column, 1, 1)]
+    };
+    let difference = |a: [Complex64; 3], b: [Complex64; 3]| from_fn(|k| a[k] - b[k]);
+    // Each of these vanishes along the axis, so the axis is normal to them all.
+    let spread: [[Complex64; 3]; 7] = [
+        image(0, 2),
+        image(0, 3),
+        image(2, 1),
+        image(1, 3),
+        difference(image(0, 0), image(2, 2)),
+        difference(image(0, 1), image(2, 3)),
+        difference(image(1, 1), image(3, 3)),
+    ];
+    let rows = || spread.iter().flat_map(|row| [row.map(|entry| entry.re), row.map(|entry| entry.im)]);
+    let length = |v: &[f64; 3]| v.iter().map(|x| x * x).sum::<f64>();
+    let longer = |a: &[f64; 3], b: &[f64; 3]| length(a).total_cmp(&length(b));
+    let a = rows().max_by(longer)?;
+    let crossed = rows().map(|b| [a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]]);
+    crossed.max_by(longer).filter(|axis| length(axis) > 0.0)
+}

@@ -1,0 +1,349 @@
+//! Turns controlled 2×2 gates into [`Op`]s, as late as possible.
+//!
+//! Each qubit's wire carries a *pending* one-qubit matrix, which is owed to the state. Phases and NOTs commute past
+//! controls, so only a pending matrix that makes superpositions has to be paid before the qubit is used, and what is
+//! paid is a real rotation. A qubit in a basis state is a classical bit: it takes no slot, and its controls are decided
+//! here.
+
+use num_complex::Complex64;
+use smallvec::SmallVec;
+
+use super::matrix::{
+    Euler, IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, eigenbasis, flips, negligible,
+    product, side_by_side, unit,
+};
+use super::op::{Op, Phase};
+use super::probe::Generators;
+use crate::bits::Condition;
+use crate::circuit::Control;
+
+/// Masks have 64 bits, and byte counts must fit in them too.
+pub(crate) const MAX_SLOTS: u32 = 56;
+/// A flip and its controls must all be outside the SIMD lanes at once; the smallest tile has four such bits.
+pub(super) const MAX_FLIP_CONTROLS: usize = 3;
+
+type Controls = SmallVec<[Control; 4]>;
+
+/// Where a qubit's value is, once nothing is pending.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Place {
+    Slot(u32),
+    Classical(bool),
+}
+
+#[derive(Clone, Debug)]
+struct Wire {
+    pending: Matrix2,
+    slot: Option<u32>,
+    /// The basis state that `pending` acts on, if the qubit is in one.
+    settled: Option<bool>,
+    /// The last operation on the wire, if it is dense and so can absorb `pending` for free.
+    dense: Option<usize>,
+    /// Of the one-qubit gates since the last operation, as they are after `pending`.
+    generators: Generators<2>,
+}
+
+impl Wire {
+    fn classical(&self) -> Option<bool> {
+        // A qubit whose value depends on a parameter is not classical, even where it happens to be 0 or 1.
+        Some(self.settled.filter(|_| self.generators.is_empty())? ^ flips(&self.pending)?)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Wires {
+    wires: Vec<Wire>,
+    ops: Vec<Op>,
+    slots: u32,
+    /// A factor that is owed to every amplitude.
+    global: Complex64,
+}
+
+impl Wires {
+    pub fn new(qubits: usize) -> Self {
+        let wire = Wire {
+            pending: IDENTITY,
+            slot: None,
+            settled: Some(false),
+            dense: None,
+            generators: Generators::default(),
+        };
+        Self { wires: vec![wire; qubits], ops: Vec::new(), slots: 0, global: ONE }
+    }
+
+    /// The wires of a state that was loaded, in which qubit `q` has slot `q`.
+    pub fn loaded(qubits: usize) -> Self {
+        let mut wires = Self::new(qubits);
+        (0..qubits as u32).for_each(|qubit| _ = wires.touch(qubit));
+        wires
+    }
+
+    pub fn qubits(&self) -> usize {
+        self.wires.len()
+    }
+
+    /// How many qubits have needed storage. Past [`MAX_SLOTS`] only this count is meaningful.
+    pub fn slots(&self) -> u32 {
+        self.slots
+    }
+
+    pub fn classical(&self, qubit: u32) -> Option<bool> {
+        self.wires[qubit as usize].classical()
+    }
+
+    pub fn place(&self, qubit: u32) -> Place {
+        let wire = &self.wires[qubit as usize];
+        match (wire.classical(), wire.slot) {
+            (None, Some(slot)) => Place::Slot(slot),
+            (value, _) => Place::Classical(value == Some(true)),
+        }
+    }
+
+    /// The factor that the stored amplitudes lack.
+    pub fn global(&self) -> Complex64 {
+        let entry = |wire: &Wire| Some(wire.pending[usize::from(wire.classical()?)][usize::from(wire.settled?)]);
+        self.global * self.wires.iter().filter_map(entry).product::<Complex64>()
+    }
+
+    pub fn scale(&mut self, factor: Complex64) {
+        self.global *= factor;
+    }
+
+    pub fn single(&mut self, qubit: u32, gate: &Matrix2) {
+        let Wire { pending, generators, .. } = &mut self.wires[qubit as usize];
+        *pending = product(gate, pending);
+        if !generators.is_empty() {
+            *generators = std::mem::take(generators).after(gate);
+        }
+    }
+
+    /// Notes the generators of a gate that has just been applied.
+    pub(super) fn probe(&mut self, target: u32, controls: &[Control], generators: Generators<2>) {
+        match self.undecided(controls).filter(|_| !generators.is_empty()).as_deref() {
+            None => {}
+            // They wait for the wire's rotation, so that all the gates that make it are read at once.
+            Some([]) => self.wires[target as usize].generators.add(generators),
+            Some(controls) => {
+                let (when, slot) = (self.condition(controls), self.join(target));
+                self.push_probe(&generators.before(&self.wires[target as usize].pending), &[slot], when);
+            }
+        }
+    }
+
+    /// Notes the generators of a block that has just been applied.
+    pub(super) fn probe_pair(&mut self, qubits: [u32; 2], generators: Generators<4>) {
+        if !generators.is_empty() {
+            let slots = qubits.map(|qubit| self.join(qubit));
+            let [first, second] = qubits.map(|qubit| &self.wires[qubit as usize].pending);
+            self.push_probe(&generators.before(&side_by_side(first, second)), &slots, Condition::default());
+        }
+    }
+
+    pub fn swap(&mut self, [first, second]: [u32; 2]) {
+        self.wires.swap(first as usize, second as usize);
+    }
+
+    /// Applies `gate` to `target` where `controls` hold. `rotates_next` says that a rotation of the target follows.
+    pub fn controlled(&mut self, target: u32, controls: &[Control], gate: &Matrix2, rotates_next: bool) {
+        let Some(controls) = self.undecided(controls) else { return };
+        if controls.is_empty() {
+            return self.single(target, gate);
+        }
+        let pending = self.wires[target as usize].pending;
+        match flips(gate) {
+            Some(false) => self.diagonal(target, &controls, [gate[0][0], gate[1][1]]),
+            Some(true) if !rotates_next && controls.len() <= MAX_FLIP_CONTROLS && flips(&pending).is_some() => {
+                self.diagonal(target, &controls, [gate[1][0], gate[0][1]]);
+                self.flip(target, &controls);
+            }
+            // In its eigenbasis the gate is a phase, and the changes of basis merge with the neighbouring gates.
+            _ => {
+                let seen_from = |basis: &Matrix2| product(&adjoint(basis), &product(gate, basis));
+                let basis = if flips(&seen_from(&pending)) == Some(false) { pending } else { eigenbasis(gate) };
+                let eigenvalues = seen_from(&basis);
+                self.single(target, &adjoint(&basis));
+                self.diagonal(target, &controls, [unit(eigenvalues[0][0]), unit(eigenvalues[1][1])]);
+                self.single(target, &basis);
+            }
+        }
+    }
+
+    pub fn dense(&mut self, qubits: [u32; 2], matrix: &Matrix4) {
+        for qubit in qubits {
+            if !self.wires[qubit as usize].generators.is_empty() {
+                self.rotate(qubit);
+            }
+        }
+        let [first, second] = qubits.map(|qubit| std::mem::replace(&mut self.wires[qubit as usize].pending, IDENTITY));
+        let slots = qubits.map(|qubit| self.touch(qubit));
+        for qubit in qubits {
+            self.wires[qubit as usize].dense = Some(self.ops.len());
+        }
+        self.ops.push(Op::Dense { slots, matrix: Box::new(product(matrix, &side_by_side(&first, &second))) });
+    }
+
+    /// Keeps only the part of the state in which the qubits have these values, times `factor`.
+    /// Nothing may be pending on them.
+    pub fn collapse(&mut self, outcomes: &[Control], factor: f64) {
+        for (index, &Control { qubit, value }) in outcomes.iter().enumerate() {
+            let slot = self.touch(qubit);
+            let case = |value, factor| Op::Phase(Phase { when: Condition::default().and(slot, value), factor });
+            self.ops.push(case(!value, ZERO));
+            self.ops.extend((index == 0).then(|| case(value, factor.into())));
+            self.wires[qubit as usize].settled = Some(value);
+        }
+    }
+
+    /// Multiplies the amplitudes in which the qubit is 0, and 1, by real factors. The length of the state is then
+    /// arbitrary, so a classical qubit needs nothing.
+    pub(super) fn weigh(&mut self, qubit: u32, factors: [f64; 2]) {
+        if self.classical(qubit).is_none() {
+            for (value, factor) in [false, true].into_iter().zip(factors) {
+                let when = self.condition(&[Control { qubit, value }]);
+                self.ops.push(Op::Phase(Phase { when, factor: factor.into() }));
+            }
+        }
+    }
+
+    /// Pays everything that is pending and hands over the operations so far.
+    pub fn finish(&mut self) -> Vec<Op> {
+        for qubit in 0..self.wires.len() as u32 {
+            if self.wires[qubit as usize].classical().is_none() {
+                self.absorb(qubit);
+                if self.rotate(qubit) {
+                    let slot = self.touch(qubit);
+                    self.ops.push(Op::Flip { slot, when: Condition::default() });
+                    let pending = &mut self.wires[qubit as usize].pending;
+                    *pending = product(pending, &NOT);
+                }
+                self.pay_phase(qubit);
+            }
+            self.wires[qubit as usize].dense = None;
+        }
+        std::mem::take(&mut self.ops)
+    }
+
+    /// The controls that are not classical, or nothing if a classical one fails.
+    fn undecided(&self, controls: &[Control]) -> Option<Controls> {
+        let mut undecided = Controls::new();
+        for control in controls {
+            match self.wires[control.qubit as usize].classical() {
+                Some(value) if value != control.value => return None,
+                Some(_) => {}
+                None => undecided.push(*control),
+            }
+        }
+        Some(undecided)
+    }
+
+    fn diagonal(&mut self, target: u32, controls: &[Control], [zero, one]: [Complex64; 2]) {
+        self.phase(controls, zero);
+        let mut with_target = Controls::from(controls);
+        with_target.push(Control { qubit: target, value: true });
+        self.phase(&with_target, one * zero.conj());
+    }
+
+    fn phase(&mut self, controls: &[Control], factor: Complex64) {
+        if negligible(factor - ONE) {
+            return;
+        }
+        match self.undecided(controls).as_deref() {
+            None => {}
+            Some([]) => self.scale(factor),
+            Some([only]) => {
+                self.single(only.qubit, &if only.value { diagonal(ONE, factor) } else { diagonal(factor, ONE) });
+            }
+            Some(several) => {
+                let when = self.condition(several);
+                self.ops.push(Op::Phase(Phase { when, factor }));
+            }
+        }
+    }
+
+    fn flip(&mut self, target: u32, controls: &[Control]) {
+        let when = self.condition(controls);
+        self.rotate(target);
+        self.pay_phase(target);
+        let slot = self.touch(target);
+        self.ops.push(Op::Flip { slot, when });
+    }
+
+    /// Pays the rotations that stand in the way of `controls`, and states them in terms of slots.
+    fn condition(&mut self, controls: &[Control]) -> Condition {
+        controls.iter().fold(Condition::default(), |when, control| {
+            self.absorb(control.qubit);
+            let flipped = self.rotate(control.qubit);
+            when.and(self.touch(control.qubit), control.value ^ flipped)
+        })
+    }
+
+    /// The slot of a qubit that an operation is about to act on.
+    fn touch(&mut self, qubit: u32) -> u32 {
+        let wire = &mut self.wires[qubit as usize];
+        (wire.settled, wire.dense) = (None, None);
+        *wire.slot.get_or_insert_with(|| {
+            self.slots += 1;
+            self.slots.min(MAX_SLOTS) - 1
+        })
+    }
+
+    /// The slot of a qubit, which joins the state now if it has not yet.
+    fn join(&mut self, qubit: u32) -> u32 {
+        if self.wires[qubit as usize].settled.is_some() {
+            self.pay_rotation(qubit);
+        }
+        let (settled, slot) = (self.wires[qubit as usize].settled, self.touch(qubit));
+        self.ops.extend(settled.map(|_| Op::Rotate { slot, tan: 0.0 }));
+        slot
+    }
+
+    fn push_probe<const N: usize>(&mut self, generators: &Generators<N>, slots: &[u32], controls: Condition) {
+        let overlaps = generators.overlaps(slots, controls);
+        self.ops.extend((!overlaps.is_empty()).then_some(Op::Probe(overlaps)));
+    }
+
+    /// Pays what is pending through the dense operation before it, if there is one.
+    fn absorb(&mut self, qubit: u32) {
+        let wire = &mut self.wires[qubit as usize];
+        if let Some(Op::Dense { slots, matrix }) = wire.dense.map(|index| &mut self.ops[index]) {
+            apply(matrix, usize::from(wire.slot == Some(slots[1])), &wire.pending, None);
+            wire.pending = IDENTITY;
+        }
+    }
+
+    /// Pays enough that the pending matrix maps basis states to basis states, and says whether it swaps them.
+    fn rotate(&mut self, qubit: u32) -> bool {
+        self.pay_rotation(qubit);
+        let generators = std::mem::take(&mut self.wires[qubit as usize].generators);
+        if !generators.is_empty() {
+            let slot = self.join(qubit);
+            self.push_probe(&generators.before(&self.wires[qubit as usize].pending), &[slot], Condition::default());
+        }
+        flips(&self.wires[qubit as usize].pending) == Some(true)
+    }
+
+    fn pay_rotation(&mut self, qubit: u32) {
+        if flips(&self.wires[qubit as usize].pending).is_none() {
+            let Euler { before, tan, after } = Euler::new(&self.wires[qubit as usize].pending);
+            self.wires[qubit as usize].pending = diagonal(ONE, before);
+            self.pay_phase(qubit);
+            let slot = self.touch(qubit);
+            self.ops.push(Op::Rotate { slot, tan });
+            self.wires[qubit as usize].pending = after;
+        }
+    }
+
+    /// Reduces a pending matrix that maps basis states to basis states to the identity or a NOT.
+    fn pay_phase(&mut self, qubit: u32) {
+        let wire = &mut self.wires[qubit as usize];
+        let flipped = flips(&wire.pending) == Some(true);
+        let [zero, one] = [0, 1].map(|from| unit(wire.pending[from ^ usize::from(flipped)][from]));
+        wire.pending = if flipped { NOT } else { IDENTITY };
+        self.global *= if wire.settled == Some(true) { one } else { zero };
+        let factor = one * zero.conj();
+        if wire.settled.is_none() && !negligible(factor - ONE) {
+            let when = Condition::default().and(self.touch(qubit), true);
+            self.ops.push(Op::Phase(Phase { when, factor }));
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Noise channels, and what one of them does to one trajectory.
+//!
+//! Most shots are decided without looking at the state. Each Kraus operator has a *floor*, a probability that it has
+//! in any state, and only a draw that lands above all the floors needs the state's own probabilities.
+
+use std::array::from_fn;
+
+use num_complex::Complex64;
+
+use crate::lower::Lowering;
+use crate::lower::matrix::{
+    IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, diagonal, modulus, product, side_by_side,
+};
+
+/// I, X, Y and Z, by the digits that name them in an outcome.
+const PAULIS: [Matrix2; 4] = [
+    IDENTITY,
+    NOT,
+    [[ZERO, Complex64::new(0.0, -1.0)], [Complex64::I, ZERO]],
+    diagonal(ONE, Complex64::new(-1.0, 0.0)),
+];
+
+/// The outcome of a shot that only the state can decide.
+pub(crate) const UNSURE: u64 = u64::MAX;
+/// An outcome has two bits per qubit, and must be far below [`UNSURE`].
+pub(crate) const MAX_QUBITS: usize = 16;
+
+/// Outcome 0 is the usual one. A Pauli outcome has one base-4 digit per qubit, the first qubit's the lowest.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Channel {
+    /// With this probability, the qubits are replaced by the maximally mixed state.
+    Depolarizing(f64),
+    Pauli {
+        qubits: usize,
+        errors: Vec<(u64, f64)>,
+    },
+    Kraus(Kraus),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Kraus {
+    pub qubits: usize,
+    /// By descending floor. Those on one qubit are extended by the identity.
+    operators: Vec<Operator>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Operator {
+    matrix: Matrix4,
+    /// `matrix† · matrix`, whose expectation is the operator's probability.
+    effect: Matrix4,
+    floor: f64,
+}
+
+/// The index of the weight in which `fraction` of their sum falls, which is never a zero weight.
+pub(crate) fn pick(weights: impl Iterator<Item = f64> + Clone, fraction: f64) -> usize {
+    let (mut left, mut chosen) = (fraction * weights.clone().sum::<f64>(), 0);
+    for (index, weight) in weights.enumerate().filter(|(_, weight)| *weight > 0.0) {
+        chosen = index;
+        left -= weight;
+        if left < 0.0 {
+            break;
+        }
+    }
+    chosen
+}
+
+impl Channel {
+    /// How many qubits it acts on together, unless it takes any number.
+    pub fn qubits(&self) -> Option<usize> {
+        match self {
+            Self::Depolarizing(_) => None,
+            Self::Pauli { qubits, .. } | Self::Kraus(Kraus { qubits, .. }) => Some(*qubits),
+        }
+    }
+
+    /// The probability that a shot does not get the usual outcome outright.
+    pub fn unusual(&self, qubits: usize) -> f64 {
+        match self {
+            Self::Depolarizing(probability) => probability * (1.0 - 0.25_f64.powi(qubits as i32)),
+            Self::Pauli { errors, .. } => errors.iter().map(|error| error.1).sum(),
+            Self::Kraus(kraus) => 1.0 - kraus.operators[0].floor,
+        }
+    }
+
+    /// The outcome of such a shot, for a uniform draw.
+    pub fn unusual_outcome(&self, qubits: usize, draw: f64) -> u64 {
+        match self {
+            Self::Depolarizing(_) => 1 + (draw * ((1_u64 << (2 * qubits)) - 1) as f64) as u64,
+            Self::Pauli { errors, .. } => errors[pick(errors.iter().map(|error| error.1), draw)].0,
+            Self::Kraus(Kraus { operators, .. }) => {
+                let floors = operators.iter().map(|operator| operator.floor);
+                let unsure = 1.0 - floors.clone().sum::<f64>();
+                // Floors that add up to 1 but for rounding leave nothing for the state to decide.
+                match pick([if unsure > 1e-12 { unsure } else { 0.0 }].into_iter().chain(floors.skip(1)), draw) {
+                    0 => UNSURE,
+                    index => index as u64,
+                }
+            }
+        }
+    }
+
+    /// `weight` is the squared length that the outcome leaves of the state, if that is known.
+    pub fn apply(&self, outcome: u64, weight: Option<f64>, qubits: &[u32], lowering: &mut Lowering) {
+        if let Self::Kraus(kraus) = self {
+            let Operator { matrix, effect, .. } = &kraus.operators[outcome as usize];
+            let scale =
+                weight.unwrap_or_else(|| (0..4).map(|index| effect[index][index].re / 4.0).sum()).sqrt().recip();
+            match *qubits {
+                [first, second] => {
+                    lowering.filter_pair([first, second], &matrix.map(|row| row.map(|entry| entry * scale)))
+                }
+                _ => lowering.filter(qubits[0], &from_fn(|row| from_fn(|column| matrix[row][column] * scale))),
+            }
+        } else if outcome != 0 {
+            (0..)
+                .zip(qubits)
+                .for_each(|(digit, &qubit)| lowering.single(qubit, &PAULIS[(outcome >> (2 * digit) & 3) as usize]));
+        }
+    }
+}
+
+impl Kraus {
+    /// How far the effects may be from adding up to the identity, to allow for entries typed to a few digits.
+    const TOLERANCE: f64 = 1e-4;
+
+    pub fn new(qubits: usize, matrices: impl IntoIterator<Item = Matrix4>) -> Result<Self, String> {
+        let operator = |matrix: Matrix4| {
+            let effect = product(&adjoint(&matrix), &matrix);
+            // Gershgorin's bound on the least eigenvalue, which is exact for the diagonal effects of the usual channels.
+            let bounds =
+                (0..4).map(|row| 2.0 * effect[row][row].re - effect[row].into_iter().map(modulus).sum::<f64>());
+            Operator { matrix, effect, floor: bounds.fold(1.0, f64::min).max(0.0) }
+        };
+        let mut operators: Vec<_> = matrices.into_iter().map(operator).collect();
+        operators.sort_by(|a, b| b.floor.total_cmp(&a.floor));
+        for (row, column) in (0..4).flat_map(|row| (0..4).map(move |column| (row, column))) {
+            let sum: Complex64 = operators.iter().map(|operator| operator.effect[row][column]).sum();
+            if !(0.0..=Self::TOLERANCE).contains(&modulus(sum - f64::from(row == column))) {
+                return Err(format!(
+                    "the sum of K†K must be the identity, but its entry ({row}, {column}) is {sum:.6}"
+                ));
+            }
+        }
+        Ok(Self { qubits, operators })
+    }
+
+    pub fn amplitude_damping(probability: f64) -> Result<Self, String> {
+        let operators =
+            [diagonal(ONE, (1.0 - probability).sqrt().into()), [[ZERO, probability.sqrt().into()], [ZERO, ZERO]]];
+        Self::new(1, operators.map(|operator| side_by_side(&operator, &IDENTITY)))
+    }
+
+    /// Each operator's probability, and the part of that above its floor. `paulis` has the expectation of each Pauli
+    /// string on the channel's qubits, numbered as outcomes are.
+    pub fn chances(&self, paulis: &[f64]) -> Vec<(f64, f64)> {
+        let mut density = [[ZERO; 4]; 4];
+        for (number, expectation) in paulis.iter().enumerate() {
+            let string = side_by_side(&PAULIS[number & 3], &PAULIS[number >> 2]);
+            density
+                .as_flattened_mut()
+                .iter_mut()
+                .zip(string.as_flattened())
+                .for_each(|(sum, entry)| *sum += entry * expectation / 4.0);
+        }
+        let chance = |operator: &Operator| {
+            let probability: f64 =
+                operator.effect.as_flattened().iter().zip(density.as_flattened()).map(|(e, d)| (e * d.conj()).re).sum();
+            (probability, (probability - operator.floor).max(0.0))
+        };
+        self.operators.iter().map(chance).collect()
+    }
+}

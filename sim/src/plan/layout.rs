@@ -1,0 +1,74 @@
+//! Which slot is at which position.
+
+use std::array::from_fn;
+
+use super::Geometry;
+use crate::bits::{bit, low, mask_of, ones};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    position_of: [u8; 64],
+    slot_at: [u8; 64],
+    /// The number of positions.
+    pub width: u32,
+    /// Amplitudes whose index has a bit outside this mask are zero, and their memory holds nothing. So a qubit costs
+    /// no time until its first gate.
+    pub stored: u64,
+    /// The slots that an operation has acted on. The others are all |0> and can trade places freely.
+    pub used: u64,
+    /// The stored amplitudes are this many times the true ones.
+    pub gain: f64,
+}
+
+impl Layout {
+    /// The layout of a state that is one run with a 1 at the front.
+    pub fn new(width: u32, geometry: &Geometry) -> Self {
+        let identity = from_fn(|index| index as u8);
+        Self { position_of: identity, slot_at: identity, width, stored: geometry.run(), used: 0, gain: 1.0 }
+    }
+
+    /// Notes that a fresh state has been filled with one of `qubits` qubits, each at the position of its number.
+    pub fn fill(&mut self, qubits: u32) {
+        self.used = low(qubits);
+        self.stored |= low(qubits);
+    }
+
+    pub fn position(&self, slot: u32) -> u32 {
+        self.position_of[slot as usize].into()
+    }
+
+    pub fn slot(&self, position: u32) -> u32 {
+        self.slot_at[position as usize].into()
+    }
+
+    pub fn positions(&self, slots: u64) -> u64 {
+        mask_of(ones(slots).map(|slot| self.position(slot)))
+    }
+
+    pub fn slots(&self, positions: u64) -> u64 {
+        mask_of(ones(positions).map(|position| self.slot(position)))
+    }
+
+    /// Records that two positions have traded their data.
+    pub fn swap(&mut self, first: u32, second: u32) {
+        self.slot_at.swap(first as usize, second as usize);
+        for position in [first, second] {
+            self.position_of[self.slot(position) as usize] = position as u8;
+        }
+        let both = bit(first) | bit(second);
+        if (self.stored & both).count_ones() == 1 {
+            self.stored ^= both;
+        }
+    }
+
+    /// Gives the slots in `order` the idle positions in turn, stored ones first and then the lowest.
+    pub fn place(&mut self, order: &[u32]) {
+        let stored = self.stored;
+        let idle = low(self.width) & !self.positions(self.used);
+        for (&slot, position) in order.iter().zip(ones(idle & stored).chain(ones(idle & !stored))) {
+            self.swap(self.position(slot), position);
+            self.used |= bit(slot);
+        }
+        self.stored = stored;
+    }
+}

@@ -1,0 +1,65 @@
+//! Packs phases into the lookup tables of a sweep.
+//!
+//! A table costs one complex product per amplitude however many phases it holds, but its size doubles with each
+//! position that it depends on. One that depends on a lane holds whole vectors.
+
+use super::{MAX_TABLES, Table};
+use crate::lower::Phase;
+
+/// How many keys a table may have above the lanes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Budget {
+    pub lanes: u64,
+    pub lane_bits: u32,
+    pub tile: u64,
+    /// log2 of the entries that one tile may look at, which compete with it for the cache.
+    pub per_tile: u32,
+    /// log2 of all entries, which are computed once per pass.
+    pub total: u32,
+}
+
+impl Budget {
+    pub fn holds(&self, keys: u64) -> bool {
+        let keys = if keys & self.lanes == 0 { keys } else { keys | self.lanes };
+        (keys & self.tile).count_ones() <= self.per_tile && keys.count_ones() <= self.total
+    }
+}
+
+/// The tables of one sweep.
+pub(super) struct Packing {
+    budget: Budget,
+    /// The positions held in registers, on which every table depends.
+    registers: u64,
+    pub tables: Vec<Table>,
+}
+
+impl Packing {
+    pub fn new(budget: Budget, registers: u64) -> Self {
+        Self { budget, registers, tables: Vec::new() }
+    }
+
+    /// Adds `phase` to the table that it enlarges least, or to a new one if `may_open`. Says whether it found room.
+    pub fn add(&mut self, phase: Phase, may_open: bool) -> bool {
+        let Budget { lanes, lane_bits, .. } = self.budget;
+        let size = |keys: u64| (keys & !lanes).count_ones() + if keys & lanes == 0 { 0 } else { lane_bits };
+        let roomy = self.tables.iter_mut().filter(|table| self.budget.holds(table.keys | phase.when.mask));
+        if let Some(table) = roomy.min_by_key(|table| size(table.keys | phase.when.mask) - size(table.keys)) {
+            table.keys |= phase.when.mask;
+            table.phases.push(phase);
+            return true;
+        }
+        let keys = self.registers | phase.when.mask;
+        let opens = may_open && self.tables.len() < MAX_TABLES && self.budget.holds(keys);
+        if opens {
+            self.tables.push(Table { keys, phases: vec![phase] });
+        }
+        opens
+    }
+
+    /// Makes sure that there is a table.
+    pub fn open(&mut self) {
+        if self.tables.is_empty() {
+            self.tables.push(Table { keys: self.registers, phases: Vec::new() });
+        }
+    }
+}

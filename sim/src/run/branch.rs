@@ -1,0 +1,287 @@
+//! One history of outcomes, followed through a circuit a *segment* at a time.
+//!
+//! A measurement commutes with gates that only read its qubit, so it stays *pending* until the program needs its
+//! outcome, a gate mixes the qubit or the qubit is reset. Only then, or where noise treats the branch's shots
+//! differently, does a segment end and the branch split.
+
+use std::sync::Arc;
+
+use num_complex::Complex64;
+
+use super::draws::{Dice, Stream};
+use crate::circuit::{CircuitError, Control, Cursor, Step, Stop};
+use crate::lower::matrix::{NOT, flips};
+use crate::lower::{Lowering, Op, Place, Wires};
+use crate::noise::{Channel, Kraus, Noise, UNSURE};
+use crate::state::Sample;
+
+/// A segment looks past this many steps that wait for a split, for other work and other qubits to split on at once.
+const MAX_HELD: usize = 256;
+
+/// A measurement whose result the cursor has not been told.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reading {
+    pub id: usize,
+    pub qubit: u32,
+    /// Once the qubit has collapsed, its value, which may yet be misread.
+    pub value: Option<bool>,
+}
+
+/// What measurements have done to a qubit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Watch {
+    #[default]
+    Unmeasured,
+    /// A measurement is pending, and is the last thing that happened to the qubit.
+    Final,
+    /// A measurement is pending, and gates have read the qubit since.
+    Read,
+}
+
+#[derive(Clone)]
+pub(super) struct Branch<'c> {
+    pub cursor: Cursor<'c>,
+    pub noise: &'c Noise,
+    pub wires: Wires,
+    /// The cursor's latest steps, and why it stopped after them.
+    steps: Arc<Vec<Step>>,
+    stop: Stop,
+    /// The steps still to do: those that were held back, then those from `next` on.
+    held: Vec<usize>,
+    next: usize,
+    /// How many of the channels at the step `next` have been applied.
+    channels_done: usize,
+    /// The outcome, and perhaps its weight, that a split gave the next piece of noise.
+    verdict: Option<(u64, Option<f64>)>,
+    pub readings: Vec<Reading>,
+    pub watch: Vec<Watch>,
+    pub has_measured: bool,
+    pub shots: u64,
+    pub stream: Stream,
+}
+
+#[derive(Clone)]
+pub(super) struct Segment<'c> {
+    pub ops: Vec<Op>,
+    /// Nothing at the end of the circuit.
+    pub split: Option<Split<'c>>,
+}
+
+#[derive(Clone)]
+pub(super) enum Split<'c> {
+    /// These qubits, descending, must collapse.
+    Measure(Vec<u32>),
+    /// Noise has given the shots these outcomes.
+    Chance(Vec<Sample>),
+    /// The state must decide what this channel does to these qubits.
+    Kraus(&'c Kraus, Vec<u32>),
+}
+
+impl<'c> Branch<'c> {
+    pub fn root(mut cursor: Cursor<'c>, noise: &'c Noise, wires: Wires, shots: u64) -> Result<Self, CircuitError> {
+        let mut steps = Vec::new();
+        let stop = cursor.advance(&mut steps)?;
+        Ok(Self {
+            cursor,
+            noise,
+            watch: vec![Watch::Unmeasured; wires.qubits()],
+            wires,
+            steps: Arc::new(steps),
+            stop,
+            held: Vec::new(),
+            next: 0,
+            channels_done: 0,
+            verdict: None,
+            readings: Vec::new(),
+            has_measured: false,
+            shots,
+            stream: Stream::new(0),
+        })
+    }
+
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// Lowers as much of the circuit as can run without a split.
+    pub fn segment(&mut self) -> Result<Segment<'c>, CircuitError> {
+        let mut lowering = Lowering::new(std::mem::replace(&mut self.wires, Wires::new(0)));
+        let mut dice = Dice::new(self.stream);
+        let split = loop {
+            if let Err(split) = self.lower_steps(&mut lowering, &mut dice) {
+                break Some(split);
+            }
+            let Stop::Needs(id) = self.stop else { break None };
+            if let Err(split) = self.report(id, &mut dice) {
+                break Some(split);
+            }
+            let mut steps = Vec::new();
+            self.stop = self.cursor.advance(&mut steps)?;
+            (self.steps, self.next) = (Arc::new(steps), 0);
+        };
+        let ops;
+        (self.wires, ops) = lowering.finish();
+        Ok(Segment { ops, split })
+    }
+
+    fn lower_steps(&mut self, lowering: &mut Lowering, dice: &mut Dice) -> Result<(), Split<'c>> {
+        let (steps, retries) = (Arc::clone(&self.steps), std::mem::take(&mut self.held));
+        let (mut blocked, mut collapsing) = (vec![false; self.watch.len()], Vec::new());
+        for index in retries.into_iter().chain(self.next..steps.len()) {
+            // Noise is never held back, so it waits here until nothing else is.
+            let noisy = matches!(steps[index], Step::Applied { .. });
+            if index >= self.next && self.held.len() >= if noisy { 1 } else { MAX_HELD } {
+                break;
+            }
+            if let Step::Applied { name, qubits } = &steps[index] {
+                for (channel, qubits) in self.noise.after(name, qubits).skip(self.channels_done) {
+                    self.disturb(lowering, dice, channel, qubits)?;
+                    self.channels_done += 1;
+                }
+                self.channels_done = 0;
+            }
+            self.next = self.next.max(index + 1);
+            let (target, controls) = match &steps[index] {
+                Step::Gate(gate) => (gate.target, &gate.controls[..]),
+                Step::Measure { qubit, .. } | Step::Reset { qubit } => (*qubit, &[][..]),
+                Step::Phase(angle) => {
+                    lowering.scale(Complex64::cis(*angle));
+                    continue;
+                }
+                Step::Applied { .. } => continue,
+            };
+            let qubits = || controls.iter().map(|control| control.qubit as usize).chain([target as usize]);
+            let waits = qubits().any(|qubit| blocked[qubit]);
+            if waits || !self.lower_step(lowering, &steps[index]) {
+                collapsing.extend((!waits).then_some(target));
+                self.held.push(index);
+                qubits().for_each(|qubit| blocked[qubit] = true);
+            }
+        }
+        collapsing.sort_unstable_by(|a, b| b.cmp(a));
+        if collapsing.is_empty() { Ok(()) } else { Err(Split::Measure(collapsing)) }
+    }
+
+    /// Says false, having done nothing, if the step's target must collapse first.
+    fn lower_step(&mut self, lowering: &mut Lowering, step: &Step) -> bool {
+        match *step {
+            Step::Gate(ref gate) => {
+                if self.watch[gate.target as usize] != Watch::Unmeasured && flips(&gate.matrix) != Some(false) {
+                    return false;
+                }
+                for qubit in gate.controls.iter().map(|control| control.qubit).chain([gate.target]) {
+                    if self.watch[qubit as usize] == Watch::Final {
+                        self.watch[qubit as usize] = Watch::Read;
+                    }
+                }
+                lowering.gate(gate);
+            }
+            Step::Measure { qubit, id } => {
+                self.has_measured = true;
+                let value = lowering.classical(qubit);
+                if value.is_none() && self.watch[qubit as usize] == Watch::Unmeasured {
+                    self.watch[qubit as usize] = Watch::Final;
+                }
+                self.record(Reading { id, qubit, value });
+            }
+            Step::Reset { qubit } => {
+                match lowering.classical(qubit).filter(|_| self.watch[qubit as usize] == Watch::Unmeasured) {
+                    Some(true) => lowering.single(qubit, &NOT),
+                    Some(false) => {}
+                    None => return false,
+                }
+            }
+            Step::Phase(_) | Step::Applied { .. } => {}
+        }
+        true
+    }
+
+    fn record(&mut self, reading: Reading) {
+        match reading.value.filter(|_| self.noise.misreading(reading.qubit).is_none()) {
+            Some(value) => self.cursor.resolve(reading.id, value),
+            None => self.readings.push(reading),
+        }
+    }
+
+    /// Tells the cursor the result that it waits for.
+    fn report(&mut self, id: usize, dice: &mut Dice) -> Result<(), Split<'c>> {
+        let Some(index) = self.readings.iter().rposition(|reading| reading.id == id) else { return Ok(()) };
+        let Reading { qubit, value, .. } = self.readings[index];
+        let value = value.ok_or_else(|| Split::Measure(vec![qubit]))?;
+        let chance = self.noise.misreading(qubit).map_or(0.0, |chances| chances[usize::from(value)]);
+        let (misread, _) = self.decide(dice, chance, |_| 1)?;
+        self.cursor.resolve(id, value ^ (misread == 1));
+        self.readings.swap_remove(index);
+        Ok(())
+    }
+
+    fn disturb(
+        &mut self,
+        lowering: &mut Lowering,
+        dice: &mut Dice,
+        channel: &'c Channel,
+        qubits: &[u32],
+    ) -> Result<(), Split<'c>> {
+        if let Some(&qubit) = qubits.iter().find(|&&qubit| self.watch[qubit as usize] != Watch::Unmeasured) {
+            return Err(Split::Measure(vec![qubit]));
+        }
+        match (
+            self.decide(dice, channel.unusual(qubits.len()), |draw| channel.unusual_outcome(qubits.len(), draw))?,
+            channel,
+        ) {
+            ((UNSURE, _), Channel::Kraus(kraus)) => return Err(Split::Kraus(kraus, qubits.to_vec())),
+            ((outcome, weight), _) => channel.apply(outcome, weight, qubits, lowering),
+        }
+        Ok(())
+    }
+
+    /// The outcome that all shots have: 0, or with the probability `chance`, what `unusual` makes of a uniform draw.
+    fn decide(
+        &mut self,
+        dice: &mut Dice,
+        chance: f64,
+        unusual: impl Fn(f64) -> u64,
+    ) -> Result<(u64, Option<f64>), Split<'c>> {
+        if let Some(verdict) = self.verdict.take() {
+            return Ok(verdict);
+        }
+        match dice.outcomes(self.shots, chance, unusual) {
+            None => Ok((0, None)),
+            Some(outcomes) if outcomes.len() == 1 => Ok((outcomes[0].outcome, None)),
+            Some(outcomes) => Err(Split::Chance(outcomes)),
+        }
+    }
+
+    /// The slots of those `qubits` that are not classical.
+    pub fn slots(&self, qubits: &[u32]) -> Vec<u32> {
+        let slot = |&qubit: &u32| if let Place::Slot(slot) = self.wires.place(qubit) { Some(slot) } else { None };
+        qubits.iter().filter_map(slot).collect()
+    }
+
+    /// Takes one way out of a split. For a measurement, the outcome has a bit for each of [`Self::slots`].
+    pub fn follow(&mut self, split: &Split, Sample { outcome, shots, weight }: Sample) {
+        (self.stream, self.shots) = (self.stream.child(outcome), shots);
+        match split {
+            Split::Measure(qubits) => self.collapse(qubits, outcome, weight),
+            Split::Chance(_) => self.verdict = Some((outcome, None)),
+            Split::Kraus(..) => self.verdict = Some((outcome, Some(weight))),
+        }
+    }
+
+    fn collapse(&mut self, qubits: &[u32], mut outcome: u64, weight: f64) {
+        let mut collapsed = Vec::new();
+        for &qubit in qubits.iter().rev() {
+            let value = self.wires.classical(qubit).unwrap_or_else(|| {
+                let value = outcome & 1 == 1;
+                outcome >>= 1;
+                collapsed.push(Control { qubit, value });
+                value
+            });
+            self.watch[qubit as usize] = Watch::Unmeasured;
+            let decided: Vec<_> =
+                self.readings.extract_if(.., |reading| reading.qubit == qubit && reading.value.is_none()).collect();
+            decided.into_iter().for_each(|reading| self.record(Reading { value: Some(value), ..reading }));
+        }
+        self.wires.collapse(&collapsed, weight.sqrt().recip());
+    }
+}

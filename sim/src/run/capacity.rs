@@ -1,0 +1,67 @@
+//! What the hosts have memory for. Every rank reaches the same verdict, from figures that were shared.
+
+use crate::error::TooLarge;
+use crate::kernels::Precision;
+use crate::lower::MAX_SLOTS;
+use crate::plan::Geometry;
+use crate::state::Deal;
+
+/// What a rank needs beside the state: tiles, tables, staging and sampling.
+const OVERHEAD: u64 = 32 << 20;
+
+pub(super) struct Capacity {
+    pub precision: Precision,
+    pub geometry: Geometry,
+    /// Each rank's group and host.
+    pub group_of: Vec<usize>,
+    pub host_of: Vec<usize>,
+    /// The bytes that each rank found available on its host, and the most that the caller allows states there.
+    pub available: Vec<u64>,
+    pub limit: u64,
+}
+
+impl Capacity {
+    /// The deal for `qubits` if `needed` states fit, and how many more would.
+    pub fn deal(&self, qubits: u32, needed: u32) -> Result<(Deal, usize), TooLarge> {
+        let deal = |qubits: u32| Deal::new(qubits.max(self.geometry.min_width()), &self.group_of, &self.geometry);
+        let spare = |deal: &Deal| self.states(|rank| deal.amplitudes(rank)).checked_sub(needed as usize);
+        if qubits <= MAX_SLOTS
+            && let deal = deal(qubits)
+            && let Some(copies) = spare(&deal)
+        {
+            return Ok((deal, copies));
+        }
+        let fitting = (0..qubits.min(MAX_SLOTS)).rev().find(|&qubits| spare(&deal(qubits)).is_some()).unwrap_or(0);
+        let available = self.budgets().iter().fold(0_u64, |sum, &bytes| sum.saturating_add(bytes));
+        Err(TooLarge { qubits, precision: self.precision, states: needed, available, fitting })
+    }
+
+    /// How many whole states each thread of each rank could have.
+    pub fn private_states(&self, qubits: u32, threads: u64) -> usize {
+        self.states(|_| threads.saturating_mul(1 << qubits.min(63)))
+    }
+
+    /// The bytes that states may take on each host.
+    fn budgets(&self) -> Vec<u64> {
+        let mut hosts = vec![(u64::MAX, 0); self.host_of.iter().max().map_or(0, |last| last + 1)];
+        for (&host, &available) in self.host_of.iter().zip(&self.available) {
+            hosts[host] = (hosts[host].0.min(available), hosts[host].1 + OVERHEAD);
+        }
+        hosts.into_iter().map(|(available, overhead)| available.saturating_sub(overhead).min(self.limit)).collect()
+    }
+
+    /// How many times the fullest host can give each of its ranks `amplitudes`.
+    fn states(&self, amplitudes: impl Fn(usize) -> u64) -> usize {
+        let budgets = self.budgets();
+        let mut needs = vec![0_u128; budgets.len()];
+        for (rank, &host) in self.host_of.iter().enumerate() {
+            needs[host] += u128::from(amplitudes(rank)) * self.precision.amplitude_bytes() as u128;
+        }
+        budgets
+            .into_iter()
+            .zip(needs)
+            .filter_map(|(budget, need)| u128::from(budget).checked_div(need))
+            .min()
+            .unwrap_or(0) as usize
+    }
+}

@@ -1,0 +1,198 @@
+//! Walks the tree of a circuit's branches, depth first, simulating each segment once for all the shots that reach it.
+
+use std::cmp::Reverse;
+
+use super::branch::{Branch, Segment, Split};
+use super::files::Files;
+use super::readout::{Findings, Requests, divide};
+use super::start::Start;
+use crate::Error;
+use crate::lower::{Op, drop_final_phases};
+use crate::state::{Machine, Sample, State};
+
+/// Why a walk ended early.
+pub(super) enum Halt {
+    /// A branch needs this many slots, which is more than the walk was given.
+    Wider(u32),
+    Failed(Error),
+}
+
+impl<E: Into<Error>> From<E> for Halt {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+/// One of several walks that divide a tree among them without talking. All follow the branches with many shots, in
+/// the same order, and take turns at the branches with few and at reading the ends of the others.
+#[derive(Clone, Copy)]
+pub(super) struct Turns {
+    /// This walk's turns are those that leave `own` when divided by `period`.
+    pub own: u64,
+    pub period: u64,
+    /// The most shots of a branch that only one walk follows.
+    pub few: u64,
+}
+
+impl Turns {
+    pub const ALL: Self = Self { own: 0, period: 1, few: 0 };
+}
+
+/// What all walks of a run have in common.
+pub(super) struct Task<'a> {
+    pub start: Start<'a>,
+    pub requests: &'a Requests,
+    pub files: Files,
+    pub parameters: usize,
+}
+
+pub(super) struct Explorer<'a> {
+    pub task: &'a Task<'a>,
+    pub machine: &'a Machine<'a>,
+    /// The most slots that a state may have.
+    pub width: u32,
+    /// How many states there is memory for beside the one in use.
+    pub copies: usize,
+    pub turns: Turns,
+    /// Hears the fraction of the work that is done.
+    pub progress: &'a dyn Fn(f64),
+}
+
+/// A split with ways still to take.
+struct Fork<'c> {
+    branch: Branch<'c>,
+    split: Split<'c>,
+    /// Each way, and whether this walk alone follows it. The way with the most shots is taken last, and needs no copy
+    /// of the state while it is explored, so at most log2(shots) forks are open at once.
+    ways: Vec<(Sample, bool)>,
+    /// The state at the split, if there was memory for it.
+    saved: Option<State>,
+    /// The length of the log at the split.
+    depth: usize,
+}
+
+/// The states of a walk.
+struct Stock {
+    current: State,
+    spare: Vec<State>,
+    /// How many more may be allocated.
+    credit: usize,
+    /// The operations from the start to `current`, with their slots, for rebuilding a state that was not saved.
+    log: Option<Vec<(Vec<Op>, u32)>>,
+}
+
+impl Explorer<'_> {
+    pub fn explore(&self) -> Result<Findings, Halt> {
+        let (mut branch, mut segment) = (self.task.start.root.clone(), self.task.start.first.clone());
+        let (machine, total) = (self.machine, branch.shots);
+        let scarce = segment.split.is_some() && self.copies <= total.max(1).ilog2() as usize;
+        let mut stock =
+            Stock { current: machine.allocate()?, spare: Vec::new(), credit: self.copies, log: scarce.then(Vec::new) };
+        self.task.files.load(machine, &mut stock.current)?;
+        let (mut findings, mut forks) = (Findings::new(self.task.requests), Vec::<Fork>::new());
+        let mut turn = (0..).map(|turn| turn % self.turns.period == self.turns.own);
+        let (mut alone, mut done) = (false, 0.0);
+        loop {
+            let (Segment { ops, split }, slots) = (segment, branch.wires.slots());
+            if slots > self.width {
+                return Err(Halt::Wider(slots));
+            }
+            let open = forks.len();
+            if let Some(split) = split {
+                stock.log.iter_mut().for_each(|log| log.push((ops.clone(), slots)));
+                machine.apply(&mut stock.current, ops, slots, &|_| (self.progress)(f64::min(done, 1.0)))?;
+                let ways = divide(machine, &mut stock.current, &branch, &split)?.into_iter().filter_map(|way| {
+                    let handed_out = !alone && way.shots <= self.turns.few;
+                    (!handed_out || turn.next() == Some(true)).then_some((way, alone || handed_out))
+                });
+                let mut ways: Vec<_> = ways.collect();
+                ways.sort_by_key(|(way, _)| Reverse(way.shots));
+                let saved = if ways.len() > 1 { self.save(&mut stock)? } else { None };
+                let depth = stock.log.as_ref().map_or(0, Vec::len);
+                forks.extend((!ways.is_empty()).then_some(Fork { branch, split, ways, saved, depth }));
+            } else if alone || turn.next() == Some(true) {
+                let share = if total == 0 { 1.0 } else { branch.shots as f64 / total as f64 };
+                let part = share * self.turns.period as f64;
+                let progress = |fraction: f64| (self.progress)(f64::min(done + fraction * part, 1.0));
+                self.finish(&branch, ops, &mut stock.current, share, &mut findings, &progress)?;
+                done += part;
+            }
+            if forks.len() == open && open > 0 {
+                self.restore(&mut forks, &mut stock)?;
+            }
+            let Some(mut fork) = forks.pop() else { return Ok(findings) };
+            let way;
+            (way, alone) = fork.ways.pop().expect("a fork is dropped with its last way");
+            if fork.ways.is_empty() {
+                stock.spare.extend(fork.saved);
+                branch = fork.branch;
+                branch.follow(&fork.split, way);
+            } else {
+                branch = fork.branch.clone();
+                branch.follow(&fork.split, way);
+                forks.push(fork);
+            }
+            segment = branch.segment()?;
+        }
+    }
+
+    /// Runs the last segment of a branch and reads the result.
+    fn finish(
+        &self,
+        branch: &Branch,
+        mut ops: Vec<Op>,
+        state: &mut State,
+        share: f64,
+        findings: &mut Findings,
+        progress: &dyn Fn(f64),
+    ) -> Result<(), Error> {
+        let (machine, requests) = (self.machine, self.task.requests);
+        if !requests.need_phases() {
+            drop_final_phases(&mut ops);
+        }
+        let mut stages = machine.apply(state, ops, branch.wires.slots(), progress)?;
+        findings.read(machine, state, branch, requests, share)?;
+        stages.extend(self.task.files.save(machine, state, &branch.wires)?);
+        if requests.gradient {
+            let (terms, coefficients) = requests.objective(branch);
+            findings.gradient = machine.gradient(state, stages, &terms, &coefficients, self.task.parameters)?;
+        }
+        Ok(())
+    }
+
+    fn save(&self, stock: &mut Stock) -> Result<Option<State>, Error> {
+        if stock.spare.is_empty() && stock.credit > 0 {
+            stock.credit -= 1;
+            stock.spare.push(self.machine.allocate()?);
+        }
+        let mut saved = stock.spare.pop();
+        saved.iter_mut().for_each(|saved| self.machine.copy(&mut stock.current, saved));
+        Ok(saved)
+    }
+
+    /// Makes the state of the latest fork the current one, from the nearest copy or else from the start.
+    fn restore(&self, forks: &mut [Fork], stock: &mut Stock) -> Result<(), Error> {
+        if let Some(Fork { saved: Some(saved), ways, depth, .. }) = forks.last_mut()
+            && ways.len() == 1
+        {
+            std::mem::swap(saved, &mut stock.current);
+            stock.log.iter_mut().for_each(|log| log.truncate(*depth));
+            return Ok(());
+        }
+        let mut from = 0;
+        if let Some((saved, depth)) = forks.iter_mut().rev().find_map(|fork| Some((fork.saved.as_mut()?, fork.depth))) {
+            self.machine.copy(saved, &mut stock.current);
+            from = depth;
+        } else {
+            self.machine.reset(&mut stock.current);
+            self.task.files.load(self.machine, &mut stock.current)?;
+        }
+        if let Some(log) = &mut stock.log {
+            log.truncate(forks.last().map_or(0, |fork| fork.depth));
+            for (ops, slots) in &log[from..] {
+                self.machine.apply(&mut stock.current, ops.clone(), *slots, &|_| {})?;
+            }
+        }
+        Ok(())
+    }
+}

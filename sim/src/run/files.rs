@@ -1,0 +1,215 @@
+//! States as `.npy` files, which every rank reads and writes its own part of.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufReader, Seek, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use allhands::Communicator;
+use npyz::{DType, Endianness, NpyHeader, TypeChar};
+use num_complex::Complex64;
+use tempfile::NamedTempFile;
+
+use super::agree::{all_succeed, concatenate};
+use crate::lower::{MAX_SLOTS, Wires};
+use crate::plan::Stage;
+use crate::state::{Machine, State};
+use crate::{Error, Precision};
+
+/// How far the squared length of a loaded state may be from 1. Deep circuits in `f32` drift by a tenth of this.
+const NORM_TOLERANCE: f64 = 1e-3;
+/// NumPy pads its header to a multiple of 64 bytes, and any that is written here fits in this.
+const HEADER_BYTES: usize = 128;
+
+#[derive(Default)]
+pub(super) struct Files {
+    source: Option<Source>,
+    sink: Option<Sink>,
+}
+
+struct Source {
+    path: PathBuf,
+    file: File,
+    start: u64,
+    qubits: u32,
+    /// The size of one number, and whether there are two to an amplitude.
+    number_bytes: usize,
+    complex: bool,
+}
+
+/// A new file beside the destination, which replaces that only once it is complete.
+struct Sink {
+    path: PathBuf,
+    file: File,
+    /// Held by rank 0. Dropping it removes the file.
+    temporary: Option<NamedTempFile>,
+    precision: Precision,
+}
+
+fn failure(path: &Path, cause: impl ToString) -> Error {
+    Error::StateFile { path: path.into(), cause: cause.to_string() }
+}
+
+impl Files {
+    /// Opens both files, so that a mistake in either shows before the simulation and not after it.
+    pub fn open(
+        comm: &Communicator,
+        initial: Option<&Path>,
+        save: Option<&Path>,
+        qubits: usize,
+        precision: Precision,
+    ) -> Result<Self, Error> {
+        let source = initial
+            .map(|path| all_succeed(comm, Source::open(path, qubits).map_err(|cause| failure(path, cause))))
+            .transpose()?;
+        Ok(Self { source, sink: save.map(|path| Sink::open(comm, path, qubits, precision)).transpose()? })
+    }
+
+    /// Replaces a fresh state by the initial one, if there is one.
+    pub fn load(&self, machine: &Machine, state: &mut State) -> Result<(), Error> {
+        let Some(source) = &self.source else { return Ok(()) };
+        let loaded =
+            machine.load(state, source.qubits, &|first, amplitudes, bytes| source.read(first, amplitudes, bytes))?;
+        together(machine, loaded.map_err(|cause| failure(&source.path, cause)))?;
+        let norm = machine.expect(state, &[])?.1;
+        if !(0.0..=NORM_TOLERANCE).contains(&(norm - 1.0).abs()) {
+            return Err(failure(
+                &source.path,
+                format!("the state is not normalised: its probabilities add up to {norm}"),
+            ));
+        }
+        state.normalise(norm);
+        Ok(())
+    }
+
+    /// Writes this rank's part, if the state is to be saved. Returns what that did to the layout.
+    pub fn save(&self, machine: &Machine, state: &mut State, wires: &Wires) -> Result<Option<Stage>, Error> {
+        // Where every rank has the whole state, rank 0 writes it.
+        let Some(sink) = self.sink.as_ref().filter(|sink| machine.comm().is_some() || sink.temporary.is_some()) else {
+            return Ok(None);
+        };
+        let offset = |index: u64| HEADER_BYTES as u64 + index * sink.precision.amplitude_bytes() as u64;
+        let (stage, stored) =
+            machine.store(state, wires, &|first, bytes| sink.file.write_all_at(bytes, offset(first)))?;
+        together(machine, stored.and_then(|()| sink.file.sync_data()).map_err(|cause| failure(&sink.path, cause)))?;
+        Ok(stage)
+    }
+
+    /// Puts the saved state in place, after a run that succeeded.
+    pub fn commit(self, comm: &Communicator) -> Result<(), Error> {
+        let Some(Sink { path, temporary, .. }) = self.sink else { return Ok(()) };
+        all_succeed(
+            comm,
+            temporary.map_or(Ok(()), |file| file.persist(&path).map(drop).map_err(|cause| failure(&path, cause.error))),
+        )
+    }
+}
+
+fn together(machine: &Machine, result: Result<(), Error>) -> Result<(), Error> {
+    match machine.comm() {
+        Some(comm) => all_succeed(comm, result),
+        None => result,
+    }
+}
+
+impl Source {
+    fn open(path: &Path, qubits: usize) -> Result<Self, Box<dyn std::error::Error>> {
+        let mut reader = BufReader::new(File::open(path)?);
+        let header =
+            NpyHeader::from_reader(&mut reader).map_err(|cause| format!("this is not a .npy file: {cause}"))?;
+        let (start, file) = (reader.stream_position()?, reader.into_inner());
+        let (complex, number_bytes) = match header.dtype() {
+            DType::Plain(kind) if kind.endianness() == Endianness::Little => {
+                match (kind.type_char(), kind.size_field()) {
+                    (TypeChar::Complex, bytes @ (8 | 16)) => Some((true, bytes as usize / 2)),
+                    (TypeChar::Float, bytes @ (4 | 8)) => Some((false, bytes as usize)),
+                    _ => None,
+                }
+            }
+            _ => None,
+        }
+        .ok_or_else(|| format!("its elements are {}; save it with .astype(complex)", header.dtype().descr()))?;
+        let shape = header.shape();
+        if shape.iter().filter(|&&length| length != 1).count() > 1 {
+            return Err(
+                format!("its shape is {shape:?}; flatten it so that qubit 0 is the lowest bit of the index").into()
+            );
+        }
+        let length: u64 = shape.iter().product();
+        if qubits > MAX_SLOTS as usize || length != 1 << qubits {
+            return Err(format!("it has {length} amplitudes, but the circuit's {qubits} qubits need 2^{qubits}").into());
+        }
+        let source = Self { path: path.into(), start, qubits: qubits as u32, number_bytes, complex, file };
+        let (found, expected) = (source.file.metadata()?.len(), start + length * source.amplitude_bytes() as u64);
+        if found != expected {
+            return Err(format!("it is {found} bytes long, but its header describes {expected}").into());
+        }
+        Ok(source)
+    }
+
+    fn amplitude_bytes(&self) -> usize {
+        self.number_bytes << usize::from(self.complex)
+    }
+
+    fn read(&self, first: u64, amplitudes: &mut [Complex64], bytes: &mut Vec<u8>) -> io::Result<()> {
+        bytes.resize(amplitudes.len() * self.amplitude_bytes(), 0);
+        self.file.read_exact_at(bytes, self.start + first * self.amplitude_bytes() as u64)?;
+        let number = |index: usize| match self.number_bytes {
+            4 => f32::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            _ => f64::from_le_bytes(bytes.as_chunks().0[index]),
+        };
+        for (index, amplitude) in amplitudes.iter_mut().enumerate() {
+            *amplitude = if self.complex {
+                Complex64::new(number(2 * index), number(2 * index + 1))
+            } else {
+                number(index).into()
+            };
+        }
+        Ok(())
+    }
+}
+
+impl Sink {
+    fn open(comm: &Communicator, path: &Path, qubits: usize, precision: Precision) -> Result<Self, Error> {
+        // A link is followed, so that the file it names is the one replaced.
+        let path = path.canonicalize().unwrap_or_else(|_| path.into());
+        let folder = path.parent().unwrap_or(&path);
+        let created = (comm.rank() == 0).then(|| Self::create(&path, folder, qubits, precision)).transpose();
+        let temporary = all_succeed(comm, created.map_err(|cause| failure(&path, cause)))?;
+        let name = temporary.as_ref().and_then(|file| file.path().file_name()).unwrap_or_default();
+        let opened = OpenOptions::new().write(true).open(folder.join(concatenate(comm, &name.to_string_lossy())?));
+        let unshared = |cause| {
+            failure(
+                &path,
+                format!("rank {} cannot write there ({cause}); the folder must be shared by all hosts", comm.rank()),
+            )
+        };
+        Ok(Self { file: all_succeed(comm, opened.map_err(unshared))?, path, temporary, precision })
+    }
+
+    fn create(path: &Path, folder: &Path, qubits: usize, precision: Precision) -> io::Result<NamedTempFile> {
+        let existing = path.metadata().ok();
+        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+            return Err(io::Error::other("this is not a regular file"));
+        }
+        if qubits > MAX_SLOTS as usize {
+            return Err(io::Error::other(format!(
+                "no file can hold the 2^{qubits} amplitudes of the circuit's qubits"
+            )));
+        }
+        let permissions = existing.map_or(std::fs::Permissions::from_mode(0o666), |existing| existing.permissions());
+        let mut file = tempfile::Builder::new()
+            .prefix(".allhands-")
+            .suffix(".npy")
+            .permissions(permissions)
+            .tempfile_in(folder)?;
+        let (bytes, length) = (precision.amplitude_bytes(), 1_u64 << qubits);
+        let text = format!("{{'descr': '<c{bytes}', 'fortran_order': False, 'shape': ({length},), }}");
+        file.write_all(b"\x93NUMPY\x01\x00")?;
+        file.write_all(&(HEADER_BYTES as u16 - 10).to_le_bytes())?;
+        file.write_all(format!("{text:<0$}\n", HEADER_BYTES - 11).as_bytes())?;
+        // Amplitudes that are never written are zero.
+        file.as_file().set_len(HEADER_BYTES as u64 + length * bytes as u64)?;
+        Ok(file)
+    }
+}

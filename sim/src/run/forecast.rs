@@ -1,0 +1,119 @@
+//! What a run would take, worked out from its plans without any state.
+
+use super::Simulator;
+use super::branch::Split;
+use super::start::Start;
+use crate::kernels::Kernels;
+use crate::lower::{MAX_SLOTS, drop_final_phases};
+use crate::plan::{Layout, Stage, plan, reverse};
+use crate::state::{Crew, Deal, Machine, Sample, Team, share};
+use crate::{Circuit, Error};
+
+/// A loop that repeats until some outcome is followed for this many splits.
+const MAX_SPLITS: usize = 1000;
+
+/// The memory and the data movement of a run. Of a circuit that branches, the passes, exchanges and bytes are those of
+/// the one branch in which every measurement gives 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Forecast {
+    /// The qubits that need storage.
+    pub stored_qubits: u32,
+    /// How many states are held at once: one, one more for a gradient, and up to log2(shots) more for branches. With
+    /// too little memory for the branches' states, a run recomputes them.
+    pub states: u32,
+    /// The peak for states and buffers, on the fullest rank.
+    pub bytes_per_rank: u64,
+    /// Passes through memory that apply gates.
+    pub passes: u64,
+    /// Times that qubits are swapped between hosts.
+    pub exchanges: u64,
+    /// As in [`Outcome::bytes_exchanged`](super::Outcome::bytes_exchanged).
+    pub bytes_exchanged: u64,
+}
+
+pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, hosts: usize) -> Result<Forecast, Error> {
+    const MAX_RANKS: usize = 1 << 16;
+    if !(1..=ranks).contains(&hosts) || ranks > MAX_RANKS {
+        return Err(Error::Request(format!(
+            "a plan takes 1 to {MAX_RANKS} ranks on 1 to as many hosts, not {ranks} on {hosts}"
+        )));
+    }
+    let Simulator { comm, precision, shots, ref requests, ref tuning, .. } = *settings;
+    let Start { mut root, first } = Start::new(settings, Start::root(settings, circuit)?, settings.seed.unwrap_or(0))?;
+    let mut segments = vec![first];
+    while let Some(split) =
+        segments.last().and_then(|segment| segment.split.clone()).filter(|_| segments.len() <= MAX_SPLITS)
+    {
+        let way = if let Split::Chance(ways) = &split {
+            ways[0]
+        } else {
+            Sample { outcome: 0, shots: root.shots, weight: 1.0 }
+        };
+        root.follow(&split, way);
+        segments.push(root.segment()?);
+    }
+    let (qubits, splits) = (root.wires.slots(), segments.len() as u32 - 1);
+    if qubits > MAX_SLOTS {
+        return Err(Error::Request(format!(
+            "the circuit needs a state of {qubits} qubits, and none can have more than {MAX_SLOTS}"
+        )));
+    }
+
+    let kernels = Kernels::new(precision, tuning.register_width);
+    let geometry = kernels.geometry(tuning.tile_bytes >> u32::from(requests.gradient));
+    let dealt = settings.replicated_width(ranks, splits > 0).is_none_or(|limit| qubits > limit);
+    let groups = if tuning.share_memory { hosts } else { ranks };
+    let group_of = (0..groups).flat_map(|group| share(ranks as u64, group, groups).map(move |_| group));
+    let group_of: Vec<_> = if dealt { group_of.collect() } else { vec![0] };
+    let (deal, crew) = (Deal::new(qubits.max(geometry.min_width()), &group_of, &geometry), Crew::new(1));
+    // The machine only does sums here, so it does not matter that the deal is for other ranks than its own.
+    let machine = Machine::new(kernels, geometry, &crew, Some(Team { comm, deal: &deal }));
+
+    let mut layout = Layout::new(deal.width, &geometry);
+    if settings.initial_state.is_some() {
+        layout.fill(circuit.qubits() as u32);
+    }
+    let mut stages = Vec::new();
+    for mut segment in segments {
+        if segment.split.is_none() && !requests.need_phases() {
+            drop_final_phases(&mut segment.ops);
+        }
+        stages.extend(plan(segment.ops, &mut layout, machine.geometry()));
+    }
+    let mut forecast = Forecast { stored_qubits: qubits, ..Forecast::default() };
+    forecast.bytes_exchanged = machine.bytes_to_traverse(&layout, &requests.terms(&root).0);
+    stages.extend(
+        requests
+            .save
+            .as_ref()
+            .and_then(|_| machine.exchange_for_storing(&mut layout, &root.wires))
+            .map(Stage::Exchange),
+    );
+    stages.iter().for_each(|stage| forecast.count(&machine, stage, 1));
+    if requests.gradient {
+        let bytes = machine.bytes_to_traverse(&layout, &requests.objective(&root).0);
+        forecast.bytes_exchanged = forecast.bytes_exchanged.saturating_add(bytes);
+        reverse(stages, layout.gain).for_each(|stage| forecast.count(&machine, &stage, 2));
+    }
+
+    forecast.states = 1 + u32::from(requests.gradient) + splits.min(shots.max(1).ilog2());
+    let fullest = (0..group_of.len()).map(|rank| deal.amplitudes(rank)).max().unwrap_or(0);
+    let buffers = machine.buffer_bytes(settings.threads.unwrap_or(1), requests.gradient);
+    forecast.bytes_per_rank =
+        (fullest * precision.amplitude_bytes() as u64).saturating_mul(forecast.states.into()).saturating_add(buffers);
+    Ok(forecast)
+}
+
+impl Forecast {
+    fn count(&mut self, machine: &Machine, stage: &Stage, states: u64) {
+        match stage {
+            Stage::Pass(_) => self.passes += states,
+            Stage::Exchange(exchange) => {
+                self.exchanges += states;
+                self.bytes_exchanged =
+                    self.bytes_exchanged.saturating_add(states * machine.bytes_to_exchange(exchange));
+            }
+        }
+    }
+}

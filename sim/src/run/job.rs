@@ -1,0 +1,167 @@
+//! One run: the ranks agree on it, choose where its states live, explore it and pool what they found.
+
+use std::hash::{BuildHasher, RandomState};
+
+use allhands::{Communicator, Op as Reduction};
+
+use super::agree::{all_succeed, concatenate};
+use super::capacity::Capacity;
+use super::explore::{Explorer, Halt, Task, Turns};
+use super::files::Files;
+use super::readout::Findings;
+use super::start::{Start, fingerprint};
+use super::{Counts, Outcome, Simulator};
+use crate::Error;
+use crate::circuit::Circuit;
+use crate::kernels::Kernels;
+use crate::plan::Geometry;
+use crate::state::{Crew, Machine, Team};
+
+/// Each thread gets about this many turns or more at a circuit's branches, which evens out their sizes.
+const TURNS_EACH: u64 = 4;
+
+pub(super) struct Job<'a> {
+    settings: &'a Simulator<'a>,
+    seed: u64,
+    kernels: Kernels,
+    geometry: Geometry,
+    /// The most threads that any rank has.
+    threads: u64,
+    task: Task<'a>,
+    progress: &'a (dyn Fn(f64) + Sync),
+}
+
+impl<'a> Job<'a> {
+    /// Checks that all ranks can run the same thing, and settles what their machines may differ in.
+    pub fn agree(
+        settings: &'a Simulator,
+        circuit: &'a Circuit,
+        progress: &'a (dyn Fn(f64) + Sync),
+    ) -> Result<Self, Error> {
+        let Simulator { comm, precision, ref tuning, ref requests, .. } = *settings;
+        let root = all_succeed(comm, Start::root(settings, circuit))?;
+        let all = comm.all_gather_one([
+            if comm.size() > 1 { fingerprint(settings, &root) } else { 0 },
+            // Fresh seeds stay below 2^53, so that any JSON reader returns them whole.
+            settings.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 11),
+            Kernels::new(precision, tuning.register_width).register_width().into(),
+            tuning.tile_bytes as u64,
+            settings.crew().threads() as u64,
+        ])?;
+        if let Some(rank) = all.iter().position(|other| other[0] != all[0][0]) {
+            return Err(Error::DifferentJobs { rank });
+        }
+        let column = |index: usize| all.iter().map(move |row| row[index]);
+        let (seed, threads) = (all[0][1], column(4).fold(1, u64::max));
+        let kernels = Kernels::new(precision, column(2).fold(u64::MAX, u64::min) as u32);
+        // A gradient works on two tiles at once.
+        let geometry = kernels.geometry(column(3).fold(u64::MAX, u64::min) as usize >> u32::from(requests.gradient));
+        let start = all_succeed(comm, Start::new(settings, root, seed))?;
+        let files = Files::open(
+            comm,
+            settings.initial_state.as_deref(),
+            requests.save.as_deref(),
+            circuit.qubits(),
+            precision,
+        )?;
+        let task = Task { start, requests, files, parameters: settings.parameters.len() };
+        Ok(Self { settings, seed, kernels, geometry, threads, task, progress })
+    }
+
+    /// A branch can turn out wider than the start of the circuit. The run then begins again with that much room.
+    pub fn run(self) -> Result<Outcome, Error> {
+        let mut width = self.task.start.root.wires.slots();
+        let (findings, bytes_exchanged) = loop {
+            match self.attempt(width) {
+                Ok(result) => break result,
+                Err(Halt::Wider(slots)) => width = slots,
+                Err(Halt::Failed(error)) => return Err(error),
+            }
+        };
+        self.task.files.commit(self.settings.comm)?;
+        Ok(Outcome::new(self.settings, findings, self.seed, self.task.start.is_random(), bytes_exchanged))
+    }
+
+    /// Also returns the bytes that the ranks exchanged.
+    fn attempt(&self, width: u32) -> Result<(Findings, u64), Halt> {
+        let Simulator { comm, shots, precision, ref requests, ref tuning, ref noise, .. } = *self.settings;
+        let branches = self.task.start.first.split.is_some();
+        if let Some(limit) = self.settings.replicated_width(comm.size(), branches).filter(|&limit| width <= limit) {
+            return Ok((self.replicated(limit, usize::MAX)?, 0));
+        }
+        let host_of: Vec<_> = (0..comm.size()).map(|rank| comm.host_of(rank)).collect();
+        let group_of = if tuning.share_memory { host_of.clone() } else { (0..comm.size()).collect() };
+        let available = comm.all_gather_one(allhands::available_memory())?;
+        let capacity =
+            Capacity { precision, geometry: self.geometry, group_of, host_of, available, limit: tuning.memory_limit };
+
+        // Noise makes about as many branches as shots, and those are best run apart if each thread has room to.
+        let many = branches && noise.has_channels() && shots >= TURNS_EACH * self.threads * comm.size() as u64;
+        if let Some(copies @ 2..) = capacity.private_states(width, self.threads).checked_sub(1).filter(|_| many) {
+            tracing::info!(qubits = width, "each thread simulates its own trajectories");
+            return Ok((self.replicated(width, copies)?, 0));
+        }
+
+        let (deal, copies) = capacity.deal(width, 1 + u32::from(requests.gradient))?;
+        tracing::info!(
+            qubits = width,
+            far_qubits = deal.far_bits,
+            block_qubits = deal.block_bits,
+            "the state is dealt out to the ranks"
+        );
+        let machine = Machine::new(self.kernels, self.geometry, self.settings.crew(), Some(Team { comm, deal: &deal }));
+        let Self { ref task, progress, .. } = *self;
+        let findings =
+            Explorer { task, machine: &machine, width: deal.width, copies, turns: Turns::ALL, progress }.explore()?;
+        Ok((findings, comm.all_reduce_one(machine.bytes_sent(), Reduction::Sum)?))
+    }
+
+    /// Runs with whole states on every rank. If the circuit branches, ranks and threads each take some of its branches.
+    fn replicated(&self, width: u32, copies: usize) -> Result<Findings, Halt> {
+        let Simulator { comm, shots, ref requests, .. } = *self.settings;
+        let Self { kernels, geometry, progress, ref task, .. } = *self;
+        let crew = self.settings.crew();
+        let explore = |crew: &Crew, turns, progress: &dyn Fn(f64)| {
+            Explorer { task, machine: &Machine::new(kernels, geometry, crew, None), width, copies, turns, progress }
+                .explore()
+        };
+        let branches = self.task.start.first.split.is_some();
+        let (rank, ranks) = (comm.rank() as u64, comm.size() as u64);
+        let few = (shots / (TURNS_EACH * self.threads * ranks)).max(1);
+        let parts = if branches {
+            crew.run(shots > 1, |hand| {
+                let turns = Turns { own: rank + ranks * hand.index as u64, period: ranks * hand.count as u64, few };
+                let progress: &dyn Fn(f64) = if hand.index == 0 { progress } else { &|_| {} };
+                explore(&Crew::new(1), turns, progress)
+            })
+        } else {
+            vec![explore(crew, Turns::ALL, progress)]
+        };
+
+        let (mut found, mut failed, mut wider) = (Vec::new(), Ok(()), 0_u32);
+        for part in parts {
+            match part {
+                Ok(part) => found.push(part),
+                Err(Halt::Wider(slots)) => wider = wider.max(slots),
+                Err(Halt::Failed(error)) => failed = failed.and(Err(error)),
+            }
+        }
+        all_succeed(comm, failed)?;
+        if let slots @ 1.. = comm.all_reduce_one(wider, Reduction::Max)? {
+            return Err(Halt::Wider(slots));
+        }
+        let mut findings = found.pop().unwrap_or_else(|| Findings::new(requests));
+        found.iter().for_each(|part| findings.merge(part));
+        Ok(if branches { pool(comm, findings)? } else { findings })
+    }
+}
+
+/// Combines what the ranks found in different branches.
+fn pool(comm: &Communicator, mut findings: Findings) -> Result<Findings, Error> {
+    let Counts { keys, shots } = &findings.counts;
+    findings.counts = Counts { keys: concatenate(comm, keys)?, shots: comm.all_gather_vec(shots)? };
+    for means in &mut findings.means {
+        comm.all_reduce_in_place(means, Reduction::Sum)?;
+    }
+    Ok(findings)
+}

@@ -1,0 +1,23 @@
+//! Running a circuit: from settings to results, on all ranks alike.
+
+mod agree;
+mod branch;
+mod capacity;
+mod counts;
+mod draws;
+mod explore;
+mod files;
+mod forecast;
+mod job;
+mod keys;
+mod outcome;
+mod readout;
+mod simulator;
+mod start;
+mod tuning;
+
+pub use counts::Counts;
+pub use forecast::Forecast;
+pub use outcome::{Outcome, StandardErrors};
+pub use simulator::Simulator;
+pub use tuning::Tuning;

@@ -1,0 +1,72 @@
+//! The results of a run.
+
+use num_complex::Complex64;
+
+use super::readout::Findings;
+use super::{Counts, Simulator};
+
+/// The results of a run. What was not asked for is empty.
+///
+/// Everything but the counts is taken before the final measurements and without readout errors. Where the final state
+/// depends on the shot, expectations, the energy and the marginal are means over the shots.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The seed that repeats this run.
+    pub seed: u64,
+    /// The shots by outcome. A circuit with no measurement is sampled on all its qubits.
+    pub counts: Counts,
+    /// One value for each [observed](Simulator::observe) string.
+    pub expectations: Vec<f64>,
+    /// The expectation of the [Hamiltonian](Simulator::hamiltonian).
+    pub energy: Option<f64>,
+    /// The uncertainty of those two, if they are means over two or more shots.
+    pub standard_errors: Option<StandardErrors>,
+    /// The [derivative](Simulator::gradient) by each of the circuit's parameters.
+    pub gradient: Vec<f64>,
+    /// The probability of each value of the [chosen qubits](Simulator::marginal), the first of which is the lowest bit.
+    pub marginal: Vec<f64>,
+    /// One value for each [requested](Simulator::amplitudes) basis state.
+    pub amplitudes: Vec<Complex64>,
+    /// The [most likely](Simulator::most_likely) count keys with their exact probabilities, descending.
+    pub most_likely: Vec<(String, f64)>,
+    /// The bytes of amplitudes that all ranks together sent in messages. Work in shared memory sends none.
+    pub bytes_exchanged: u64,
+}
+
+/// The standard errors of the means in an [`Outcome`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct StandardErrors {
+    /// Of [`Outcome::expectations`].
+    pub expectations: Vec<f64>,
+    /// Of [`Outcome::energy`].
+    pub energy: Option<f64>,
+}
+
+impl Outcome {
+    pub(super) fn new(settings: &Simulator, findings: Findings, seed: u64, random: bool, bytes_exchanged: u64) -> Self {
+        let Findings { counts, means: [means, squares, marginal], amplitudes, most_likely, gradient } = findings;
+        let apart = |mut values: Vec<f64>| (values.pop().filter(|_| settings.requests.hamiltonian.is_some()), values);
+        let standard_errors = (random && settings.shots > 1).then(|| {
+            let error =
+                |(mean, square): (&f64, f64)| ((square - mean * mean).max(0.0) / (settings.shots - 1) as f64).sqrt();
+            let (energy, expectations) = apart(means.iter().zip(squares).map(error).collect());
+            StandardErrors { expectations, energy }
+        });
+        let (energy, expectations) = apart(means);
+        let counts = counts.merged();
+        Self {
+            seed,
+            counts,
+            expectations,
+            energy,
+            standard_errors,
+            gradient,
+            marginal,
+            amplitudes,
+            most_likely,
+            bytes_exchanged,
+        }
+    }
+}

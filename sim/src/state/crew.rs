@@ -1,0 +1,53 @@
+//! The threads of one rank.
+
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::kernels::Line;
+
+/// Starts its threads when they are first needed, since that takes longer than a small circuit does.
+pub(crate) struct Crew {
+    threads: usize,
+    pool: OnceLock<Option<ThreadPool>>,
+    scratch: Vec<Mutex<Vec<Line>>>,
+}
+
+/// One of the threads at work on a job.
+pub(crate) struct Hand<'a> {
+    pub index: usize,
+    pub count: usize,
+    pub scratch: &'a mut Vec<Line>,
+}
+
+impl Crew {
+    pub fn new(threads: usize) -> Self {
+        Self { threads, pool: OnceLock::new(), scratch: (0..threads).map(|_| Mutex::default()).collect() }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Runs `job` on every thread if it is `worthwhile`, and otherwise on the caller's. The results are in order.
+    pub fn run<R: Send>(&self, worthwhile: bool, job: impl Fn(Hand) -> R + Sync) -> Vec<R> {
+        let work = |index: usize, count| {
+            job(Hand { index, count, scratch: &mut self.scratch[index].lock().unwrap_or_else(PoisonError::into_inner) })
+        };
+        // The caller is one of the hands. If the system refuses more threads, it is the only one.
+        let start = || ThreadPoolBuilder::new().num_threads(self.threads - 1).build().ok();
+        let Some(pool) = (worthwhile && self.threads > 1).then(|| self.pool.get_or_init(start).as_ref()).flatten()
+        else {
+            return vec![work(0, 1)];
+        };
+        let mut results: Vec<_> = (0..self.threads).map(|_| None).collect();
+        let (own, others) = results.split_at_mut(1);
+        pool.in_place_scope(|scope| {
+            for (index, result) in (1..).zip(others) {
+                scope.spawn(move |_| *result = Some(work(index, self.threads)));
+            }
+            own[0] = Some(work(0, self.threads));
+        });
+        results.into_iter().flatten().collect()
+    }
+}

@@ -1,0 +1,129 @@
+//! Sampling. Each shot is a uniform draw against the cumulative distribution in a fixed order of the qubits, so the
+//! outcome does not depend on where amplitudes are stored. The draws descend that order a few qubits at a time, and
+//! each round sums only the parts of the state that some draw has landed in.
+
+use std::ops::Range;
+
+use super::marginals::{Question, marginals};
+use super::{Machine, State};
+use crate::Error;
+use crate::bits::{mask_of, ones};
+use crate::plan::Layout;
+
+/// The most weights that are summed over the ranks at once.
+pub(super) const TABLE_BITS: u32 = 20;
+/// Later rounds ask for about this many weights in all, unless that leaves under [`MIN_STEP`] qubits a round.
+const ROUND_BITS: u32 = 16;
+const MIN_STEP: u32 = 6;
+
+/// An outcome that was drawn.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Sample {
+    /// One bit per sampled qubit, the first the most significant.
+    pub outcome: u64,
+    pub shots: u64,
+    /// The squared length of the part of the state with this outcome.
+    pub weight: f64,
+}
+
+/// The draws that agree on the qubits so far.
+struct Node {
+    outcome: u64,
+    /// The same values, at their positions.
+    index: u64,
+    draws: Range<usize>,
+    /// The weight of all earlier outcomes.
+    before: f64,
+    weight: f64,
+}
+
+impl Machine<'_> {
+    /// The outcomes, ascending, of measuring `slots`, for `draws` that are sorted and in [0, 1).
+    pub fn sample(&self, state: &mut State, slots: &[u32], draws: &[f64]) -> Result<Vec<Sample>, Error> {
+        let Layout { stored, gain, .. } = state.layout;
+        let positions: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
+        let mut samples =
+            descend(&positions, self.kernels.lane_bits, stored, draws, |question| self.weigh(state, question))?;
+        samples.iter_mut().for_each(|sample| sample.weight /= gain * gain);
+        Ok(samples)
+    }
+
+    pub(super) fn weigh(&self, state: &mut State, question: &Question) -> Result<Vec<f64>, Error> {
+        let stored = state.layout.stored;
+        self.add_up(
+            self.visit(&mut state.memory, 0, |view| marginals(&self.kernels, self.crew, view, stored, question))?,
+        )
+    }
+}
+
+/// The index in which the positions `asked`, most significant first, have the value `answer`.
+pub(super) fn placed(asked: &[u32], answer: usize) -> u64 {
+    mask_of(ones(answer as u64).map(|digit| asked[asked.len() - 1 - digit as usize]))
+}
+
+pub(super) fn descend(
+    positions: &[u32],
+    lane_bits: u32,
+    stored: u64,
+    draws: &[f64],
+    mut weigh: impl FnMut(&Question) -> Result<Vec<f64>, Error>,
+) -> Result<Vec<Sample>, Error> {
+    if draws.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut nodes = vec![Node { outcome: 0, index: 0, draws: 0..draws.len(), before: 0.0, weight: 1.0 }];
+    let (mut done, mut total) = (0, None);
+    while done < positions.len() {
+        let step = match done {
+            0 => first_step(positions, lane_bits, stored, draws.len()),
+            _ => ROUND_BITS.saturating_sub(nodes.len().ilog2()).max(MIN_STEP) as usize,
+        };
+        let (given, asked) =
+            (mask_of(positions[..done].iter().copied()), &positions[done..positions.len().min(done + step)]);
+        let more = done + asked.len() < positions.len();
+        let mut children = Vec::with_capacity(draws.len().min(nodes.len() << asked.len()));
+        for batch in nodes.chunks(1 << (TABLE_BITS as usize - asked.len())) {
+            let cases: Vec<_> = batch.iter().map(|node| node.index).collect();
+            let weights = weigh(&Question { given, cases: &cases, asked })?;
+            let total: f64 = *total.get_or_insert_with(|| weights.iter().sum());
+            for (node, weights) in batch.iter().zip(weights.chunks(1 << asked.len())) {
+                // Rounding can leave a draw past the end. It goes to the last outcome that is possible.
+                let last = weights.iter().rposition(|&weight| weight > 0.0).unwrap_or(0);
+                let (mut before, mut next) = (node.before, node.draws.start);
+                for (answer, &weight) in weights[..=last].iter().enumerate() {
+                    let (first, limit) = (next, if answer == last { f64::INFINITY } else { before + weight });
+                    while next < node.draws.end && draws[next] * total < limit {
+                        next += 1;
+                    }
+                    if next > first {
+                        let (outcome, index) = (
+                            node.outcome << asked.len() | answer as u64,
+                            node.index | if more { placed(asked, answer) } else { 0 },
+                        );
+                        children.push(Node { outcome, index, draws: first..next, before, weight });
+                        if next == node.draws.end {
+                            break;
+                        }
+                    }
+                    before += weight;
+                }
+            }
+        }
+        (nodes, done) = (children, done + asked.len());
+    }
+    Ok(nodes
+        .into_iter()
+        .map(|Node { outcome, draws, weight, .. }| Sample { outcome, shots: draws.len() as u64, weight })
+        .collect())
+}
+
+/// How many positions the first round asks about. Each one above the lanes doubles its table and halves the vectors
+/// that the next round reads for each shot, and this balances the two.
+fn first_step(positions: &[u32], lane_bits: u32, stored: u64, shots: usize) -> usize {
+    let wanted = ((stored.count_ones() - lane_bits + shots.ilog2()) / 2).saturating_sub(2).max(10);
+    let above_lanes = positions.iter().scan(0, |count, &position| {
+        *count += u32::from(position >= lane_bits);
+        Some(*count)
+    });
+    above_lanes.take_while(|&count| count <= wanted).take(TABLE_BITS as usize).count()
+}

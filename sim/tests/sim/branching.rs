@@ -1,0 +1,99 @@
+//! Circuits that measure, reset and decide as they go.
+
+use allhands_sim::{Circuit, Counts, Simulator};
+use rand::prelude::*;
+
+use crate::random::{self, Setup, for_seeds};
+use crate::reference;
+
+const SHOTS: u64 = 4000;
+
+fn dynamic_circuit(qubits: usize, rng: &mut StdRng) -> Circuit {
+    let mut circuit = random::circuit(qubits, 20, rng);
+    let bits = circuit.register(4);
+    for _ in 0..rng.random_range(1..7) {
+        let (qubit, bit) = (rng.random_range(0..qubits), bits.bit(rng.random_range(0..4)));
+        match rng.random_range(0..5) {
+            0 => circuit.reset(qubit),
+            1 => circuit.if_bit(bit, rng.random(), |body| random::add_gates(body, 6, rng)),
+            2 => circuit.measure(qubit, bit).if_equals(bits, rng.random_range(0..4), |body| _ = body.h(qubit)),
+            _ => circuit.measure(qubit, bit),
+        };
+        random::add_gates(&mut circuit, rng.random_range(0..12), rng);
+    }
+    let last = circuit.register(2);
+    circuit.measure(0, last.bit(1)).measure(qubits - 1, last.bit(0));
+    circuit
+}
+
+fn assert_follows(counts: &Counts, distribution: &reference::Distribution) {
+    assert_eq!(counts.iter().map(|(_, shots)| shots).sum::<u64>(), SHOTS);
+    assert!(counts.iter().all(|(key, _)| distribution.contains_key(key)), "{counts:?} against {distribution:?}");
+    for (key, probability) in distribution {
+        let (seen, expected) = (counts.get(key) as f64, probability * SHOTS as f64);
+        assert!((seen - expected).abs() < 5.0 * expected.sqrt() + 4.0, "{key}: {seen} shots, not about {expected}");
+    }
+}
+
+#[test]
+fn random_dynamic_circuits_follow_the_exact_distribution_with_the_same_counts_however_they_run() {
+    for_seeds(120, |rng| {
+        let qubits = rng.random_range(1..=11);
+        let circuit = dynamic_circuit(qubits, rng);
+        let expected = Setup::plain(1).run(&circuit, |run| run.seed(3).shots(SHOTS)).counts;
+        assert_follows(&expected, &reference::distribution(&circuit, &[]));
+
+        let mut setup = Setup::random(rng);
+        if rng.random() {
+            // Room for one to three states, so that some branches are rebuilt from the start or from an ancestor.
+            setup.tuning.memory_limit = rng.random_range(1..=3) * (16 << qubits.max(8));
+        }
+        assert_eq!(setup.run(&circuit, |run| run.seed(3).shots(SHOTS)).counts, expected, "{setup:?}");
+    });
+}
+
+#[test]
+fn expectations_average_over_branches() {
+    let source = "qubit[3] q; bit m; ry(1.0) q[0]; m = measure q[0]; if (m) x q[1]; h q[2];";
+    let strings = ["Z1", "Z0 Z1", "X2", "X0"].map(|string| string.parse().unwrap());
+    let outcome = Setup::plain(2).run(&Circuit::from_qasm(source).unwrap(), |run| run.seed(1).observe(strings.clone()));
+    let z = (outcome.counts.get("0") as f64 - outcome.counts.get("1") as f64) / 1000.0;
+    for (value, expected) in outcome.expectations.iter().zip([z, 1.0, 1.0, 0.0]) {
+        assert!((value - expected).abs() < 1e-12, "{:?}", outcome.expectations);
+    }
+}
+
+#[test]
+fn a_measurement_before_a_control_destroys_coherence() {
+    let circuit = Circuit::from_qasm("qubit[2] q; bit m; h q[0]; m = measure q[0]; cx q[0], q[1];").unwrap();
+    let outcome = Setup::plain(1).run(&circuit, |run| run.observe(["X0 X1", "Z0 Z1"].map(|s| s.parse().unwrap())));
+    assert!(outcome.expectations[0] == 0.0 && (outcome.expectations[1] - 1.0).abs() < 1e-12);
+}
+
+#[test]
+fn a_branch_may_be_much_wider_than_the_start() {
+    let source = "qubit[20] q; bit m; bit[20] c; h q[0]; m = measure q[0];
+        if (m) { h q[1]; for int i in [2:19] cx q[1], q[i]; } c = measure q;";
+    let counts = Setup::plain(3).run(&Circuit::from_qasm(source).unwrap(), |run| run.seed(1)).counts;
+    let keys = [format!("{:020} 0", 0), format!("{:020} 1", 1), format!("{} 1", "1".repeat(20))];
+    assert_eq!(counts.iter().map(|(key, _)| key).collect::<Vec<_>>(), keys);
+}
+
+#[test]
+fn thousands_of_measurements_in_a_row_keep_the_state_normalised() {
+    let source = "qubit[2] q; bit m; h q[1]; for int i in [1:3000] { h q[0]; m = measure q[0]; }";
+    let circuit = Circuit::from_qasm(source).unwrap();
+    let configure = |run: Simulator<'_>| {
+        run.precision(allhands_sim::Precision::F32).shots(3).observe(["X1".parse().unwrap()]).run(&circuit)
+    };
+    assert!((configure(Simulator::new(&allhands::init().unwrap())).unwrap().expectations[0] - 1.0).abs() < 1e-4);
+}
+
+#[test]
+fn a_failure_in_one_branch_reaches_every_rank() {
+    let source = "qubit[2] q; bit m; ry(0.3) q[0]; m = measure q[0]; int i = 0; if (m) i = 5; x q[i];";
+    let circuit = Circuit::from_qasm(source).unwrap();
+    for result in allhands::spawn(3, |comm| Simulator::new(&comm).seed(1).run(&circuit)).unwrap() {
+        assert!(result.unwrap_err().to_string().contains("x q[i]"));
+    }
+}

@@ -1,0 +1,155 @@
+//! The `allhands-sim` command, on real processes.
+
+use std::time::Duration;
+
+use assert_cmd::Command;
+use serde_json::{Value, json};
+
+fn command(source: &str, options: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allhands-sim"));
+    command.args(["run", "-"]).args(options).write_stdin(source).timeout(Duration::from_secs(60));
+    command
+}
+
+fn report(source: &str, options: &[&str]) -> Value {
+    serde_json::from_slice(&command(source, options).arg("--json").assert().success().get_output().stdout).unwrap()
+}
+
+fn failure(source: &str, options: &[&str]) -> String {
+    let output = command(source, options).assert().failure().stdout("").get_output().clone();
+    String::from_utf8(output.stderr).unwrap()
+}
+
+fn ghz(qubits: usize) -> String {
+    let fan: String = (1..qubits).map(|qubit| format!("cx q[0], q[{qubit}];")).collect();
+    format!("OPENQASM 2.0; include \"qelib1.inc\"; qreg q[{qubits}]; h q[0]; {fan}")
+}
+
+#[test]
+fn ghz_on_four_processes_gives_only_all_zeros_and_all_ones() {
+    let report = report(&ghz(22), &["--ranks", "4", "--precision", "F32"]);
+    let [zeros, ones] = ["0", "1"].map(|digit| report["counts"][digit.repeat(22)].as_u64().unwrap());
+    assert!(zeros + ones == 1000 && zeros.abs_diff(ones) < 200, "{report}");
+    assert_eq!((&report["qubits"], &report["ranks"]), (&json!(22), &json!(4)));
+}
+
+#[test]
+fn the_reported_seed_repeats_the_counts_at_other_rank_counts() {
+    let source = "qubit[18] q; ry(0.7) q; for int i in [0:16] cx q[i], q[i + 1]; rx(0.4) q;";
+    let first = report(source, &[]);
+    for ranks in ["2", "3", "6"] {
+        assert_eq!(
+            report(source, &["--ranks", ranks, "--seed", &first["seed"].to_string()])["counts"],
+            first["counts"]
+        );
+    }
+}
+
+#[test]
+fn more_ranks_than_a_circuit_can_use_is_no_error() {
+    assert_eq!(report("qubit q; x q;", &["--ranks", "6", "--shots", "5"])["counts"], json!({"1": 5}));
+}
+
+#[test]
+fn expectations_are_keyed_as_typed_and_keys_that_do_not_apply_are_left_out() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("terms.txt");
+    std::fs::write(&path, "0.5 [Z0] +\n2.0 []\n").unwrap();
+    let options = ["--shots=0", "--observe", " z0", "--param", "theta=1", "--hamiltonian", path.to_str().unwrap()];
+    let report = report("input float theta; qubit q; ry(theta) q;", &options);
+    assert!((report["expectations"][" z0"].as_f64().unwrap() - 1_f64.cos()).abs() < 1e-12);
+    assert!((report["energy"].as_f64().unwrap() - 2.0 - 0.5 * 1_f64.cos()).abs() < 1e-12);
+    assert!(report.get("counts").is_none());
+}
+
+#[test]
+fn plain_output_lists_every_outcome() {
+    let output = command("qubit[2] q; bit[2] a; bit b; x q[0]; a = measure q;", &["--seed=4"]).assert().success();
+    let text = String::from_utf8_lossy(&output.get_output().stdout);
+    assert!(
+        text.starts_with("2 qubits on 1 rank, ") && text.ends_with(" s\n1000 shots, seed 4\n0 01\t1000\n"),
+        "{text}"
+    );
+}
+
+#[test]
+fn mistakes_are_reported_once_by_any_number_of_ranks() {
+    for (source, option, expected) in [
+        (&ghz(50)[..], "--shots=1", "a state of 50 qubits in f64 needs 18014398509481984 bytes"),
+        ("qubit q;\nfoo q;", "--shots=1", "<stdin>:2"),
+        ("qubit q;", "--observe=Z1", "names qubit 1"),
+        ("input float t; qubit q;", "--shots=1", "add --param t=VALUE"),
+        ("input float t; qubit q;", "--param=s=1", "no input `s`; it has t"),
+        ("qubit q;", "--hamiltonian=absent.txt", "cannot read absent.txt"),
+    ] {
+        let message = failure(source, &["--ranks", "3", option]);
+        assert_eq!(message.matches(expected).count(), 1, "{message}");
+    }
+}
+
+/// Runs a sweep over `table`, and gives each run's `<Z0>` and its derivative by `theta`, or else the message.
+fn sweep(table: &str) -> Result<Vec<[f64; 2]>, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("values.csv");
+    std::fs::write(&path, table).unwrap();
+    let source = "input float theta; input float phi; input float fixed; qubit q; ry(theta + phi + fixed) q;";
+    let options = ["--json", "--gradient", "--observe=Z0", "--param=fixed=1", "--sweep", path.to_str().unwrap()];
+    let output = command(source, &options).output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).map_err(|_| String::from_utf8_lossy(&output.stderr))?;
+    let values =
+        |run: &Value| [&run["expectations"]["Z0"], &run["gradient"]["theta"]].map(|value| value.as_f64().unwrap());
+    Ok(report["runs"].as_array().unwrap().iter().map(values).collect())
+}
+
+#[test]
+fn a_sweep_reads_tables_as_people_save_them() {
+    for table in [
+        "theta,phi\n0.5,-1\n0.25,2e-1\n",
+        "\u{feff}Scan, second try\r\n\r\nPhi;THETA\r\n-1; 0.5\r\n;\r\n0.2;\"0.25\"",
+        "\ttheta\tphi\n0\t0.5\t−1\n1\t.25\t0.2\n\n",
+    ] {
+        let runs = sweep(table).unwrap();
+        assert_eq!(runs.len(), 2);
+        for ([value, derivative], angle) in runs.into_iter().zip([0.5_f64, 1.45]) {
+            assert!((value - angle.cos()).abs() < 1e-12 && (derivative + angle.sin()).abs() < 1e-12, "{table}");
+        }
+    }
+}
+
+#[test]
+fn a_doubtful_sweep_is_refused_with_its_cause() {
+    for (table, expected) in [
+        ("theta;phi\n0,5;1\n", "line 2: `theta`: \"0,5\" is not a number"),
+        ("theta,phi\n0,5,1\n", "line 2: `1` is in no column"),
+        ("theta,phi\n0.5\n", "line 2: `phi`"),
+        ("theta,psi\n0.5,1\n", "no input `psi`"),
+        ("theta\n0.5\n", "`phi` needs a value"),
+        ("0.5,1\n", "no line is a header"),
+        ("theta,phi\n", "no rows"),
+    ] {
+        let message = sweep(table).unwrap_err();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn exact_probabilities_and_amplitudes_are_keyed_by_bits() {
+    let report = report("qubit[3] q; x q[0]; ry(1.0) q[2];", &["--marginal=2,0", "--amplitude=101", "--most-likely=5"]);
+    let near = |value: &Value, expected: f64| (value.as_f64().unwrap() - expected).abs() < 1e-12;
+    let sin = 0.5_f64.sin();
+    assert!(near(&report["marginal"]["11"], sin * sin) && near(&report["marginal"]["01"], 0.0), "{report}");
+    assert!(
+        near(&report["amplitudes"]["101"][0], sin) && near(&report["most_likely"]["001"], 1.0 - sin * sin),
+        "{report}"
+    );
+    assert_eq!(report["most_likely"].as_object().unwrap().len(), 2);
+}
+
+#[test]
+fn a_plan_needs_no_memory_for_the_state() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allhands-sim"));
+    command.args(["plan", "-", "--ranks=512", "--json"]).write_stdin(ghz(40)).timeout(Duration::from_secs(60));
+    let plan: Value = serde_json::from_slice(&command.assert().success().get_output().stdout).unwrap();
+    assert_eq!((plan["bytes_per_rank"].as_u64().unwrap() >> 24, &plan["hosts"]), (1 << 11, &json!(512)));
+    assert!(plan["bytes_exchanged"].as_u64().unwrap() > 0);
+}
