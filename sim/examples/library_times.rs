@@ -1,32 +1,33 @@
-//! Times whole simulations through the library: `library_times f32|f64 FILE.qasm...`
-//!
-//! Prints "file seconds" per line: the best time of repeated runs of a parsed circuit, with planning, allocation and
-//! 1000 shots.
+//! Prints the best time, in seconds, of repeated runs of a parsed circuit through the library. It takes the arguments
+//! of `allhands-sim`, whose code for reading them it borrows.
+
+#![expect(dead_code, reason = "the command uses the rest of its modules")]
+
+#[path = "../src/bin/allhands-sim/input.rs"]
+mod input;
+#[path = "../src/bin/allhands-sim/options.rs"]
+mod options;
+#[path = "../src/bin/allhands-sim/sweep.rs"]
+mod sweep;
 
 use std::time::{Duration, Instant};
 
-use allhands_sim::{Circuit, Precision, Simulator};
+use clap::Parser;
+use options::{Command, Options};
 
-const TIME_PER_FILE: Duration = Duration::from_millis(100);
+const TIME: Duration = Duration::from_millis(200);
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let mut arguments = std::env::args().skip(1);
-    let precision = match arguments.next().as_deref() {
-        Some("f32") => Precision::F32,
-        Some("f64") => Precision::F64,
-        _ => return Err("usage: library_times f32|f64 FILE.qasm...".into()),
-    };
+fn main() -> anyhow::Result<()> {
+    let (Command::Run { job, .. } | Command::Plan { job, .. }) = Options::parse().command;
     let comm = allhands::init()?;
-    let simulator = Simulator::new(&comm).precision(precision);
-    for file in arguments {
-        let (circuit, first) = (Circuit::from_qasm_file(&file)?, Instant::now());
-        let mut best = Duration::MAX;
-        while first.elapsed() < TIME_PER_FILE {
-            let start = Instant::now();
-            simulator.run(&circuit)?;
-            best = best.min(start.elapsed());
-        }
-        println!("{file} {:.6}", best.as_secs_f64());
+    let circuit = input::circuit(&comm, &job.file)?;
+    let simulator = input::simulator(&comm, &job)?.0.parameters(&input::parameters(&circuit, &job.param, |_| None)?);
+    let (first, mut best) = (Instant::now(), Duration::MAX);
+    while first.elapsed() < TIME {
+        let start = Instant::now();
+        simulator.run(&circuit)?;
+        best = best.min(start.elapsed());
     }
+    println!("{:.7}", best.as_secs_f64());
     Ok(())
 }

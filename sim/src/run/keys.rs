@@ -93,7 +93,7 @@ impl KeyFormat {
                 counts.shots.push(clean);
             }
         }
-        counts.keys.push_str(&String::from_utf8_lossy(&keys));
+        counts.keys.push_str(str::from_utf8(&keys).expect("keys are digits and spaces"));
     }
 }
 

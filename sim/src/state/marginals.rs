@@ -33,8 +33,8 @@ pub(super) fn marginals(kernels: &Kernels, crew: &Crew, view: &View, stored: u64
     let free = stored & !(given | lanes);
     let asked_mask = mask_of(asked.iter().copied());
     let in_block = low(view.blocks.block_bits);
-    // The lowest two positions get bins even if they are only summed, so that consecutive additions do not wait.
-    let mut binned = lowest(free & in_block, 2);
+    // In long sums the lowest two positions get bins in any case, so that consecutive additions do not wait.
+    let mut binned = lowest(free & in_block, if (free & !asked_mask).count_ones() > 4 { 2 } else { 0 });
     binned |= lowest(free & in_block & asked_mask & !binned, BIN_BITS);
     let mut split = free & (asked_mask | view.far()) & !binned;
     for position in (0..64).rev().filter(|&position| free & !binned & bit(position) != 0) {

@@ -120,7 +120,7 @@ pub(super) fn descend(
 /// How many positions the first round asks about. Each one above the lanes doubles its table and halves the vectors
 /// that the next round reads for each shot, and this balances the two.
 fn first_step(positions: &[u32], lane_bits: u32, stored: u64, shots: usize) -> usize {
-    let wanted = ((stored.count_ones() - lane_bits + shots.ilog2()) / 2).saturating_sub(2).max(10);
+    let wanted = ((stored.count_ones() - lane_bits + shots.ilog2()) / 2).max(8);
     let above_lanes = positions.iter().scan(0, |count, &position| {
         *count += u32::from(position >= lane_bits);
         Some(*count)
