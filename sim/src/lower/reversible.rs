@@ -76,7 +76,7 @@ fn longest(items: &[Item], slot: u32, ahead: &[usize], mixes: &[Vec<usize>]) -> 
         let (when, gate) = match &items[index] {
             Item::Single(_, gate) => (Condition::default(), *gate),
             Item::Op(Op::Rotate { tan, .. }) => {
-                let cos = tan.mul_add(*tan, 1.0).sqrt().recip();
+                let cos = (1.0 + tan * tan).sqrt().recip();
                 (Condition::default(), [[cos, -tan * cos], [tan * cos, cos]].map(|row| row.map(Into::into)))
             }
             Item::Op(Op::Flip { slot: target, when }) if *target == slot => (*when, NOT),

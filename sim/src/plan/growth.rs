@@ -4,8 +4,8 @@
 //! join should be the one on which the fewest gates depend.
 
 use super::nearness::{cheapest, cones};
+use super::schedule::Node;
 use crate::bits::{bit, ones};
-use crate::lower::Op;
 
 /// Gates that run this many doublings before the end cost under a thousandth, so the order before that is arbitrary.
 const ORDERED: usize = 10;
@@ -13,12 +13,12 @@ const ORDERED: usize = 10;
 const LOOKAHEAD: usize = 1 << 14;
 
 /// The slots of `ops` outside `used`, in the order in which they should join.
-pub(super) fn joining_order(ops: &[Op], used: u64, worthwhile: bool) -> Vec<u32> {
-    let mut left = ops.iter().fold(0, |slots, op| slots | op.mixes() | op.reads()) & !used;
+pub(super) fn joining_order(ops: &[Node], used: u64, worthwhile: bool) -> Vec<u32> {
+    let mut left = ops.iter().fold(0, |slots, op| slots | op.mixes | op.reads) & !used;
     let mut latest_first = Vec::new();
     if worthwhile {
         let fewer = left.count_ones().saturating_sub(1);
-        let mut cones = cones(ops.iter().take(LOOKAHEAD), fewer, |op| op.mixes() & !used);
+        let mut cones = cones(ops.iter().take(LOOKAHEAD), fewer, |op| op.mixes & !used);
         while left != 0 && (latest_first.len() < ORDERED || cones.len() > 1) {
             let last = cheapest(&cones, left, 0);
             cones.retain(|cone| cone.slots & bit(last) == 0);

@@ -5,9 +5,19 @@ use std::array::from_fn;
 use super::Geometry;
 use crate::bits::{bit, low, mask_of, ones};
 
-#[derive(Clone, Debug)]
+/// The position of each slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Positions([u8; 64]);
+
+impl Positions {
+    pub fn of(&self, slots: u64) -> u64 {
+        mask_of(ones(slots).map(|slot| self.0[slot as usize].into()))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
-    position_of: [u8; 64],
+    pub(super) position_of: Positions,
     slot_at: [u8; 64],
     /// The number of positions.
     pub width: u32,
@@ -16,15 +26,13 @@ pub(crate) struct Layout {
     pub stored: u64,
     /// The slots that an operation has acted on. The others are all |0> and can trade places freely.
     pub used: u64,
-    /// The stored amplitudes are this many times the true ones.
-    pub gain: f64,
 }
 
 impl Layout {
     /// The layout of a state that is one run with a 1 at the front.
     pub fn new(width: u32, geometry: &Geometry) -> Self {
         let identity = from_fn(|index| index as u8);
-        Self { position_of: identity, slot_at: identity, width, stored: geometry.run(), used: 0, gain: 1.0 }
+        Self { position_of: Positions(identity), slot_at: identity, width, stored: geometry.run(), used: 0 }
     }
 
     /// Notes that a fresh state has been filled with one of `qubits` qubits, each at the position of its number.
@@ -34,7 +42,7 @@ impl Layout {
     }
 
     pub fn position(&self, slot: u32) -> u32 {
-        self.position_of[slot as usize].into()
+        self.position_of.0[slot as usize].into()
     }
 
     pub fn slot(&self, position: u32) -> u32 {
@@ -42,7 +50,7 @@ impl Layout {
     }
 
     pub fn positions(&self, slots: u64) -> u64 {
-        mask_of(ones(slots).map(|slot| self.position(slot)))
+        self.position_of.of(slots)
     }
 
     pub fn slots(&self, positions: u64) -> u64 {
@@ -53,7 +61,7 @@ impl Layout {
     pub fn swap(&mut self, first: u32, second: u32) {
         self.slot_at.swap(first as usize, second as usize);
         for position in [first, second] {
-            self.position_of[self.slot(position) as usize] = position as u8;
+            self.position_of.0[self.slot(position) as usize] = position as u8;
         }
         let both = bit(first) | bit(second);
         if (self.stored & both).count_ones() == 1 {

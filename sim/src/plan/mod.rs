@@ -7,31 +7,35 @@
 //! them back. An [`Exchange`] swaps far positions with near ones. Which slots to bring together is the same question
 //! for hosts, tiles and lanes, and `nearness` answers it for all three.
 
+mod bind;
 mod geometry;
 mod growth;
 mod layout;
 mod nearness;
 mod passes;
 mod reverse;
+mod schedule;
 mod sweeps;
 mod tables;
 
 use std::hash::{Hash, Hasher};
 
 use num_complex::Complex64;
+use smallvec::SmallVec;
 
 pub(crate) use geometry::{Geometry, MAX_REGISTER_BITS, MAX_TABLES};
 pub(crate) use layout::Layout;
-pub(crate) use passes::plan;
+use layout::Positions;
 pub(crate) use reverse::reverse;
+pub(crate) use schedule::Planner;
 
 use crate::bits::Condition;
 use crate::lower::matrix::Matrix4;
 use crate::lower::{Op, Overlap, Phase};
 
 #[derive(Clone, Debug)]
-pub(crate) enum Stage {
-    Pass(Pass),
+pub(crate) enum Stage<S = Sweep> {
+    Pass(Pass<S>),
     Exchange(Exchange),
 }
 
@@ -62,12 +66,12 @@ impl Hash for Stage {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Pass {
+pub(crate) struct Pass<S = Sweep> {
     /// The positions that vary within a tile.
     pub tile: u64,
     /// [`Layout::stored`] before the pass. The rest of a tile starts as zero.
     pub stored: u64,
-    pub sweeps: Vec<Sweep>,
+    pub sweeps: Vec<S>,
     /// For each of the tile's positions, ascending, the position that it is written back to.
     pub destinations: Vec<u32>,
     /// A backward pass reads from the destinations, keeps only what is `stored`, and applies tables after mixing.
@@ -112,7 +116,7 @@ pub(crate) enum Action {
 #[derive(Clone, Debug)]
 pub(crate) enum Mixing {
     /// `[[1, -tan], [tan, 1]]` at each position. That lengthens the state, which a later `scale` undoes.
-    Rotations(Vec<(u32, f64)>),
+    Rotations(SmallVec<[(u32, f64); 4]>),
     Dense([u32; 2], Box<Matrix4>),
 }
 

@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
+use super::schedule::{Kind, Node};
 use crate::bits::{bit, ones};
-use crate::lower::Op;
 
 /// Operations that can run once `slots` are near, everything that they wait for included.
 #[derive(Clone, Copy, Debug)]
@@ -15,21 +15,21 @@ pub(super) struct Cone {
 
 /// The cones of `ops` that hold at most `limit` slots, in order of first appearance. `needs` gives the slots that an
 /// operation itself must have near.
-pub(super) fn cones<'a>(ops: impl Iterator<Item = &'a Op>, limit: u32, needs: impl Fn(&Op) -> u64) -> Vec<Cone> {
+pub(super) fn cones<'a>(ops: impl Iterator<Item = &'a Node>, limit: u32, needs: impl Fn(&Node) -> u64) -> Vec<Cone> {
     // Per slot: the cone of the last operation that mixed it, and the cones of its readers since.
     let (mut mixed, mut read) = ([0_u64; 64], [0_u64; 64]);
     let mut cones: Vec<Cone> = Vec::new();
     for op in ops {
-        let (mixes, reads) = (op.mixes(), op.reads());
+        let (mixes, reads) = (op.mixes, op.reads);
         let waits =
             ones(mixes).map(|slot| read[slot as usize]).chain(ones(mixes | reads).map(|slot| mixed[slot as usize]));
         let slots = waits.fold(needs(op), |cone, earlier| cone | earlier);
         ones(mixes).for_each(|slot| mixed[slot as usize] = slots);
         ones(reads).for_each(|slot| read[slot as usize] |= slots);
-        let weight = match op {
-            Op::Phase(_) => continue,
-            Op::Rotate { .. } | Op::Flip { .. } | Op::Probe(_) => 1,
-            Op::Dense { .. } => 3,
+        let weight = match op.kind {
+            Kind::Phase => continue,
+            Kind::Rotate | Kind::Flip | Kind::Probe => 1,
+            Kind::Dense => 3,
         };
         if slots != 0 && slots.count_ones() <= limit {
             match cones.iter_mut().rfind(|cone| cone.slots == slots) {
@@ -145,9 +145,13 @@ pub(super) struct Blocked {
 }
 
 impl Blocked {
-    /// Whether an operation commutes with all that were passed over.
-    pub fn allows(&self, mixes: u64, reads: u64) -> bool {
-        (mixes | reads) & self.mixed == 0 && mixes & self.read == 0
+    /// Whether an operation is `wanted` and commutes with all that were passed over. If not, it is passed over too.
+    pub fn admits(&mut self, op: &Node, wanted: bool) -> bool {
+        let admitted = wanted && (op.mixes | op.reads) & self.mixed == 0 && op.mixes & self.read == 0;
+        if !admitted {
+            self.pass_over(op);
+        }
+        admitted
     }
 
     /// Whether nothing more can run on `slots`.
@@ -155,8 +159,8 @@ impl Blocked {
         slots & !self.mixed == 0
     }
 
-    pub fn pass_over(&mut self, mixes: u64, reads: u64) {
-        self.mixed |= mixes;
-        self.read |= reads;
+    pub fn pass_over(&mut self, op: &Node) {
+        self.mixed |= op.mixes;
+        self.read |= op.reads;
     }
 }

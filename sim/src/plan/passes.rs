@@ -1,11 +1,11 @@
 //! Divides operations into passes and exchanges.
 
 use super::growth::joining_order;
-use super::nearness::{Blocked, Cone, Room, cones, dispensable, gain, wanted};
-use super::sweeps::{Sweeper, above_lanes};
+use super::nearness::{Blocked, Room, cones, dispensable, gain, wanted};
+use super::schedule::{Draft, Node};
+use super::sweeps::Sweeper;
 use super::{Exchange, Geometry, Layout, Pass, Stage};
 use crate::bits::{bit, low, lowest, ones};
-use crate::lower::Op;
 
 /// Decisions look this many operations ahead, which keeps planning linear in the length of the circuit.
 const LOOKAHEAD: usize = 4096;
@@ -13,31 +13,31 @@ const LOOKAHEAD: usize = 4096;
 const TRIVIAL_VECTOR_BITS: u32 = 6;
 
 /// The stages that apply `ops` to a state in `layout`, which becomes the layout after them.
-pub(crate) fn plan(mut ops: Vec<Op>, layout: &mut Layout, geometry: &Geometry) -> Vec<Stage> {
+pub(super) fn schedule(ops: &[Node], layout: &mut Layout, geometry: &Geometry) -> Vec<Stage<Draft>> {
     let careful = layout.width > geometry.lane_bits + TRIVIAL_VECTOR_BITS;
-    layout.place(&joining_order(&ops, layout.used, careful));
-    ops.reverse();
-    let mut planner = Planner { queue: ops, layout, geometry, careful, open: None, stages: Vec::new() };
-    while !planner.queue.is_empty() {
-        planner.step();
+    layout.place(&joining_order(ops, layout.used, careful));
+    let queue = ops.iter().rev().copied().collect();
+    let mut divider = Divider { queue, layout, geometry, careful, open: None, stages: Vec::new() };
+    while !divider.queue.is_empty() {
+        divider.step();
     }
-    planner.close(0, &[]);
-    planner.stages
+    divider.close(0, &[]);
+    divider.stages
 }
 
-struct Planner<'a> {
+struct Divider<'a> {
     /// The operations still to plan, the next one last.
-    queue: Vec<Op>,
+    queue: Vec<Node>,
     layout: &'a mut Layout,
     geometry: &'a Geometry,
     careful: bool,
     /// The latest pass. How it writes its tiles back depends on the pass after it.
-    open: Option<Pass>,
-    stages: Vec<Stage>,
+    open: Option<Pass<Draft>>,
+    stages: Vec<Stage<Draft>>,
 }
 
-impl Planner<'_> {
-    fn ahead(&self) -> impl Iterator<Item = &Op> + Clone {
+impl Divider<'_> {
+    fn ahead(&self) -> impl Iterator<Item = &Node> + Clone {
         self.queue.iter().rev().take(LOOKAHEAD)
     }
 
@@ -48,7 +48,7 @@ impl Planner<'_> {
     fn step(&mut self) {
         let Geometry { run_bits, tile_bits, .. } = *self.geometry;
         let near = self.layout.slots(self.near_positions());
-        let mixed = self.ahead().fold(0, |slots, op| slots | op.mixes());
+        let mixed = self.ahead().fold(0, |slots, op| slots | op.mixes);
         let stored = self.layout.slots(self.layout.stored);
         // The slots that will be in the runs come from the open pass, if there is one.
         let resident = self.layout.slots(self.open.as_ref().map_or(self.geometry.run(), |pass| pass.tile));
@@ -78,7 +78,7 @@ impl Planner<'_> {
 
     /// The slots for the next tile. Qubits join the state only when those in it have nothing more to do.
     fn choose_tile(&self, room: &Room, mut allowed: u64, near: u64) -> u64 {
-        let cones = cones(self.ahead(), room.size, Op::mixes);
+        let cones = cones(self.ahead(), room.size, |op| op.mixes);
         let mut joining = ones(self.layout.positions(wanted(&cones, near) & !allowed));
         let mut finished = 0;
         loop {
@@ -95,22 +95,17 @@ impl Planner<'_> {
     }
 
     /// Removes from the queue, in order, what can run with `tile` near.
-    fn take(&mut self, tile: u64) -> Vec<Op> {
+    fn take(&mut self, tile: u64) -> Vec<Node> {
         let mut blocked = Blocked::default();
         let ahead = self.queue.split_off(self.queue.len().saturating_sub(LOOKAHEAD));
-        let (taken, passed): (Vec<_>, Vec<_>) = ahead.into_iter().rev().partition(|op| {
-            let runs = op.mixes() & !tile == 0 && blocked.allows(op.mixes(), op.reads());
-            if !runs {
-                blocked.pass_over(op.mixes(), op.reads());
-            }
-            runs
-        });
+        let (taken, passed): (Vec<_>, Vec<_>) =
+            ahead.into_iter().rev().partition(|op| blocked.admits(op, op.mixes & !tile == 0));
         self.queue.extend(passed.into_iter().rev());
         taken
     }
 
     /// Opens a pass that runs `ops`. Phases that nothing waits for yet go back to the queue.
-    fn sweep(&mut self, tile: u64, ops: Vec<Op>) {
+    fn sweep(&mut self, tile: u64, ops: Vec<Node>) {
         let (tile, stored) = (self.layout.positions(tile), self.layout.stored);
         let mut sweeper = Sweeper::new(self.layout, self.geometry, tile, self.careful);
         let mut phases = sweeper.run(ops, self.queue.is_empty());
@@ -124,13 +119,13 @@ impl Planner<'_> {
     }
 
     /// Ends the open pass so that the runs hold only slots of `next`, the tile in which `ops` will run.
-    fn close(&mut self, next: u64, ops: &[Op]) {
+    fn close(&mut self, next: u64, ops: &[Node]) {
         let Some(mut pass) = self.open.take() else { return };
         if next != 0 {
             let lanes = self.layout.slots(self.geometry.lanes());
             let shared = self.layout.slots(pass.tile) & next;
             if lanes & !next != 0 {
-                let cones = cones(ops.iter(), 64, above_lanes);
+                let cones = cones(ops.iter(), 64, Node::above_lanes);
                 let parked = dispensable(&cones, shared, self.geometry.lane_bits, !lanes);
                 let mut sweeper = Sweeper::new(self.layout, self.geometry, pass.tile, self.careful);
                 sweeper.park(parked);
@@ -154,10 +149,10 @@ impl Planner<'_> {
         let near_positions = self.near_positions();
         let (size, resident) = (near_positions.count_ones(), self.layout.slots(near_positions));
         let fixed = self.layout.slots(self.geometry.run());
-        let cones: Vec<Cone> = cones(self.ahead(), size, Op::mixes);
-        let chosen = Room { size, fixed, resident, arrivals: size }.choose(&cones, !0);
+        let now = cones(self.ahead(), size, |op| op.mixes);
+        let chosen = Room { size, fixed, resident, arrivals: size }.choose(&now, !0);
         let arriving = chosen & !resident;
-        let later = super::nearness::cones(self.ahead(), 64, |op| op.mixes() & !chosen);
+        let later = cones(self.ahead(), 64, |op| op.mixes & !chosen);
         let leaving = dispensable(&later, resident & !(chosen | fixed), arriving.count_ones(), 0);
         let pairs: Vec<_> = ones(self.layout.positions(leaving)).zip(ones(self.layout.positions(arriving))).collect();
         let stored = self.layout.stored;

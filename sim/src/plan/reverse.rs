@@ -5,7 +5,7 @@ use crate::bits::bit;
 use crate::lower::Op;
 use crate::lower::matrix::adjoint;
 
-/// The stages that undo `stages` as far back as the first probe, given the [`gain`](super::Layout::gain) after them. Probes are scaled to cancel the
+/// The stages that undo `stages` as far back as the first probe, given the gain after them. Probes are scaled to cancel the
 /// gain at their place.
 pub(crate) fn reverse(stages: Vec<Stage>, mut gain: f64) -> impl Iterator<Item = Stage> {
     let first = stages.iter().position(Stage::probes).unwrap_or(stages.len());
@@ -31,9 +31,9 @@ fn undo(mut action: Action, gain: &mut f64) -> [Option<Action>; 2] {
     let mut dense = None;
     match &mut action {
         Action::Mix { when, scale, tables, mixing } => {
-            match std::mem::replace(mixing, Mixing::Rotations(Vec::new())) {
+            match std::mem::replace(mixing, Mixing::Rotations(Default::default())) {
                 Mixing::Rotations(rotations) => {
-                    *gain *= rotations.iter().map(|(_, tan)| tan.mul_add(*tan, 1.0).sqrt()).product::<f64>();
+                    *gain *= rotations.iter().map(|(_, tan)| (1.0 + tan * tan).sqrt()).product::<f64>();
                     *mixing =
                         Mixing::Rotations(rotations.into_iter().map(|(position, tan)| (position, -tan)).collect());
                 }

@@ -5,24 +5,16 @@
 
 use std::collections::VecDeque;
 
-use super::nearness::{Blocked, Room, cones, dispensable};
-use super::tables::{Budget, Packing};
-use super::{Action, Geometry, Layout, MAX_REGISTER_BITS, Mixing, Sweep, Table};
-use crate::bits::{Condition, bit, ones};
-use crate::lower::{Op, Phase};
+use smallvec::{SmallVec, smallvec};
 
-/// Stored amplitudes are rescaled before they outgrow the true ones by this much, far inside the range of f32.
-const MAX_GAIN: f64 = 65536.0;
+use super::nearness::{Blocked, Room, cones, dispensable};
+use super::schedule::{Draft, Kind, Node, OpList, Task};
+use super::tables::{Budget, Packing};
+use super::{Geometry, Layout, MAX_REGISTER_BITS};
+use crate::bits::{bit, ones};
+
 /// A search for work gives up after passing over this many operations, in a careful plan and in a quick one.
 const PATIENCE: [usize; 2] = [24, 256];
-
-/// The slots that an operation cannot have in the lanes.
-pub(super) fn above_lanes(op: &Op) -> u64 {
-    match op {
-        Op::Phase(_) | Op::Rotate { .. } | Op::Probe(_) => 0,
-        Op::Flip { .. } | Op::Dense { .. } => op.mixes() | op.reads(),
-    }
-}
 
 pub(super) struct Sweeper<'a> {
     layout: &'a mut Layout,
@@ -32,28 +24,23 @@ pub(super) struct Sweeper<'a> {
     span: u64,
     careful: bool,
     /// The operations that wait for another.
-    waiting: VecDeque<Op>,
+    waiting: VecDeque<Node>,
     /// Phases that wait for nothing.
-    phases: Vec<Phase>,
-    sweeps: Vec<Sweep>,
+    phases: Vec<Node>,
+    sweeps: Vec<Draft>,
 }
 
-/// An operation that only phases stand before, and its index in `waiting`.
-#[derive(Clone, Copy)]
-struct Ready {
-    index: usize,
-    mixes: u64,
-}
-
-/// What can run next, by kind.
+/// The indices in `waiting` of the operations that only phases stand before, by kind.
 #[derive(Default)]
 struct Choices {
-    rotations: Vec<Ready>,
-    lane_rotations: Vec<Ready>,
-    dense: Option<Ready>,
+    rotations: Indices,
+    lane_rotations: Indices,
+    probes: Indices,
+    dense: Option<usize>,
     flip: bool,
-    probes: Vec<Ready>,
 }
+
+type Indices = SmallVec<[usize; 16]>;
 
 impl<'a> Sweeper<'a> {
     pub fn new(layout: &'a mut Layout, geometry: &'a Geometry, tile: u64, careful: bool) -> Self {
@@ -62,7 +49,7 @@ impl<'a> Sweeper<'a> {
     }
 
     /// Plans `ops`. Unless asked to apply `all`, it returns the phases that nothing waited for.
-    pub fn run(&mut self, ops: Vec<Op>, all: bool) -> Vec<Op> {
+    pub fn run(&mut self, ops: Vec<Node>, all: bool) -> Vec<Node> {
         self.waiting = ops.into();
         let mut joined = self.layout.slots(self.span);
         loop {
@@ -70,9 +57,9 @@ impl<'a> Sweeper<'a> {
             let full = choices.rotations.len() >= self.geometry.register_bits as usize;
             let rotations = !(choices.rotations.is_empty() && choices.lane_rotations.is_empty());
             if !choices.probes.is_empty() {
-                self.probe(&choices.probes);
+                self.probe(choices.probes);
             } else if let Some(dense) = choices.dense.filter(|_| !full) {
-                self.mix(vec![dense]);
+                self.mix(smallvec![dense]);
             } else if choices.flip && !full {
                 self.permute(joined);
             } else if rotations {
@@ -91,12 +78,12 @@ impl<'a> Sweeper<'a> {
         }
         if all {
             let phases = std::mem::take(&mut self.phases);
-            self.apply_alone(phases.iter().map(|phase| self.placed(phase)).collect());
+            self.apply_alone(phases);
         }
-        self.phases.drain(..).map(Op::Phase).collect()
+        std::mem::take(&mut self.phases)
     }
 
-    pub fn finish(self) -> Vec<Sweep> {
+    pub fn finish(self) -> Vec<Draft> {
         self.sweeps
     }
 
@@ -113,20 +100,16 @@ impl<'a> Sweeper<'a> {
                 self.layout.swap(lane, above);
             }
             self.layout.stored = stored;
-            self.push(Action::Transpose(pairs.to_vec()));
+            self.push(Task::Transpose(pairs.to_vec()));
         }
     }
 
-    fn push(&mut self, action: Action) {
-        self.sweeps.push(Sweep { span: self.span & !self.geometry.lanes(), action });
+    fn push(&mut self, task: Task) {
+        self.sweeps.push(Draft { span: self.span & !self.geometry.lanes(), positions: self.layout.position_of, task });
     }
 
     fn patience(&self) -> usize {
         PATIENCE[usize::from(self.careful)]
-    }
-
-    fn placed(&self, phase: &Phase) -> Phase {
-        Phase { when: phase.when.map(|slots| self.layout.positions(slots)), factor: phase.factor }
     }
 
     /// Tables are computed once per pass and used on every tile, so a larger state affords larger ones.
@@ -147,107 +130,82 @@ impl<'a> Sweeper<'a> {
             if runnable && kept >= self.patience() || kept > 0 && blocked.stops(joined & self.layout.used) {
                 break;
             }
-            let op = &self.waiting[seen];
-            let (mixes, reads) = (op.mixes(), op.reads());
+            let op = self.waiting[seen];
             seen += 1;
-            if blocked.allows(mixes, reads) && mixes & !joined == 0 && above_lanes(op) & lanes == 0 {
-                let ready = Ready { index: kept, mixes };
-                match op {
-                    Op::Phase(phase) => {
-                        self.phases.push(*phase);
+            if blocked.admits(&op, op.mixes & !joined == 0 && op.above_lanes() & lanes == 0) {
+                match op.kind {
+                    Kind::Phase => {
+                        self.phases.push(op);
                         continue;
                     }
-                    Op::Rotate { .. } if mixes & lanes != 0 => choices.lane_rotations.push(ready),
-                    Op::Rotate { .. } => choices.rotations.push(ready),
-                    Op::Flip { .. } => choices.flip = true,
-                    Op::Probe(_) => choices.probes.push(ready),
-                    Op::Dense { .. } => choices.dense = choices.dense.or(Some(ready)),
+                    Kind::Rotate if op.mixes & lanes != 0 => choices.lane_rotations.push(kept),
+                    Kind::Rotate => choices.rotations.push(kept),
+                    Kind::Flip => choices.flip = true,
+                    Kind::Probe => choices.probes.push(kept),
+                    Kind::Dense => choices.dense = choices.dense.or(Some(kept)),
                 }
+                blocked.pass_over(&op);
                 runnable = true;
             }
-            blocked.pass_over(mixes, reads);
-            self.waiting.swap(kept, seen - 1);
+            self.waiting[kept] = op;
             kept += 1;
         }
         self.waiting.drain(kept..seen);
         choices
     }
 
-    /// Removes the waiting phases that involve `slots`, as they are placed now.
-    fn due(&mut self, slots: u64) -> Vec<Phase> {
-        let due: Vec<_> = self.phases.extract_if(.., |phase| phase.when.mask & slots != 0).collect();
-        due.iter().map(|phase| self.placed(phase)).collect()
+    /// Removes the chosen operations, and gives them with the slots that they mix.
+    fn take(&mut self, mut chosen: Indices) -> (OpList, u64) {
+        chosen.sort_unstable();
+        let slots = chosen.iter().fold(0, |slots, &index| slots | self.waiting[index].mixes);
+        (chosen.into_iter().rev().filter_map(|index| self.waiting.remove(index)).map(|node| node.op).collect(), slots)
+    }
+
+    /// Removes the phases that must be applied before `slots` are mixed.
+    fn due(&mut self, slots: u64) -> Vec<Node> {
+        self.phases.extract_if(.., |phase| phase.reads & slots != 0).collect()
     }
 
     /// Plans one sweep of rotations, or of one dense gate, with the phases before them.
-    fn mix(&mut self, mut chosen: Vec<Ready>) {
-        let slots = chosen.iter().fold(0, |slots, ready| slots | ready.mixes);
-        let positions = self.layout.positions(slots);
+    fn mix(&mut self, chosen: Indices) {
+        let (mixed, slots) = self.take(chosen);
+        let (positions, lanes) = (self.layout.positions(slots), self.layout.slots(self.geometry.lanes()));
         let mut packing = Packing::new(self.budget(), positions & !self.geometry.lanes());
         let mut due = self.due(slots);
         // The phases that need a table of vectors claim its few keys first.
-        due.sort_by_key(|phase| phase.when.mask & self.geometry.lanes() == 0);
-        due.retain(|&phase| !packing.add(phase, true));
+        due.sort_by_key(|phase| phase.reads & lanes == 0);
+        due.retain(|phase| !packing.add(phase.op, self.layout.positions(phase.reads), true));
         self.apply_alone(due);
         self.span |= positions;
-
-        chosen.sort_unstable_by_key(|ready| std::cmp::Reverse(ready.index));
-        let (mut rotations, mut dense) = (Vec::new(), None);
-        for ready in chosen {
-            match self.waiting.remove(ready.index) {
-                Some(Op::Rotate { slot, tan }) => {
-                    self.layout.gain *= tan.mul_add(tan, 1.0).sqrt();
-                    rotations.push((self.layout.position(slot), tan));
-                }
-                Some(Op::Dense { slots, matrix }) => {
-                    dense = Some(Mixing::Dense(slots.map(|slot| self.layout.position(slot)), matrix));
-                }
-                _ => unreachable!("only rotations and dense gates are chosen"),
-            }
-        }
-        if self.layout.gain > MAX_GAIN {
-            packing.open();
-        }
-        self.push_mix(packing, dense.unwrap_or(Mixing::Rotations(rotations)));
+        self.push_mix(packing, mixed);
     }
 
-    fn probe(&mut self, chosen: &[Ready]) {
-        let due = self.due(chosen.iter().fold(0, |slots, ready| slots | ready.mixes));
+    fn probe(&mut self, chosen: Indices) {
+        let (probes, slots) = self.take(chosen);
+        let due = self.due(slots);
         self.apply_alone(due);
-        for ready in chosen.iter().rev() {
-            if let Some(Op::Probe(overlaps)) =
-                self.waiting.remove(ready.index).map(|op| op.map(|slots| self.layout.positions(slots)))
-            {
-                self.push(Action::Probe(overlaps));
-            }
-        }
+        probes.into_iter().for_each(|probe| self.push(Task::Probe(probe)));
     }
 
     /// Plans a sweep, with any waiting phases that its tables have room for.
-    fn push_mix(&mut self, mut packing: Packing, mixing: Mixing) {
-        let mut scale = 1.0;
+    fn push_mix(&mut self, mut packing: Packing, mixed: OpList) {
         if !packing.tables.is_empty() {
-            let mut phases = std::mem::take(&mut self.phases);
-            phases.retain(|phase| !packing.add(self.placed(phase), false));
-            self.phases = phases;
-            scale = std::mem::replace(&mut self.layout.gain, 1.0).recip();
+            self.phases.retain(|phase| !packing.add(phase.op, self.layout.positions(phase.reads), false));
         }
-        self.push(Action::Mix { when: Condition::default(), scale, tables: packing.tables, mixing });
+        self.push(Task::Mix(packing.tables, mixed));
     }
 
-    /// Plans sweeps that only apply `phases`, which are placed.
-    fn apply_alone(&mut self, mut phases: Vec<Phase>) {
-        let (budget, lanes) = (self.budget(), self.geometry.lanes());
+    /// Plans sweeps that only apply `phases`.
+    fn apply_alone(&mut self, mut phases: Vec<Node>) {
+        let (budget, positions) = (self.budget(), self.layout.position_of);
         // A phase with too many controls for a table touches so few vectors that it is best applied to just those.
-        for Phase { when, factor } in phases.extract_if(.., |phase| !budget.holds(phase.when.mask)) {
-            let table = Table { keys: when.mask & lanes, phases: vec![Phase { when: when.within(lanes), factor }] };
-            let mixing = Mixing::Rotations(Vec::new());
-            self.push(Action::Mix { when: when.within(!lanes), scale: 1.0, tables: vec![table], mixing });
+        for phase in phases.extract_if(.., |phase| !budget.holds(positions.of(phase.reads))) {
+            self.push(Task::Sparse(phase.op));
         }
         while !phases.is_empty() {
             let mut packing = Packing::new(budget, 0);
-            phases.retain(|&phase| !packing.add(phase, true));
-            self.push_mix(packing, Mixing::Rotations(Vec::new()));
+            phases.retain(|phase| !packing.add(phase.op, positions.of(phase.reads), true));
+            self.push_mix(packing, OpList::new());
         }
     }
 
@@ -255,54 +213,44 @@ impl<'a> Sweeper<'a> {
     fn permute(&mut self, joined: u64) {
         let lanes = self.layout.slots(self.geometry.lanes());
         let limit = self.budget().total.saturating_sub(1).max(4);
-        let (mut involved, mut mixed, mut blocked) = (0_u64, 0, Blocked::default());
-        let (mut moves, mut passed) = (Vec::new(), Vec::new());
-        while moves.is_empty() || passed.len() < self.patience() {
-            let Some(op) = self.waiting.pop_front() else { break };
-            let (mixes, reads) = (op.mixes(), op.reads());
-            let fits = (mixes | reads) & lanes == 0 && (involved | mixes | reads).count_ones() <= limit;
-            let wanted = match op {
-                Op::Flip { .. } => mixes & !joined == 0,
-                Op::Phase(_) => reads & involved != 0,
-                _ => false,
-            };
-            if fits && wanted && blocked.allows(mixes, reads) {
-                involved |= mixes | reads;
-                mixed |= mixes;
-                moves.push(op);
+        let fits = |involved: u64| involved & lanes == 0 && involved.count_ones() <= limit;
+        let (mut involved, mut mixed, mut blocked) = (0, 0, Blocked::default());
+        let (mut moves, mut passed) = (OpList::new(), Vec::new());
+        while (moves.is_empty() || passed.len() < self.patience())
+            && let Some(op) = self.waiting.pop_front()
+        {
+            let wanted =
+                op.kind == Kind::Flip && op.mixes & !joined == 0 || op.kind == Kind::Phase && op.reads & involved != 0;
+            if blocked.admits(&op, wanted && fits(involved | op.mixes | op.reads)) {
+                (involved, mixed) = (involved | op.mixes | op.reads, mixed | op.mixes);
+                moves.push(op.op);
             } else {
-                blocked.pass_over(mixes, reads);
                 passed.push(op);
             }
         }
         passed.into_iter().rev().for_each(|op| self.waiting.push_front(op));
 
-        let mut involved = self.layout.positions(involved);
-        let (inside, outside): (Vec<_>, _) = self.due(mixed).into_iter().partition(|phase| {
-            let fits =
-                phase.when.mask & self.geometry.lanes() == 0 && (involved | phase.when.mask).count_ones() <= limit;
-            involved |= if fits { phase.when.mask } else { 0 };
-            fits
+        let mut due = self.due(mixed);
+        due.retain(|phase| {
+            let inside = fits(involved | phase.reads);
+            if inside {
+                involved |= phase.reads;
+                moves.insert(0, phase.op);
+            }
+            !inside
         });
-        self.apply_alone(outside);
+        self.apply_alone(due);
         self.span |= self.layout.positions(mixed);
-        let moves = moves.into_iter().map(|op| op.map(|slots| self.layout.positions(slots)));
-        self.push(Action::Permute(inside.into_iter().map(Op::Phase).chain(moves).collect()));
+        self.push(Task::Permute(moves));
     }
 
     /// Moves other slots into the lanes, if that lets something run on the `joined` slots.
     fn free_lanes(&mut self, joined: u64) -> bool {
         let mut blocked = Blocked::default();
-        let possible = self.waiting.iter().filter(|op| {
-            let runs = op.mixes() & !joined == 0 && blocked.allows(op.mixes(), op.reads());
-            if !runs {
-                blocked.pass_over(op.mixes(), op.reads());
-            }
-            runs
-        });
+        let possible = self.waiting.iter().filter(|op| blocked.admits(op, op.mixes & !joined == 0));
         let (lanes, lane_bits) = (self.layout.slots(self.geometry.lanes()), self.geometry.lane_bits);
         let size = joined.count_ones() - lane_bits;
-        let cones = cones(possible.take(self.patience()), size, |op| above_lanes(op) & joined);
+        let cones = cones(possible.take(self.patience()), size, |op| op.above_lanes() & joined);
         let needed = Room { size, fixed: 0, resident: joined & !lanes, arrivals: size }.choose(&cones, !0);
         let frees = needed & lanes != 0;
         if frees {

@@ -3,8 +3,10 @@
 //! A table costs one complex product per amplitude however many phases it holds, but its size doubles with each
 //! position that it depends on. One that depends on a lane holds whole vectors.
 
-use super::{MAX_TABLES, Table};
-use crate::lower::Phase;
+use smallvec::smallvec;
+
+use super::MAX_TABLES;
+use super::schedule::OpList;
 
 /// How many keys a table may have above the lanes.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +32,8 @@ pub(super) struct Packing {
     budget: Budget,
     /// The positions held in registers, on which every table depends.
     registers: u64,
-    pub tables: Vec<Table>,
+    /// The keys and the phases of each.
+    pub tables: Vec<(u64, OpList)>,
 }
 
 impl Packing {
@@ -38,28 +41,21 @@ impl Packing {
         Self { budget, registers, tables: Vec::new() }
     }
 
-    /// Adds `phase` to the table that it enlarges least, or to a new one if `may_open`. Says whether it found room.
-    pub fn add(&mut self, phase: Phase, may_open: bool) -> bool {
+    /// Adds the phase `op`, which reads the positions `keys`, to the table that it enlarges least, or to a new one if
+    /// `may_open`. Says whether it found room.
+    pub fn add(&mut self, op: u32, keys: u64, may_open: bool) -> bool {
         let Budget { lanes, lane_bits, .. } = self.budget;
         let size = |keys: u64| (keys & !lanes).count_ones() + if keys & lanes == 0 { 0 } else { lane_bits };
-        let roomy = self.tables.iter_mut().filter(|table| self.budget.holds(table.keys | phase.when.mask));
-        if let Some(table) = roomy.min_by_key(|table| size(table.keys | phase.when.mask) - size(table.keys)) {
-            table.keys |= phase.when.mask;
-            table.phases.push(phase);
+        let roomy = self.tables.iter_mut().filter(|table| self.budget.holds(table.0 | keys));
+        if let Some(table) = roomy.min_by_key(|table| size(table.0 | keys) - size(table.0)) {
+            table.0 |= keys;
+            table.1.push(op);
             return true;
         }
-        let keys = self.registers | phase.when.mask;
-        let opens = may_open && self.tables.len() < MAX_TABLES && self.budget.holds(keys);
+        let opens = may_open && self.tables.len() < MAX_TABLES && self.budget.holds(self.registers | keys);
         if opens {
-            self.tables.push(Table { keys, phases: vec![phase] });
+            self.tables.push((self.registers | keys, smallvec![op]));
         }
         opens
-    }
-
-    /// Makes sure that there is a table.
-    pub fn open(&mut self) {
-        if self.tables.is_empty() {
-            self.tables.push(Table { keys: self.registers, phases: Vec::new() });
-        }
     }
 }

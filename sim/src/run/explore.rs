@@ -99,8 +99,10 @@ impl Explorer<'_> {
             }
             let open = forks.len();
             if let Some(split) = split {
-                stock.log.iter_mut().for_each(|log| log.push((ops.clone(), slots)));
-                machine.apply(&mut stock.current, ops, slots, &|_| (self.progress)(f64::min(done, 1.0)))?;
+                machine.apply(&mut stock.current, &ops, slots, &|_| (self.progress)(f64::min(done, 1.0)))?;
+                if let Some(log) = &mut stock.log {
+                    log.push((ops, slots));
+                }
                 let ways = divide(machine, &mut stock.current, &branch, &split)?.into_iter().filter_map(|way| {
                     let handed_out = !alone && way.shots <= self.turns.few;
                     (!handed_out || turn.next() == Some(true)).then_some((way, alone || handed_out))
@@ -150,7 +152,7 @@ impl Explorer<'_> {
         if !requests.need_phases() {
             drop_final_phases(&mut ops);
         }
-        let mut stages = machine.apply(state, ops, branch.wires.slots(), progress)?;
+        let mut stages = machine.apply(state, &ops, branch.wires.slots(), progress)?;
         findings.read(machine, state, branch, requests, share)?;
         stages.extend(self.task.files.save(machine, state, &branch.wires)?);
         if requests.gradient {
@@ -190,7 +192,7 @@ impl Explorer<'_> {
         if let Some(log) = &mut stock.log {
             log.truncate(forks.last().map_or(0, |fork| fork.depth));
             for (ops, slots) in &log[from..] {
-                self.machine.apply(&mut stock.current, ops.clone(), *slots, &|_| {})?;
+                self.machine.apply(&mut stock.current, ops, *slots, &|_| {})?;
             }
         }
         Ok(())

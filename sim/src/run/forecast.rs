@@ -5,7 +5,7 @@ use super::branch::Split;
 use super::start::Start;
 use crate::kernels::Kernels;
 use crate::lower::{MAX_SLOTS, drop_final_phases};
-use crate::plan::{Layout, Stage, plan, reverse};
+use crate::plan::{Layout, Stage, reverse};
 use crate::state::{Crew, Deal, Machine, Sample, Team, share};
 use crate::{Circuit, Error};
 
@@ -79,7 +79,7 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
         if segment.split.is_none() && !requests.need_phases() {
             drop_final_phases(&mut segment.ops);
         }
-        stages.extend(plan(segment.ops, &mut layout, machine.geometry()));
+        stages.extend(crew.planner.plan(&segment.ops, &mut layout, &mut 1.0, machine.geometry()));
     }
     let mut forecast = Forecast { stored_qubits: qubits, ..Forecast::default() };
     forecast.bytes_exchanged = machine.bytes_to_traverse(&layout, &requests.terms(&root).0);
@@ -94,7 +94,7 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
     if requests.gradient {
         let bytes = machine.bytes_to_traverse(&layout, &requests.objective(&root).0);
         forecast.bytes_exchanged = forecast.bytes_exchanged.saturating_add(bytes);
-        reverse(stages, layout.gain).for_each(|stage| forecast.count(&machine, &stage, 2));
+        reverse(stages, 1.0).for_each(|stage| forecast.count(&machine, &stage, 2));
     }
 
     forecast.states = 1 + u32::from(requests.gradient) + splits.min(shots.max(1).ilog2());

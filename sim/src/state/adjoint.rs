@@ -61,7 +61,7 @@ impl Machine<'_> {
             self.traverse(state, terms.iter().copied(), &acting, |_, _, _| {})
         })??;
         let mut gradient = vec![0.0; parameters];
-        for stage in reverse(stages, state.layout.gain) {
+        for stage in reverse(stages, state.gain) {
             match &stage {
                 Stage::Pass(pass) => self.undo(state, &mut image, pass, &mut gradient)?,
                 Stage::Exchange(exchange) => {

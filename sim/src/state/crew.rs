@@ -5,9 +5,12 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::kernels::Line;
+use crate::plan::Planner;
 
 /// Starts its threads when they are first needed, since that takes longer than a small circuit does.
 pub(crate) struct Crew {
+    /// Schedules last as long as the threads that use them.
+    pub planner: Planner,
     threads: usize,
     pool: OnceLock<Option<ThreadPool>>,
     scratch: Vec<Mutex<Vec<Line>>>,
@@ -22,7 +25,12 @@ pub(crate) struct Hand<'a> {
 
 impl Crew {
     pub fn new(threads: usize) -> Self {
-        Self { threads, pool: OnceLock::new(), scratch: (0..threads).map(|_| Mutex::default()).collect() }
+        Self {
+            planner: Planner::default(),
+            threads,
+            pool: OnceLock::new(),
+            scratch: (0..threads).map(|_| Mutex::default()).collect(),
+        }
     }
 
     pub fn threads(&self) -> usize {

@@ -35,6 +35,6 @@ impl Machine<'_> {
         })?;
         let mut results = self.add_up(results)?;
         let norm = results.pop().unwrap_or(1.0);
-        Ok((results.into_iter().map(|sum| sum / norm).collect(), norm / state.layout.gain.powi(2)))
+        Ok((results.into_iter().map(|sum| sum / norm).collect(), norm / state.gain.powi(2)))
     }
 }

@@ -30,7 +30,7 @@ pub(crate) use sample::Sample;
 use crate::Error;
 use crate::kernels::{Kernels, Line, Program, Tile};
 use crate::lower::Op;
-use crate::plan::{Geometry, Layout, Pass, Stage, plan};
+use crate::plan::{Geometry, Layout, Pass, Stage};
 use view::View;
 
 /// Waking threads pays from about this many positions.
@@ -38,6 +38,8 @@ const THREADED_BITS: u32 = 18;
 
 pub(crate) struct State {
     layout: Layout,
+    /// The stored amplitudes are this many times the true ones.
+    gain: f64,
     memory: Memory,
     /// The value of [`View::claims`] between passes.
     claimed: u64,
@@ -46,7 +48,7 @@ pub(crate) struct State {
 impl State {
     /// Makes a state whose squared length is `norm` count as one of length 1.
     pub fn normalise(&mut self, norm: f64) {
-        self.layout.gain *= norm.sqrt();
+        self.gain *= norm.sqrt();
     }
 }
 
@@ -125,7 +127,7 @@ impl<'a> Machine<'a> {
             Some(Team { comm, deal }) => Memory::Dealt(comm.alloc(self.lines(deal.amplitudes(comm.rank())) + 1)?),
             None => Memory::Private(vec![Line::ZERO; self.lines(1 << layout.width)]),
         };
-        Ok(State { layout, memory, claimed: 0 })
+        Ok(State { layout, gain: 1.0, memory, claimed: 0 })
     }
 
     /// The state |0…0>.
@@ -137,14 +139,14 @@ impl<'a> Machine<'a> {
     }
 
     pub fn reset(&self, state: &mut State) {
-        state.layout = Layout::new(state.layout.width, &self.geometry);
+        (state.layout, state.gain) = (Layout::new(state.layout.width, &self.geometry), 1.0);
         if self.team.is_none_or(|team| team.deal.locate(0).0 == team.comm.rank()) {
             self.kernels.write_ground_state(&mut state.memory.lines()[..self.lines(1 << self.geometry.run_bits)]);
         }
     }
 
     pub fn copy(&self, from: &mut State, to: &mut State) {
-        (to.layout, to.claimed) = (from.layout.clone(), from.claimed);
+        (to.layout, to.gain, to.claimed) = (from.layout.clone(), from.gain, from.claimed);
         match &mut to.memory {
             Memory::Private(lines) => from.memory.lines()[..].clone_into(lines),
             Memory::Dealt(lines) => lines.copy_from_slice(from.memory.lines()),
@@ -163,12 +165,12 @@ impl<'a> Machine<'a> {
     pub fn apply(
         &self,
         state: &mut State,
-        ops: Vec<Op>,
+        ops: &[Op],
         slots: u32,
         progress: &dyn Fn(f64),
     ) -> Result<Vec<Stage>, Error> {
         self.widen(state, slots);
-        let stages = plan(ops, &mut state.layout, &self.geometry);
+        let stages = self.crew.planner.plan(ops, &mut state.layout, &mut state.gain, &self.geometry);
         self.confirm(&stages)?;
         let (total, mut done) = (stages.iter().map(Stage::work).sum::<f64>(), 0.0);
         for stage in &stages {
@@ -288,7 +290,7 @@ impl<'a> Machine<'a> {
                 None => Some(index),
             };
             let amplitude = offset
-                .map_or(Complex64::ZERO, |offset| precision.read(memory, lane_bits, offset as usize) / layout.gain);
+                .map_or(Complex64::ZERO, |offset| precision.read(memory, lane_bits, offset as usize) / state.gain);
             [amplitude.re, amplitude.im]
         });
         Ok(self.add_up(held.collect())?.chunks(2).map(|parts| Complex64::new(parts[0], parts[1])).collect())

@@ -8,7 +8,6 @@ use super::marginals::{Question, marginals};
 use super::{Machine, State};
 use crate::Error;
 use crate::bits::{mask_of, ones};
-use crate::plan::Layout;
 
 /// The most weights that are summed over the ranks at once.
 pub(super) const TABLE_BITS: u32 = 20;
@@ -40,7 +39,7 @@ struct Node {
 impl Machine<'_> {
     /// The outcomes, ascending, of measuring `slots`, for `draws` that are sorted and in [0, 1).
     pub fn sample(&self, state: &mut State, slots: &[u32], draws: &[f64]) -> Result<Vec<Sample>, Error> {
-        let Layout { stored, gain, .. } = state.layout;
+        let (stored, gain) = (state.layout.stored, state.gain);
         let positions: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
         let mut samples =
             descend(&positions, self.kernels.lane_bits, stored, draws, |question| self.weigh(state, question))?;

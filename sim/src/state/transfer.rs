@@ -67,7 +67,7 @@ impl Machine<'_> {
     ) -> Result<(Option<Stage>, io::Result<()>), Error> {
         let exchange = self.exchange_for_storing(&mut state.layout, wires);
         exchange.iter().try_for_each(|exchange| self.exchange(state, exchange))?;
-        let State { layout, memory, .. } = state;
+        let State { layout, gain, memory, .. } = state;
         let (Kernels { precision, lane_bits, .. }, qubits) = (self.kernels, wires.qubits() as u32);
         let (mut qubit_at, mut quantum, mut classical) = ([0; 64], 0, 0);
         for qubit in 0..qubits {
@@ -90,7 +90,7 @@ impl Machine<'_> {
             |mask| subsets(mask).map(|index| (index, extract(logical(index), buffered) as usize)).collect::<Vec<_>>();
         let (vectors, lane_places, offset) =
             (places(inner & !lanes), places(inner & lanes), (classical & span) as usize);
-        let (factor, vector_lines) = (wires.global() / layout.gain, self.kernels.vector_bytes().div_ceil(Line::BYTES));
+        let (factor, vector_lines) = (wires.global() / *gain, self.kernels.vector_bytes().div_ceil(Line::BYTES));
         let line_bits = (Line::BYTES / precision.amplitude_bytes()).ilog2();
         let result = self.visit(memory, 0, |view| {
             let jobs = view.indices(quantum & !inner);
