@@ -29,7 +29,7 @@ use layout::Positions;
 pub(crate) use reverse::reverse;
 pub(crate) use schedule::Planner;
 
-use crate::bits::Condition;
+use crate::bits::{Condition, bit, mask_of, subsets};
 use crate::lower::matrix::Matrix4;
 use crate::lower::{Op, Overlap, Phase};
 
@@ -93,6 +93,19 @@ pub(crate) struct Exchange {
     pub stored: u64,
 }
 
+impl Exchange {
+    /// The positions of all the pairs.
+    pub fn moved(&self) -> u64 {
+        mask_of(self.pairs.iter().flat_map(|&(near, far)| [near, far]))
+    }
+
+    /// `index` with the bits of each pair swapped.
+    pub fn swapped(&self, index: u64) -> u64 {
+        let differing = self.pairs.iter().filter(|&&(near, far)| (index >> near ^ index >> far) & 1 != 0);
+        differing.fold(index, |index, &(near, far)| index ^ bit(near) ^ bit(far))
+    }
+}
+
 /// One load and one store of every vector in a tile. Its masks and numbers are positions.
 #[derive(Clone, Debug)]
 pub(crate) struct Sweep {
@@ -139,7 +152,7 @@ impl Table {
             while entries.len() as u64 <= when.mask {
                 entries.extend_from_within(..);
             }
-            for rest in crate::bits::subsets((entries.len() as u64 - 1) & !when.mask) {
+            for rest in subsets((entries.len() as u64 - 1) & !when.mask) {
                 entries[(rest | when.value) as usize] *= factor;
             }
         }

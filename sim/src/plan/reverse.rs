@@ -1,7 +1,6 @@
 //! Turns a plan round, for the adjoint method. Qubits then leave the state where they joined it.
 
 use super::{Action, Exchange, Mixing, Pass, Stage, Sweep, Table};
-use crate::bits::bit;
 use crate::lower::Op;
 use crate::lower::matrix::adjoint;
 
@@ -17,12 +16,8 @@ pub(crate) fn reverse(stages: Vec<Stage>, mut gain: f64) -> impl Iterator<Item =
             }
             Stage::Pass(Pass { sweeps, backward: true, ..pass })
         }
-        Stage::Exchange(Exchange { pairs, stored }) => {
-            let moved = pairs.iter().filter(|&&(near, far)| (stored >> near ^ stored >> far) & 1 != 0);
-            Stage::Exchange(Exchange {
-                stored: moved.fold(stored, |stored, &(near, far)| stored ^ bit(near) ^ bit(far)),
-                pairs,
-            })
+        Stage::Exchange(exchange) => {
+            Stage::Exchange(Exchange { stored: exchange.swapped(exchange.stored), ..exchange })
         }
     })
 }

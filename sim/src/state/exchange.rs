@@ -1,8 +1,9 @@
 //! Moves amplitudes between groups, in place, a *parcel* at a time through two small buffers.
 
+use super::view::View;
 use super::{Machine, State, Team};
 use crate::Error;
-use crate::bits::{bit, low, lowest, mask_of, subsets};
+use crate::bits::{Condition, low, lowest, subsets};
 use crate::kernels::Line;
 use crate::plan::Exchange;
 
@@ -15,6 +16,8 @@ pub(super) struct Trade<F> {
     pub inside: u64,
     /// The positions that tell parcels apart.
     pub outside: u64,
+    /// What all their indices have at the remaining positions.
+    pub common: u64,
     /// Parcels with an index outside this mask hold nothing and are not sent.
     pub stored: u64,
     /// The index of a parcel's partner, whose partner is the parcel.
@@ -29,14 +32,18 @@ impl Machine<'_> {
         (PARCEL_BYTES / self.kernels.precision.amplitude_bytes()).ilog2()
     }
 
-    fn swapping(&self, Exchange { pairs, stored }: &Exchange) -> Trade<impl Fn(u64) -> u64> {
-        let moved = mask_of(pairs.iter().flat_map(|&(near, far)| [near, far]));
-        let inside = lowest(stored & !moved & low(self.block_bits()), self.parcel_bits());
-        let partner = |index: u64| {
-            let differing = pairs.iter().filter(|&&(near, far)| (index >> near ^ index >> far) & 1 != 0);
-            differing.fold(index, |index, &(near, far)| index ^ bit(near) ^ bit(far))
-        };
-        Trade { inside, outside: (stored | moved) & !inside, stored: *stored, partner, moved }
+    fn swapping(&self, exchange: &Exchange, slice: Condition) -> Trade<impl Fn(u64) -> u64> {
+        let (stored, moved) = (exchange.stored, exchange.moved());
+        let varying = (stored | moved) & !slice.mask;
+        let inside = lowest(varying & !moved & low(self.block_bits()), self.parcel_bits());
+        Trade {
+            inside,
+            outside: varying & !inside,
+            common: slice.value,
+            stored,
+            partner: |index| exchange.swapped(index),
+            moved,
+        }
     }
 
     /// What all ranks together would send in a trade.
@@ -49,42 +56,50 @@ impl Machine<'_> {
     }
 
     pub fn bytes_to_exchange(&self, exchange: &Exchange) -> u64 {
-        self.bytes_to_trade(&self.swapping(exchange))
+        self.bytes_to_trade(&self.swapping(exchange, Condition::default()))
     }
 
     pub(super) fn exchange(&self, state: &mut State, exchange: &Exchange) -> Result<(), Error> {
         let Some(team) = self.team else { return Ok(()) };
-        let trade = self.swapping(exchange);
-        self.trade(team, state.memory.lines(), &trade, |memory, _, start, mut parcel| {
-            for stretch in self.stretches(trade.inside, start) {
-                let head;
-                (head, parcel) = parcel.split_at(stretch.len());
-                memory[stretch].copy_from_slice(head);
+        self.visit(&mut state.memory, 0, |view| self.swap(team, view, exchange, Condition::default()))?
+    }
+
+    /// Exchanges the amplitudes that meet `slice`, which nothing else may use meanwhile.
+    pub(super) fn swap(&self, team: Team, view: &View, exchange: &Exchange, slice: Condition) -> Result<(), Error> {
+        let trade = self.swapping(exchange, slice);
+        self.trade(team, view, &trade, |index, parcel| {
+            let (starts, length) = self.stretches(view, trade.inside, index);
+            for (start, stretch) in starts.zip(parcel.chunks(length)) {
+                // SAFETY: the stretch is in one of this rank's blocks, and in the slice.
+                unsafe { start.copy_from_nonoverlapping(stretch.as_ptr(), length) };
             }
         })
     }
 
-    /// The contiguous parts of the parcel that starts at line `start`.
-    fn stretches(&self, inside: u64, start: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+    /// The starts of the contiguous parts of a parcel, and their length.
+    fn stretches(&self, view: &View, inside: u64, index: u64) -> (impl Iterator<Item = *mut Line>, usize) {
         let contiguous = inside.trailing_ones();
-        let length = self.lines(1 << contiguous);
-        subsets(inside & !low(contiguous)).map(move |index| start + self.lines(index)).map(move |at| at..at + length)
+        (
+            subsets(inside & !low(contiguous)).map(move |part| view.blocks.address(index | part).cast()),
+            self.lines(1 << contiguous),
+        )
     }
 
-    /// Calls `receive` with this rank's memory, the index and first line of one of its parcels, and the contents of
-    /// that parcel's partner as they were before any call.
+    /// Calls `receive` with the index of each of this rank's parcels, and the contents of its partner as they were
+    /// before any call. Nothing else may write the parcels meanwhile.
     pub(super) fn trade(
         &self,
         Team { comm, deal }: Team,
-        memory: &mut [Line],
+        view: &View,
         trade: &Trade<impl Fn(u64) -> u64>,
-        mut receive: impl FnMut(&mut [Line], u64, usize, &[Line]),
+        mut receive: impl FnMut(u64, &[Line]),
     ) -> Result<(), Error> {
         let (rank, held) = (comm.rank(), |index: u64| index & !trade.stored == 0);
         let blocks =
             deal.blocks[rank].clone().map(|block| block << deal.block_bits).filter(|block| block & !trade.outside == 0);
-        let own =
-            blocks.flat_map(|block| subsets(trade.outside & low(deal.block_bits)).map(move |index| block | index));
+        let own = blocks.flat_map(|block| {
+            subsets(trade.outside & low(deal.block_bits)).map(move |index| block | index | trade.common)
+        });
         let mut pairs: Vec<_> = own
             .map(|own| (own, (trade.partner)(own)))
             .filter(|&(own, other)| own != other && (held(own) || held(other)))
@@ -94,34 +109,29 @@ impl Machine<'_> {
         // In round r, the ranks that add up to r meet. Both then go through their pairs in the same order.
         pairs.sort_unstable_by_key(|&(peer, own, other)| ((rank + peer) % comm.size(), own.min(other)));
 
-        let start = |index| self.lines(deal.locate(index).1);
-        let pack = |memory: &[Line], index, buffer: &mut Vec<Line>| {
+        let pack = |index, buffer: &mut Vec<Line>| {
             buffer.clear();
-            if held(index) {
-                self.stretches(trade.inside, start(index))
-                    .for_each(|stretch| buffer.extend_from_slice(&memory[stretch]));
-            }
+            let (starts, length) = self.stretches(view, trade.inside, index);
+            // SAFETY: the stretch is in one of this rank's blocks, and nothing writes it while it is copied.
+            starts
+                .filter(|_| held(index))
+                .for_each(|start| buffer.extend_from_slice(unsafe { std::slice::from_raw_parts(start, length) }));
         };
         let (mut outgoing, mut incoming) = (Vec::new(), Vec::new());
         for (peer, own, other) in pairs {
-            pack(memory, own, &mut outgoing);
+            pack(own, &mut outgoing);
             if peer == rank {
-                pack(memory, other, &mut incoming);
+                pack(other, &mut incoming);
                 if held(own) {
-                    receive(memory, other, start(other), &outgoing);
+                    receive(other, &outgoing);
                 }
             } else {
                 incoming.resize(if held(other) { self.lines(1 << trade.inside.count_ones()) } else { 0 }, Line::ZERO);
-                comm.send_recv::<u8>(
-                    bytemuck::cast_slice(&outgoing),
-                    peer,
-                    bytemuck::cast_slice_mut(&mut incoming),
-                    peer,
-                )?;
+                comm.send_recv(&outgoing, peer, &mut incoming, peer)?;
                 self.bytes_sent.set(self.bytes_sent.get() + size_of_val(&outgoing[..]) as u64);
             }
             if held(other) {
-                receive(memory, own, start(own), &incoming);
+                receive(own, &incoming);
             }
         }
         Ok(())

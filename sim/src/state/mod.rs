@@ -7,6 +7,7 @@ mod exchange;
 mod expect;
 mod likely;
 mod marginals;
+mod pass;
 mod pauli;
 mod sample;
 #[cfg(test)]
@@ -16,7 +17,7 @@ mod view;
 
 use std::cell::Cell;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 
 use allhands::{Communicator, Op as Reduction, Shared};
 use num_complex::Complex64;
@@ -28,9 +29,9 @@ pub(crate) use pauli::Term;
 pub(crate) use sample::Sample;
 
 use crate::Error;
-use crate::kernels::{Kernels, Line, Program, Tile};
+use crate::kernels::{Kernels, Line};
 use crate::lower::Op;
-use crate::plan::{Geometry, Layout, Pass, Stage};
+use crate::plan::{Geometry, Layout, Stage};
 use view::View;
 
 /// Waking threads pays from about this many positions.
@@ -173,39 +174,50 @@ impl<'a> Machine<'a> {
         let stages = self.crew.planner.plan(ops, &mut state.layout, &mut state.gain, &self.geometry);
         self.confirm(&stages)?;
         let (total, mut done) = (stages.iter().map(Stage::work).sum::<f64>(), 0.0);
-        for stage in &stages {
-            match stage {
-                Stage::Pass(pass) => self.pass(state, pass)?,
-                Stage::Exchange(exchange) => self.exchange(state, exchange)?,
-            }
-            self.log(stage);
-            done += stage.work();
+        let mut rest = &stages[..];
+        while !rest.is_empty() {
+            let count = self.execute(state, rest)?;
+            done += rest[..count].iter().map(Stage::work).sum::<f64>();
             progress(done / total);
+            rest = &rest[count..];
         }
         Ok(stages)
     }
 
-    fn log(&self, stage: &Stage) {
-        let Some(Team { comm, deal }) = self.team.filter(|team| team.comm.rank() == 0) else { return };
-        match stage {
-            Stage::Pass(pass) => {
-                let shared = deal.group(0).0.len() > 1 && (pass.stored | pass.tile) >> deal.block_bits != 0;
-                let path = if shared { "in place, through the shared window" } else { "no communication" };
-                tracing::info!(
-                    qubits = (pass.stored | pass.tile).count_ones(),
-                    sweeps = pass.sweeps.len(),
-                    "pass: {path}"
-                );
+    /// Picks a path for the first of `stages`, runs it, and says how many stages that covered.
+    fn execute(&self, state: &mut State, stages: &[Stage]) -> Result<usize, Error> {
+        let speaker = self.team.filter(|team| team.comm.rank() == 0);
+        match stages {
+            [Stage::Pass(pass), ..] => {
+                if let Some(Team { deal, .. }) = speaker {
+                    let stored = pass.stored | pass.tile;
+                    let shared = deal.group(0).0.len() > 1 && stored >> deal.block_bits != 0;
+                    let path = if shared { "in place, through the shared window" } else { "no communication" };
+                    tracing::info!(qubits = stored.count_ones(), sweeps = pass.sweeps.len(), "pass: {path}");
+                }
+                self.pass(state, pass).map(|()| 1)
             }
-            Stage::Exchange(exchange) => {
-                let path = if exchange.pairs.len() == 1 { "pairwise" } else { "all-to-all" };
-                tracing::info!(
-                    qubits = exchange.pairs.len(),
-                    ranks = comm.size(),
-                    bytes = self.bytes_to_exchange(exchange),
-                    "exchange: {path}"
-                );
+            [Stage::Exchange(exchange), after @ ..] => {
+                let beside = match (after, self.team) {
+                    ([Stage::Pass(pass), ..], Some(team)) if self.slicing(exchange, pass) != 0 => Some((pass, team)),
+                    _ => None,
+                };
+                if speaker.is_some() {
+                    let (qubits, overlaps_next_pass) = (exchange.pairs.len(), beside.is_some());
+                    let path = if qubits == 1 { "pairwise" } else { "all-to-all" };
+                    tracing::info!(
+                        qubits,
+                        bytes = self.bytes_to_exchange(exchange),
+                        overlaps_next_pass,
+                        "exchange: {path}"
+                    );
+                }
+                match beside {
+                    Some((pass, team)) => self.exchange_beside_pass(team, state, exchange, pass).map(|()| 2),
+                    None => self.exchange(state, exchange).map(|()| 1),
+                }
             }
+            [] => Ok(0),
         }
     }
 
@@ -232,42 +244,6 @@ impl<'a> Machine<'a> {
             let claims = unsafe { part(leader).add(self.lines(deal.amplitudes(leader))).cast::<AtomicU64>().as_ref() };
             work(&View::dealt(deal, comm.rank(), |rank| part(rank).as_ptr().cast(), bytes, claims))
         })?)
-    }
-
-    fn pass(&self, state: &mut State, pass: &Pass) -> Result<(), Error> {
-        let program = Program::new(pass, &self.kernels, self.block_bits());
-        let (first, kernels) = (state.claimed, &self.kernels);
-        state.claimed += self.visit(&mut state.memory, first, |view| {
-            let tiles = view.indices(pass.outer());
-            // Threads and ranks alike take the next tile when they are free, so a slow core holds up nobody.
-            let claim = || {
-                let unclaimed = |claims: u64| (claims < first + tiles.count()).then_some(claims + 1);
-                view.claims
-                    .fetch_update(Ordering::Relaxed, Ordering::Relaxed, unclaimed)
-                    .ok()
-                    .map(|claims| claims - first)
-            };
-            let worthwhile = tiles.count() > 1 && (pass.stored | pass.tile).count_ones() >= THREADED_BITS;
-            self.crew.run(worthwhile, |hand| {
-                // Claiming ahead lets a tile be prefetched, but near the end it would leave others idle.
-                let ahead = tiles.count().saturating_sub((view.members() * hand.count) as u64);
-                let mut current = claim();
-                while let Some(number) = current {
-                    let next = (number + 1 < ahead).then(claim).flatten();
-                    let tile = Tile {
-                        program: &program,
-                        states: &[&view.blocks],
-                        index: tiles.get(number),
-                        next: next.map(|next| tiles.get(next)),
-                    };
-                    // SAFETY: the program is for these kernels, tiles are disjoint, and each is claimed once.
-                    unsafe { kernels.update(tile, hand.scratch, &mut []) };
-                    current = next.or_else(claim);
-                }
-            });
-            tiles.count()
-        })?;
-        Ok(())
     }
 
     /// Replaces each rank's `values` by their sums over the team.

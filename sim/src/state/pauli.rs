@@ -158,7 +158,17 @@ impl Machine<'_> {
             far.chunk_by(move |a, b| a.x & !inside == b.x & !inside).flat_map(|groups| groups.chunks(TRIP_GROUPS));
         batches.map(move |groups| {
             let moved = groups[0].x & !inside;
-            (groups, Trade { inside, outside: stored & !inside, stored, partner: move |index| index ^ moved, moved })
+            (
+                groups,
+                Trade {
+                    inside,
+                    outside: stored & !inside,
+                    common: 0,
+                    stored,
+                    partner: move |index| index ^ moved,
+                    moved,
+                },
+            )
         })
     }
 
@@ -197,21 +207,16 @@ impl Machine<'_> {
                 (group, Group::tally(group, kernels, trade.inside, trade.inside & !lanes), visitor.prepare(group))
             };
             let mut works: Vec<_> = groups.iter().map(work).collect();
-            self.trade(*team, memory.lines(), &trade, |memory, index, start, partner| {
-                let (amplitudes, partners) =
-                    (memory[start..][..partner.len()].as_ptr().cast(), partner.as_ptr().cast());
-                for (group, tally, work) in &mut works {
-                    // SAFETY: both slices hold a whole parcel, and are borrowed.
-                    unsafe {
-                        visitor.visit(
-                            work,
-                            tally,
-                            index,
-                            Operands { amplitudes, partners, bin: group.parities.parities(index) },
-                        )
-                    };
-                }
-            })?;
+            self.visit(memory, 0, |view| {
+                self.trade(*team, view, &trade, |index, partner| {
+                    let (amplitudes, partners) = (view.blocks.address(index).cast_const(), partner.as_ptr().cast());
+                    for (group, tally, work) in &mut works {
+                        let operands = Operands { amplitudes, partners, bin: group.parities.parities(index) };
+                        // SAFETY: both operands are whole parcels, and nobody writes the state during this visit.
+                        unsafe { visitor.visit(work, tally, index, operands) };
+                    }
+                })
+            })??;
             works.into_iter().for_each(|(group, _, work)| finish(group, work, 1.0));
         }
         Ok(())
