@@ -18,6 +18,10 @@
 //! differs and how. Their outputs are untouched, and the communicator works on. A rank that dies, leaves or stalls is
 //! an error on the others too, never a hang.
 
+pub mod adjoint;
+pub mod exact;
+pub mod grid;
+
 mod agreement;
 mod algorithms;
 mod collectives;

@@ -1,0 +1,60 @@
+//! The reverse rule of every call, for automatic differentiation.
+//!
+//! **The convention.** A call is one function from all ranks' buffers before it to all ranks' buffers after it, and
+//! its adjoint is the transpose of that function's derivative. So the objective is the sum of what all ranks seed.
+//!
+//! Each function here has the name of its call, and takes a gradient `d_x` in place of each buffer `x`. On entry these
+//! are gradients with respect to the buffers after the call, and on return with respect to the buffers before it:
+//! the gradient of what the call read is added to, and that of what it overwrote is zeroed.
+//!
+//! ```
+//! use allhands::{Op, adjoint};
+//!
+//! allhands::spawn(3, |comm| {
+//!     let x = [[2.0], [0.0], [5.0]][comm.rank()];
+//!     // Rank 0 alone counts the product in the objective.
+//!     let (mut d_x, mut d_product) = ([0.0], [f64::from(comm.rank() == 0)]);
+//!     adjoint::all_reduce(&comm, &x, &mut d_x, &mut d_product, Op::Product).unwrap();
+//!     assert_eq!(d_x, [[0.0], [10.0], [0.0]][comm.rank()]);
+//! })?;
+//! # Ok::<(), allhands::Error>(())
+//! ```
+//!
+//! An adjoint involves the same ranks as its call, and checks them as strictly. After a mismatch no gradient has
+//! changed. A [`Tape`] records calls and plays their adjoints backwards.
+
+mod movement;
+mod reduce;
+mod scalar;
+mod tape;
+
+use bytemuck::Pod;
+pub use movement::{
+    all_gather, all_gather_in_place, all_gather_v, all_gather_v_in_place, all_to_all, all_to_all_in_place,
+    all_to_all_v, broadcast, gather, gather_v, recv, reshard, scatter, scatter_v, send, send_recv, shift, update_halo,
+};
+pub use reduce::{
+    all_reduce, all_reduce_in_place, exclusive_scan, exclusive_scan_in_place, reduce, reduce_in_place, reduce_scatter,
+    reduce_scatter_in_place, reduce_scatter_v, scan, scan_in_place,
+};
+pub use scalar::Scalar;
+pub use tape::{Gradients, Tape, Var};
+
+use crate::agreement::Terms;
+use crate::algorithms::Work;
+use crate::{Communicator, Operation, Result};
+
+/// Checks that all ranks reverse `operation` on these `terms`. The calls that follow could otherwise meet a forward
+/// call of the transposed kind, or the adjoint of another reduction.
+#[track_caller]
+fn announce(comm: &Communicator, operation: Operation, terms: Terms<'_>, valid: Result<(), String>) -> Result<()> {
+    comm.collective(operation, terms.with_value("the form of the call", "its adjoint"), valid.map(|()| Work::Nothing))
+}
+
+fn add<T: Scalar>(sum: &mut [T], addend: &[T]) {
+    sum.iter_mut().zip(addend).for_each(|(sum, &addend)| *sum = *sum + addend);
+}
+
+fn clear<T: Pod>(gradient: &mut [T]) {
+    bytemuck::fill_zeroes(gradient);
+}

@@ -1,0 +1,297 @@
+//! Adjoints of reductions.
+//!
+//! Every reduction yields some of the *prefixes* x₀, x₀ ∘ x₁, x₀ ∘ x₁ ∘ x₂, … of the ranks' inputs. Where the rule is
+//! more than a sum of gradients, each rank takes a share of the elements, its *columns*, from all ranks, and runs
+//! through their prefixes backwards. That needs no division, and memory for only a few buffers.
+
+use std::ops::Range;
+
+use super::{Scalar, add, announce, clear};
+use crate::agreement::Terms;
+use crate::collectives::expect_len;
+use crate::{Communicator, Op, Operation, Result};
+
+/// Who gets which results.
+#[derive(Clone, Copy)]
+enum Form<'a> {
+    All,
+    Root(usize),
+    Even,
+    Counted(&'a [usize]),
+    /// Rank `r` gets prefix `r - lag`.
+    Prefixes {
+        lag: usize,
+    },
+}
+
+impl Form<'_> {
+    fn operation(self) -> Operation {
+        match self {
+            Self::All => Operation::AllReduce,
+            Self::Root(_) => Operation::Reduce,
+            Self::Even => Operation::ReduceScatter,
+            Self::Counted(_) => Operation::ReduceScatterV,
+            Self::Prefixes { lag: 0 } => Operation::Scan,
+            Self::Prefixes { .. } => Operation::ExclusiveScan,
+        }
+    }
+
+    /// Which of `len` elements this rank gets, or `None` if the call ignores its output.
+    fn written(self, comm: &Communicator, len: usize) -> Option<Range<usize>> {
+        let (rank, each) = (comm.rank(), len / comm.size());
+        match self {
+            Self::Root(root) if root != rank => None,
+            Self::Prefixes { lag } if rank < lag => None,
+            Self::Even => Some(rank * each..(rank + 1) * each),
+            // It has no in-place form, so only the length matters.
+            Self::Counted(counts) => Some(0..counts.get(rank).copied().unwrap_or_default()),
+            _ => Some(0..len),
+        }
+    }
+}
+
+fn is_linear(op: Op) -> bool {
+    matches!(op, Op::Sum | Op::Average)
+}
+
+/// The gradient of this rank's `input`, of `len` elements, given the gradient `seed` of what it was written.
+#[track_caller]
+fn pull_back<T: Scalar>(
+    comm: &Communicator,
+    form: Form<'_>,
+    op: Op,
+    input: &[T],
+    len: usize,
+    seed: &[T],
+) -> Result<Vec<T>> {
+    let ranks = comm.size();
+    let valid = if !T::supports(op) {
+        Err(format!("{op} is not defined for {}", std::any::type_name::<T>()))
+    } else if matches!(form, Form::Even) && !len.is_multiple_of(ranks) {
+        Err(format!("the gradient has {len} elements, which {ranks} ranks cannot share evenly"))
+    } else {
+        expect_len("d_recv", seed.len(), form.written(comm, len).map_or(0, |written| written.len()), 1)
+            .and_then(|()| if is_linear(op) { Ok(()) } else { expect_len("input", input.len(), len, 1) })
+    };
+    let root = if let Form::Root(root) = form { Some(root) } else { None };
+    announce(comm, form.operation(), Terms { reduction: Some(op.name()), root, ..Terms::same::<T>(len) }, valid)?;
+
+    let columns = Columns::new(comm, len);
+    let mut total = bytemuck::zeroed_vec(len);
+    match form {
+        Form::All => comm.all_reduce(seed, &mut total, Op::Sum)?,
+        Form::Even => comm.all_gather(seed, &mut total)?,
+        Form::Counted(counts) => comm.all_gather_v(seed, &mut total, counts)?,
+        Form::Root(root) => {
+            total[..seed.len()].copy_from_slice(seed);
+            comm.broadcast(&mut total, root)?;
+        }
+        Form::Prefixes { lag } => {
+            total[..seed.len()].copy_from_slice(seed);
+            let mut seeds = columns.collect(&total)?;
+            seeds.drain(..lag * columns.width());
+            return columns.pull_back(op, input, seeds);
+        }
+    }
+    if op == Op::Average {
+        total.iter_mut().for_each(|gradient| *gradient = gradient.divided(ranks));
+    }
+    if is_linear(op) {
+        return Ok(total);
+    }
+    let mut seeds = bytemuck::zeroed_vec((ranks - 1) * columns.width());
+    seeds.extend_from_slice(&total[columns.counts[..comm.rank()].iter().sum()..][..columns.width()]);
+    columns.pull_back(op, input, seeds)
+}
+
+/// An even deal of the elements. A rank's table has a row from each rank.
+struct Columns<'a> {
+    comm: &'a Communicator,
+    counts: Vec<usize>,
+    widths: Vec<usize>,
+}
+
+impl<'a> Columns<'a> {
+    fn new(comm: &'a Communicator, len: usize) -> Self {
+        let ranks = comm.size();
+        let counts: Vec<usize> = (0..ranks).map(|rank| len / ranks + usize::from(rank < len % ranks)).collect();
+        Self { comm, widths: vec![counts[comm.rank()]; ranks], counts }
+    }
+
+    fn width(&self) -> usize {
+        self.widths[0]
+    }
+
+    #[track_caller]
+    fn collect<T: Scalar>(&self, row: &[T]) -> Result<Vec<T>> {
+        let mut table = bytemuck::zeroed_vec(self.widths.iter().sum());
+        self.comm.all_to_all_v(row, &self.counts, &mut table, &self.widths).map(|()| table)
+    }
+
+    /// Turns a table of the gradients of the first so many prefixes into the gradient of this rank's `input`.
+    #[track_caller]
+    fn pull_back<T: Scalar>(&self, op: Op, input: &[T], mut table: Vec<T>) -> Result<Vec<T>> {
+        let inputs = if is_linear(op) { Vec::new() } else { self.collect(input)? };
+        reverse_prefixes(op, self.width(), &inputs, &mut table);
+        table.resize(self.widths.iter().sum(), T::zeroed());
+        let mut row = bytemuck::zeroed_vec(self.counts.iter().sum());
+        self.comm.all_to_all_v(&table, &self.widths, &mut row, &self.counts).map(|()| row)
+    }
+}
+
+/// Replaces the gradients of the prefixes by those of the `inputs`. All are tables with rows of `width`.
+fn reverse_prefixes<T: Scalar>(op: Op, width: usize, inputs: &[T], gradients: &mut [T]) {
+    let mut prefixes = inputs.to_vec();
+    for at in width..prefixes.len() {
+        let (earlier, input) = (prefixes[at - width], inputs[at]);
+        prefixes[at] = match op {
+            Op::Product => earlier * input,
+            _ if input.beats(earlier, op) => input,
+            _ => earlier,
+        };
+    }
+    if op == Op::Average {
+        gradients.iter_mut().enumerate().for_each(|(at, gradient)| *gradient = gradient.divided(at / width + 1));
+    }
+    for at in (width..gradients.len()).rev() {
+        let gradient = gradients[at];
+        let (to_earlier, to_input) = match op {
+            Op::Sum | Op::Average => (gradient, gradient),
+            Op::Product => (gradient * inputs[at].conjugate(), gradient * prefixes[at - width].conjugate()),
+            _ if inputs[at].beats(prefixes[at - width], op) => (T::zeroed(), gradient),
+            _ => (gradient, T::zeroed()),
+        };
+        (gradients[at - width], gradients[at]) = (gradients[at - width] + to_earlier, to_input);
+    }
+}
+
+#[track_caller]
+fn apart<T: Scalar>(
+    comm: &Communicator,
+    form: Form<'_>,
+    op: Op,
+    input: &[T],
+    d_send: &mut [T],
+    d_recv: &mut [T],
+) -> Result<()> {
+    let seed = if form.written(comm, d_send.len()).is_some() { d_recv } else { &mut [] };
+    add(d_send, &pull_back(comm, form, op, input, d_send.len(), seed)?);
+    clear(seed);
+    Ok(())
+}
+
+#[track_caller]
+fn in_place<T: Scalar>(comm: &Communicator, form: Form<'_>, op: Op, input: &[T], d_data: &mut [T]) -> Result<()> {
+    let written = form.written(comm, d_data.len()).unwrap_or_default();
+    let returned = pull_back(comm, form, op, input, d_data.len(), &d_data[written.clone()])?;
+    clear(&mut d_data[written]);
+    add(d_data, &returned);
+    Ok(())
+}
+
+/// The adjoint of [`Communicator::all_reduce`].
+///
+/// For all reductions, `input` is what this rank passed to the call. A sum or an average does not look at it, so it
+/// may then be empty. Of equal minima or maxima, and of NaNs, that of the lowest rank gets the whole gradient.
+#[track_caller]
+pub fn all_reduce<T: Scalar>(
+    comm: &Communicator,
+    input: &[T],
+    d_send: &mut [T],
+    d_recv: &mut [T],
+    op: Op,
+) -> Result<()> {
+    apart(comm, Form::All, op, input, d_send, d_recv)
+}
+
+/// The adjoint of [`Communicator::all_reduce_in_place`]. `input` is the data before that call.
+#[track_caller]
+pub fn all_reduce_in_place<T: Scalar>(comm: &Communicator, input: &[T], d_data: &mut [T], op: Op) -> Result<()> {
+    in_place(comm, Form::All, op, input, d_data)
+}
+
+/// The adjoint of [`Communicator::reduce`]. Only the root's `d_recv` is used.
+#[track_caller]
+pub fn reduce<T: Scalar>(
+    comm: &Communicator,
+    input: &[T],
+    d_send: &mut [T],
+    d_recv: &mut [T],
+    op: Op,
+    root: usize,
+) -> Result<()> {
+    apart(comm, Form::Root(root), op, input, d_send, d_recv)
+}
+
+/// The adjoint of [`Communicator::reduce_in_place`]. `input` is the data before that call.
+#[track_caller]
+pub fn reduce_in_place<T: Scalar>(
+    comm: &Communicator,
+    input: &[T],
+    d_data: &mut [T],
+    op: Op,
+    root: usize,
+) -> Result<()> {
+    in_place(comm, Form::Root(root), op, input, d_data)
+}
+
+/// The adjoint of [`Communicator::reduce_scatter`].
+#[track_caller]
+pub fn reduce_scatter<T: Scalar>(
+    comm: &Communicator,
+    input: &[T],
+    d_send: &mut [T],
+    d_recv: &mut [T],
+    op: Op,
+) -> Result<()> {
+    apart(comm, Form::Even, op, input, d_send, d_recv)
+}
+
+/// The adjoint of [`Communicator::reduce_scatter_in_place`]. `input` is the data before that call.
+#[track_caller]
+pub fn reduce_scatter_in_place<T: Scalar>(comm: &Communicator, input: &[T], d_data: &mut [T], op: Op) -> Result<()> {
+    in_place(comm, Form::Even, op, input, d_data)
+}
+
+/// The adjoint of [`Communicator::reduce_scatter_v`].
+#[track_caller]
+pub fn reduce_scatter_v<T: Scalar>(
+    comm: &Communicator,
+    input: &[T],
+    d_send: &mut [T],
+    counts: &[usize],
+    d_recv: &mut [T],
+    op: Op,
+) -> Result<()> {
+    apart(comm, Form::Counted(counts), op, input, d_send, d_recv)
+}
+
+/// The adjoint of [`Communicator::scan`].
+#[track_caller]
+pub fn scan<T: Scalar>(comm: &Communicator, input: &[T], d_send: &mut [T], d_recv: &mut [T], op: Op) -> Result<()> {
+    apart(comm, Form::Prefixes { lag: 0 }, op, input, d_send, d_recv)
+}
+
+/// The adjoint of [`Communicator::scan_in_place`]. `input` is the data before that call.
+#[track_caller]
+pub fn scan_in_place<T: Scalar>(comm: &Communicator, input: &[T], d_data: &mut [T], op: Op) -> Result<()> {
+    in_place(comm, Form::Prefixes { lag: 0 }, op, input, d_data)
+}
+
+/// The adjoint of [`Communicator::exclusive_scan`]. Rank 0's `d_recv` stays as it is.
+#[track_caller]
+pub fn exclusive_scan<T: Scalar>(
+    comm: &Communicator,
+    input: &[T],
+    d_send: &mut [T],
+    d_recv: &mut [T],
+    op: Op,
+) -> Result<()> {
+    apart(comm, Form::Prefixes { lag: 1 }, op, input, d_send, d_recv)
+}
+
+/// The adjoint of [`Communicator::exclusive_scan_in_place`]. `input` is the data before that call.
+#[track_caller]
+pub fn exclusive_scan_in_place<T: Scalar>(comm: &Communicator, input: &[T], d_data: &mut [T], op: Op) -> Result<()> {
+    in_place(comm, Form::Prefixes { lag: 1 }, op, input, d_data)
+}

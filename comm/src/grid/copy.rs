@@ -1,0 +1,123 @@
+//! The one loop over a box of cells in two strided arrays.
+
+use bytemuck::Pod;
+
+/// The strides of a row-major array, in elements.
+pub(super) fn dense_strides(shape: &[usize]) -> Vec<isize> {
+    let mut strides = vec![1; shape.len()];
+    for dimension in (1..shape.len()).rev() {
+        strides[dimension - 1] = strides[dimension] * shape[dimension] as isize;
+    }
+    strides
+}
+
+/// What is done with the cells of a box.
+pub(super) trait Action<T>: Copy {
+    /// # Safety
+    /// Both pointers are valid for `len` elements, aligned or not, which do not overlap.
+    unsafe fn apply(self, from: *const T, to: *mut T, len: usize);
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Overwrite;
+
+#[derive(Clone, Copy)]
+pub(super) struct Add;
+
+/// Zeroes the target and reads nothing.
+#[derive(Clone, Copy)]
+pub(super) struct Clear;
+
+impl<T: Pod> Action<T> for Overwrite {
+    #[inline(always)]
+    unsafe fn apply(self, from: *const T, to: *mut T, len: usize) {
+        // SAFETY: the caller vouches for both sides.
+        unsafe { to.cast::<u8>().copy_from_nonoverlapping(from.cast(), len * size_of::<T>()) }
+    }
+}
+
+impl<T: Pod + std::ops::Add<Output = T>> Action<T> for Add {
+    #[inline(always)]
+    unsafe fn apply(self, from: *const T, to: *mut T, len: usize) {
+        for index in 0..len {
+            // SAFETY: the caller vouches for both sides.
+            unsafe { to.add(index).write_unaligned(to.add(index).read_unaligned() + from.add(index).read_unaligned()) }
+        }
+    }
+}
+
+impl<T: Pod> Action<T> for Clear {
+    #[inline(always)]
+    unsafe fn apply(self, _: *const T, to: *mut T, len: usize) {
+        // SAFETY: the caller vouches for the target, and zeros are a valid `T`.
+        unsafe { to.cast::<u8>().write_bytes(0, len * size_of::<T>()) }
+    }
+}
+
+/// One loop: its length, and its step on each side in elements.
+#[derive(Clone, Copy)]
+pub(super) struct Level {
+    pub len: usize,
+    pub strides: [isize; 2],
+}
+
+/// A box as nested loops around a *run* of elements that are adjacent on both sides.
+pub(super) struct Nest {
+    offsets: [isize; 2],
+    /// From the outside in. There is at least one.
+    levels: Vec<Level>,
+    run: usize,
+}
+
+impl Nest {
+    /// Orders the loops of a box for locality, and fuses those that continue each other.
+    pub fn new(offsets: [isize; 2], levels: impl Iterator<Item = Level>) -> Self {
+        let mut levels: Vec<Level> = levels.filter(|level| level.len != 1).collect();
+        levels.sort_by_key(|level| level.strides[0].unsigned_abs() + level.strides[1].unsigned_abs());
+        levels.insert(0, Level { len: 1, strides: [1, 1] });
+        levels.dedup_by(|outer, inner| {
+            let continues = outer.strides == inner.strides.map(|stride| stride * inner.len as isize);
+            inner.len *= if continues { outer.len } else { 1 };
+            continues
+        });
+        let run = levels.remove(0).len;
+        levels.reverse();
+        if levels.is_empty() {
+            levels.push(Level { len: 1, strides: [0, 0] });
+        }
+        Self { offsets, levels, run }
+    }
+
+    /// Applies `action` from the array of side `reading` to the other.
+    ///
+    /// # Safety
+    /// Each pointer is the origin of an array that holds its side of the box. The one that is not read is writable,
+    /// and no cell is on both sides.
+    #[inline]
+    pub unsafe fn apply<T>(&self, origins: [*mut T; 2], reading: usize, action: impl Action<T>) {
+        let [from, to] = [reading, 1 - reading].map(|side| origins[side].wrapping_offset(self.offsets[side]));
+        // SAFETY: the caller vouches for the box, and the walk passes the start of each of its runs. A call of
+        // `memcpy` would cost more than moving the narrow runs of a halo in the last dimension.
+        unsafe {
+            match self.run {
+                1 => walk(&self.levels, reading, from, to, &|from, to| action.apply(from, to, 1)),
+                2 => walk(&self.levels, reading, from, to, &|from, to| action.apply(from, to, 2)),
+                3 => walk(&self.levels, reading, from, to, &|from, to| action.apply(from, to, 3)),
+                4 => walk(&self.levels, reading, from, to, &|from, to| action.apply(from, to, 4)),
+                run => walk(&self.levels, reading, from, to, &|from, to| action.apply(from, to, run)),
+            }
+        }
+    }
+}
+
+fn walk<T>(levels: &[Level], reading: usize, from: *const T, to: *mut T, visit: &impl Fn(*const T, *mut T)) {
+    let (Level { len, strides }, inner) = (levels[0], &levels[1..]);
+    let (from_stride, to_stride) = (strides[reading], strides[1 - reading]);
+    let steps =
+        (0..len as isize).map(|step| (from.wrapping_offset(step * from_stride), to.wrapping_offset(step * to_stride)));
+    if inner.is_empty() {
+        steps.for_each(|(from, to)| visit(from, to));
+    } else {
+        steps.for_each(|(from, to)| walk(inner, reading, from, to, visit));
+    }
+}

@@ -1,0 +1,336 @@
+//! A planned exchange of boxes: what halo updates, resharding and their adjoints all are.
+//!
+//! Forwards it packs boxes of the source array and overwrites boxes of the target array. The adjoint packs the same
+//! boxes of the target array, adds them to those of the source array, and zeroes what it packed.
+
+use bytemuck::Pod;
+
+use super::array::{ArrayMut, View};
+use super::copy::{Action, Add, Clear, Level, Nest, Overwrite, dense_strides};
+use super::link::{Header, Link, Misfit, connect};
+use super::overlap::{Cuboid, Fill, SOURCE, TARGET, cuboids, volume};
+use super::{Grid, Sharding, agree};
+use crate::request::call_site;
+use crate::{Call, Disagreement, Error, Operation, Request, Result, Shared};
+
+/// The sides of a nest between an array and packed cells.
+const ARRAY: usize = 0;
+const PACKED: usize = 1;
+
+/// The source or the target array.
+struct Side {
+    index: usize,
+    shape: Vec<usize>,
+    len: usize,
+    dense_strides: Vec<isize>,
+    /// The boxes of each link, and last those that this rank gives itself.
+    cuboids: Vec<Vec<Cuboid>>,
+    /// The strides of the last array seen, and the loops that pack its boxes.
+    strides: Vec<isize>,
+    nests: Vec<Vec<Nest>>,
+}
+
+impl Side {
+    fn new(index: usize, sharding: &Sharding, cuboids: Vec<Vec<Cuboid>>) -> Self {
+        let (shape, len) = (sharding.local_shape().to_vec(), sharding.local_len());
+        Self {
+            index,
+            dense_strides: dense_strides(&shape),
+            shape,
+            len,
+            cuboids,
+            strides: Vec::new(),
+            nests: Vec::new(),
+        }
+    }
+
+    /// Checks that `view` has the local shape and fits the nests to it. Tells whether they changed.
+    #[inline]
+    fn bind<T>(&mut self, view: &View<'_, T>) -> Result<bool, Misfit> {
+        if let Some((shape, _)) = view.layout {
+            Misfit::check(Misfit::DIMENSIONS, shape.len(), self.shape.len())?;
+            (0..shape.len()).try_for_each(|index| Misfit::check(index, shape[index], self.shape[index]))?;
+        }
+        Misfit::check(Misfit::LEN, view.len, self.len)?;
+        let strides = view.layout.map_or(&self.dense_strides[..], |layout| layout.1);
+        let is_new = self.nests.is_empty() || !strides.iter().eq(&self.strides);
+        if is_new {
+            self.strides = strides.to_vec();
+            self.nests = self.cuboids.iter().map(|cuboids| self.packing(cuboids)).collect();
+        }
+        Ok(is_new)
+    }
+
+    fn offset(&self, cuboid: &Cuboid) -> isize {
+        cuboid.iter().zip(&self.strides).map(|(span, stride)| span.starts[self.index] as isize * stride).sum()
+    }
+
+    /// Packed boxes lie one after another, each in row-major order.
+    fn packing(&self, cuboids: &[Cuboid]) -> Vec<Nest> {
+        let mut end = 0;
+        let pack = |cuboid: &Cuboid| {
+            let start = end as isize;
+            end += volume(cuboid);
+            let lens: Vec<usize> = cuboid.iter().map(|span| span.len).collect();
+            nest(cuboid, [self.offset(cuboid), start], [&self.strides, &dense_strides(&lens)])
+        };
+        cuboids.iter().map(pack).collect()
+    }
+
+    fn own_cuboids(&self) -> &[Cuboid] {
+        &self.cuboids[self.cuboids.len() - 1]
+    }
+}
+
+fn nest(cuboid: &Cuboid, offsets: [isize; 2], strides: [&[isize]; 2]) -> Nest {
+    let level = |index: usize| Level { len: cuboid[index].len, strides: strides.map(|strides| strides[index]) };
+    Nest::new(offsets, (0..cuboid.len()).map(level))
+}
+
+/// [`Nest::apply`] for a list of boxes.
+#[inline]
+unsafe fn apply<T>(nests: &[Nest], origins: [*mut T; 2], reading: usize, action: impl Action<T>) {
+    // SAFETY: the caller vouches for the arrays.
+    nests.iter().for_each(|nest| unsafe { nest.apply(origins, reading, action) });
+}
+
+pub(super) struct Plan<T> {
+    grid: Grid,
+    /// The number of the call that made it, which is the same on all ranks.
+    id: u64,
+    sides: [Side; 2],
+    /// The loops for the boxes that this rank gives itself, if they are up to date with both sides' strides.
+    direct: Option<Vec<Nest>>,
+    /// Those boxes, packed, during a non-blocking exchange.
+    snapshot: Vec<T>,
+    links: Vec<Link>,
+    /// What this rank said in the last exchange.
+    header: Header,
+    /// It has the links during a non-blocking exchange.
+    request: Option<Request<Vec<Link>>>,
+    _slots: Shared<u8>,
+}
+
+impl<T: Pod> Plan<T> {
+    /// Plans to `fill` cells of an array with the second sharding from the shards of one with the first. It is
+    /// collective, and ranks agree on the `description`.
+    #[track_caller]
+    pub fn new(shardings: [&Sharding; 2], fill: Fill, description: &str, valid: Result<(), String>) -> Result<Self> {
+        let grid = shardings[SOURCE].grid.clone();
+        let (comm, rank) = (&*grid.comm, grid.comm.rank());
+        let valid = valid.and_then(|()| shardings.iter().try_for_each(|sharding| sharding.check_bytes(size_of::<T>())));
+        let id = agree::<T>(comm, "the exchange to plan", &format_args!("{description}"), valid)?;
+        let (mut peers, mut sent, mut received) = (Vec::new(), Vec::new(), Vec::new());
+        for peer in (0..comm.size()).filter(|&peer| peer != rank).chain([rank]) {
+            let boxes = [(rank, peer), (peer, rank)].map(|(from, to)| cuboids(shardings, from, to, fill));
+            if peer == rank || boxes.iter().any(|boxes| !boxes.is_empty()) {
+                peers.push((
+                    peer,
+                    boxes.each_ref().map(|boxes| boxes.iter().map(volume).sum::<usize>() * size_of::<T>()),
+                ));
+                let [to_peer, from_peer] = boxes;
+                sent.push(to_peer);
+                received.push(from_peer);
+            }
+        }
+        let (links, slots) = connect(comm, &peers[..peers.len() - 1])?;
+        let sides = [Side::new(SOURCE, shardings[SOURCE], sent), Side::new(TARGET, shardings[TARGET], received)];
+        let header = Header::default();
+        Ok(Self { grid, id, sides, direct: None, snapshot: Vec::new(), links, header, request: None, _slots: slots })
+    }
+
+    pub fn target_len(&self) -> usize {
+        self.sides[TARGET].len
+    }
+
+    /// Fills the target from the source.
+    ///
+    /// # Safety
+    /// The target may be written. The two are disjoint, or they are one array and the plan fills its halo.
+    #[track_caller]
+    pub unsafe fn forward(&mut self, arrays: [&View<'_, T>; 2]) -> Result<()> {
+        // SAFETY: the caller vouches for the arrays.
+        unsafe { self.run(arrays, SOURCE, Overwrite) }
+    }
+
+    /// Moves the target's gradient to the source's.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`], and the source may be written too.
+    #[track_caller]
+    pub unsafe fn adjoint(&mut self, arrays: [&View<'_, T>; 2]) -> Result<()>
+    where
+        T: std::ops::Add<Output = T>,
+    {
+        // SAFETY: the caller vouches for the arrays, and `run` has bound them.
+        unsafe {
+            self.run(arrays, TARGET, Add)?;
+            self.sides[TARGET].nests.iter().for_each(|nests| apply(nests, [arrays[TARGET].origin; 2], PACKED, Clear));
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The array of the side that is not `sending` may be written, and no cell is both read and written.
+    #[track_caller]
+    unsafe fn run(&mut self, arrays: [&View<'_, T>; 2], sending: usize, action: impl Action<T>) -> Result<()> {
+        let fit = self.bind(1 - sending, arrays[1 - sending]);
+        self.open(arrays[sending], sending, fit);
+        let mut messages = Vec::with_capacity(2 * self.links.len());
+        self.links.iter_mut().for_each(|link| messages.extend(link.messages()));
+        let outcome = self.grid.comm.exchange(messages);
+        self.close(outcome)?;
+        let [source, target] = &self.sides;
+        let direct = self.direct.get_or_insert_with(|| {
+            let copy = |cuboid| {
+                nest(cuboid, [source.offset(cuboid), target.offset(cuboid)], [&source.strides, &target.strides])
+            };
+            source.own_cuboids().iter().map(copy).collect()
+        });
+        // SAFETY: the exchange was agreed, so both arrays are bound. The caller vouches for the rest.
+        unsafe {
+            apply(direct, arrays.map(|array| array.origin), sending, action);
+            self.unpack(arrays[1 - sending], 1 - sending, action);
+        }
+        Ok(())
+    }
+
+    /// Packs and sends the source's cells, which are not looked at again.
+    #[track_caller]
+    pub fn start(&mut self, source: &View<'_, T>) -> Pending<'_, T> {
+        self.open(source, SOURCE, Ok(()));
+        let links = std::mem::take(&mut self.links);
+        let own = links.len();
+        let request = self.grid.comm.start_exchange(links, |links| links.iter_mut().flat_map(Link::messages).collect());
+        self.request = Some(request);
+        if !self.header.misfit.exists() {
+            let side = &self.sides[SOURCE];
+            self.snapshot.resize(side.own_cuboids().iter().map(volume).sum(), T::zeroed());
+            // SAFETY: the source is bound, and the snapshot has room for its boxes.
+            unsafe { apply(&side.nests[own], [source.origin, self.snapshot.as_mut_ptr()], ARRAY, Overwrite) };
+        }
+        Pending { plan: self }
+    }
+
+    #[inline]
+    fn bind(&mut self, side: usize, view: &View<'_, T>) -> Result<(), Misfit> {
+        if self.sides[side].bind(view)? {
+            self.direct = None;
+        }
+        Ok(())
+    }
+
+    /// Writes the headers and, if the arrays fit, packs `view` for the peers.
+    #[track_caller]
+    fn open(&mut self, view: &View<'_, T>, sending: usize, other_fits: Result<(), Misfit>) {
+        // Nobody wants the outcome of an exchange that was started and dropped, and a fault shows again in this one.
+        let _abandoned = self.wait();
+        let fit = self.bind(sending, view).and(other_fits);
+        self.header = Header { exchange: 2 * self.id + sending as u64, misfit: fit.err().unwrap_or_default() };
+        // After a fault, a peer may still be emptying the slot that this rank would fill.
+        let packs = fit.is_ok() && self.grid.comm.core.poison.get().is_none();
+        for (index, link) in self.links.iter_mut().enumerate() {
+            let packed = link.open(self.header, sending);
+            if packs {
+                // SAFETY: the array is bound, and the link has room for its boxes that nobody else uses now.
+                unsafe { apply(&self.sides[sending].nests[index], [view.origin, packed.cast()], ARRAY, Overwrite) };
+            }
+        }
+    }
+
+    /// Ends the non-blocking exchange, if there is one.
+    #[inline]
+    #[track_caller]
+    fn wait(&mut self) -> Result<()> {
+        let Some(request) = self.request.take() else { return Ok(()) };
+        let outcome;
+        (self.links, outcome) = match request.wait() {
+            Ok(links) => (links, Ok(())),
+            Err(failed) => (failed.buffers, Err(failed.error)),
+        };
+        self.close(outcome)
+    }
+
+    /// Closes all links, given the `outcome` of their messages, and fails unless all peers agreed.
+    #[inline]
+    #[track_caller]
+    fn close(&mut self, outcome: Result<()>) -> Result<()> {
+        if outcome.as_ref().is_err_and(|error| !error.is_recoverable()) {
+            return outcome;
+        }
+        let mut dissent = self.header.misfit.exists().then(|| (self.grid.comm.rank(), self.header));
+        for link in &mut self.links {
+            dissent = dissent.or(link.close().err().map(|theirs| (link.peer, theirs)));
+        }
+        match dissent {
+            None => outcome,
+            Some((rank, theirs)) => Err(self.explain(rank, theirs)),
+        }
+    }
+
+    #[cold]
+    #[track_caller]
+    fn explain(&self, rank: usize, theirs: Header) -> Error {
+        let call = Call { operation: Operation::Exchange, sequence: 0, site: call_site() };
+        let who = self.grid.comm.core.name(&[rank]);
+        if theirs.misfit.exists() {
+            return Error::InvalidArgument { call, rank, detail: format!("on {who}, {}", theirs.misfit) };
+        }
+        let [theirs, own] = [theirs, self.header].map(|header| match (header.exchange / 2, header.exchange % 2) {
+            (0, _) => "another halo update or reshard".into(),
+            (id, 0) => format!("the plan made in the grid's call #{id}"),
+            (id, _) => format!("the adjoint of the plan made in the grid's call #{id}"),
+        });
+        let detail = format!("{who} runs {theirs}, but rank {} runs {own}", self.grid.comm.rank());
+        Error::Mismatch { call, what: Disagreement::Operation, ranks: vec![rank], detail }
+    }
+
+    /// # Safety
+    /// The exchange was agreed, and `view` is bound to `side` and may be written.
+    #[inline]
+    unsafe fn unpack(&mut self, view: &View<'_, T>, side: usize, action: impl Action<T>) {
+        for (link, nests) in self.links.iter_mut().zip(&self.sides[side].nests) {
+            // SAFETY: the peer packed these boxes and leaves them alone. The caller vouches for the array.
+            unsafe { apply(nests, [view.origin, link.received().cast()], PACKED, action) };
+        }
+    }
+}
+
+/// A halo update or a reshard that has been started.
+///
+/// It borrows no array: the values are those at the start, and the program may read and write its arrays meanwhile.
+/// If it is dropped, peers still get this rank's cells, and this rank's are not filled.
+#[must_use = "only `finish` fills the cells"]
+pub struct Pending<'a, T> {
+    plan: &'a mut Plan<T>,
+}
+
+impl<T: Pod> Pending<'_, T> {
+    /// Whether [`finish`](Self::finish) would not have to wait.
+    pub fn is_finished(&mut self) -> bool {
+        self.plan.request.as_mut().is_none_or(Request::is_finished)
+    }
+
+    /// Waits for the peers' cells and writes them to `target`. If that has the wrong shape, only this rank fails.
+    #[track_caller]
+    pub fn finish(self, target: &mut (impl ArrayMut<T> + ?Sized)) -> Result<()> {
+        let (plan, target) = (self.plan, target.cells_mut());
+        plan.wait()?;
+        if let Err(misfit) = plan.bind(TARGET, &target) {
+            return Err(plan.explain(plan.grid.comm.rank(), Header { misfit, ..plan.header }));
+        }
+        let own = &plan.sides[TARGET].nests[plan.links.len()];
+        // SAFETY: the exchange was agreed, so the snapshot was taken. The target is bound and borrowed mutably.
+        unsafe {
+            apply(own, [target.origin, plan.snapshot.as_mut_ptr()], PACKED, Overwrite);
+            plan.unpack(&target, TARGET, Overwrite);
+        }
+        Ok(())
+    }
+}
+
+impl<T> std::fmt::Debug for Pending<'_, T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Pending").finish_non_exhaustive()
+    }
+}
