@@ -6,7 +6,7 @@ use allhands_transports::{Fault, Transport, local, lock};
 
 use crate::algorithms::{Traffic, Workspace};
 use crate::messages::Engine;
-use crate::path::Tables;
+use crate::path::{Rule, Tables};
 use crate::request::Background;
 use crate::start::Settings;
 use crate::topology::{Placement, Topology, list_ranks};
@@ -17,6 +17,8 @@ use crate::{Call, Error, Operation, Path, Result};
 pub(crate) struct Job {
     pub settings: Settings,
     pub placements: Vec<Placement>,
+    /// For each transport, why it cannot be had.
+    pub obstacles: Vec<Option<String>>,
     pub cores: OnceLock<usize>,
     /// Some ranks of the job have less than a core each. It is the same on all ranks.
     pub crowded: bool,
@@ -52,6 +54,8 @@ pub(crate) struct Core {
     pub rank: usize,
     pub topology: Topology,
     pub links: Links,
+    /// The path rules that were given for it, which its children inherit.
+    pub rules: Vec<Rule>,
     pub tables: Tables,
     /// How many collectives have been called, and their working memory.
     pub collectives: Mutex<(u64, Workspace)>,
@@ -134,8 +138,8 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    pub(crate) fn new(job: Arc<Job>, id: u64, rank: usize, topology: Topology, links: Links) -> Self {
-        let tables = Tables::new(&job, &topology, &links);
+    pub(crate) fn new(job: Arc<Job>, id: u64, rank: usize, topology: Topology, links: Links, rules: Vec<Rule>) -> Self {
+        let tables = Tables::new(&job, &rules, &topology, &links);
         let core = Arc::new(Core {
             messages: Mutex::new(Engine::new(rank, &topology, &links, &tables)),
             collectives: Mutex::new((0, Workspace::new(topology.job_ranks.len()))),
@@ -146,6 +150,7 @@ impl Communicator {
             rank,
             topology,
             links,
+            rules,
             tables,
         });
         Self { membership: Some(Arc::new(Membership(core.clone()))), core }

@@ -42,6 +42,9 @@ mod watch;
 mod window;
 
 pub use algorithms::Traffic;
+/// The `mpi` crate, in the version that [`Builder::init_on`] takes communicators of.
+#[cfg(feature = "mpi")]
+pub use allhands_transports::mpi::rsmpi as mpi;
 pub use allhands_transports::{Departure, available_memory};
 pub use bytemuck::{Pod, Zeroable};
 pub use communicator::Communicator;

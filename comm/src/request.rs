@@ -49,6 +49,9 @@ pub(crate) struct Background {
 }
 
 fn spawn_helper(core: &Arc<Core>, work: impl FnOnce(Arc<Core>) + Send + 'static) -> io::Result<Thread> {
+    if !core.links.all().all(|link| link.allows_helper_threads()) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
     let core = core.clone();
     let helper = std::thread::Builder::new().name("allhands-helper".into()).spawn(move || {
         SERVING.set(Arc::as_ptr(&core));

@@ -122,7 +122,7 @@ pub(crate) struct Deadline(pub Duration);
 
 impl Watch for Deadline {
     fn pace(&self) -> Pace {
-        Pace { nap: Duration::from_millis(10), ..Pace::CROWDED }
+        Pace { nap: Duration::from_millis(2), ..Pace::CROWDED }
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {

@@ -51,6 +51,15 @@ pub enum Fault {
     System(String),
 }
 
+impl std::fmt::Display for Fault {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Gone { rank, how } => write!(f, "rank {rank} {how}"),
+            Self::TimedOut { report: text, .. } | Self::System(text) => f.write_str(text),
+        }
+    }
+}
+
 impl Fault {
     pub(crate) fn system(doing: &str, error: impl std::fmt::Display) -> Self {
         Self::System(format!("{doing}: {error}"))

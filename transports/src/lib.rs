@@ -11,12 +11,14 @@
 //!
 //! [`local::Group`] serves the ranks of one host through a shared segment, whether they are [`threads`] or
 //! [`processes`]. They differ in how a segment is handed over and in how a peer's private memory is read: through
-//! a pointer, or by cross-memory attach (CMA).
+//! a pointer, or by cross-memory attach (CMA). `mpi::Group`, behind the feature `mpi`, serves ranks anywhere.
 
 mod copy;
 mod fault;
 pub mod local;
 mod mailbox;
+#[cfg(feature = "mpi")]
+pub mod mpi;
 mod os;
 #[cfg(target_os = "linux")]
 pub mod processes;
@@ -69,6 +71,11 @@ pub trait Transport: Send + Sync {
 
     /// How many announcements of `rank` have been heard, and the last of them.
     fn heard(&self, rank: usize) -> (u64, String);
+
+    /// Whether threads other than the one that joined may use the group.
+    fn allows_helper_threads(&self) -> bool {
+        true
+    }
 }
 
 /// Gathers one value from each rank, unchecked. It serves while a job starts, before there are algorithms.

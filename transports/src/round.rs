@@ -143,6 +143,7 @@ pub struct Round<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct RawBuffers {
     pub source: *const u8,
+    pub source_len: usize,
     pub target: *mut u8,
     /// Something sent to another rank is overwritten in this round.
     pub overwrites_sends: bool,
@@ -160,9 +161,9 @@ impl Round<'_> {
             assert!(self.receives.iter().all(|span| span.is_empty() || *span == folded));
             assert!(fold.unit() <= MAX_FOLD_UNIT);
         }
-        let target = self.buffers.target().as_mut_ptr();
+        let (source_len, target) = (self.buffers.source().len(), self.buffers.target().as_mut_ptr());
         if let Buffers::Apart(source, _) = self.buffers {
-            return RawBuffers { source: source.as_ptr(), target, overwrites_sends: false };
+            return RawBuffers { source: source.as_ptr(), source_len, target, overwrites_sends: false };
         }
         let meet = |a: &Span, b: &Span| !a.is_empty() && !b.is_empty() && a.start < b.end && b.start < a.end;
         let own = (&self.sends[rank], &self.receives[rank]);
@@ -178,7 +179,7 @@ impl Round<'_> {
                 .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
                 .is_some_and(|hull| (0..size).any(|to| to != rank && meet(&self.sends[to], &hull))),
         };
-        RawBuffers { source: target, target, overwrites_sends }
+        RawBuffers { source: target, source_len, target, overwrites_sends }
     }
 
     /// The span that a fold writes.

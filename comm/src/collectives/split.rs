@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::agreement::Terms;
 use crate::algorithms::Work;
 use crate::communicator::{Core, Links};
+use crate::path::{Rule, parse_rules};
 use crate::topology::Topology;
 use crate::turn::Turn;
 use crate::watch::Vigil;
@@ -30,7 +31,7 @@ impl Core {
 
 impl Turn<'_> {
     /// Makes the communicator of `ranks`, in which this rank is number `rank`.
-    fn join(&self, ranks: &[usize], rank: usize, wishes: &[Wish]) -> Result<Communicator, Fault> {
+    fn join(&self, ranks: &[usize], rank: usize, wishes: &[Wish], rules: Vec<Rule>) -> Result<Communicator, Fault> {
         let (core, watch) = (self.core, &self.watch());
         let topology = core.topology_of(ranks);
         let member = |new: usize, group: usize| (ranks[new], wishes[ranks[new]].reserved[group]);
@@ -47,7 +48,7 @@ impl Turn<'_> {
             }
         }
         let id = mix(mix(core.id ^ self.call.sequence) ^ ranks[0] as u64);
-        Ok(Communicator::new(core.job.clone(), id, rank, topology, links))
+        Ok(Communicator::new(core.job.clone(), id, rank, topology, links, rules))
     }
 }
 
@@ -63,15 +64,28 @@ impl Communicator {
     /// ```
     #[track_caller]
     pub fn split(&self, colour: usize, key: usize) -> Result<Self> {
+        self.split_with(colour, key, Terms::NONE, Ok(Vec::new()))
+    }
+
+    /// As [`Self::split`], with `rules` going before this communicator's.
+    #[track_caller]
+    fn split_with(
+        &self,
+        colour: usize,
+        key: usize,
+        terms: Terms<'_>,
+        rules: Result<Vec<Rule>, String>,
+    ) -> Result<Self> {
         let mut turn = self.turn(Operation::Split)?;
         let links = &self.core.links;
         let on_network = || links.network.as_ref().map_or(0, |network| network.reserve());
         let wish = Wish { colour, key, reserved: [links.local.reserve(), on_network(), on_network()] };
-        let wishes = turn.gather(Terms::NONE, Ok(wish))?;
+        let wishes = turn.gather(terms, rules.as_ref().map(|_| wish).map_err(String::clone))?;
+        let rules = [&rules.unwrap_or_default()[..], &self.core.rules].concat();
         let mut ranks: Vec<usize> = (0..self.size()).filter(|&rank| wishes[rank].colour == colour).collect();
         ranks.sort_by_key(|&rank| wishes[rank].key);
         let rank = ranks.iter().take_while(|&&rank| rank != self.rank()).count();
-        let child = turn.join(&ranks, rank, &wishes).map_err(|fault| turn.fail(fault))?;
+        let child = turn.join(&ranks, rank, &wishes, rules).map_err(|fault| turn.fail(fault))?;
         // No rank may go on to wait for one that failed to join.
         turn.then(Operation::Barrier, Work::Nothing)?;
         Ok(child)
@@ -87,6 +101,15 @@ impl Communicator {
     #[track_caller]
     pub fn duplicate(&self) -> Result<Self> {
         self.split(0, 0)
+    }
+
+    /// A [`duplicate`](Self::duplicate) with more path rules, written as for `ALLHANDS_PATHS`, which go before this
+    /// communicator's.
+    #[track_caller]
+    pub fn with_paths(&self, rules: &str) -> Result<Self> {
+        let available = |rules: Vec<Rule>| self.core.job.check_rules("a rule", &rules).map(|()| rules);
+        let parsed = parse_rules(rules).and_then(|rules| available(rules).map_err(|error| error.to_string()));
+        self.split_with(0, 0, Terms::NONE.with_value("the rules", rules), parsed)
     }
 
     /// Makes a working communicator of the ranks that are not gone, in their old order. All of them must call.
@@ -116,6 +139,7 @@ impl Communicator {
             rank,
             core.topology_of(&ranks),
             Links { local, network: None, leaders: None },
+            core.rules.clone(),
         ))
     }
 }

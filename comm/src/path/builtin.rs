@@ -36,7 +36,8 @@ fn split_from(shape: Shape, over_network: bool) -> usize {
 /// The algorithm that suits a flat team.
 fn algorithm(shape: Shape, over_network: bool, operation: Operation, bytes: usize) -> Algorithm {
     match operation {
-        Broadcast if !over_network || shape.ranks <= 2 => Algorithm::Direct,
+        Broadcast if !over_network => Algorithm::Direct,
+        Broadcast | Reduce if shape.ranks <= 2 => Algorithm::Direct,
         AllReduce | Reduce | Broadcast if shape.ranks > 1 && bytes >= split_from(shape, over_network) => {
             Algorithm::Split
         }

@@ -142,7 +142,7 @@ pub(crate) struct Tables {
 }
 
 impl Tables {
-    pub fn new(job: &Job, topology: &Topology, links: &Links) -> Self {
+    pub fn new(job: &Job, rules: &[Rule], topology: &Topology, links: &Links) -> Self {
         let (ranks, hosts, settings) = (topology.job_ranks.len(), topology.hosts.len(), &job.settings);
         let pull = match links.local.is_threads() {
             true => Some(Transport::Threads),
@@ -150,7 +150,7 @@ impl Tables {
         };
         let shape = Shape { ranks, hosts, pull, crowded: job.crowded, has_network: links.network.is_some() };
         let forced = settings.transport.map(Rule::everything);
-        let chosen = (settings.paths.iter().map(|rule| (Reason::Rule, rule)))
+        let chosen = (rules.iter().map(|rule| (Reason::Rule, rule)))
             .chain(forced.iter().map(|rule| (Reason::Forced, rule)))
             .chain(settings.tuning.rules_for(ranks, hosts).iter().map(|rule| (Reason::Tuned, rule)));
         let all = Table::new(shape, &chosen.collect::<Vec<_>>());

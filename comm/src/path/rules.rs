@@ -79,15 +79,7 @@ pub(crate) fn parse_size(text: &str, if_empty: usize) -> Result<usize, String> {
     if text.is_empty() {
         return Ok(if_empty);
     }
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let shift = match unit.trim().to_ascii_lowercase().as_str() {
-        "" | "b" => Some(0),
-        "k" | "kb" | "kib" => Some(10),
-        "m" | "mb" | "mib" => Some(20),
-        "g" | "gb" | "gib" => Some(30),
-        _ => None,
-    };
-    let size = shift.and_then(|shift| digits.parse::<usize>().ok()?.checked_mul(1 << shift));
+    let size = parse_size::Config::new().with_binary().parse_size(text).ok().and_then(|size| size.try_into().ok());
     size.ok_or_else(|| format!("`{text}` is no size; write 4096, 64K, 2M or 1G"))
 }
 

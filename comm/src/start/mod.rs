@@ -2,6 +2,8 @@
 
 #[cfg(target_os = "linux")]
 mod launchers;
+#[cfg(feature = "mpi")]
+mod mpi;
 #[cfg(target_os = "linux")]
 mod processes;
 mod settings;
@@ -19,9 +21,6 @@ use world::{Connections, startup_error};
 
 use crate::watch::Deadline;
 use crate::{Communicator, Error, Result};
-
-/// Why a job has no MPI transport.
-const MPI_OBSTACLE: &str = "this program was built without the `mpi` feature of allhands";
 
 /// Joins the job that `allhands run`, mpirun or srun started this process in. Without a launcher, the job has one rank.
 ///

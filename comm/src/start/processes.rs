@@ -1,9 +1,10 @@
 //! Connecting ranks that are processes.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use allhands_transports::Fault;
 use allhands_transports::processes::{self, Meeting, Sockets};
+use allhands_transports::{Fault, Transport as Link};
 
 use super::Settings;
 use super::launchers::Foreign;
@@ -11,11 +12,19 @@ use super::world::{Connections, startup_error};
 use crate::watch::Deadline;
 use crate::{Error, Result, Transport};
 
+/// How long ranks that should be on one host look for each other before they turn to MPI. They may be in containers
+/// that keep them apart, or some may have been told to use MPI.
+const MEETING_BEFORE_MPI: Duration = Duration::from_secs(3);
+
 /// Connects this process to the rest of its job, unless it is alone.
 pub(super) fn connect(settings: &Settings) -> Result<Option<Connections>> {
     static JOINED: AtomicBool = AtomicBool::new(false);
-    let foreign = Foreign::detect();
-    if !processes::is_launched() && foreign.as_ref().is_none_or(|launcher| launcher.size == Some(1)) {
+    let launcher = Foreign::detect();
+    let size = launcher.as_ref().map_or(Some(1), |launcher| launcher.size);
+    let tuned =
+        settings.tuning.rules_for(size.unwrap_or(0), 1).iter().any(|rule| rule.transport == Some(Transport::Mpi));
+    let wants_mpi = cfg!(feature = "mpi") && (settings.asks_for(Transport::Mpi) || tuned);
+    if !processes::is_launched() && size == Some(1) && !wants_mpi {
         return Ok(None);
     }
     if JOINED.swap(true, Ordering::Relaxed) {
@@ -23,29 +32,37 @@ pub(super) fn connect(settings: &Settings) -> Result<Option<Connections>> {
             "this process has already joined its job; `duplicate` makes a second communicator".into(),
         ));
     }
-    let sockets = match foreign.filter(|_| !processes::is_launched()) {
-        None => processes::inherited().map_err(Error::Startup)?,
-        Some(launcher @ Foreign { local_job: Some(name), .. }) => {
-            meet(&launcher, name, &Deadline(settings.timeout)).map_err(startup_error)?
+    if processes::is_launched() {
+        return join(processes::inherited().map_err(Error::Startup)?, None, settings).map(Some);
+    }
+    if let Some(Foreign { rank, local_job: Some(name), .. }) = launcher.as_ref().filter(|_| !wants_mpi) {
+        match meet(*name, *rank, size, settings) {
+            Ok(sockets) => return join(sockets, None, settings).map(Some),
+            Err(fault) if !cfg!(feature = "mpi") => return Err(startup_error(fault)),
+            Err(fault) => tracing::info!(target: "allhands", "rank {rank} turns to MPI: {fault}"),
         }
-        Some(launcher) => {
-            return Err(Error::Startup(format!(
-                "{} started ranks that are not all known to be on this host; to reach them, build with the `mpi` feature",
-                launcher.name
-            )));
-        }
-    };
-    join(sockets, settings).map(Some).map_err(startup_error)
+    }
+    #[cfg(feature = "mpi")]
+    return super::mpi::connect(launcher.as_ref(), settings).map(Some);
+    #[cfg(not(feature = "mpi"))]
+    Err(Error::Startup(format!(
+        "{} started ranks that are not all known to be on this host; to reach them, build with the `mpi` feature",
+        launcher.map_or("a launcher", |launcher| launcher.name)
+    )))
 }
 
-fn meet(launcher: &Foreign, name: u64, watch: &Deadline) -> Result<Sockets, Fault> {
-    let meeting = Meeting::open(name, launcher.rank)?;
+/// Only the hub gives up early, and the others with it, so either all meet or none does.
+fn meet(name: u64, rank: usize, size: Option<usize>, settings: &Settings) -> Result<Sockets, Fault> {
+    let meeting = Meeting::open(name, rank)?;
+    let watch =
+        &Deadline(if cfg!(feature = "mpi") && meeting.is_hub() { MEETING_BEFORE_MPI } else { settings.timeout });
     meeting.knock(watch)?;
-    meeting.close(launcher.size, watch)
+    meeting.close(size, watch)
 }
 
-fn join(sockets: Sockets, settings: &Settings) -> Result<Connections, Fault> {
+pub(super) fn join(sockets: Sockets, network: Option<Box<dyn Link>>, settings: &Settings) -> Result<Connections> {
     let local_ranks = sockets.job_ranks().to_vec();
-    let try_cma = settings.transport != Some(Transport::Shm) || settings.demand_for(Transport::Cma).is_some();
-    Ok(Connections { local: sockets.join(try_cma, &Deadline(settings.timeout))?, local_ranks, network: None })
+    let try_cma = settings.transport.is_none() || settings.asks_for(Transport::Cma);
+    let local = sockets.join(try_cma, &Deadline(settings.timeout)).map_err(startup_error)?;
+    Ok(Connections { local, local_ranks, network })
 }

@@ -138,10 +138,10 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// The setting that asks for `transport`, if one does.
-    pub fn demand_for(&self, transport: Transport) -> Option<&'static str> {
-        let by_rule = self.paths.iter().any(|rule| rule.transport == Some(transport));
-        (self.transport == Some(transport)).then_some("ALLHANDS_TRANSPORT").or(by_rule.then_some("ALLHANDS_PATHS"))
+    /// Whether `transport` is forced, or named by a rule.
+    #[cfg(target_os = "linux")]
+    pub fn asks_for(&self, transport: Transport) -> bool {
+        self.transport == Some(transport) || self.paths.iter().any(|rule| rule.transport == Some(transport))
     }
 
     /// One line for each setting that must be equal on all ranks.

@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use super::Settings;
 use crate::agreement::digest;
 use crate::communicator::{Job, Links};
+use crate::path::Rule;
 use crate::topology::{Placement, Topology, group_ranks, list_ranks};
 use crate::watch::Deadline;
 use crate::{Communicator, Error, Operation, Result};
@@ -38,7 +39,7 @@ struct Hello {
 pub(super) fn startup_error(fault: Fault) -> Error {
     Error::Startup(match fault {
         Fault::Gone { rank, .. } => format!("rank {rank} ended before the job had started"),
-        Fault::TimedOut { report: text, .. } | Fault::System(text) => text,
+        other => other.to_string(),
     })
 }
 
@@ -47,11 +48,11 @@ pub(crate) fn usable_cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-fn padded<const N: usize>(text: &str) -> [u8; N] {
+pub(super) fn padded<const N: usize>(text: &str) -> [u8; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
 }
 
-fn unpadded(bytes: &[u8]) -> String {
+pub(super) fn unpadded(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned()
 }
 
@@ -81,14 +82,16 @@ pub(super) fn assemble(settings: Settings, connections: Connections) -> Result<C
     };
     let placements: Vec<Placement> = hellos.iter().map(place).collect();
     let topology = Topology::new((0..size).collect(), &placements);
-    check_demands(&settings, &links, &hellos, topology.hosts.len())?;
     if topology.has_two_levels() && topology.position[rank] == 0 {
         let leaders: Vec<(usize, u64)> = topology.leaders().map(|leader| (leader, hellos[leader].reserved)).collect();
         links.leaders = Some(links.widest().subgroup(&leaders, watch).map_err(startup_error)?);
     }
     let (cores, crowded) = if size == 1 { (OnceLock::new(), false) } else { share_cores(&hellos, rank) };
-    let job = Job { settings, placements, cores, crowded, roll_call: Mutex::default() };
-    let comm = Communicator::new(Arc::new(job), 0, rank, topology, links);
+    let obstacles = crate::Transport::ALL.iter().map(|&transport| obstacle(transport, &links, &hellos)).collect();
+    let job = Job { settings, placements, obstacles, cores, crowded, roll_call: Mutex::default() };
+    job.check_settings(topology.hosts.len())?;
+    let rules = job.settings.paths.clone();
+    let comm = Communicator::new(Arc::new(job), 0, rank, topology, links, rules);
     if rank == 0 && tracing::enabled!(tracing::Level::INFO) {
         log_world(&comm);
     }
@@ -105,27 +108,40 @@ fn settings_differ(summaries: &[String]) -> Error {
     Error::Config(format!("the ranks' settings differ: {difference}"))
 }
 
-/// Fails, on all ranks alike, if the settings ask for a transport that cannot be had.
-fn check_demands(settings: &Settings, links: &Links, hellos: &[Hello], hosts: usize) -> Result<()> {
-    use crate::Transport::{Cma, Mpi, Shm, Threads};
-    let unable = hellos.iter().position(|hello| hello.can_pull == 0);
-    let obstacle = |transport| match transport {
-        Mpi if links.network.is_none() => Some(super::MPI_OBSTACLE.into()),
-        Shm | Cma if hosts > 1 && settings.transport == Some(transport) => {
-            Some(format!("the ranks are on {hosts} hosts; `auto` uses it within each"))
-        }
-        Cma => unable.map(|rank| {
+/// Why `transport` cannot be had, if it cannot. All ranks come to the same verdict.
+fn obstacle(transport: crate::Transport, links: &Links, hellos: &[Hello]) -> Option<String> {
+    use crate::Transport::{Cma, Mpi, Threads};
+    match transport {
+        Mpi if !cfg!(feature = "mpi") => Some("this program was built without the `mpi` feature of allhands".into()),
+        Mpi if links.network.is_none() => Some("this job does not use MPI; start it with mpirun or srun".into()),
+        Cma => hellos.iter().position(|hello| hello.can_pull == 0).map(|rank| {
             links.local.pull_obstacle().map_or(format!("it fails on the host of rank {rank}"), String::from)
         }),
         Threads if !links.local.is_threads() => Some("the ranks are processes".into()),
         _ => None,
-    };
-    crate::Transport::ALL.iter().try_for_each(|&transport| {
-        match settings.demand_for(transport).zip(obstacle(transport)) {
-            Some((setting, reason)) => Err(Error::Config(format!("{setting} asks for {transport}, but {reason}"))),
-            None => Ok(()),
+    }
+}
+
+impl Job {
+    /// Fails if `rules`, which come from `source`, ask for a transport that cannot be had.
+    pub fn check_rules(&self, source: &str, rules: &[Rule]) -> Result<()> {
+        rules.iter().filter_map(|rule| rule.transport).try_for_each(|transport| {
+            match &self.obstacles[transport as usize] {
+                Some(reason) => Err(Error::Config(format!("{source} asks for {transport}, but {reason}"))),
+                None => Ok(()),
+            }
+        })
+    }
+
+    fn check_settings(&self, hosts: usize) -> Result<()> {
+        let forced = self.settings.transport;
+        if let Some(transport) = forced.filter(|&forced| hosts > 1 && forced != crate::Transport::Mpi) {
+            let reason = format!("the ranks are on {hosts} hosts; `auto` uses shared memory within each");
+            return Err(Error::Config(format!("ALLHANDS_TRANSPORT asks for {transport}, but {reason}")));
         }
-    })
+        self.check_rules("ALLHANDS_TRANSPORT", forced.map(Rule::everything).as_slice())?;
+        self.check_rules("ALLHANDS_PATHS", &self.settings.paths)
+    }
 }
 
 /// The cores that fall to `rank`, and whether any rank has less than one. Each CPU is shared by those allowed on it.

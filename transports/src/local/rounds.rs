@@ -97,7 +97,7 @@ impl Run<'_> {
     fn run(mut self) -> Result<Header, Fault> {
         let (end, header) = (self.end, self.round.header.unwrap_or_default());
         let longest = self.lanes().map(|(_, span)| span.len()).max().unwrap_or(0);
-        let source = std::ptr::slice_from_raw_parts(self.raw.source, self.round.buffers.source().len());
+        let source = std::ptr::slice_from_raw_parts(self.raw.source, self.raw.source_len);
         let place =
             if self.raw.overwrites_sends { Place::Staged } else { end.place(source, longest, self.round.route) };
         let staging = if place == Place::Staged { longest } else { 0 };

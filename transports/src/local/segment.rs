@@ -24,6 +24,7 @@ pub(super) struct Line<T> {
     pub inline: UnsafeCell<[u8; INLINE]>,
 }
 
+#[cfg(not(loom))]
 const _: () = assert!(size_of::<Line<Opening>>() == 128 && size_of::<Line<Note>>() == 128);
 
 /// What a rank says in the first beat of a round.

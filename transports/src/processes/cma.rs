@@ -2,8 +2,7 @@
 
 use std::io;
 
-use rustix::rand::{GetRandomFlags, getrandom};
-
+use super::random_word;
 use crate::local::{Group, Puller};
 use crate::{Fault, Watch, all_gather};
 
@@ -16,7 +15,7 @@ pub(super) struct Cma(Vec<libc::pid_t>);
 struct Claim {
     pid: i64,
     address: usize,
-    token: [u8; 16],
+    token: [u8; 8],
 }
 
 /// What a probe found, besides the error numbers of the kernel.
@@ -28,13 +27,12 @@ const SWITCHED_OFF: i32 = -2;
 ///
 /// A process id alone proves nothing: in another PID namespace it names another process, or the reader itself.
 pub(super) fn prove(group: &Group, wanted: bool, watch: &dyn Watch) -> Result<Result<Cma, String>, Fault> {
-    let mut token = [0; 16];
-    getrandom(&mut token, GetRandomFlags::empty()).map_err(|error| Fault::system("drawing a random token", error))?;
+    let token = random_word()?.to_ne_bytes();
     let own = Claim { pid: std::process::id().into(), address: token.as_ptr().expose_provenance(), token };
     let claims = all_gather(group, own, watch)?;
     let cma = Cma(claims.iter().map(|claim| claim.pid as libc::pid_t).collect());
     let probe = |peer: usize| {
-        let mut seen = [0; 16];
+        let mut seen = [0; 8];
         // SAFETY: `seen` is ours.
         match wanted.then(|| unsafe { cma.pull(peer, claims[peer].address, &raw mut seen[..], usize::MAX) }) {
             None => SWITCHED_OFF,

@@ -187,9 +187,10 @@ impl Job {
                 }
             }
         }
-        // Survivors of a kill exit with an error too, and may be seen first.
+        // The survivors of a crash exit with an error too, and may be seen first. Rust exits with 101 after a panic.
         let own = &self.failures[..stopped_after.unwrap_or(self.failures.len())];
-        let Some(&(rank, status)) = own.iter().find(|(_, status)| status.signal().is_some()).or(own.first()) else {
+        let blame = |(_, status): &&(usize, ExitStatus)| (status.signal().is_none(), status.code() != Some(101));
+        let Some(&(rank, status)) = own.iter().min_by_key(blame) else {
             return Ok(0);
         };
         let all_alike = own.len() == ranks && own.iter().all(|(_, other)| other.code() == status.code());

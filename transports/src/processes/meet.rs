@@ -80,6 +80,11 @@ impl Meeting {
         Ok(Self { rank, address, socket, is_hub, inbox: socket::inbox().map_err(trouble)? })
     }
 
+    /// Whether this rank is the hub.
+    pub fn is_hub(&self) -> bool {
+        self.is_hub
+    }
+
     /// Introduces this rank to the hub.
     pub fn knock(&self, watch: &dyn Watch) -> Result<(), Fault> {
         if self.is_hub {

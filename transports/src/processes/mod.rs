@@ -37,6 +37,12 @@ pub struct Sockets {
 }
 
 impl Sockets {
+    /// The connections of a process that shares memory with no other.
+    pub fn alone(job_rank: usize) -> Result<Self, Fault> {
+        let (inbox, own) = socket::inbox().map_err(|error| Fault::system("making a socket", error))?;
+        Ok(Self { rank: 0, inbox, peers: vec![own], job_ranks: vec![job_rank] })
+    }
+
     /// The processes' ranks in the whole job, in rising order.
     pub fn job_ranks(&self) -> &[usize] {
         &self.job_ranks
@@ -47,11 +53,31 @@ impl Sockets {
     pub fn join(self, try_cma: bool, watch: &dyn Watch) -> Result<Group, Fault> {
         let (rank, size) = (self.rank, self.peers.len());
         let host = Arc::new(Processes { sockets: self, early: Mutex::default(), cma: OnceLock::new() });
+        #[cfg(feature = "mpi")]
+        lock(&JOINED).push(Arc::downgrade(&host));
         let group = Group::first(host.clone(), rank, size, watch)?;
         let proven = cma::prove(&group, try_cma, watch)?;
         host.cma.get_or_init(|| proven);
         Ok(group)
     }
+}
+
+#[cfg(feature = "mpi")]
+static JOINED: Mutex<Vec<std::sync::Weak<Processes>>> = Mutex::new(Vec::new());
+
+/// Shows this process to its host's others as ended, although it still has to wait for MPI.
+#[cfg(feature = "mpi")]
+pub(crate) fn hang_up() {
+    for host in lock(&JOINED).iter().filter_map(std::sync::Weak::upgrade) {
+        let _best_effort = rustix::net::shutdown(&host.sockets.inbox, rustix::net::Shutdown::Both);
+    }
+}
+
+/// A number that no other process can guess.
+pub fn random_word() -> Result<u64, Fault> {
+    let mut bytes = [0; 8];
+    let drawn = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
+    drawn.map(|_| u64::from_ne_bytes(bytes)).map_err(|error| Fault::system("drawing a random number", error))
 }
 
 /// What starts each message.

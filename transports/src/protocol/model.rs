@@ -1,1 +1,211 @@
+//! The protocol under loom, which tries the interleavings and weak-memory outcomes of each test.
+//!
+//! Run with `RUSTFLAGS="--cfg loom" cargo test -p allhands-transports --lib protocol`.
 
+/// A futex whose naps never end, so that a lost wake-up is a deadlock.
+pub mod futex {
+    use std::sync::atomic::Ordering::Relaxed;
+    use std::time::Duration;
+
+    use loom::sync::atomic::AtomicU32;
+    use loom::sync::{Condvar, Mutex};
+
+    loom::lazy_static! {
+        static ref QUEUE: (Mutex<()>, Condvar) = Default::default();
+    }
+
+    pub fn wait(word: &AtomicU32, expected: u32, _nap: Duration) {
+        let queue = QUEUE.0.lock().unwrap();
+        if word.load(Relaxed) == expected {
+            drop(QUEUE.1.wait(queue));
+        }
+    }
+
+    pub fn wake(_word: &AtomicU32) {
+        drop(QUEUE.0.lock());
+        QUEUE.1.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::time::Duration;
+
+    use loom::cell::UnsafeCell;
+
+    use super::super::*;
+    use crate::wait::wait;
+    use crate::{Fault, Pace, Progress, Watch};
+
+    /// Plain memory. Loom fails the test if two accesses to it race.
+    #[derive(Default)]
+    struct Data(UnsafeCell<u32>);
+
+    // SAFETY: loom checks every access.
+    unsafe impl Sync for Data {}
+
+    impl Data {
+        fn read(&self) -> u32 {
+            // SAFETY: as above.
+            self.0.with(|value| unsafe { *value })
+        }
+
+        fn write(&self, new: u32) {
+            // SAFETY: as above.
+            self.0.with_mut(|value| unsafe { *value = new });
+        }
+    }
+
+    struct SleepAtOnce;
+
+    impl Watch for SleepAtOnce {
+        fn pace(&self) -> Pace {
+            Pace::BACKGROUND
+        }
+
+        fn check(&self, _waited: Duration) -> Result<(), Fault> {
+            Ok(())
+        }
+    }
+
+    /// The transport's own wait.
+    fn until(bell: &Bell, alarm: &Alarm, done: impl Fn() -> bool) -> Result<(), Fault> {
+        let poll = || Ok(if done() { Progress::Done } else { Progress::Idle });
+        wait(bell, &SleepAtOnce, poll, |_| alarm.raised_by().map_or(Ok(()), |_| Err(Fault::System(String::new()))))
+    }
+
+    fn model<S: Default + Send + Sync + 'static>(ranks: usize, preemptions: usize, rank: fn(&S, usize)) {
+        let mut builder = loom::model::Builder::new();
+        builder.preemption_bound = Some(preemptions);
+        builder.check(move || {
+            let shared = Arc::new(S::default());
+            let start = |number| {
+                let shared = shared.clone();
+                loom::thread::spawn(move || rank(&shared, number))
+            };
+            let others: Vec<_> = (1..ranks).map(start).collect();
+            rank(&shared, 0);
+            others.into_iter().for_each(|other| other.join().unwrap());
+        });
+    }
+
+    #[derive(Default)]
+    struct Beats {
+        bell: Bell,
+        alarm: Alarm,
+        slots: [[(Flag, Data); SLOTS]; 3],
+    }
+
+    impl Beats {
+        /// Takes `beats` beats as a round does: it publishes the next before it reads the current.
+        fn run(&self, rank: usize, ranks: usize, beats: u32, slots: usize) {
+            let slot = |rank: usize, beat: u32| &self.slots[rank][beat as usize % slots];
+            let publish = |beat| {
+                slot(rank, beat).1.write(beat);
+                slot(rank, beat).0.set(beat);
+            };
+            publish(1);
+            for beat in 1..=beats {
+                let peers = || (0..ranks).filter(|&peer| peer != rank);
+                until(&self.bell, &self.alarm, || peers().all(|peer| slot(peer, beat).0.get() == beat)).unwrap();
+                self.bell.ring();
+                publish(beat + 1);
+                peers().for_each(|peer| assert_eq!(slot(peer, beat).1.read(), beat));
+            }
+        }
+    }
+
+    #[test]
+    fn slots_are_reused_without_a_closing_barrier() {
+        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 2, SLOTS as u32 + 1, SLOTS));
+    }
+
+    #[test]
+    #[should_panic(expected = "Causality violation")]
+    fn two_slots_would_be_too_few() {
+        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 2, 3, 2));
+    }
+
+    #[test]
+    fn the_last_to_arrive_wakes_all_sleepers() {
+        model::<Beats>(3, 2, |beats, rank| beats.run(rank, 3, 1, SLOTS));
+    }
+
+    #[derive(Default)]
+    struct Channel {
+        bells: [Bell; 2],
+        alarm: Alarm,
+        cell: (Flag, Data),
+        taken: Flag,
+    }
+
+    #[test]
+    fn a_full_channel_wakes_both_ends() {
+        model::<Channel>(2, 3, |channel, rank| {
+            for message in 1..=2 {
+                if rank == 0 {
+                    until(&channel.bells[0], &channel.alarm, || channel.taken.get() == message - 1).unwrap();
+                    channel.cell.1.write(message);
+                    channel.cell.0.set(message);
+                } else {
+                    until(&channel.bells[1], &channel.alarm, || channel.cell.0.get() == message).unwrap();
+                    assert_eq!(channel.cell.1.read(), message);
+                    channel.taken.set(message);
+                }
+                channel.bells[1 - rank].ring();
+            }
+        });
+    }
+
+    #[derive(Default)]
+    struct Failure {
+        bell: Bell,
+        alarm: Alarm,
+        readers: Readers,
+        data: Data,
+        racy: AtomicU32,
+    }
+
+    #[test]
+    fn a_sleeper_hears_of_a_failure_and_its_cause() {
+        model::<Failure>(2, 4, |group, rank| {
+            if rank == 0 {
+                group.data.write(7);
+                group.alarm.raise(rank);
+                group.bell.ring();
+            } else {
+                until(&group.bell, &group.alarm, || false).unwrap_err();
+                assert_eq!(group.data.read(), 7);
+            }
+        });
+    }
+
+    #[test]
+    fn a_thread_that_gives_up_waits_for_its_readers() {
+        model::<Failure>(2, 4, |group, rank| {
+            if rank == 0 {
+                group.alarm.raise(rank);
+                while !group.readers.is_idle() {
+                    loom::thread::yield_now();
+                }
+                group.data.write(1);
+            } else if let Some(_reading) = group.readers.enter(&group.alarm) {
+                assert_eq!(group.data.read(), 0);
+            }
+        });
+    }
+
+    #[test]
+    fn a_process_never_trusts_what_it_read_after_the_owner_gave_up() {
+        model::<Failure>(2, 4, |group, rank| {
+            if rank == 0 {
+                group.alarm.raise(rank);
+                group.racy.store(1, Relaxed);
+            } else {
+                let seen = group.racy.load(Relaxed);
+                assert!(seen == 0 || !group.alarm.held());
+            }
+        });
+    }
+}

@@ -1,11 +1,15 @@
 //! The `allhands` command.
 
+mod bench;
+mod tune;
+mod workload;
+
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
 
-use allhands::Launcher;
-use clap::{Parser, Subcommand};
+use allhands::{Builder, Communicator, Error, Launcher, Result};
+use clap::{Args, Parser, Subcommand};
 
 /// Starts and measures programs that use the allhands collectives.
 #[derive(Parser)]
@@ -32,6 +36,52 @@ enum Command {
         #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
         command: Vec<OsString>,
     },
+    /// Prints the latency and bandwidth of the collectives, and verifies their results.
+    Bench {
+        #[command(flatten)]
+        ranks: Ranks,
+        #[command(flatten)]
+        options: bench::Options,
+    },
+    /// Measures the paths of each collective, and writes a table for ALLHANDS_TUNING.
+    Tune {
+        #[command(flatten)]
+        ranks: Ranks,
+        #[command(flatten)]
+        options: tune::Options,
+        /// Try MPI too where all ranks are on one host. It needs mpirun or srun.
+        #[arg(long)]
+        mpi: bool,
+    },
+}
+
+#[derive(Args)]
+struct Ranks {
+    /// How many ranks to start, unless a launcher has started this command.
+    #[arg(short = 'n', long, default_value = "2")]
+    ranks: NonZeroUsize,
+    /// Start the ranks as threads instead of processes.
+    #[arg(long)]
+    threads: bool,
+}
+
+impl Ranks {
+    /// Runs `work` on all ranks, which this process starts unless it is one of them.
+    fn run(&self, builder: Builder, work: impl Fn(&Communicator) -> Result<()> + Sync) -> Result<ExitCode> {
+        // All ranks get the same error, and one of them saying so is enough.
+        let rank = |comm: Communicator| match work(&comm) {
+            Err(error) if comm.rank() > 0 && error.is_recoverable() => Ok(ExitCode::FAILURE),
+            outcome => outcome.map(|()| ExitCode::SUCCESS),
+        };
+        if allhands::launched() {
+            rank(builder.init()?)
+        } else if self.threads {
+            builder.spawn(self.ranks.get(), rank)?.swap_remove(0)
+        } else {
+            let this = std::env::current_exe().map_err(|error| Error::Startup(error.to_string()))?;
+            Launcher::new(self.ranks.get()).run(this, std::env::args_os().skip(1))
+        }
+    }
 }
 
 fn main() -> ExitCode {
@@ -41,9 +91,17 @@ fn main() -> ExitCode {
             .pin(!no_pin)
             .kill_orphans(true)
             .run(&command[0], &command[1..]),
+        Command::Bench { ranks, options } => ranks.run(Builder::new(), |comm| bench::run(comm, &options)),
+        Command::Tune { ranks, options, mpi } => {
+            // A rule that names MPI starts it. This one matches no size that is measured.
+            let builder = if mpi { Builder::new().paths("barrier:1G..=mpi") } else { Builder::new() };
+            ranks.run(builder, |comm| tune::run(comm, &options))
+        }
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("allhands: {error}");
+        // One write, so that the ranks' lines do not mix.
+        let line = format!("allhands: {error}\n");
+        eprint!("{line}");
         ExitCode::FAILURE
     })
 }

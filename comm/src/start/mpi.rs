@@ -1,0 +1,70 @@
+//! Connecting ranks through MPI.
+
+use allhands_transports::mpi::{Group, library_version};
+use allhands_transports::processes::{Meeting, Sockets, random_word};
+use allhands_transports::{Fault, Transport as _, all_gather};
+
+use super::launchers::Foreign;
+use super::world::{self, Connections, padded, startup_error, unpadded};
+use super::{Builder, Settings, processes};
+use crate::topology::{group_ranks, list_ranks};
+use crate::watch::Deadline;
+use crate::{Communicator, Error, Result, Transport, mpi};
+
+impl Builder {
+    /// Makes a communicator of the ranks of `parent`, for a program that already uses MPI. It is collective.
+    ///
+    /// `parent` is duplicated, and MPI stays the program's to finalise. Unless it was initialised with
+    /// `MPI_THREAD_MULTIPLE`, only the calling thread may use the result, non-blocking collectives run when they are
+    /// started, and non-blocking messages move only while they are waited for.
+    pub fn init_on(&self, parent: &mpi::topology::SimpleCommunicator) -> Result<Communicator> {
+        let settings = self.settings()?;
+        let connections = connect_hosts(Group::join(Some(parent)).map_err(startup_error)?, &settings)?;
+        world::assemble(settings, connections)
+    }
+}
+
+/// Connects all processes of the job.
+pub(super) fn connect(launcher: Option<&Foreign>, settings: &Settings) -> Result<Connections> {
+    let world = Group::join(None).map_err(startup_error)?;
+    let misses =
+        |launcher: &&Foreign| launcher.size.is_some_and(|size| size != world.size()) || launcher.rank >= world.size();
+    if let Some(launcher) = launcher.filter(misses) {
+        return Err(Error::Startup(format!(
+            "{} started several ranks, but the MPI library sees {}, so it is not that library's launcher; this program \
+             has loaded {}. Use the mpirun that came with it, or the `srun --mpi=` that it was built for",
+            launcher.name,
+            world.size(),
+            library_version()
+        )));
+    }
+    connect_hosts(world, settings)
+}
+
+/// Finds the ranks that share memory. With MPI forced, each rank counts as a host of its own.
+fn connect_hosts(world: Group, settings: &Settings) -> Result<Connections> {
+    let watch = &Deadline(settings.timeout);
+    let versions = all_gather(&world, padded::<32>(env!("CARGO_PKG_VERSION")), watch).map_err(startup_error)?;
+    if let [(first, ranks), (second, others), ..] =
+        &group_ranks(versions.iter().map(|text| unpadded(text)).enumerate())[..]
+    {
+        let (ranks, others) = (list_ranks(ranks), list_ranks(others));
+        return Err(Error::Config(format!(
+            "the ranks' versions differ: allhands {first} on {ranks}, but {second} on {others}"
+        )));
+    }
+    if world.rank() == 0 {
+        tracing::info!(target: "allhands", "the MPI library is {}", library_version());
+    }
+    let meet = || -> Result<Sockets, Fault> {
+        let barrier = || all_gather(&world, 0u8, watch).map(drop);
+        let name = all_gather(&world, random_word()?, watch)?[0];
+        let meeting =
+            (settings.transport != Some(Transport::Mpi)).then(|| Meeting::open(name, world.rank())).transpose()?;
+        barrier()?;
+        meeting.iter().try_for_each(|meeting| meeting.knock(watch))?;
+        barrier()?;
+        meeting.map_or_else(|| Sockets::alone(world.rank()), |meeting| meeting.close(None, watch))
+    };
+    processes::join(meet().map_err(startup_error)?, Some(Box::new(world)), settings)
+}

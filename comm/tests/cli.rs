@@ -1,0 +1,74 @@
+//! The `allhands` command.
+#![cfg(all(feature = "cli", target_os = "linux"))]
+
+use std::time::Duration;
+
+use assert_cmd::Command;
+
+fn allhands(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allhands"));
+    command.args(args).timeout(Duration::from_secs(120));
+    command
+}
+
+/// The exit code, the sorted lines of standard output, and standard error.
+fn outcome(command: &mut Command) -> (i32, Vec<String>, String) {
+    let output = command.output().unwrap();
+    let mut lines: Vec<String> = String::from_utf8(output.stdout).unwrap().lines().map(String::from).collect();
+    lines.sort();
+    (output.status.code().unwrap(), lines, String::from_utf8(output.stderr).unwrap())
+}
+
+fn run_script(script: &str) -> (i32, Vec<String>, String) {
+    outcome(allhands(&["run", "-n", "2", "sh", "-c", script]).write_stdin("input"))
+}
+
+#[test]
+fn ranks_share_the_output_and_rank_0_gets_the_input() {
+    let (code, lines, errors) = run_script(r#"echo "$ALLHANDS_RANK of $ALLHANDS_SIZE: $(cat)""#);
+    assert_eq!((code, &lines[..], &*errors), (0, &["0 of 2: input".to_owned(), "1 of 2: ".into()][..], ""));
+}
+
+#[test]
+fn one_failing_rank_fails_the_job_and_is_named() {
+    let (code, _, errors) = run_script("exit $((ALLHANDS_RANK * 5))");
+    assert_eq!((code, &*errors), (5, "allhands: rank 1 ended with exit status: 5\n"));
+}
+
+#[test]
+fn ranks_that_fail_alike_speak_for_themselves() {
+    assert_eq!(run_script("exit 2"), (2, Vec::new(), String::new()));
+}
+
+#[test]
+fn what_a_rank_leaves_running_is_ended() {
+    let (code, pids, _) = run_script("sleep 100 >/dev/null 2>&1 & echo $!");
+    assert!(code == 0 && pids.len() == 2 && pids.iter().all(|pid| !std::fs::exists(format!("/proc/{pid}")).unwrap()));
+}
+
+#[test]
+fn a_missing_program_is_named() {
+    let (code, _, errors) = outcome(&mut allhands(&["run", "-n", "2", "/no/such/program"]));
+    assert!(code == 1 && errors.starts_with("allhands: cannot run /no/such/program: No such file"), "{errors}");
+}
+
+#[test]
+fn bench_gives_a_row_for_each_cell() {
+    for ranks in ["--shared", "--threads"] {
+        let (code, lines, errors) =
+            outcome(&mut allhands(&["bench", ranks, "--json", "--operations=all", "--sizes=300k"]));
+        let rows: Vec<serde_json::Value> = lines.iter().map(|line| serde_json::from_str(line).unwrap()).collect();
+        assert_eq!((code, rows.len()), (0, allhands::Operation::WITH_PATHS.len()), "{errors}");
+        assert!(rows.iter().all(|row| row["ranks"] == 2 && row["microseconds"].as_f64().unwrap() > 0.0));
+    }
+}
+
+#[test]
+fn a_tuned_table_is_used() {
+    let table = tempfile::NamedTempFile::new().unwrap();
+    allhands(&["tune", "--operations=all_reduce", "--sizes=2k,300k", "--output"]).arg(table.path()).assert().success();
+    let mut bench = allhands(&["bench", "--operations=all_reduce", "--sizes=300k"]);
+    let (code, _, log) = outcome(bench.env("ALLHANDS_TUNING", table.path()).env("ALLHANDS_LOG", "info"));
+    let tuned: Vec<&str> = log.lines().filter(|line| line.contains("by the table of ALLHANDS_TUNING")).collect();
+    assert!(code == 0 && tuned.len() == 1 && tuned[0].contains(" all_reduce: "), "{log}");
+}

@@ -1,0 +1,41 @@
+//! Conformance and fault tests on real threads, processes and hosts.
+//!
+//! A *scenario* is what each rank does, with its own assertions. A *trial* runs one under some launcher and judges
+//! what is left. This binary is also the ranks, the launcher and the wrappers of the trials.
+
+mod case;
+mod job;
+mod scenarios;
+mod trials;
+mod wrappers;
+
+use std::process::ExitCode;
+
+use allhands::Launcher;
+
+#[global_allocator]
+static ALLOCATOR: scenarios::costs::Counting = scenarios::costs::Counting;
+
+fn main() -> ExitCode {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    match &args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["as-rank", scenario, argument] => match allhands::init() {
+            Ok(comm) => {
+                scenarios::find(scenario)(comm, argument);
+                ExitCode::SUCCESS
+            }
+            Err(error) => {
+                job::say(error);
+                ExitCode::from(job::INIT_FAILED)
+            }
+        },
+        ["as-launcher", ranks, policy, program, args @ ..] => {
+            let launcher = Launcher::new(ranks.parse().unwrap()).keep_going(*policy == "keep-going").kill_orphans(true);
+            launcher.run(program, args).unwrap()
+        }
+        #[cfg(feature = "mpi")]
+        ["with-own-mpi", threading, ..] => wrappers::with_own_mpi(threading),
+        ["without-cma", command @ ..] => wrappers::without_cma(command),
+        _ => libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials::all()).exit_code(),
+    }
+}

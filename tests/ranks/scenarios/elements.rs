@@ -1,0 +1,130 @@
+//! Every element type under every reduction that it has.
+
+use std::fmt::Debug;
+
+use allhands::{Communicator, Complex, Error, Located, Number, Op, bf16, f16, reduce_local};
+
+/// Longer than a vector block, and not a multiple of it.
+const LEN: usize = 37;
+
+/// Reduces `value(rank, index)` and compares with `expected` of each index's values in rank order.
+#[track_caller]
+fn check<T: Number + Debug>(
+    comm: &Communicator,
+    op: Op,
+    value: impl Fn(usize, usize) -> T,
+    expected: impl Fn(Vec<T>) -> T,
+) {
+    let own: Vec<T> = (0..LEN).map(|index| value(comm.rank(), index)).collect();
+    let expected: Vec<T> =
+        (0..LEN).map(|index| expected((0..comm.size()).map(|rank| value(rank, index)).collect())).collect();
+    // Comparing the text makes NaN equal to itself, and the two zeros different.
+    assert_eq!(format!("{:?}", comm.all_reduce_vec(&own, op).unwrap()), format!("{expected:?}"), "{op}");
+}
+
+fn fold<T>(combine: impl Fn(T, T) -> T) -> impl Fn(Vec<T>) -> T {
+    move |values| values.into_iter().reduce(&combine).unwrap()
+}
+
+macro_rules! integers {
+    ($comm:ident: $($type:ty)*) => {$({
+        // Near both ends of the range, so that sums and products wrap.
+        let value = |rank: usize, index: usize| <$type>::MAX.wrapping_add((rank * 5 + index) as $type).wrapping_sub(20);
+        check($comm, Op::Sum, value, fold(<$type>::wrapping_add));
+        check($comm, Op::Product, value, fold(<$type>::wrapping_mul));
+        check($comm, Op::Min, value, fold(<$type>::min));
+        check($comm, Op::Max, value, fold(<$type>::max));
+        check($comm, Op::BitAnd, value, fold(|a, b| a & b));
+        check($comm, Op::BitOr, value, fold(|a, b| a | b));
+        check($comm, Op::BitXor, value, fold(|a, b| a ^ b));
+        // The sum of these overflows the narrow types, but their average must not.
+        let mean = |values: Vec<$type>| (values.iter().map(|&v| v as i128).sum::<i128>() / values.len() as i128) as $type;
+        check($comm, Op::Average, |rank, index| (80 + (rank + index) % 40) as $type, mean);
+    })*};
+}
+
+/// Values whose sums and products are exact in `f32`, in any grouping, but not in the half types.
+fn floats<T: Number + Debug>(comm: &Communicator, narrow: fn(f64) -> T, widen: fn(T) -> f64) {
+    let through = |combine: fn(f64, f64) -> f64| {
+        move |values: Vec<T>| narrow(values.into_iter().map(widen).reduce(combine).unwrap())
+    };
+    let value = |rank: usize, index: usize| narrow(if rank == 0 { 2048.0 } else { (index % 3) as f64 - 0.5 });
+    check(comm, Op::Sum, value, through(|a, b| a + b));
+    check(comm, Op::Product, value, through(|a, b| a * b));
+    check(comm, Op::Min, value, through(f64::min));
+    check(comm, Op::Max, value, through(f64::max));
+    let size = comm.size() as f64;
+    check(
+        comm,
+        Op::Average,
+        |rank, index| narrow(size * ((rank + index) % 2) as f64),
+        |values| narrow(values.into_iter().map(widen).sum::<f64>() / size),
+    );
+    let one_nan = |rank: usize, index: usize| narrow(if rank == index % comm.size() { f64::NAN } else { 1.0 });
+    for op in [Op::Sum, Op::Min, Op::Max] {
+        check(comm, op, one_nan, |_| narrow(f64::NAN));
+    }
+    check(comm, Op::Min, |rank, index| narrow(if (rank + index) % 2 == 0 { 0.0 } else { -0.0 }), |values| values[0]);
+}
+
+pub fn all(comm: &Communicator) {
+    integers!(comm: u8 u16 u32 u64 u128 usize i8 i16 i32 i64 i128 isize);
+    floats(comm, f16::from_f64, f16::to_f64);
+    floats(comm, bf16::from_f64, bf16::to_f64);
+    floats(comm, |value| value as f32, f64::from);
+    floats(comm, |value| value, |value| value);
+
+    let complex = |rank: usize, index: usize| Complex::new(1.0 + (index % 2) as f64, 1.0 + (rank % 3) as f64);
+    check(comm, Op::Product, complex, fold(|a, b| a * b));
+    check(comm, Op::Average, complex, |values| values.iter().sum::<Complex<f64>>() / values.len() as f64);
+    check(comm, Op::Sum, |rank, index| Complex::new(rank as f32, index as f32), fold(|a, b| a + b));
+
+    // Locations fall as ranks rise, so that a tie is not simply won by the first rank.
+    let located = |rank: usize, index: usize| Located::new(((rank + index) % 3) as f32, 100 - rank);
+    let by_value = |sign: i32| {
+        move |values: Vec<Located<f32>>| {
+            values.into_iter().min_by_key(|v| (sign * v.value() as i32, v.location())).unwrap()
+        }
+    };
+    check(comm, Op::Min, located, by_value(1));
+    check(comm, Op::Max, located, by_value(-1));
+
+    let refused = comm.all_reduce_one(1.0f32, Op::BitOr).unwrap_err();
+    assert!(
+        matches!(refused, Error::InvalidArgument { .. })
+            && refused.to_string().ends_with("bit_or is not defined for f32")
+    );
+    odd_elements(comm);
+    repeatable_floats(comm);
+    let mut accumulator = [10, 20];
+    reduce_local(&[1, 2], &mut accumulator, |a: i32, b: i32| a - b).unwrap();
+    assert_eq!(accumulator, [9, 18]);
+    assert!(reduce_local(&[1], &mut accumulator, Op::Sum).is_err());
+}
+
+/// Elements whose size divides no chunk, up to the largest, and of no size.
+fn odd_elements(comm: &Communicator) {
+    fn sums<const N: usize>(comm: &Communicator, len: usize) {
+        let own: Vec<[u8; N]> = (0..len).map(|index| std::array::from_fn(|byte| (index + byte) as u8)).collect();
+        let add = |a: [u8; N], b: [u8; N]| std::array::from_fn(|byte| a[byte].wrapping_add(b[byte]));
+        let expected: Vec<[u8; N]> =
+            own.iter().map(|element| element.map(|byte| byte.wrapping_mul(comm.size() as u8))).collect();
+        assert!(comm.all_reduce_vec(&own, add).unwrap() == expected);
+    }
+    sums::<3>(comm, 100_003);
+    sums::<1000>(comm, 301);
+    assert!(comm.all_reduce_one([0u8; 1025], |a: [u8; 1025], _: [u8; 1025]| a).unwrap_err().is_recoverable());
+    assert_eq!(comm.all_gather_vec(&[(); 3]).unwrap().len(), 3 * comm.size());
+    let reentered = comm.all_reduce_one(0u8, |_: u8, _: u8| comm.barrier().is_err().into()).unwrap();
+    assert_eq!(reentered, u8::from(comm.size() > 1));
+}
+
+/// Sums that round give the same bits on every rank and every time.
+fn repeatable_floats(comm: &Communicator) {
+    for len in [5, 90_000] {
+        let own: Vec<f32> = (0..len).map(|index| ((index + 7 * comm.rank()) as f32).sin() * 1e3).collect();
+        let bits = || bytemuck::cast_vec::<f32, u32>(comm.all_reduce_vec(&own, Op::Sum).unwrap());
+        let first = bits();
+        assert!(first == bits() && first == comm.broadcast_vec(&first, 0).unwrap());
+    }
+}

@@ -1,0 +1,54 @@
+//! What the ranks of a trial do. A scenario takes one word as its argument.
+
+mod collectives;
+pub mod costs;
+mod elements;
+pub mod faults;
+mod memory;
+mod messages;
+mod mistakes;
+
+use allhands::Communicator;
+
+use crate::job::say;
+
+pub fn find(name: &str) -> fn(Communicator, &str) {
+    match name {
+        "conformance" => |comm, _| conformance(&comm),
+        "collectives" => |comm, _| collectives::all_forms(&comm),
+        "mistakes" => |comm, seed| mistakes::all(&comm, seed.parse().unwrap()),
+        "past-the-caches" => |comm, _| collectives::past_the_caches(&comm),
+        "huge" => |comm, _| memory::beyond_four_gib(&comm),
+        "too-much" => |comm, bytes| memory::refuses(&comm, bytes.parse().unwrap()),
+        "steady" => |comm, _| costs::steady_calls_allocate_nothing(&comm),
+        "idle" => |comm, _| costs::a_waiting_rank_sleeps(&comm),
+        "link" => |comm, _| costs::each_link_is_crossed_once(&comm),
+        "victim" => faults::victim,
+        "leaver" => faults::leaver,
+        "stall" => faults::stall,
+        "describe" => |comm, _| describe(&comm),
+        _ => panic!("no scenario is called {name}"),
+    }
+}
+
+/// Everything that must work on any communicator.
+fn conformance(comm: &Communicator) {
+    collectives::all_forms(comm);
+    collectives::inferred_counts(comm);
+    collectives::sub_communicators(comm);
+    collectives::overlapping_requests(comm);
+    collectives::from_several_threads(comm);
+    elements::all(comm);
+    messages::all(comm);
+    memory::all(comm);
+    describe(comm);
+}
+
+/// Prints what a trial needs to see that it tested what it meant to.
+fn describe(comm: &Communicator) {
+    comm.barrier().unwrap();
+    if comm.rank() == 0 {
+        let path = comm.path(allhands::Operation::AllGather, 4 << 20);
+        say(format!("{} ranks on {} hosts, {} cores each, by {path}", comm.size(), comm.hosts(), comm.cores()));
+    }
+}

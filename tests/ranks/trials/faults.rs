@@ -1,0 +1,155 @@
+//! Kills, panics, early exits and stalls on one host.
+
+use std::cell::Cell;
+use std::panic::resume_unwind;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use allhands::{Builder, Departure, Error, Transport};
+use libtest_mimic::Trial;
+
+use super::trial;
+use crate::job::{Job, eventually};
+use crate::scenarios::faults::{churn, now_in_millis, stall, survive};
+
+/// Signals a process that this trial has started.
+pub fn signal(pid: i32, signal: i32) {
+    // SAFETY: it touches no memory.
+    assert_eq!(unsafe { libc::kill(pid, signal) }, 0);
+}
+
+pub fn is_running(pid: i32) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+fn hostname() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap().trim().into()
+}
+
+fn killed_at_random_moments(transport: &str) {
+    let mut rng = fastrand::Rng::with_seed(transport.len() as u64 + u64::from(transport.as_bytes()[0]));
+    for seed in 0..6 {
+        let ranks = rng.usize(2..=5);
+        let lost = rng.usize(..ranks);
+        let job =
+            Job::keeping_going(ranks).env("ALLHANDS_TRANSPORT", transport).start("victim", &format!("{seed},{lost}"));
+        let pids = job.pids(ranks);
+        std::thread::sleep(Duration::from_micros(rng.u64(..60_000)));
+        signal(pids[lost], libc::SIGKILL);
+        let killed = now_in_millis();
+        let ended = job.wait().says("shrunk", ranks - 1).says(&format!("rank {lost} ended with signal: 9"), 1);
+        assert_eq!(ended.status.code(), Some(128 + 9));
+        let noticed = ended.output.lines().filter_map(|line| line.strip_prefix("noticed at ")?.parse::<u128>().ok());
+        assert!(noticed.max().unwrap() < killed + 1000, "{}", ended.output);
+    }
+}
+
+/// The panic comes between calls, inside a window, or inside a reduction while peers read the rank's memory.
+fn threads_panic_at_random_moments() {
+    for seed in 0..24 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (ranks, fuse) = (rng.usize(2..=4), rng.usize(1..25));
+        let (lost, survivors) = (rng.usize(..ranks), AtomicUsize::new(0));
+        let outcome = Builder::new().transport((seed % 2 == 0).then_some(Transport::Threads)).spawn(ranks, |comm| {
+            let calls = Cell::new(0);
+            let burn = || {
+                if comm.rank() == lost && calls.replace(calls.get() + 1) == fuse {
+                    resume_unwind(Box::new("as planned"));
+                }
+            };
+            survive(&comm, &churn(&comm, seed, &burn), lost, Departure::Panicked);
+            survivors.fetch_add(1, Ordering::Relaxed);
+        });
+        assert_eq!(outcome, Err(Error::Panicked { rank: lost, message: "as planned".into() }), "seed {seed}");
+        assert_eq!(survivors.into_inner(), ranks - 1, "seed {seed}");
+    }
+}
+
+fn a_thread_that_leaves_is_named() {
+    for forget in [false, true] {
+        let outcome = allhands::spawn(3, |comm| match (comm.rank(), forget) {
+            (1, false) => {}
+            (1, true) => std::mem::forget(comm),
+            (rank, _) => {
+                let error = if rank == 0 { comm.recv(&mut [0u8], 1, 0) } else { comm.barrier() }.unwrap_err();
+                survive(&comm, &error, 1, if forget { Departure::Died } else { Departure::Left });
+            }
+        });
+        outcome.unwrap();
+    }
+}
+
+fn a_dropped_send_is_still_delivered() {
+    let received = allhands::spawn(2, |comm| {
+        if comm.rank() == 0 {
+            drop((comm.start_recv(vec![0u8; 9], 1, 7), comm.start_send(vec![5u8; 1 << 20], 1, 0)));
+            return Vec::new();
+        }
+        std::thread::sleep(Duration::from_millis(50));
+        comm.recv_vec::<u8>(0, 0).unwrap()
+    });
+    assert!(received.unwrap()[1] == vec![5; 1 << 20]);
+}
+
+/// A rank behind a shell is no child of the launcher, and has to notice by itself.
+fn nothing_outlives_the_launcher(wrapper: &[&str]) {
+    let mut job = Job::local(3).wrapped(wrapper).start("victim", "1,0");
+    let pids = job.pids(3);
+    let maps = std::fs::read_to_string(format!("/proc/{}/maps", pids[1])).unwrap();
+    let shared: Vec<&str> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
+    assert!(!shared.is_empty() && shared.iter().all(|line| line.ends_with("/memfd:allhands (deleted)")), "{shared:?}");
+    job.child.kill().unwrap();
+    eventually("the ranks have ended", Duration::from_secs(5), || !pids.iter().copied().any(is_running));
+}
+
+fn signals_reach_the_ranks() {
+    let job = Job::local(2).start("victim", "1,0");
+    let pids = job.pids(2);
+    signal(job.child.id() as i32, libc::SIGTERM);
+    assert_eq!(job.wait().status.code(), Some(128 + libc::SIGTERM));
+    assert!(!pids.into_iter().any(is_running));
+}
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = vec![
+        trial("faults::threads_panic_at_random_moments", threads_panic_at_random_moments),
+        trial("faults::a_thread_that_leaves_is_named", a_thread_that_leaves_is_named),
+        trial("faults::a_dropped_send_is_still_delivered", a_dropped_send_is_still_delivered),
+        trial("faults::nothing_outlives_the_launcher", || nothing_outlives_the_launcher(&[])),
+        trial("faults::nothing_outlives_the_launcher_behind_a_shell", || {
+            nothing_outlives_the_launcher(&["sh", "-c", r#""$@"; true"#, "sh"]);
+        }),
+        trial("faults::signals_reach_the_ranks", signals_reach_the_ranks),
+        trial("faults::ranks_that_do_not_notice_are_stopped", || {
+            let ended = Job::local(3).run("leaver", "exits-while-others-compute").says("still running were stopped", 1);
+            assert_eq!(ended.status.code(), Some(3));
+        }),
+        trial("faults::a_rank_that_never_joins_is_named", || {
+            for lost in [0, 2] {
+                let script = format!(r#"[ $ALLHANDS_RANK = {lost} ] || exec "$@""#);
+                let job = Job::local(3).wrapped(&["sh", "-c", &script, "sh"]);
+                job.run("describe", "").failed().says(&format!("rank {lost} ended before the job had started"), 2);
+            }
+        }),
+    ];
+    for transport in ["shm", "cma", "auto"] {
+        trials.push(trial(format!("faults::killed_at_random_moments::{transport}"), || {
+            killed_at_random_moments(transport)
+        }));
+    }
+    for (how, words) in [("returns", "left without"), ("panics", "panicked"), ("exits", "was killed or exited")] {
+        trials.push(trial(format!("faults::a_process_that_{how}_is_named"), move || {
+            let ended = Job::local(3).run("leaver", how).says("all_reduce #2 at", 2).says(": rank 2 (host ", 2);
+            assert_eq!(ended.says(&format!("(host {}) {words}", hostname()), 2).status.success(), how == "returns");
+        }));
+    }
+    for how in ["absent", "unmatched"] {
+        trials.push(trial(format!("faults::stall::{how}::threads"), move || {
+            Builder::new().timeout(Duration::from_secs(2)).spawn(3, |comm| stall(comm, how)).unwrap();
+        }));
+        trials.push(trial(format!("faults::stall::{how}::processes"), move || {
+            Job::local(3).env("ALLHANDS_TIMEOUT", "2").passes("stall", how);
+        }));
+    }
+    trials
+}

@@ -1,0 +1,41 @@
+//! The trials, by subject.
+
+mod conformance;
+mod containers;
+mod faults;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod settings;
+
+use std::panic::resume_unwind;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use libtest_mimic::Trial;
+
+pub fn all() -> Vec<Trial> {
+    let subjects = [
+        conformance::trials(),
+        faults::trials(),
+        containers::trials(),
+        settings::trials(),
+        #[cfg(feature = "mpi")]
+        mpi::trials(),
+    ];
+    subjects.into_iter().flatten().collect()
+}
+
+/// A trial that fails by panicking, or by not ending.
+fn trial(name: impl Into<String>, body: impl FnOnce() + Send + 'static) -> Trial {
+    Trial::test(name, || {
+        let (alive, ended) = mpsc::channel::<()>();
+        let thread = std::thread::spawn(move || {
+            let _alive = alive;
+            body();
+        });
+        if ended.recv_timeout(Duration::from_secs(400)) == Err(RecvTimeoutError::Timeout) {
+            return Err("it hangs".into());
+        }
+        thread.join().map_err(|panic| resume_unwind(panic))
+    })
+}

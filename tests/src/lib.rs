@@ -1,1 +1,0 @@
-//! Multi-process conformance and fault tests.

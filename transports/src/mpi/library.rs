@@ -1,0 +1,222 @@
+//! The MPI calls that we make, with every return code checked.
+
+use std::ffi::{c_char, c_int};
+use std::mem::MaybeUninit;
+use std::sync::{Mutex, MutexGuard};
+use std::thread::ThreadId;
+
+use mpi::ffi::{self, MPI_Comm, MPI_Request};
+
+use crate::{Fault, lock};
+
+/// All our calls return at once, so one lock serialises them, and MPI needs none of its own.
+static CALLS: Mutex<()> = Mutex::new(());
+
+/// A communicator that returns errors. It is a pointer in Open MPI and an integer in MPICH.
+#[derive(Clone, Copy)]
+pub(super) struct Comm(MPI_Comm);
+/// A send or receive that may not have completed.
+pub(super) struct Request(MPI_Request);
+
+// SAFETY: handles are only used through `Library`, which holds the lock.
+unsafe impl Send for Comm {}
+// SAFETY: as above.
+unsafe impl Sync for Comm {}
+// SAFETY: as above.
+unsafe impl Send for Request {}
+
+/// The other end of a message, and its tag.
+#[derive(Clone, Copy)]
+pub(super) struct Address {
+    pub comm: Comm,
+    pub rank: usize,
+    pub tag: c_int,
+}
+
+/// Whose MPI it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Tenure {
+    /// We initialised it, and finalise it.
+    Own,
+    /// The program did, and allows calls from any thread, or only from this one.
+    Borrowed(Option<ThreadId>),
+}
+
+/// The right to call MPI.
+pub(super) struct Library(#[expect(dead_code, reason = "held for its lifetime")] MutexGuard<'static, ()>);
+
+fn checked(name: &str, code: c_int) -> Result<(), Fault> {
+    if code == ffi::MPI_SUCCESS as c_int {
+        return Ok(());
+    }
+    // SAFETY: the buffer has the length that MPI asks for.
+    let text =
+        text::<{ ffi::MPI_MAX_ERROR_STRING as usize }>(|text, len| unsafe { ffi::MPI_Error_string(code, text, len) });
+    Err(Fault::System(format!("{name} failed with code {code}: {text}")))
+}
+
+/// The first line of the text that `fill` writes.
+fn text<const N: usize>(fill: impl FnOnce(*mut c_char, *mut c_int) -> c_int) -> String {
+    let mut bytes = [0u8; N];
+    if fill(bytes.as_mut_ptr().cast(), &mut 0) != ffi::MPI_SUCCESS as c_int {
+        return "(MPI gives no text)".into();
+    }
+    let text = String::from_utf8_lossy(&bytes);
+    text.split(['\0', '\n']).next().unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Calls an MPI function and checks its code. With `-> _`, also returns what it writes through its last argument.
+macro_rules! call {
+    ($name:ident($($argument:expr),*)) => {
+        checked(stringify!($name), ffi::$name($($argument),*))
+    };
+    ($name:ident($($argument:expr),*) -> _) => {{
+        let mut result = MaybeUninit::uninit();
+        call!($name($($argument,)* result.as_mut_ptr())).map(|()| result.assume_init())
+    }};
+}
+
+/// The name and version of the MPI library that was loaded, which need not be the one that was built against.
+pub fn library_version() -> String {
+    // SAFETY: it may be called at any time, and no MPI writes more than 8192 bytes.
+    text::<8192>(|text, len| unsafe { ffi::MPI_Get_library_version(text, len) })
+}
+
+/// The one place where a length becomes one of MPI's counts. Callers split what is longer.
+fn count(len: usize) -> Result<c_int, Fault> {
+    len.try_into().map_err(|_| Fault::System(format!("{len} bytes are too many for one MPI call")))
+}
+
+/// Ends the whole job.
+pub(super) fn abort(code: c_int) -> ! {
+    // SAFETY: MPI has been initialised, and nothing runs afterwards.
+    unsafe {
+        let _only_returns_on_failure = ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, code);
+        libc::_exit(code)
+    }
+}
+
+impl Library {
+    /// Initialises MPI unless the program has.
+    pub fn start() -> Result<Tenure, Fault> {
+        let _calls = lock(&CALLS);
+        // SAFETY: these calls are made in the order and with the arguments that MPI asks for.
+        unsafe {
+            if call!(MPI_Finalized() -> _)? != 0 {
+                return Err(Fault::System("the program has already finalised MPI".into()));
+            }
+            if call!(MPI_Initialized() -> _)? != 0 {
+                let any_thread = call!(MPI_Query_thread() -> _)? == ffi::RSMPI_THREAD_MULTIPLE;
+                return Ok(Tenure::Borrowed((!any_thread).then(|| std::thread::current().id())));
+            }
+            let none = std::ptr::null_mut();
+            if call!(MPI_Init_thread(none, none.cast(), ffi::RSMPI_THREAD_SERIALIZED) -> _)?
+                < ffi::RSMPI_THREAD_SERIALIZED
+            {
+                return Err(Fault::System(format!("{} does not support MPI_THREAD_SERIALIZED", library_version())));
+            }
+        }
+        Ok(Tenure::Own)
+    }
+
+    #[inline]
+    pub fn enter(tenure: Tenure) -> Result<Self, Fault> {
+        if let Tenure::Borrowed(thread) = tenure {
+            if thread.is_some_and(|thread| thread != std::thread::current().id()) {
+                return Err(Fault::System(
+                    "without MPI_THREAD_MULTIPLE, only the thread that joined may communicate".into(),
+                ));
+            }
+            // SAFETY: it may be called at any time.
+            if unsafe { call!(MPI_Finalized() -> _) }? != 0 {
+                return Err(Fault::System("the program has finalised MPI".into()));
+            }
+        }
+        Ok(Self(lock(&CALLS)))
+    }
+
+    /// Duplicates `parent`, or the world. It is collective.
+    pub fn duplicate(&self, parent: Option<&dyn mpi::raw::AsRaw<Raw = MPI_Comm>>) -> Result<Comm, Fault> {
+        // SAFETY: the handle is valid while it is borrowed.
+        unsafe {
+            let comm = call!(MPI_Comm_dup(parent.map_or(ffi::RSMPI_COMM_WORLD, |parent| parent.as_raw())) -> _)?;
+            call!(MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_RETURN))?;
+            Ok(Comm(comm))
+        }
+    }
+
+    /// This process's rank, and the number of ranks.
+    pub fn place(&self, comm: Comm) -> Result<(usize, usize), Fault> {
+        // SAFETY: we never free a communicator.
+        unsafe { Ok((call!(MPI_Comm_rank(comm.0) -> _)? as usize, call!(MPI_Comm_size(comm.0) -> _)? as usize)) }
+    }
+
+    /// The largest tag.
+    pub fn tag_limit(&self) -> Result<u64, Fault> {
+        let mut limit: *const c_int = std::ptr::null();
+        // SAFETY: the attribute is a pointer to an integer that MPI keeps.
+        unsafe {
+            let found = call!(MPI_Comm_get_attr(ffi::RSMPI_COMM_WORLD, ffi::MPI_TAG_UB as c_int, (&raw mut limit).cast()) -> _)?;
+            Ok(if found != 0 { *limit as u64 } else { 32767 })
+        }
+    }
+
+    /// # Safety
+    /// `data` stays valid and unchanged until the request has completed.
+    #[inline]
+    pub unsafe fn send(&self, to: Address, data: *const [u8]) -> Result<Request, Fault> {
+        let (len, rank) = (count(data.len())?, count(to.rank)?);
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { call!(MPI_Isend(data.cast(), len, ffi::RSMPI_UINT8_T, rank, to.tag, to.comm.0) -> _) }.map(Request)
+    }
+
+    /// # Safety
+    /// `data` stays valid and unused until the request has completed.
+    #[inline]
+    pub unsafe fn receive(&self, from: Address, data: *mut [u8]) -> Result<Request, Fault> {
+        let (len, rank) = (count(data.len())?, count(from.rank)?);
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { call!(MPI_Irecv(data.cast(), len, ffi::RSMPI_UINT8_T, rank, from.tag, from.comm.0) -> _) }.map(Request)
+    }
+
+    /// Whether `request` has completed. It may be asked again afterwards.
+    #[inline]
+    pub fn test(&self, request: &mut Request) -> Result<bool, Fault> {
+        let mut done = 0;
+        // SAFETY: the handle is live, or MPI has set it to null.
+        unsafe { call!(MPI_Test(&mut request.0, &mut done, ffi::RSMPI_STATUS_IGNORE)) }.map(|()| done != 0)
+    }
+
+    /// Takes back a receive, and tells whether its buffer is free.
+    pub fn cancel(&self, request: &mut Request) -> Result<bool, Fault> {
+        if self.test(request)? {
+            return Ok(true);
+        }
+        // SAFETY: the handle is live.
+        unsafe { call!(MPI_Cancel(&mut request.0)) }?;
+        self.test(request)
+    }
+
+    /// Receives a message with `tag` from any rank, if one has come. It must fit `buffer`. Returns the sender.
+    pub fn take_any(&self, comm: Comm, tag: c_int, buffer: &mut [u8]) -> Result<Option<usize>, Fault> {
+        let mut found = 0;
+        // SAFETY: a status is plain data, and the buffer is only used during the call.
+        unsafe {
+            let mut status: ffi::MPI_Status = std::mem::zeroed();
+            call!(MPI_Iprobe(ffi::RSMPI_ANY_SOURCE, tag, comm.0, &mut found, &mut status))?;
+            if found == 0 {
+                return Ok(None);
+            }
+            let (from, len) = (status.MPI_SOURCE, count(buffer.len())?);
+            call!(MPI_Recv(buffer.as_mut_ptr().cast(), len, ffi::RSMPI_UINT8_T, from, tag, comm.0, &mut status))?;
+            Ok(Some(from as usize))
+        }
+    }
+
+    /// Ends MPI. The lock is kept, so that no other thread calls it afterwards.
+    pub fn finalize(self) -> Result<(), Fault> {
+        std::mem::forget(self);
+        // SAFETY: we initialised MPI, and hold the lock.
+        unsafe { if call!(MPI_Finalized() -> _)? == 0 { call!(MPI_Finalize()) } else { Ok(()) } }
+    }
+}

@@ -1,0 +1,173 @@
+//! The transport over MPI.
+//!
+//! MPI only moves bytes here, with non-blocking sends and receives, so that every wait has a deadline and our own
+//! kernels do the reducing. Until ranks are known to agree, it is given none but our own buffers. If a group fails
+//! while MPI holds a caller's buffer, the job is aborted, because MPI cannot be made to give that buffer back.
+
+mod library;
+mod mailbox;
+mod rounds;
+mod session;
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use mpi::ffi::MPI_Comm;
+use mpi::raw::AsRaw;
+
+pub use ::mpi as rsmpi;
+pub use library::library_version;
+use library::{Address, Tenure};
+use session::{News, Session};
+
+use crate::{Departure, Fault, Header, Mailbox, Round, Transport, Watch, lock};
+
+/// The kinds of message of a group. Each has a tag of its own.
+#[derive(Clone, Copy)]
+enum Lane {
+    Headers,
+    Data,
+    Notes,
+}
+
+const LANES: u64 = 3;
+
+/// One rank's view of a group, shared with its mailbox.
+struct Endpoint {
+    session: Arc<Session>,
+    rank: usize,
+    /// Each member's rank in the session, and its *context*: the number that it gave the group, from which the tags
+    /// of the messages to it follow.
+    members: Vec<(usize, u64)>,
+}
+
+impl Endpoint {
+    fn context(&self) -> u64 {
+        self.members[self.rank].1
+    }
+
+    #[inline]
+    fn address(&self, peer: usize, receiver: usize, lane: Lane) -> Address {
+        // Contexts wrap after hundreds of millions of groups in the MPIs that we know.
+        let tag = 1 + self.members[receiver].1 % (self.session.tag_limit / LANES) * LANES + lane as u64;
+        Address { comm: self.session.comm, rank: self.members[peer].0, tag: tag as c_int }
+    }
+
+    #[inline]
+    fn to(&self, peer: usize, lane: Lane) -> Address {
+        self.address(peer, peer, lane)
+    }
+
+    #[inline]
+    fn from(&self, peer: usize, lane: Lane) -> Address {
+        self.address(peer, self.rank, lane)
+    }
+
+    /// Fails if the group has failed or one of `needed` is gone.
+    fn check(&self, needed: impl Iterator<Item = usize>) -> Result<(), Fault> {
+        self.session.check(self.context(), needed.map(|peer| self.members[peer].0))
+    }
+
+    fn tell(&self, news: News, text: &str) {
+        // If MPI refuses, the others learn of it when the job is aborted.
+        let _best_effort =
+            self.session.tell(self.members.iter().copied(), news, text).and_then(|()| self.session.flush());
+    }
+
+    fn fail(&self, fault: Fault) -> Fault {
+        self.session.record(self.context(), &fault).unwrap_or_else(|| {
+            self.tell(News::Failed, &fault.encode());
+            fault
+        })
+    }
+
+    fn abort(&self, fault: &Fault) -> ! {
+        let rank = self.session.rank;
+        eprintln!("allhands: rank {rank}: {fault}; MPI still holds a buffer of this call, so the job is aborted");
+        library::abort(1)
+    }
+}
+
+/// One rank's end of a group of MPI processes.
+pub struct Group {
+    end: Arc<Endpoint>,
+    rounds: Mutex<rounds::State>,
+    has_left: AtomicBool,
+}
+
+impl Group {
+    /// Joins the processes of `parent`, or all processes. It is collective.
+    ///
+    /// If the program has not initialised MPI, this does, and MPI is finalised when the process exits.
+    pub fn join(parent: Option<&dyn AsRaw<Raw = MPI_Comm>>) -> Result<Self, Fault> {
+        let session = Session::open(parent)?;
+        Ok(Self::new(Endpoint { rank: session.rank, members: session.everyone().collect(), session }))
+    }
+
+    fn new(end: Endpoint) -> Self {
+        end.session.subscribe(end.context());
+        Self { end: Arc::new(end), rounds: Mutex::default(), has_left: false.into() }
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.leave();
+        self.end.session.unsubscribe(self.end.context());
+    }
+}
+
+impl Transport for Group {
+    fn rank(&self) -> usize {
+        self.end.rank
+    }
+
+    fn size(&self) -> usize {
+        self.end.members.len()
+    }
+
+    fn round(&self, round: Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
+        lock(&self.rounds).run(&self.end, round, watch)
+    }
+
+    fn mailbox(&self) -> Box<dyn Mailbox> {
+        Box::new(mailbox::Post::new(self.end.clone()))
+    }
+
+    fn reserve(&self) -> u64 {
+        self.end.session.fresh_number()
+    }
+
+    fn subgroup(&self, members: &[(usize, u64)], _watch: &dyn Watch) -> Result<Box<dyn Transport>, Fault> {
+        let rank = members.iter().position(|member| member.0 == self.end.rank).expect("only members make a group");
+        let members = members.iter().map(|&(rank, context)| (self.end.members[rank].0, context)).collect();
+        Ok(Box::new(Self::new(Endpoint { session: self.end.session.clone(), rank, members })))
+    }
+
+    fn fail(&self, fault: Fault) -> Fault {
+        self.end.fail(fault)
+    }
+
+    fn tend(&self) -> Result<(), Fault> {
+        self.end.check(std::iter::empty())
+    }
+
+    fn leave(&self) {
+        if !self.has_left.swap(true, Ordering::Relaxed) {
+            self.end.tell(if Departure::current() == Departure::Left { News::Left } else { News::Panicked }, "");
+        }
+    }
+
+    fn announce(&self, text: &str) {
+        let _best_effort = self.end.session.tell(self.end.session.everyone(), News::Waiting, text);
+    }
+
+    fn heard(&self, rank: usize) -> (u64, String) {
+        self.end.session.heard(self.end.members[rank].0)
+    }
+
+    fn allows_helper_threads(&self) -> bool {
+        !matches!(self.end.session.tenure, Tenure::Borrowed(Some(_)))
+    }
+}

@@ -1,0 +1,306 @@
+//! Collective rounds over MPI.
+//!
+//! Headers follow a pattern that depends on the group's size alone, and go into buffers of a fixed size, so ranks
+//! that disagree on everything else still meet. In a small group each rank sends every other an *envelope*: its
+//! header, and its data for that rank if that is short. A large group merges headers by recursive doubling.
+
+use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut};
+
+use super::library::{Library, Request};
+use super::{Endpoint, Lane};
+use crate::protocol::Bell;
+use crate::round::{RawBuffers, clip};
+use crate::wait::wait;
+use crate::{Departure, Fault, Fold, Header, Progress, Round, Shape, Span, Watch};
+
+/// The largest group in which all send envelopes to all.
+const SMALL_GROUP: usize = 8;
+const HEADER: usize = size_of::<Header>();
+/// It stays below the 4 KiB up to which Open MPI sends through shared memory without a handshake.
+const ENVELOPE: usize = 4000;
+
+/// Requests in flight, with their peers.
+#[derive(Default)]
+struct Pending(Vec<(usize, Request)>);
+
+impl Pending {
+    fn finish(&mut self, end: &Endpoint, watch: &dyn Watch) -> Result<(), Fault> {
+        let pending = std::cell::RefCell::new(&mut self.0);
+        let poll = || {
+            let (mpi, mut pending) = (end.session.library()?, pending.borrow_mut());
+            let before = pending.len();
+            // Testing one request moves all of them.
+            while let Some((_, request)) = pending.last_mut() {
+                if !mpi.test(request)? {
+                    return Ok(if pending.len() < before { Progress::Moved } else { Progress::Idle });
+                }
+                pending.pop();
+            }
+            Ok(Progress::Done)
+        };
+        // A peer that has done its part is free to leave.
+        let check = |_| {
+            let (mpi, mut needed) = (end.session.library()?, Vec::new());
+            for (peer, request) in pending.borrow_mut().iter_mut() {
+                needed.extend((!mpi.test(request)?).then_some(*peer));
+            }
+            drop(mpi);
+            end.check(needed.into_iter())
+        };
+        wait(&Bell::default(), watch, poll, check)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// For the chunk that is being folded and the one after it.
+    pending: [Pending; 2],
+    /// An incoming and an outgoing envelope for each rank.
+    envelopes: Vec<u8>,
+    scratch: Vec<u8>,
+    operands: Vec<*const u8>,
+}
+
+// SAFETY: the pointers are only followed during the round that stored them.
+unsafe impl Send for State {}
+
+/// Aborts the job if a fold panics while MPI holds the caller's buffers.
+struct AbortOnUnwind<'a>(&'a Endpoint);
+
+impl Drop for AbortOnUnwind<'_> {
+    fn drop(&mut self) {
+        self.0.abort(&Fault::Gone { rank: self.0.session.rank, how: Departure::Panicked });
+    }
+}
+
+impl State {
+    pub fn run(&mut self, end: &Endpoint, mut round: Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
+        let (size, raw) = (end.members.len(), round.checked(end.rank, end.members.len()));
+        self.envelopes.resize(2 * size.min(SMALL_GROUP) * ENVELOPE, 0);
+        let riding = if round.header.is_some() && size <= SMALL_GROUP { ENVELOPE - HEADER } else { 0 };
+        let mut run = Run { state: self, end, round: &round, raw, riding, watch };
+        let merged = match round.header {
+            None => Ok(Header::default()),
+            Some(header) if size <= SMALL_GROUP => run.exchange_envelopes(header),
+            Some(header) => run.merge_by_doubling(header),
+        };
+        let merged = merged.map_err(|fault| {
+            // MPI keeps the envelopes.
+            std::mem::forget(std::mem::take(run.state));
+            end.fail(fault)
+        })?;
+        if merged.agrees() {
+            let guard = AbortOnUnwind(end);
+            let outcome = match round.fold {
+                Some(fold) => run.fold(fold),
+                None => run.copy(),
+            };
+            outcome.unwrap_or_else(|fault| end.abort(&end.fail(fault)));
+            std::mem::forget(guard);
+        }
+        Ok(merged)
+    }
+}
+
+/// One round in progress.
+struct Run<'a> {
+    state: &'a mut State,
+    end: &'a Endpoint,
+    round: &'a Round<'a>,
+    raw: RawBuffers,
+    /// Data of up to this length has come with the headers.
+    riding: usize,
+    watch: &'a dyn Watch,
+}
+
+impl Run<'_> {
+    /// The other ranks, starting after this one so that no rank is everybody's first.
+    fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.end.rank + 1..self.end.members.len()).chain(0..self.end.rank)
+    }
+
+    fn envelope(&mut self, index: usize, outgoing: bool) -> *mut u8 {
+        self.state.envelopes.as_mut_ptr().wrapping_add((2 * index + usize::from(outgoing)) * ENVELOPE)
+    }
+
+    /// Posts the outgoing envelope `index` to `peer`, with `header` and the `data` that is already in it.
+    fn send_envelope(&mut self, mpi: &Library, peer: usize, index: usize, data: usize) -> Result<(), Fault> {
+        let envelope = slice_from_raw_parts(self.envelope(index, true), HEADER + data);
+        // SAFETY: envelopes are left alone until their requests have completed, and are leaked if they never do.
+        let request = unsafe { mpi.send(self.end.to(peer, Lane::Headers), envelope) }?;
+        self.state.pending[0].0.push((peer, request));
+        Ok(())
+    }
+
+    fn expect_envelope(&mut self, mpi: &Library, peer: usize, index: usize) -> Result<(), Fault> {
+        let envelope = slice_from_raw_parts_mut(self.envelope(index, false), ENVELOPE);
+        // SAFETY: as in `send_envelope`.
+        let request = unsafe { mpi.receive(self.end.from(peer, Lane::Headers), envelope) }?;
+        self.state.pending[0].0.push((peer, request));
+        Ok(())
+    }
+
+    /// Fills the outgoing envelope `index`, which is not in flight, with `header` and `span` of the source.
+    fn pack(&mut self, index: usize, header: Header, span: &Span) {
+        let envelope = self.envelope(index, true);
+        // SAFETY: the span was checked, and callers pass only one that rides.
+        unsafe {
+            envelope.cast::<Header>().write_unaligned(header);
+            envelope.add(HEADER).copy_from_nonoverlapping(self.raw.source.wrapping_add(span.start), span.len());
+        }
+    }
+
+    fn received_header(&mut self, index: usize) -> Header {
+        // SAFETY: the envelope is not in flight.
+        unsafe { self.envelope(index, false).cast::<Header>().read_unaligned() }
+    }
+
+    fn exchange_envelopes(&mut self, header: Header) -> Result<Header, Fault> {
+        let (round, riding) = (self.round, self.riding);
+        let rides = |span: Span| if span.len() <= riding { span } else { 0..0 };
+        if round.shape == Shape::Whole {
+            self.pack(0, header, &rides(round.whole(self.end.rank)));
+        }
+        let mpi = self.end.session.library()?;
+        for peer in self.peers() {
+            let span = rides(round.sends[peer].clone());
+            let index = if round.shape == Shape::Whole { 0 } else { peer };
+            if round.shape == Shape::Pieces {
+                self.pack(index, header, &span);
+            }
+            self.send_envelope(&mpi, peer, index, span.len())?;
+        }
+        self.peers().try_for_each(|peer| self.expect_envelope(&mpi, peer, peer))?;
+        drop(mpi);
+        self.state.pending[0].finish(self.end, self.watch)?;
+        Ok(self.peers().fold(header, |merged, peer| merged.merge(self.received_header(peer))))
+    }
+
+    /// Ranks beyond the largest power of two hand their headers to a partner first, and get the result from it.
+    fn merge_by_doubling(&mut self, mut merged: Header) -> Result<Header, Fault> {
+        let (rank, size) = (self.end.rank, self.end.members.len());
+        let core = 1 << size.ilog2();
+        let mut step = |own: Header, to: Option<usize>, from: Option<usize>| -> Result<Header, Fault> {
+            self.pack(0, own, &(0..0));
+            let mpi = self.end.session.library()?;
+            to.map_or(Ok(()), |to| self.send_envelope(&mpi, to, 0, 0))?;
+            from.map_or(Ok(()), |from| self.expect_envelope(&mpi, from, 0))?;
+            drop(mpi);
+            self.state.pending[0].finish(self.end, self.watch)?;
+            Ok(self.received_header(0))
+        };
+        if rank >= core {
+            return step(merged, Some(rank - core), Some(rank - core));
+        }
+        let guest = Some(rank + core).filter(|&guest| guest < size);
+        if guest.is_some() {
+            merged = merged.merge(step(merged, None, guest)?);
+        }
+        for partner in (0..size.ilog2()).map(|level| rank ^ 1 << level) {
+            merged = merged.merge(step(merged, Some(partner), Some(partner))?);
+        }
+        step(merged, guest, None).map(|_| merged)
+    }
+
+    /// Posts the bytes at offsets `window` of all spans that did not ride. `target` says where a peer's go.
+    ///
+    /// # Safety
+    /// `source` holds the sends, and `target` gives room for each part. Both last until `pending[set]` has finished.
+    unsafe fn post(
+        &mut self,
+        set: usize,
+        window: &Span,
+        source: *const u8,
+        target: impl Fn(usize, &Span) -> *mut u8,
+    ) -> Result<(), Fault> {
+        let (end, round, riding) = (self.end, self.round, self.riding);
+        let part = |span: &Span| Some(clip(span, window)).filter(|part| span.len() > riding && !part.is_empty());
+        let mpi = end.session.library()?;
+        for (peer, part) in self.peers().filter_map(|peer| Some((peer, part(&round.receives[peer])?))) {
+            let room = slice_from_raw_parts_mut(target(peer, &part), part.len());
+            // SAFETY: the caller vouches for the room.
+            self.state.pending[set].0.push((peer, unsafe { mpi.receive(end.from(peer, Lane::Data), room) }?));
+        }
+        for (peer, part) in self.peers().filter_map(|peer| Some((peer, part(&round.sends[peer])?))) {
+            let data = slice_from_raw_parts(source.wrapping_add(part.start), part.len());
+            // SAFETY: the caller vouches for the source.
+            self.state.pending[set].0.push((peer, unsafe { mpi.send(end.to(peer, Lane::Data), data) }?));
+        }
+        Ok(())
+    }
+
+    /// The length of the longest span that did not ride.
+    fn longest(&self) -> usize {
+        let lens = self.peers().map(|peer| self.round.sends[peer].len().max(self.round.receives[peer].len()));
+        lens.filter(|&len| len > self.riding).max().unwrap_or(0)
+    }
+
+    fn copy(&mut self) -> Result<(), Fault> {
+        let (round, raw, rank, longest) = (self.round, self.raw, self.end.rank, self.longest());
+        let spared = if raw.overwrites_sends && longest > 0 {
+            // SAFETY: nothing is in flight yet.
+            Some(unsafe { &*slice_from_raw_parts(raw.source, raw.source_len) }.to_vec())
+        } else {
+            None
+        };
+        let source = spared.as_ref().map_or(raw.source, Vec::as_ptr);
+        for start in (0..longest).step_by(round.route.split) {
+            // SAFETY: the spans were checked, and we wait for the requests below or abort.
+            unsafe {
+                self.post(0, &(start..start + round.route.split), source, |_, part| raw.target.wrapping_add(part.start))
+            }?;
+        }
+        for (from, span) in round.receives.iter().enumerate().filter(|(_, span)| !span.is_empty()) {
+            let target = raw.target.wrapping_add(span.start);
+            let data = match from == rank {
+                true => raw.source.wrapping_add(round.sends[rank].start),
+                false if span.len() <= self.riding => self.envelope(from, false).wrapping_add(HEADER),
+                false => continue,
+            };
+            if data != target {
+                // SAFETY: the spans were checked, and MPI has no part of this one.
+                unsafe { crate::copy::copy(data, target, span.len(), round.route.bypass_cache) };
+            }
+        }
+        if longest > 0 { self.state.pending[0].finish(self.end, self.watch) } else { Ok(()) }
+    }
+
+    /// Receives a chunk from each peer while it folds the chunk before. A chunk is written once it has been sent.
+    fn fold(&mut self, fold: &dyn Fold) -> Result<(), Fault> {
+        let (round, raw, rank, size) = (self.round, self.raw, self.end.rank, self.end.members.len());
+        let (folded, longest) = (round.folded(), self.longest());
+        let chunk = ((4 << 20) / size).clamp(16 << 10, 256 << 10).min(round.route.split) / fold.unit() * fold.unit();
+        let (room, riding) = (chunk.min(folded.len()), self.riding);
+        if longest > 0 && self.state.scratch.len() < 2 * size * room {
+            self.state.scratch.resize(2 * size * room, 0);
+        }
+        let scratch = self.state.scratch.as_mut_ptr();
+        let place = |index: usize, peer: usize| scratch.wrapping_add((index % 2 * size + peer) * room);
+        let window = |index: usize| index * chunk..(index + 1) * chunk;
+        for index in 0..longest.max(folded.len()).div_ceil(chunk) {
+            if longest > 0 {
+                for next in if index == 0 { 0 } else { index + 1 }..=index + 1 {
+                    // SAFETY: the scratch has two chunks for each rank, and we wait for the requests or abort.
+                    unsafe { self.post(next % 2, &window(next), raw.source, |peer, _| place(next, peer)) }?;
+                }
+                self.state.pending[index % 2].finish(self.end, self.watch)?;
+            }
+            let part = clip(&folded, &window(index));
+            if part.is_empty() {
+                continue;
+            }
+            self.state.operands.clear();
+            for from in (0..size).filter(|&from| !round.receives[from].is_empty()) {
+                let operand = match from == rank {
+                    true => raw.source.wrapping_add(round.sends[rank].start + index * chunk),
+                    false if folded.len() <= riding => self.envelope(from, false).wrapping_add(HEADER + index * chunk),
+                    false => place(index, from),
+                };
+                self.state.operands.push(operand);
+            }
+            // SAFETY: each operand holds the part, and only our own can meet the target, which it then equals.
+            unsafe { fold.apply(raw.target.wrapping_add(part.start), &self.state.operands, part.len()) };
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,236 @@
+//! A process's use of MPI: the news that ranks send each other out of band, and the end of the job.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use mpi::ffi::MPI_Comm;
+use mpi::raw::AsRaw;
+
+use super::library::{Address, Comm, Library, Request, Tenure, abort};
+use crate::{Departure, Fault, lock};
+
+const NEWS_TAG: c_int = 0;
+const MAX_NEWS: usize = 2048;
+/// News can overtake data, so a rank that has left is waited for this much longer. Ranks get as long to report an
+/// error before the job is aborted.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// What a rank tells others.
+#[derive(Clone, Copy)]
+pub(super) enum News {
+    Left,
+    Panicked,
+    Failed,
+    Waiting,
+    /// The process is ending.
+    Exiting,
+}
+
+/// What has been heard about one group.
+#[derive(Default)]
+struct Reports {
+    fault: Option<Fault>,
+    departures: HashMap<usize, (Departure, Instant)>,
+}
+
+#[derive(Default)]
+struct Board {
+    /// By this rank's context.
+    groups: HashMap<u64, Reports>,
+    announcements: HashMap<usize, (u64, String)>,
+    exits: HashMap<usize, (Departure, Instant)>,
+    outbox: Vec<(Request, Vec<u8>)>,
+    /// Some group has failed, so MPI may hold requests that never complete.
+    is_tainted: bool,
+}
+
+/// Groups are told apart by tags, so making one needs no MPI call that could block. The two communicators are never
+/// freed, since news may still be on its way to them.
+pub(super) struct Session {
+    pub tenure: Tenure,
+    pub comm: Comm,
+    /// For point-to-point transfers, whose tags are their serials.
+    pub bulk: Comm,
+    pub rank: usize,
+    pub size: usize,
+    pub tag_limit: u64,
+    counter: AtomicU64,
+    board: Mutex<Board>,
+}
+
+/// The session that finalises MPI when the process exits.
+static OWNER: OnceLock<Arc<Session>> = OnceLock::new();
+
+unsafe extern "C" {
+    /// glibc's `atexit` that is told the exit status.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+/// Running at exit, and not when a communicator is dropped, lets `main` print its error first.
+extern "C" fn at_exit(status: c_int, process: *mut c_void) {
+    // A forked child inherits the handler, but not the job.
+    let session = OWNER.get().filter(|_| process.addr() == std::process::id() as usize);
+    if session.is_some_and(|session| session.finish(status) != Ok(true)) {
+        abort(status.max(1));
+    }
+}
+
+impl Session {
+    pub fn open(parent: Option<&dyn AsRaw<Raw = MPI_Comm>>) -> Result<Arc<Self>, Fault> {
+        let started = Library::start()?;
+        let tenure = if OWNER.get().is_some() { Tenure::Own } else { started };
+        let mpi = Library::enter(tenure)?;
+        let (comm, bulk) = (mpi.duplicate(parent)?, mpi.duplicate(parent)?);
+        let ((rank, size), tag_limit) = (mpi.place(comm)?, mpi.tag_limit()?);
+        let session =
+            Arc::new(Self { tenure, comm, bulk, rank, size, tag_limit, counter: 1.into(), board: Mutex::default() });
+        if started == Tenure::Own && OWNER.set(session.clone()).is_ok() {
+            // SAFETY: the handler is sound to call at any time.
+            let refused =
+                unsafe { on_exit(at_exit, std::ptr::without_provenance_mut(std::process::id() as usize)) } != 0;
+            if refused {
+                return Err(Fault::System("cannot register the end of MPI".into()));
+            }
+        }
+        Ok(session)
+    }
+
+    #[inline]
+    pub fn library(&self) -> Result<Library, Fault> {
+        Library::enter(self.tenure)
+    }
+
+    /// A number that this session has not given before. It is never 0.
+    pub fn fresh_number(&self) -> u64 {
+        self.counter.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Starts collecting news for the group that this rank knows as `context`.
+    pub fn subscribe(&self, context: u64) {
+        lock(&self.board).groups.insert(context, Reports::default());
+    }
+
+    pub fn unsubscribe(&self, context: u64) {
+        lock(&self.board).groups.remove(&context);
+    }
+
+    /// Sends news to ranks, each given with its context for the group that the news is about.
+    pub fn tell(&self, to: impl Iterator<Item = (usize, u64)>, news: News, text: &str) -> Result<(), Fault> {
+        let (mut board, mpi) = (lock(&self.board), self.library()?);
+        for (rank, context) in to.filter(|to| to.0 != self.rank) {
+            let mut message = [&context.to_le_bytes()[..], &[news as u8], text.as_bytes()].concat();
+            message.truncate(MAX_NEWS);
+            // SAFETY: the outbox keeps the message until the request has completed, or for ever.
+            let request = unsafe { mpi.send(Address { comm: self.comm, rank, tag: NEWS_TAG }, &message[..]) }?;
+            board.outbox.push((request, message));
+        }
+        Ok(())
+    }
+
+    pub fn everyone(&self) -> impl Iterator<Item = (usize, u64)> {
+        (0..self.size).map(|rank| (rank, 0))
+    }
+
+    /// Lets MPI move, and takes in the news. Tells whether all our own news is on its way.
+    pub fn listen(&self) -> Result<bool, Fault> {
+        let (mut board, mpi) = (lock(&self.board), self.library()?);
+        for index in (0..board.outbox.len()).rev() {
+            if mpi.test(&mut board.outbox[index].0)? {
+                board.outbox.swap_remove(index);
+            }
+        }
+        let mut message = [0; MAX_NEWS];
+        while let Some(from) = mpi.take_any(self.comm, NEWS_TAG, &mut message)? {
+            board.note(from, &std::mem::replace(&mut message, [0; MAX_NEWS]));
+        }
+        Ok(board.outbox.is_empty())
+    }
+
+    /// Gives our news a moment to get out, since the program may make no further call.
+    pub fn flush(&self) -> Result<(), Fault> {
+        let start = Instant::now();
+        while !self.listen()? && start.elapsed() < GRACE {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    /// Fails if the group has failed, or if one of the ranks `needed` has been gone for a while.
+    pub fn check(&self, context: u64, mut needed: impl Iterator<Item = usize>) -> Result<(), Fault> {
+        self.listen()?;
+        let board = lock(&self.board);
+        let Some(reports) = board.groups.get(&context) else { return Ok(()) };
+        reports.fault.clone().map_or(Ok(()), Err)?;
+        let gone = |rank: usize| {
+            let (how, when) = reports.departures.get(&rank).or(board.exits.get(&rank))?;
+            (*how != Departure::Left || when.elapsed() > GRACE / 2).then_some(Fault::Gone { rank, how: *how })
+        };
+        needed.find_map(gone).map_or(Ok(()), Err)
+    }
+
+    /// Records that the group has failed. Returns the fault that it had failed with before, if any.
+    pub fn record(&self, context: u64, fault: &Fault) -> Option<Fault> {
+        let mut board = lock(&self.board);
+        board.is_tainted = true;
+        let known = &mut board.groups.get_mut(&context)?.fault;
+        let earlier = known.clone();
+        known.get_or_insert_with(|| fault.clone());
+        earlier
+    }
+
+    pub fn heard(&self, rank: usize) -> (u64, String) {
+        lock(&self.board).announcements.get(&rank).cloned().unwrap_or_default()
+    }
+
+    /// Finalises MPI once all ranks are exiting. After an error, tells instead that the job must be aborted.
+    fn finish(&self, status: c_int) -> Result<bool, Fault> {
+        crate::processes::hang_up();
+        self.tell(self.everyone(), News::Exiting, if status == 0 { "" } else { "with an error" })?;
+        let start = Instant::now();
+        loop {
+            let all_sent = self.listen()?;
+            let board = lock(&self.board);
+            let (all_exiting, is_tainted) = (all_sent && board.exits.len() + 1 == self.size, board.is_tainted);
+            drop(board);
+            if all_exiting && !is_tainted {
+                return self.library()?.finalize().map(|()| true);
+            }
+            if all_exiting || ((status != 0 || is_tainted) && start.elapsed() > GRACE) {
+                return Ok(false);
+            }
+            std::thread::sleep((start.elapsed() / 10).min(Duration::from_millis(20)));
+        }
+    }
+}
+
+impl Board {
+    fn note(&mut self, from: usize, message: &[u8; MAX_NEWS]) {
+        let context: u64 = u64::from_le(bytemuck::pod_read_unaligned(&message[..8]));
+        let (is, text) = (|news: News| message[8] == news as u8, String::from_utf8_lossy(&message[9..]));
+        let (text, now) = (text.trim_end_matches('\0'), Instant::now());
+        if is(News::Waiting) {
+            let heard = self.announcements.entry(from).or_default();
+            *heard = (heard.0 + 1, text.into());
+        } else if is(News::Exiting) {
+            self.exits.insert(from, (if text.is_empty() { Departure::Left } else { Departure::Died }, now));
+        } else if let Some(reports) = self.groups.get_mut(&context) {
+            if is(News::Failed) {
+                reports.fault.get_or_insert_with(|| Fault::decode(text));
+            } else {
+                reports
+                    .departures
+                    .insert(from, (if is(News::Left) { Departure::Left } else { Departure::Panicked }, now));
+            }
+        }
+    }
+}
+
+impl Drop for Board {
+    fn drop(&mut self) {
+        // MPI may still be reading these.
+        std::mem::forget(std::mem::take(&mut self.outbox));
+    }
+}
