@@ -15,6 +15,7 @@ mod nearness;
 mod passes;
 mod reverse;
 mod schedule;
+mod search;
 mod sweeps;
 mod tables;
 
@@ -78,7 +79,7 @@ pub(crate) struct Pass<S = Sweep> {
     pub backward: bool,
 }
 
-impl Pass {
+impl<S> Pass<S> {
     /// The positions that tell tiles apart.
     pub fn outer(&self) -> u64 {
         self.stored & !self.tile

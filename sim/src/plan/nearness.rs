@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::schedule::{Kind, Node};
+use super::schedule::Node;
 use crate::bits::{bit, ones};
 
 /// Operations that can run once `slots` are near, everything that they wait for included.
@@ -26,12 +26,8 @@ pub(super) fn cones<'a>(ops: impl Iterator<Item = &'a Node>, limit: u32, needs: 
         let slots = waits.fold(needs(op), |cone, earlier| cone | earlier);
         ones(mixes).for_each(|slot| mixed[slot as usize] = slots);
         ones(reads).for_each(|slot| read[slot as usize] |= slots);
-        let weight = match op.kind {
-            Kind::Phase => continue,
-            Kind::Rotate | Kind::Flip | Kind::Probe => 1,
-            Kind::Dense => 3,
-        };
-        if slots != 0 && slots.count_ones() <= limit {
+        let weight = op.weight.into();
+        if weight != 0 && slots != 0 && slots.count_ones() <= limit {
             match cones.iter_mut().rfind(|cone| cone.slots == slots) {
                 Some(cone) => cone.weight += weight,
                 None => cones.push(Cone { slots, weight }),

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::bind::bind;
-use super::passes::schedule;
+use super::search::search;
 use super::{Geometry, Layout, Positions, Stage};
 use crate::lower::Op;
 
@@ -31,20 +31,22 @@ pub(super) struct Node {
     pub mixes: u64,
     pub reads: u64,
     pub kind: Kind,
+    /// The gain from running it now and not later. A phase gains nothing, as it can run anywhere.
+    pub weight: u8,
     /// Its index among the operations.
     pub op: u32,
 }
 
 impl Node {
     fn new((op, index): (&Op, u32)) -> Self {
-        let kind = match op {
-            Op::Phase(_) => Kind::Phase,
-            Op::Rotate { .. } => Kind::Rotate,
-            Op::Flip { .. } => Kind::Flip,
-            Op::Dense { .. } => Kind::Dense,
-            Op::Probe(_) => Kind::Probe,
+        let (kind, weight) = match op {
+            Op::Phase(_) => (Kind::Phase, 0),
+            Op::Rotate { .. } => (Kind::Rotate, 1),
+            Op::Flip { .. } => (Kind::Flip, 1),
+            Op::Dense { .. } => (Kind::Dense, 3),
+            Op::Probe(_) => (Kind::Probe, 1),
         };
-        Self { mixes: op.mixes(), reads: op.reads(), kind, op: index }
+        Self { mixes: op.mixes(), reads: op.reads(), kind, weight, op: index }
     }
 
     /// The slots that the operation cannot have in the lanes.
@@ -76,7 +78,7 @@ pub(super) enum Task {
 }
 
 /// The stages, and the layout after them.
-type Schedule = (Vec<Stage<Draft>>, Layout);
+pub(super) type Schedule = (Vec<Stage<Draft>>, Layout);
 
 #[derive(Default)]
 struct Remembered {
@@ -95,7 +97,7 @@ impl Planner {
         let key = (ops.iter().zip(0..).map(Node::new).collect::<Vec<_>>(), layout.clone(), *geometry);
         let known = memory().schedules.get(&key).cloned();
         let made = known.unwrap_or_else(|| {
-            let made = Arc::new((schedule(&key.0, layout, geometry), layout.clone()));
+            let made = Arc::new(search(&key.0, layout, geometry));
             let mut memory = memory();
             if memory.ops > REMEMBERED_OPS {
                 *memory = Remembered::default();
