@@ -4,6 +4,7 @@
 
 mod moves;
 mod precision;
+mod prefetch;
 mod program;
 mod sweep;
 mod tally;

@@ -1,12 +1,12 @@
 //! Runs a program on one tile: gather, sweep, scatter.
 
 use fearless_simd::prelude::*;
-use smallvec::SmallVec;
 
-use super::Blocks;
+use super::prefetch::{Prefetch, request};
 use super::program::{Copies, Program};
 use super::sweep::sweep;
 use super::vector::{Real, Vector};
+use super::{Blocks, Line};
 use crate::bits::subsets;
 
 /// One tile to update.
@@ -30,87 +30,56 @@ pub(super) unsafe fn update<T: Real, S: Simd>(simd: S, tile: Tile, scratches: &[
     // SAFETY: by the caller's promise; the copies and routines stay within the tile and its scratch.
     unsafe {
         for (blocks, scratch) in states.iter().zip(scratches) {
-            for &(run, offset) in &program.gather.runs {
-                let (from, to) = (blocks.address(index | run), scratch.add(offset));
-                for (number, &vector) in program.gather.vectors.iter().enumerate() {
-                    from.add(number * bytes).copy_to_nonoverlapping(to.add(vector), bytes);
-                }
-                for &cleared in &program.cleared {
-                    for &vector in &program.gather.vectors {
-                        to.add(cleared + vector).write_bytes(0, bytes);
-                    }
-                }
-            }
+            each_vector(
+                &program.gather,
+                blocks,
+                index,
+                bytes,
+                #[inline(always)]
+                |vector, offset| {
+                    vector.copy_to_nonoverlapping(scratch.add(offset), bytes);
+                    program.cleared.iter().for_each(|cleared| scratch.add(offset + cleared).write_bytes(0, bytes));
+                },
+            );
         }
 
-        let calls = program.groups.iter().map(|group| group.routines.len() << group.pieces.count_ones()).sum();
-        let prefetch =
-            |next| states.iter().map(move |blocks| Prefetch::new(&program.gather, blocks, next, bytes, calls));
-        let mut prefetches: SmallVec<[_; 2]> = next.into_iter().flat_map(prefetch).collect();
+        let mut prefetch = Prefetch::new(program, states, next, bytes);
         for group in &program.groups {
             for piece in subsets(group.pieces) {
                 for routine in &group.routines {
-                    prefetches.iter_mut().for_each(Prefetch::advance);
+                    prefetch.advance();
                     sweep::<T, S>(simd, program, routine, index | piece, scratches, sums);
                 }
             }
         }
 
         for (blocks, scratch) in states.iter().zip(scratches) {
-            for &(run, offset) in &program.scatter.runs {
-                let (from, to) = (scratch.add(offset), blocks.address(index | run));
-                for (number, &vector) in program.scatter.vectors.iter().enumerate() {
-                    from.add(vector).copy_to_nonoverlapping(to.add(number * bytes), bytes);
-                }
-            }
+            each_vector(
+                &program.scatter,
+                blocks,
+                index,
+                bytes,
+                #[inline(always)]
+                |vector, offset| {
+                    vector.copy_from_nonoverlapping(scratch.add(offset), bytes);
+                },
+            );
         }
     }
 }
 
-/// Requests a tile from memory a few cache lines at a time, so that it arrives while the one before is computed.
-struct Prefetch<'a> {
-    runs: &'a [(u64, usize)],
-    blocks: &'a Blocks,
-    tile: u64,
-    run_lines: usize,
-    /// The next line of the first run.
-    line: usize,
-    lines_per_call: usize,
-}
-
-impl<'a> Prefetch<'a> {
-    /// More requests than this at once would stall the computation that they should overlap.
-    const MAX_LINES: usize = 48;
-
-    fn new(copies: &'a Copies, blocks: &'a Blocks, tile: u64, vector_bytes: usize, calls: usize) -> Self {
-        let run_lines = (copies.vectors.len() * vector_bytes).div_ceil(super::Line::BYTES);
-        let lines_per_call = (copies.runs.len() * run_lines).div_ceil(calls.max(1)).min(Self::MAX_LINES);
-        Self { runs: &copies.runs, blocks, tile, run_lines, line: 0, lines_per_call }
-    }
-
-    #[inline(always)]
-    fn advance(&mut self) {
-        let mut left = self.lines_per_call;
-        while let Some(&(run, _)) = self.runs.first()
-            && left > 0
-        {
-            let (start, end) = (self.blocks.address(self.tile | run), self.run_lines.min(self.line + left));
-            (self.line..end).for_each(|line| prefetch(start.wrapping_add(line * super::Line::BYTES)));
-            left -= end - self.line;
-            self.line = end;
-            if end == self.run_lines {
-                (self.runs, self.line) = (&self.runs[1..], 0);
-            }
-        }
-    }
-}
-
+/// Calls `copy` with the address of each vector of a tile and its offset in the scratch. The processor cannot foresee
+/// the jumps between runs, so later runs are requested on the way.
 #[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch cannot fault, and every x86-64 processor has the instruction.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+fn each_vector(copies: &Copies, blocks: &Blocks, tile: u64, vector_bytes: usize, copy: impl Fn(*mut u8, usize)) {
+    const LEAD_BYTES: usize = 8 << 10;
+    let lead = LEAD_BYTES / (copies.vectors.len() * vector_bytes);
+    for (number, &(run, offset)) in copies.runs.iter().enumerate() {
+        let [start, later] =
+            [run, copies.runs.get(number + lead).map_or(run, |later| later.0)].map(|run| blocks.address(tile | run));
+        for (within, vector) in (0..).step_by(vector_bytes).zip(&copies.vectors) {
+            (0..vector_bytes).step_by(Line::BYTES).for_each(|line| request(later.wrapping_add(within + line)));
+            copy(start.wrapping_add(within), offset + vector);
+        }
     }
 }
