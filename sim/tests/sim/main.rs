@@ -7,6 +7,8 @@ mod command;
 mod forecast;
 mod gates;
 mod gradient;
+#[cfg(all(feature = "cli", feature = "mpi"))]
+mod hosts;
 mod noise;
 mod observable;
 mod qasm;
