@@ -102,7 +102,10 @@ def rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
         for width in args.qubits:
             for name, task in features(width):
                 ours = {"allhands": library(command(folder, task))}
-                yield f"{name}, {task.circuit.num_qubits} qubits", race(ours, task, args.peers or ["prism", "aer", "lightning"], args.rounds, 1 if width > 12 else 3)
+                yield (
+                    f"{name}, {task.circuit.num_qubits} qubits",
+                    race(ours, task, args.peers or ["prism", "aer", "lightning"], args.rounds, 1 if width > 12 else 3),
+                )
         return
     for name, circuit in circuits(args):
         task = Task(circuit, args.precision)
@@ -112,7 +115,9 @@ def rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
         ours = {"allhands": process(command(folder, task) + on_ranks)}
         if args.comparison == "variants":
             ours["one rank"] = process(command(folder, task))
-            ours["transpiled"] = process(command(folder, Task(workloads.for_hardware(circuit), args.precision)) + on_ranks)
+            ours["transpiled"] = process(
+                command(folder, Task(workloads.for_hardware(circuit), args.precision)) + on_ranks
+            )
         yield name, race(ours, task, [] if args.comparison == "variants" else peers, args.rounds)
 
 

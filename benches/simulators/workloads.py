@@ -116,5 +116,7 @@ def pauli_sum(width: int, terms: int) -> SparsePauliOp:
     """Random strings on two to four qubits."""
     rng = np.random.default_rng(2)
     weights = rng.integers(2, 5, terms)
-    strings = [("".join(rng.choice(list("XYZ"), n)), rng.choice(width, n, replace=False), rng.normal()) for n in weights]
+    strings = [
+        ("".join(rng.choice(list("XYZ"), n)), rng.choice(width, n, replace=False), rng.normal()) for n in weights
+    ]
     return SparsePauliOp.from_sparse_list(strings, width)

@@ -35,3 +35,7 @@ pub use kernels::Precision;
 pub use noise::{Noise, NoiseError};
 pub use observable::{Hamiltonian, PauliString};
 pub use run::{Counts, Forecast, Outcome, Simulator, StandardErrors, Tuning};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/simulator.md")]
+struct Manual;

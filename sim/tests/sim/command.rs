@@ -105,6 +105,7 @@ fn sweep(table: &str) -> Result<Vec<[f64; 2]>, String> {
 fn a_sweep_reads_tables_as_people_save_them() {
     for table in [
         "theta,phi\n0.5,-1\n0.25,2e-1\n",
+        "theta;phi;remark\n0,500;-1;first\n0,25;0,2;\n",
         "\u{feff}Scan, second try\r\n\r\nPhi;THETA\r\n-1; 0.5\r\n;\r\n0.2;\"0.25\"",
         "\ttheta\tphi\n0\t0.5\t−1\n1\t.25\t0.2\n\n",
     ] {
@@ -119,10 +120,10 @@ fn a_sweep_reads_tables_as_people_save_them() {
 #[test]
 fn a_doubtful_sweep_is_refused_with_its_cause() {
     for (table, expected) in [
-        ("theta;phi\n0,5;1\n", "line 2: `theta`: \"0,5\" is not a number"),
+        ("theta;phi\n1,500;1\n", "line 2: `theta`: the comma in \"1,500\" may mark"),
         ("theta,phi\n0,5,1\n", "line 2: `1` is in no column"),
         ("theta,phi\n0.5\n", "line 2: `phi`"),
-        ("theta,psi\n0.5,1\n", "no input `psi`"),
+        ("theta,psi\n0.5,1\n", "`psi` is skipped"),
         ("theta\n0.5\n", "`phi` needs a value"),
         ("0.5,1\n", "no line is a header"),
         ("theta,phi\n", "no rows"),

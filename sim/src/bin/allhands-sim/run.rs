@@ -20,10 +20,14 @@ const PROGRESS_STEPS: f64 = 1000.0;
 pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
     let (started, speaks) = (Instant::now(), comm.rank() == 0);
     let circuit = input::circuit(comm, &job.file)?;
-    let rows = match sweep {
-        Some(path) => {
-            sweep::rows(&input::text(comm, path)?, circuit.parameters()).with_context(|| path.display().to_string())?
+    let skipping = |column: &str| {
+        if speaks {
+            eprintln!("warning: the column `{column}` is skipped, as the circuit has no such input");
         }
+    };
+    let rows = match sweep {
+        Some(path) => sweep::rows(&input::text(comm, path)?, circuit.parameters(), skipping)
+            .with_context(|| path.display().to_string())?,
         None => vec![Vec::new()],
     };
     let values = rows.iter().map(|row| input::parameters(&circuit, &[row, &job.param[..]].concat(), |_| None));

@@ -5,14 +5,15 @@ use csv::{ReaderBuilder, StringRecord, Trim};
 
 pub type Assignment = (String, f64);
 
-/// The rows of a CSV file, as assignments to some of `inputs`. Lines above the header are a title.
-pub fn rows(text: &str, inputs: &[String]) -> Result<Vec<Vec<Assignment>>> {
+/// The rows of a CSV file, as assignments to some of `inputs`. Lines above the header are a title, and `skipping` hears
+/// of columns that name no input.
+pub fn rows(text: &str, inputs: &[String], skipping: impl Fn(&str)) -> Result<Vec<Vec<Assignment>>> {
     let input = |cell: &str| {
         let loosely: Vec<_> = inputs.iter().filter(|name| name.eq_ignore_ascii_case(cell)).collect();
         inputs.iter().find(|name| *name == cell).or(loosely.first().copied().filter(|_| loosely.len() == 1))
     };
     // The separator is the one under which a line first names an input.
-    let tables = [b',', b';', b'\t', b'|'].map(|separator| {
+    let tables = [b',', b';', b'\t'].map(|separator| {
         let mut reader = ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
@@ -28,7 +29,10 @@ pub fn rows(text: &str, inputs: &[String]) -> Result<Vec<Vec<Assignment>>> {
     };
     let mut columns: Vec<(usize, &String)> = Vec::new();
     for (column, cell) in header.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
-        let name = input(cell).with_context(|| format!("line {}: the circuit has no input `{cell}`", line(header)))?;
+        let Some(name) = input(cell) else {
+            skipping(cell);
+            continue;
+        };
         ensure!(
             columns.iter().all(|earlier| earlier.1 != name),
             "line {}: there are two columns for `{name}`",
@@ -36,6 +40,7 @@ pub fn rows(text: &str, inputs: &[String]) -> Result<Vec<Vec<Assignment>>> {
         );
         columns.push((column, name));
     }
+    columns.sort_by_key(|(_, name)| inputs.iter().position(|input| input == *name));
     ensure!(!records.is_empty(), "there are no rows below the header");
     let row = |record: &StringRecord| {
         // Under a comma, the digits after a decimal comma would be such a cell.
@@ -43,7 +48,10 @@ pub fn rows(text: &str, inputs: &[String]) -> Result<Vec<Vec<Assignment>>> {
             bail!("`{extra}` is in no column of the header; write numbers with a decimal point");
         }
         let value = |&(column, name): &(usize, &String)| {
-            Ok((name.clone(), number(record.get(column).unwrap_or_default()).with_context(|| format!("`{name}`"))?))
+            Ok((
+                name.clone(),
+                cell_number(record.get(column).unwrap_or_default()).with_context(|| format!("`{name}`"))?,
+            ))
         };
         columns.iter().map(value).collect::<Result<_>>()
     };
@@ -52,6 +60,17 @@ pub fn rows(text: &str, inputs: &[String]) -> Result<Vec<Vec<Assignment>>> {
 
 fn line(record: &StringRecord) -> u64 {
     record.position().map_or(0, csv::Position::line)
+}
+
+/// A comma that survived the separator is a decimal comma, unless it could be marking thousands.
+fn cell_number(cell: &str) -> Result<f64> {
+    let thousands =
+        |(whole, rest): (&str, &str)| rest.len() == 3 && !whole.trim_start_matches(['-', '+', '0']).is_empty();
+    ensure!(
+        !cell.split_once(',').is_some_and(thousands),
+        "the comma in \"{cell}\" may mark decimals or thousands; write a point or nothing"
+    );
+    number(&cell.replacen(',', ".", 1))
 }
 
 pub fn number(text: &str) -> Result<f64> {
