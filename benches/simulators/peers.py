@@ -27,7 +27,7 @@ class Task:
     """The probability of a depolarizing error after each CX."""
 
     def branches(self) -> bool:
-        return self.circuit.has_control_flow_op()
+        return bool(self.circuit.has_control_flow_op())
 
     def measured(self) -> QuantumCircuit:
         return self.circuit if self.circuit.num_clbits else self.circuit.measure_all(inplace=False)
@@ -81,8 +81,18 @@ def lightning(task: Task) -> Calls:
 
     if task.branches() or task.depolarizing:
         return []
-    kinds = dict(h="H", cx="CNOT", cz="CZ", ccx="Toffoli", swap="SWAP", rx="RX", ry="RY", rz="RZ", rzz="IsingZZ")
-    kinds |= dict(cp="ControlledPhaseShift", cu1="ControlledPhaseShift")
+    kinds = {
+        "h": "H",
+        "cx": "CNOT",
+        "cz": "CZ",
+        "ccx": "Toffoli",
+        "swap": "SWAP",
+        "rx": "RX",
+        "ry": "RY",
+        "rz": "RZ",
+        "rzz": "IsingZZ",
+    }
+    kinds |= {"cp": "ControlledPhaseShift", "cu1": "ControlledPhaseShift"}
 
     def operation(gate: Any, on: list[int]) -> Any:
         if gate.name in kinds:
@@ -105,7 +115,7 @@ def qulacs(task: Task) -> Calls:
     import qulacs
 
     program = qulacs.QuantumCircuit(task.circuit.num_qubits)
-    kinds = dict(h="H", cx="CNOT", cz="CZ", ccx="TOFFOLI", swap="SWAP")
+    kinds = {"h": "H", "cx": "CNOT", "cz": "CZ", "ccx": "TOFFOLI", "swap": "SWAP"}
     for gate, on in task.gates():
         named = getattr(qulacs.gate, kinds[gate.name])(*on) if gate.name in kinds else None
         program.add_gate(named or qulacs.gate.DenseMatrix(on, gate.to_matrix()))

@@ -4,20 +4,19 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.random import Generator
 from qiskit import QuantumCircuit, transpile
 from qiskit.circuit.library import quantum_volume
 from qiskit.quantum_info import SparsePauliOp
 from qiskit.transpiler import CouplingMap
 
-Random = np.random.Generator
 
-
-def turn_all(circuit: QuantumCircuit, rng: Random) -> None:
+def turn_all(circuit: QuantumCircuit, rng: Generator) -> None:
     for qubit, angles in enumerate(rng.uniform(0, math.tau, (circuit.num_qubits, 3))):
         circuit.u(*angles, qubit)
 
 
-def qft(circuit: QuantumCircuit, rng: Random) -> None:
+def qft(circuit: QuantumCircuit, rng: Generator) -> None:
     width = circuit.num_qubits
     for target in range(width):
         circuit.h(target)
@@ -26,12 +25,12 @@ def qft(circuit: QuantumCircuit, rng: Random) -> None:
     circuit.swap(range(width // 2), range(width - 1, (width - 1) // 2, -1))
 
 
-def volume(circuit: QuantumCircuit, rng: Random) -> None:
+def volume(circuit: QuantumCircuit, rng: Generator) -> None:
     layers = quantum_volume(circuit.num_qubits, depth=10, seed=rng)
     circuit.compose(transpile(layers, basis_gates=["u", "cx"], optimization_level=1), inplace=True)
 
 
-def grid(circuit: QuantumCircuit, rng: Random) -> None:
+def grid(circuit: QuantumCircuit, rng: Generator) -> None:
     """Twenty cycles through the four brick patterns of CZ on a grid."""
     width = circuit.num_qubits
     columns = math.isqrt(width)
@@ -44,7 +43,7 @@ def grid(circuit: QuantumCircuit, rng: Random) -> None:
         turn_all(circuit, rng)
 
 
-def qaoa(circuit: QuantumCircuit, rng: Random) -> None:
+def qaoa(circuit: QuantumCircuit, rng: Generator) -> None:
     """Five rounds on the union of two random rings."""
     rings = [rng.permutation(circuit.num_qubits).tolist() for _ in range(2)]
     for gamma, beta in rng.random((5, 2)):
@@ -53,7 +52,7 @@ def qaoa(circuit: QuantumCircuit, rng: Random) -> None:
         circuit.rx(beta, circuit.qubits)
 
 
-def ansatz(circuit: QuantumCircuit, rng: Random, layers: int = 8) -> None:
+def ansatz(circuit: QuantumCircuit, rng: Generator, layers: int = 8) -> None:
     for angles in rng.uniform(0, math.tau, (layers, circuit.num_qubits, 2)):
         for qubit, (theta, phi) in enumerate(angles):
             circuit.ry(theta, qubit)
@@ -61,7 +60,7 @@ def ansatz(circuit: QuantumCircuit, rng: Random, layers: int = 8) -> None:
         circuit.cx(circuit.qubits[:-1], circuit.qubits[1:])
 
 
-def arithmetic(circuit: QuantumCircuit, rng: Random) -> None:
+def arithmetic(circuit: QuantumCircuit, rng: Generator) -> None:
     """Six majority-chain adders, each on its own random registers."""
     for _ in range(6):
         wires = rng.permutation(circuit.num_qubits).tolist()
@@ -74,7 +73,7 @@ def arithmetic(circuit: QuantumCircuit, rng: Random) -> None:
             circuit.cx([addend, carry], [carry, total])
 
 
-FAMILIES: dict[str, Callable[[QuantumCircuit, Random], None]] = {
+FAMILIES: dict[str, Callable[[QuantumCircuit, Generator], None]] = {
     family.__name__: family for family in (qft, volume, grid, qaoa, ansatz, arithmetic)
 }
 

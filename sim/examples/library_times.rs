@@ -1,4 +1,4 @@
-//! Prints the best time, in seconds, of repeated runs of a parsed circuit through the library. It takes the arguments
+//! Prints the best time, in seconds, of repeated runs of a parsed circuit through the library, planning included. It takes the arguments
 //! of `allhands-sim`, whose code for reading them it borrows.
 
 #![expect(dead_code, reason = "the command uses the rest of its modules")]
@@ -21,9 +21,11 @@ fn main() -> anyhow::Result<()> {
     let (Command::Run { job, .. } | Command::Plan { job, .. }) = Options::parse().command;
     let comm = allhands::init()?;
     let circuit = input::circuit(&comm, &job.file)?;
-    let simulator = input::simulator(&comm, &job)?.0.parameters(&input::parameters(&circuit, &job.param, |_| None)?);
+    let parameters = input::parameters(&circuit, &job.param, |_| None)?;
     let (first, mut best) = (Instant::now(), Duration::MAX);
     while first.elapsed() < TIME {
+        // A fresh simulator has no threads and remembers no schedule.
+        let simulator = input::simulator(&comm, &job)?.0.parameters(&parameters);
         let start = Instant::now();
         simulator.run(&circuit)?;
         best = best.min(start.elapsed());

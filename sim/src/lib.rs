@@ -22,6 +22,7 @@ pub mod circuit;
 mod error;
 mod kernels;
 mod lower;
+mod matrix;
 mod noise;
 pub mod observable;
 mod plan;

@@ -1,10 +1,11 @@
 //! Building a circuit in code.
 
 use super::classical::{Binary, Compute, Value};
-use super::matrix::{IDENTITY, adjoint, distance, product};
+use super::matrix::distance;
 use super::modifier::Modifier;
 use super::program::{Body, Definition, Op, Program, Slot};
 use super::{Angle, Circuit, CircuitError, Fault, Matrix2, Parameter, Span, invalid, plural};
+use crate::matrix::{IDENTITY, adjoint, product};
 
 /// How far `M†M` may be from the identity: enough for entries typed with ten digits.
 const UNITARY_TOLERANCE: f64 = 1e-9;

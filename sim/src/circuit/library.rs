@@ -7,9 +7,9 @@ use num_complex::Complex64;
 use smallvec::SmallVec;
 
 use super::classical::Real;
-use super::matrix::{IDENTITY, ONE, ZERO, diagonal, tabulate};
 use super::modifier::NO_TARGET;
 use super::{Control, Gate, Matrix2};
+use crate::matrix::{IDENTITY, ONE, ZERO, diagonal, tabulate};
 
 #[derive(Debug)]
 pub(crate) struct LibraryGate {

@@ -1,31 +1,7 @@
-//! Arithmetic on 2×2 matrices and on the gates that hold them.
-
-use std::array::from_fn;
-
-use num_complex::Complex64;
+//! Comparing 2×2 matrices, and changing those that gates hold.
 
 use super::{Gate, Matrix2};
-
-pub(super) const ZERO: Complex64 = Complex64::ZERO;
-pub(super) const ONE: Complex64 = Complex64::ONE;
-pub(super) const IDENTITY: Matrix2 = diagonal(ONE, ONE);
-
-pub(super) const fn diagonal(first: Complex64, second: Complex64) -> Matrix2 {
-    [[first, ZERO], [ZERO, second]]
-}
-
-/// The matrix whose entries are `entry(row, column)`.
-pub(super) fn tabulate(entry: impl Fn(usize, usize) -> Complex64) -> Matrix2 {
-    from_fn(|row| from_fn(|column| entry(row, column)))
-}
-
-pub(super) fn product(a: &Matrix2, b: &Matrix2) -> Matrix2 {
-    tabulate(|row, column| a[row][0] * b[0][column] + a[row][1] * b[1][column])
-}
-
-pub(super) fn adjoint(matrix: &Matrix2) -> Matrix2 {
-    tabulate(|row, column| matrix[column][row].conj())
-}
+use crate::matrix::{ZERO, tabulate};
 
 /// The largest difference between two entries in the same place.
 pub(super) fn distance(a: &Matrix2, b: &Matrix2) -> f64 {

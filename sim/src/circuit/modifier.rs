@@ -2,8 +2,8 @@
 
 use super::classical::Real;
 use super::limits::Budget;
-use super::matrix::{ONE, ZERO, adjoint, diagonal};
 use super::{Control, Fault, Gate, power};
+use crate::matrix::{ONE, ZERO, adjoint, diagonal};
 
 /// The target of a global phase while it is in an expansion, where it is a multiple of the identity. That keeps its
 /// derivatives until a control makes it observable.

@@ -6,9 +6,10 @@ use num_complex::Complex64;
 
 use super::classical::Real;
 use super::limits::{Budget, POWER_QUBITS};
-use super::matrix::{IDENTITY, ONE, ZERO, adjoint, diagonal, distance, product, tabulate};
+use super::matrix::distance;
 use super::modifier::{NO_TARGET, invert};
 use super::{Control, Fault, Gate, Matrix2, invalid};
+use crate::matrix::{IDENTITY, ONE, ZERO, adjoint, diagonal, product, tabulate};
 
 /// Smaller numbers are rounding noise. Dropping them keeps diagonal and permuting gates recognisable.
 const NOISE: f64 = 1e-15;

@@ -10,7 +10,7 @@ use super::moves::moves;
 use super::{Kernels, Line, Precision};
 use crate::bits::{Condition, bit, low, lowest, mask_of, ones, subsets};
 use crate::lower::Overlap;
-use crate::lower::matrix::Matrix4;
+use crate::matrix::Matrix4;
 use crate::plan::{Action, MAX_REGISTER_BITS, MAX_TABLES, Mixing, Pass, Sweep, Table};
 
 /// Byte offsets into the scratch, and then into the numbers for each table.

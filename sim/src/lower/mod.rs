@@ -4,7 +4,7 @@
 //! gates, decides what it costs. So three CX become a relabelling, and a phase gate is still a phase after a
 //! transpiler has spelt it in another basis.
 
-pub(crate) mod matrix;
+mod decompose;
 mod op;
 mod probe;
 mod reversible;
@@ -17,14 +17,16 @@ pub(crate) use op::{Op, Phase, drop_final_phases};
 pub(crate) use wires::{MAX_SLOTS, Place, Wires};
 
 use crate::circuit::{Control, Gate};
-use matrix::{
+use crate::matrix::{
     IDENTITY, Matrix2, Matrix4, ONE, ZERO, adjoint, apply, diagonal, flips, negligible, product, side_by_side,
-    singular_values,
 };
+use decompose::singular_values;
 use probe::Generators;
 pub(crate) use probe::Overlap;
 use structure::recognise;
 
+/// In a narrower circuit, a dense gate takes less time than a search for a basis in which it is simpler.
+const SEARCH_QUBITS: usize = 11;
 /// In a narrower state, a rotation takes less time than finding out that it is not needed.
 const RECOVERY_SLOTS: u32 = 14;
 
@@ -190,7 +192,7 @@ impl Lowering {
         };
         let Block { qubits, first, matrix, tails, generators, tail_generators } = *block;
         let rotates_next = tails.map(|tail| tail.is_some_and(|tail| flips(&tail).is_none()));
-        match matrix.as_ref().map(|matrix| (matrix, recognise(matrix))) {
+        match matrix.as_ref().map(|matrix| (matrix, recognise(matrix, self.open.len() >= SEARCH_QUBITS))) {
             None => {
                 let control = Control { qubit: qubits[0], value: first.1 };
                 self.wires.controlled(qubits[1], &[control], &first.0, rotates_next[1]);

@@ -2,9 +2,9 @@
 
 use num_complex::Complex64;
 
-use super::matrix::{Matrix4, negligible};
 use super::probe::Overlap;
 use crate::bits::{Condition, bit};
+use crate::matrix::{Matrix4, negligible};
 
 /// Multiplies the amplitudes that meet a condition. The factor of a measurement's collapse is not a pure phase.
 #[derive(Clone, Copy, Debug)]

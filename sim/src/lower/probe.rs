@@ -7,9 +7,9 @@
 use num_complex::Complex64;
 use smallvec::SmallVec;
 
-use super::matrix::{Matrix, Matrix2, ZERO, adjoint, negligible, product};
 use crate::bits::{Condition, mask_of, ones};
 use crate::circuit::Gate;
+use crate::matrix::{Matrix, Matrix2, ZERO, adjoint, negligible, product};
 
 /// The generators on one or two wires, by parameter.
 #[derive(Clone, Debug, Default)]

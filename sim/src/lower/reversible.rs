@@ -6,10 +6,11 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::matrix::{Euler, IDENTITY, Matrix2, NOT, ONE, adjoint, diagonal, flips, negligible, product, unit};
+use super::decompose::Euler;
 use super::op::{Op, Phase};
 use super::wires::MAX_FLIP_CONTROLS;
 use crate::bits::{Condition, bit, mask_of, ones};
+use crate::matrix::{IDENTITY, Matrix2, NOT, ONE, adjoint, diagonal, flips, negligible, product, unit};
 
 /// A Toffoli gate takes about ten operations on its target, and two of them fit in this.
 const MAX_STRETCH: usize = 24;

@@ -4,8 +4,9 @@ use std::array::from_fn;
 
 use num_complex::Complex64;
 
-use super::matrix::{
-    IDENTITY, Matrix2, Matrix4, ZERO, adjoint, basis_along, mirrored, negligible, product, side_by_side, then_swap,
+use super::decompose::basis_along;
+use crate::matrix::{
+    IDENTITY, Matrix2, Matrix4, ZERO, adjoint, mirrored, negligible, product, side_by_side, tabulate, then_swap,
 };
 
 /// A two-qubit gate as, in order: `enter` on the selecting qubit; `cases[v]` on the other where the selecting qubit is
@@ -20,7 +21,8 @@ pub(super) struct Selected {
     pub swap: bool,
 }
 
-pub(super) fn recognise(pair: &Matrix4) -> Option<Selected> {
+/// Unless `thorough`, only the computational basis is tried for the selecting qubit.
+pub(super) fn recognise(pair: &Matrix4, thorough: bool) -> Option<Selected> {
     let unswapped = then_swap(pair);
     let views = [(*pair, 0, false), (mirrored(pair), 1, false), (unswapped, 0, true), (mirrored(&unswapped), 1, true)];
     // The computational basis is tried first: it costs no rotation, and a search for the axis is ill-conditioned
@@ -30,7 +32,7 @@ pub(super) fn recognise(pair: &Matrix4) -> Option<Selected> {
         Some(Selected { side: *side, enter: IDENTITY, cases, leave, swap: *swap })
     });
     in_place.or_else(|| {
-        [&views[0], &views[2]].into_iter().find_map(|(view, side, swap)| {
+        [&views[0], &views[2]].into_iter().filter(|_| thorough).find_map(|(view, side, swap)| {
             let basis = basis_along(preserved_axis(view)?);
             let (cases, leave) = split(&product(view, &side_by_side(&basis, &IDENTITY)))?;
             Some(Selected { side: *side, enter: adjoint(&basis), cases, leave, swap: *swap })
@@ -40,7 +42,7 @@ pub(super) fn recognise(pair: &Matrix4) -> Option<Selected> {
 
 /// What `pair` does to its second qubit as the first goes from `from` to `to`.
 fn block(pair: &Matrix4, to: usize, from: usize) -> Matrix2 {
-    from_fn(|row| from_fn(|column| pair[to + 2 * row][from + 2 * column]))
+    tabulate(|row, column| pair[to + 2 * row][from + 2 * column])
 }
 
 /// The inner product under which unitaries have length 1.
@@ -56,7 +58,7 @@ fn split(pair: &Matrix4) -> Option<([Matrix2; 2], Matrix2)> {
         let weights = blocks.each_ref().map(|block| inner(block, block).re);
         let larger = usize::from(weights[1] > weights[0]);
         let scale = weights[larger].sqrt().recip();
-        cases[from] = blocks[larger].map(|row| row.map(|entry| entry * scale));
+        cases[from] = tabulate(|row, column| blocks[larger][row][column] * scale);
         for (to, block) in blocks.iter().enumerate() {
             let factor = inner(&cases[from], block);
             let mut entries = block.as_flattened().iter().zip(cases[from].as_flattened());

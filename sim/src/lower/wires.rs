@@ -8,14 +8,15 @@
 use num_complex::Complex64;
 use smallvec::SmallVec;
 
-use super::matrix::{
-    Euler, IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, eigenbasis, flips, negligible,
-    product, side_by_side, unit,
-};
+use super::decompose::{Euler, eigenbasis};
 use super::op::{Op, Phase};
 use super::probe::Generators;
 use crate::bits::Condition;
 use crate::circuit::Control;
+use crate::matrix::{
+    IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, flips, negligible, product, side_by_side,
+    unit,
+};
 
 /// Masks have 64 bits, and byte counts must fit in them too.
 pub(crate) const MAX_SLOTS: u32 = 56;

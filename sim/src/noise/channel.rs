@@ -3,13 +3,11 @@
 //! Most shots are decided without looking at the state. Each Kraus operator has a *floor*, a probability that it has
 //! in any state, and only a draw that lands above all the floors needs the state's own probabilities.
 
-use std::array::from_fn;
-
 use num_complex::Complex64;
 
 use crate::lower::Lowering;
-use crate::lower::matrix::{
-    IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, diagonal, modulus, product, side_by_side,
+use crate::matrix::{
+    IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, diagonal, modulus, product, side_by_side, tabulate,
 };
 
 /// I, X, Y and Z, by the digits that name them in an outcome.
@@ -110,7 +108,7 @@ impl Channel {
                 [first, second] => {
                     lowering.filter_pair([first, second], &matrix.map(|row| row.map(|entry| entry * scale)))
                 }
-                _ => lowering.filter(qubits[0], &from_fn(|row| from_fn(|column| matrix[row][column] * scale))),
+                _ => lowering.filter(qubits[0], &tabulate(|row, column| matrix[row][column] * scale)),
             }
         } else if outcome != 0 {
             (0..)

@@ -1,6 +1,5 @@
 //! The TOML form of a noise model.
 
-use std::array::from_fn;
 use std::collections::BTreeMap;
 
 use num_complex::Complex64;
@@ -9,7 +8,7 @@ use toml::Spanned;
 
 use super::channel::{Channel, Kraus, MAX_QUBITS};
 use super::{Noise, Qubits, Rule};
-use crate::lower::matrix::{IDENTITY, Matrix4, side_by_side};
+use crate::matrix::{IDENTITY, Matrix4, side_by_side, tabulate};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -148,8 +147,8 @@ fn kraus(operators: &[Vec<Vec<Number>>]) -> Result<Channel, String> {
     let matrices = operators.iter().map(|rows| -> Matrix4 {
         let entry = |row: usize, column: usize| rows[row][column].into();
         match size {
-            2 => side_by_side(&from_fn(|row| from_fn(|column| entry(row, column))), &IDENTITY),
-            _ => from_fn(|row| from_fn(|column| entry(row, column))),
+            2 => side_by_side(&tabulate(entry), &IDENTITY),
+            _ => tabulate(entry),
         }
     });
     Kraus::new(size / 2, matrices).map(Channel::Kraus)

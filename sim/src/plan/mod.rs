@@ -31,8 +31,8 @@ pub(crate) use reverse::reverse;
 pub(crate) use schedule::Planner;
 
 use crate::bits::{Condition, bit, mask_of, subsets};
-use crate::lower::matrix::Matrix4;
 use crate::lower::{Op, Overlap, Phase};
+use crate::matrix::Matrix4;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Stage<S = Sweep> {

@@ -2,7 +2,7 @@
 
 use super::{Action, Exchange, Mixing, Pass, Stage, Sweep, Table};
 use crate::lower::Op;
-use crate::lower::matrix::adjoint;
+use crate::matrix::adjoint;
 
 /// The stages that undo `stages` as far back as the first probe, given the gain after them. Probes are scaled to cancel the
 /// gain at their place.

@@ -10,8 +10,8 @@ use num_complex::Complex64;
 
 use super::draws::{Dice, Stream};
 use crate::circuit::{CircuitError, Control, Cursor, Step, Stop};
-use crate::lower::matrix::{NOT, flips};
 use crate::lower::{Lowering, Op, Place, Wires};
+use crate::matrix::{NOT, flips};
 use crate::noise::{Channel, Kraus, Noise, UNSURE};
 use crate::state::Sample;
 

@@ -1,0 +1,74 @@
+//! Factorisations of 2×2 matrices.
+
+use num_complex::Complex64;
+
+use crate::matrix::{IDENTITY, Matrix2, NOT, ONE, ZERO, adjoint, diagonal, modulus, negligible, product, unit};
+
+/// The unitary whose columns are the eigenvectors of `x X + y Y + z Z`, for a vector that is not zero.
+pub(super) fn basis_along([x, y, z]: [f64; 3]) -> Matrix2 {
+    // Of the two directions of the axis, the upper one has no cancellation.
+    let length = (x * x + y * y + z * z).sqrt().copysign(z);
+    let cos = ((1.0 + z / length) / 2.0).sqrt();
+    let sin = Complex64::new(x, y) / (2.0 * cos * length);
+    [[cos.into(), -sin.conj()], [sin, cos.into()]]
+}
+
+/// The eigenvectors, as columns, of a unitary that is not diagonal.
+pub(super) fn eigenbasis(unitary: &Matrix2) -> Matrix2 {
+    if *unitary == NOT {
+        return basis_along([1.0, 0.0, 0.0]);
+    }
+    let [[a, b], [c, d]] = *unitary;
+    // The traceless part is a complex number times the real vector of the rotation's axis.
+    let axis = [b + c, (b - c) * Complex64::I, a - d];
+    let largest = axis.into_iter().fold(ZERO, |best, next| if next.norm_sqr() > best.norm_sqr() { next } else { best });
+    basis_along(axis.map(|component| (component * largest.conj()).re))
+}
+
+/// A matrix that is not zero as a unitary, then two real factors, then a unitary.
+pub(super) fn singular_values(matrix: &Matrix2) -> (Matrix2, [f64; 2], Matrix2) {
+    let gram = product(&adjoint(matrix), matrix);
+    let basis = if negligible(gram[1][0]) {
+        IDENTITY
+    } else {
+        basis_along([gram[1][0].re, gram[1][0].im, (gram[0][0] - gram[1][1]).re / 2.0])
+    };
+    let image = product(matrix, &basis);
+    let factors = [0, 1].map(|column| (image[0][column].norm_sqr() + image[1][column].norm_sqr()).sqrt());
+    // The longer column fixes the direction of the shorter, which may be too short to show it, up to a phase.
+    let (long, short) = if factors[0] >= factors[1] { (0, 1) } else { (1, 0) };
+    let [a, b] = image.map(|row| row[long] / factors[long]);
+    let along = a * image[1][short] - b * image[0][short];
+    let phase = if negligible(along) { ONE } else { unit(along) };
+    let mut after = [[a; 2], [b; 2]];
+    (after[0][short], after[1][short]) = (-b.conj() * phase, a.conj() * phase);
+    (adjoint(&basis), factors, after)
+}
+
+/// A unitary as `after · rotation · diag(1, before)`.
+pub(super) struct Euler {
+    pub before: Complex64,
+    /// The rotation is real, and proportional to `[[1, -tan], [tan, 1]]`.
+    pub tan: f64,
+    /// Maps basis states to basis states.
+    pub after: Matrix2,
+}
+
+impl Euler {
+    /// Rotations nearer than this to a quarter turn become a NOT and a small rotation, which bounds their tangents.
+    const MIN_COSINE: f64 = 1.0 / 256.0;
+
+    /// `unitary` must have no negligible entry.
+    pub fn new(unitary: &Matrix2) -> Self {
+        let flipped = unitary[0][0].norm_sqr() < Self::MIN_COSINE * Self::MIN_COSINE;
+        let [upper, lower] = if flipped { [unitary[1], unitary[0]] } else { *unitary };
+        // The phases are taken so that rounding in a tiny sine stays as small as the sine.
+        let (mut tan, mut bottom) = (modulus(lower[0]) / modulus(upper[0]), unit(lower[0]));
+        let mut before = unit(lower[1]) * bottom.conj();
+        if before.re < 0.0 {
+            (before, bottom, tan) = (-before, -bottom, -tan);
+        }
+        let [upper, lower] = diagonal(unit(upper[0]), bottom);
+        Self { before, tan, after: if flipped { [lower, upper] } else { [upper, lower] } }
+    }
+}
