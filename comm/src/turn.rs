@@ -23,7 +23,7 @@ pub(crate) struct Turn<'a> {
 
 impl Communicator {
     /// Waits for the collectives that were called earlier.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(crate) fn turn(&self, operation: Operation) -> Result<Turn<'_>> {
         let core = &*self.core;
@@ -41,10 +41,16 @@ impl Communicator {
     }
 
     /// Makes a call that is a single piece of work.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
-    pub(crate) fn collective(&self, operation: Operation, terms: Terms<'_>, work: Validated<'_>) -> Result<()> {
-        self.turn(operation)?.run(terms, work)
+    pub(crate) fn collective(&self, operation: Operation, terms: Terms<'_>, mut work: Validated<'_>) -> Result<()> {
+        self.take_turn(operation, &terms, &mut work)
+    }
+
+    /// Moving the terms and the work from call to call would cost more than a small collective.
+    #[track_caller]
+    fn take_turn(&self, operation: Operation, terms: &Terms<'_>, work: &mut Validated<'_>) -> Result<()> {
+        self.turn(operation)?.run_as(operation, terms, work)
     }
 }
 
@@ -58,32 +64,34 @@ impl Turn<'_> {
     }
 
     /// Does `work` if all ranks' terms agree.
-    pub fn run(&mut self, terms: Terms<'_>, work: Validated<'_>) -> Result<()> {
-        self.run_as(self.call.operation, terms, work)
+    pub fn run(&mut self, terms: Terms<'_>, mut work: Validated<'_>) -> Result<()> {
+        self.run_as(self.call.operation, &terms, &mut work)
     }
 
     /// As [`Self::run`], on the path of another operation.
-    fn run_as(&mut self, path: Operation, terms: Terms<'_>, mut work: Validated<'_>) -> Result<()> {
+    #[inline(always)]
+    fn run_as(&mut self, path: Operation, terms: &Terms<'_>, work: &mut Validated<'_>) -> Result<()> {
         let (core, call) = (self.core, self.call);
         if let Some(root) = terms.root.filter(|&root| root >= core.size()) {
-            work = Err(format!("the root is {root}, but the last rank is {}", core.size() - 1));
+            *work = Err(format!("the root is {root}, but the last rank is {}", core.size() - 1));
         }
         let header = terms.header(call.operation, call.sequence, core.rank, core.size(), work.is_ok());
         let (work, problem) = match work {
             Ok(work) => (work, None),
-            Err(problem) => (Work::Nothing, Some(problem)),
+            Err(problem) => (&mut Work::Nothing, Some(&**problem)),
         };
         if self.execute(path, header, work)? { Ok(()) } else { Err(self.explain(terms, problem)?) }
     }
 
-    fn execute(&mut self, operation: Operation, header: Header, work: Work<'_>) -> Result<bool> {
+    #[inline(always)]
+    fn execute(&mut self, operation: Operation, header: Header, work: &mut Work<'_>) -> Result<bool> {
         let watch = Vigil { core: self.core, call: self.call };
         algorithms::run(self.core, &mut self.state.1, operation, header, work, &watch).map_err(|fault| self.fail(fault))
     }
 
     #[cold]
-    fn explain(&mut self, terms: Terms<'_>, problem: Option<String>) -> Result<Error> {
-        let statement = terms.statement(self.call, self.core.size(), problem.as_deref());
+    fn explain(&mut self, terms: &Terms<'_>, problem: Option<&str>) -> Result<Error> {
+        let statement = terms.statement(self.call, self.core.size(), problem);
         let lens = self.share(statement.len())?;
         let bytes = self.share_lists(statement.as_bytes(), &lens)?;
         let text = |span| String::from_utf8_lossy(&bytes[span]).into_owned();
@@ -92,15 +100,15 @@ impl Turn<'_> {
     }
 
     /// Does further work of a call that all ranks have agreed on, on the path of `operation`.
-    pub fn then(&mut self, operation: Operation, work: Work<'_>) -> Result<()> {
-        self.execute(operation, Header::default(), work).map(|_agreed| ())
+    pub fn then(&mut self, operation: Operation, mut work: Work<'_>) -> Result<()> {
+        self.execute(operation, Header::default(), &mut work).map(|_agreed| ())
     }
 
     /// Gathers a value from every rank if all ranks' terms agree.
     pub fn gather<T: Pod>(&mut self, terms: Terms<'_>, own: std::result::Result<T, String>) -> Result<Vec<T>> {
         let mut all = vec![T::zeroed(); self.core.size()];
-        let work = own.as_ref().map_err(String::clone).map(|own| gather_one(own, &mut all));
-        self.run_as(Operation::AllGather, terms, work)?;
+        let mut work = own.as_ref().map_err(String::clone).map(|own| gather_one(own, &mut all));
+        self.run_as(Operation::AllGather, &terms, &mut work)?;
         Ok(all)
     }
 

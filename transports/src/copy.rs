@@ -11,9 +11,45 @@ pub(crate) unsafe fn copy(source: *const u8, target: *mut u8, len: usize, bypass
         // SAFETY: AVX2 is present, and the caller vouches for the pointers.
         return unsafe { stream(source, target, len) };
     }
+    // A string copy writes whole lines without first fetching them from the core that last read them. Zen 3 is slow
+    // at it when the target is just past the source within a page.
+    #[cfg(target_arch = "x86_64")]
+    if len >= 2048
+        && is_x86_feature_detected!("ermsb")
+        && !(1..32).contains(&(target.addr().wrapping_sub(source.addr()) % 4096))
+    {
+        // SAFETY: the caller vouches for the pointers, and the direction flag is clear.
+        return unsafe {
+            std::arch::asm!("rep movsb", inout("rsi") source => _, inout("rdi") target => _, inout("rcx") len => _, options(nostack, preserves_flags));
+        };
+    }
     let _ = bypass_cache;
     // SAFETY: the caller vouches for the pointers.
     unsafe { std::ptr::copy_nonoverlapping(source, target, len) }
+}
+
+/// Starts fetching the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect that the program can see.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
+}
+
+/// Holds back later loads, speculative ones too, until earlier stores are done.
+///
+/// A rank that polls its peer's line before the peer has written it takes the line away, and both pay a second trip.
+/// Waiting here keeps two ranks in step, so that neither polls early.
+#[inline(always)]
+pub(crate) fn settle() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has it, and it only orders accesses.
+    unsafe {
+        std::arch::x86_64::_mm_mfence();
+    }
 }
 
 /// Copies at least a cache line with non-temporal stores, which spare memory the reading of the target.

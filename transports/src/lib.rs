@@ -27,6 +27,7 @@ mod round;
 pub mod threads;
 mod wait;
 
+pub use copy::prefetch;
 pub use fault::{Departure, Fault};
 pub use mailbox::{Event, Mailbox, Note, Ticket};
 pub use os::{Cpus, available_memory, hostname, kernel_id};
@@ -46,7 +47,7 @@ pub trait Transport: Send + Sync {
     /// Unless the result [agrees](Header::agrees), nothing was written, and the ranks may have passed any spans at
     /// all. If it does, each send must be as long as the receive it meets. Peers do not touch the buffers once this
     /// returns, whatever it returns.
-    fn round(&self, round: Round<'_>, watch: &dyn Watch) -> Result<Header, Fault>;
+    fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault>;
 
     /// The group's point-to-point service. Call this once.
     fn mailbox(&self) -> Box<dyn Mailbox>;
@@ -82,7 +83,7 @@ pub trait Transport: Send + Sync {
 pub fn all_gather<T: bytemuck::Pod>(group: &dyn Transport, own: T, watch: &dyn Watch) -> Result<Vec<T>, Fault> {
     let mut all = vec![own; group.size()];
     let receives: Vec<Span> = (0..all.len()).map(|rank| rank * size_of::<T>()..(rank + 1) * size_of::<T>()).collect();
-    let round = Round {
+    let round = &mut Round {
         header: Some(Header::default()),
         buffers: Buffers::Apart(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut all)),
         shape: Shape::Whole,
@@ -96,6 +97,7 @@ pub fn all_gather<T: bytemuck::Pod>(group: &dyn Transport, own: T, watch: &dyn W
 }
 
 /// Locks a mutex whose data stays usable when a holder panics.
+#[inline]
 pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -14,11 +14,12 @@ use crate::os::futex;
 #[cfg(loom)]
 use model::futex;
 
-/// How many slots a rank writes in turn.
-///
-/// A rank writes beat `n + 1` once it has seen all ranks at beat `n`, and may do so before it has read beat `n`. So a
-/// peer at beat `n` has only finished with `n - 2`, and three slots are in use. Four divide the wrapping counter.
+/// How many slots a rank writes in turn. It divides the wrapping counter of beats.
 pub(crate) const SLOTS: usize = 4;
+/// How far a rank may be ahead of the slowest when it writes its next beat.
+///
+/// A rank publishes beat `n` before it reads beat `n - 1`, so it has then finished only with `n - 2`.
+pub(crate) const MAX_LEAD: u32 = SLOTS as u32 - 3;
 
 /// A counter with one writer, which publishes all that the writer did before setting it.
 #[derive(Default)]

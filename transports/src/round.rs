@@ -66,11 +66,13 @@ pub enum Buffers<'a> {
 
 impl Buffers<'_> {
     /// No data.
+    #[inline]
     pub fn none() -> Self {
         Self::InPlace(&mut [])
     }
 
     /// The bytes that are read.
+    #[inline]
     pub fn source(&self) -> &[u8] {
         match self {
             Self::Apart(source, _) => source,
@@ -79,6 +81,7 @@ impl Buffers<'_> {
     }
 
     /// The bytes that are written.
+    #[inline]
     pub fn target(&mut self) -> &mut [u8] {
         match self {
             Self::Apart(_, target) | Self::InPlace(target) => target,
@@ -86,6 +89,7 @@ impl Buffers<'_> {
     }
 
     /// The same buffers, borrowed for one round.
+    #[inline]
     pub fn lend(&mut self) -> Buffers<'_> {
         match self {
             Self::Apart(source, target) => Buffers::Apart(source, target),
@@ -108,17 +112,28 @@ pub enum Shape {
 pub struct Route {
     /// Let peers read this rank's private memory, instead of staging it. Ranks may differ in this.
     pub pull: bool,
+    /// The bytes from which peers read a shared buffer where it lies. Ranks may differ in this.
+    pub in_place_from: usize,
     /// The bytes that a rank stages at a time. It is the same on all ranks of a round.
     pub chunk: usize,
     /// The most bytes handed to the kernel or to a library at once. It is the same on all ranks.
     pub split: usize,
+    /// The output will be read by peers, so its lines are likely to be in their caches from the last time.
+    pub passed_on: bool,
     /// The output is too large for the caches, so write past them.
     pub bypass_cache: bool,
 }
 
 impl Route {
     /// The route of the library's own small messages.
-    pub const STAGED: Self = Self { pull: false, chunk: usize::MAX, split: 1 << 30, bypass_cache: false };
+    pub const STAGED: Self = Self {
+        pull: false,
+        in_place_from: usize::MAX,
+        chunk: usize::MAX,
+        split: 1 << 30,
+        passed_on: false,
+        bypass_cache: false,
+    };
 }
 
 /// One collective step.
@@ -151,7 +166,7 @@ pub(crate) struct RawBuffers {
 
 impl Round<'_> {
     /// Checks the spans, so that a mistake in an algorithm is a panic and never a stray access.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn checked(&mut self, rank: usize, size: usize) -> RawBuffers {
         let inside = |spans: &[Span], len| spans.len() == size && spans.iter().all(|s| s.is_empty() || s.end <= len);
         assert!(inside(self.sends, self.buffers.source().len()) && inside(self.receives, self.buffers.target().len()));
@@ -183,11 +198,13 @@ impl Round<'_> {
     }
 
     /// The span that a fold writes.
+    #[inline]
     pub(crate) fn folded(&self) -> Span {
         self.receives.iter().find(|span| !span.is_empty()).cloned().unwrap_or_default()
     }
 
     /// What `rank` sends to others in a round of [`Shape::Whole`].
+    #[inline]
     pub(crate) fn whole(&self, rank: usize) -> Span {
         let mut others = self.sends.iter().enumerate().filter(|(to, span)| *to != rank && !span.is_empty());
         others.next().map_or(0..0, |(_, span)| span.clone())

@@ -6,7 +6,7 @@
 //!   still in cache when it is passed on.
 //! - *Tree* is a binomial tree, for small data on many ranks of a network, where each message has a price.
 
-use allhands_transports::{Buffers, Fold, Shape, Span};
+use allhands_transports::{Buffers, Fold, Route, Shape, Span};
 
 use super::team::{Step, Team, room};
 use super::{Parts, Work};
@@ -41,49 +41,49 @@ pub(super) fn own_part(buffers: &Buffers<'_>, parts: Parts<'_>, rank: usize, len
 }
 
 #[inline]
-pub(super) fn run(team: &mut Team<'_>, work: Work<'_>, algorithm: Algorithm, scratch: &mut Vec<u8>) -> Step {
+pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm, scratch: &mut Vec<u8>) -> Step {
     let me = team.rank;
-    match work {
+    match *work {
         Work::Nothing => Ok(()),
-        Work::Broadcast { data, root } => broadcast(team, data, root, algorithm),
-        Work::Reduce { buffers, reducer, root } => match (algorithm, reducer.regrouped) {
-            (Algorithm::Direct, _) => reduce_direct(team, buffers, reducer.whole, root),
-            (Algorithm::Tree, Some(_)) => reduce_tree(team, buffers, reducer, root, scratch),
-            _ => reduce_split(team, buffers, reducer.whole, root, scratch),
+        Work::Broadcast { ref mut data, root } => broadcast(team, data, root, algorithm),
+        Work::Reduce { ref mut buffers, reducer, root } => match (algorithm, reducer.regrouped) {
+            (Algorithm::Direct, _) => reduce_direct(team, buffers.lend(), reducer.whole, root),
+            (Algorithm::Tree, Some(_)) => reduce_tree(team, buffers.lend(), reducer, root, scratch),
+            _ => reduce_split(team, buffers.lend(), reducer.whole, root, scratch),
         },
-        Work::ReduceScatter { buffers, reducer, parts } => {
-            let own = own_part(&buffers, parts, me, parts.len(me));
-            team.fold(buffers, Shape::Pieces, parts.spans(), |_| own.clone(), reducer.whole)
+        Work::ReduceScatter { ref mut buffers, reducer, parts } => {
+            let own = own_part(buffers, parts, me, parts.len(me));
+            team.fold(buffers.lend(), Shape::Pieces, parts.spans(), |_| own.clone(), reducer.whole)
         }
-        Work::Scan { buffers, reducer, inclusive } => {
+        Work::Scan { ref mut buffers, reducer, inclusive } => {
             let all = 0..buffers.source().len();
             let feeds = |from: usize, to: usize| only(from < to || (inclusive && from == to), &all);
-            team.fold(buffers, Shape::Whole, |to| feeds(me, to), |from| feeds(from, me), reducer.whole)
+            team.fold(buffers.lend(), Shape::Whole, |to| feeds(me, to), |from| feeds(from, me), reducer.whole)
         }
-        Work::Gather { buffers, parts, root } => {
-            let own = own_part(&buffers, parts, me, buffers.source().len());
+        Work::Gather { ref mut buffers, parts, root } => {
+            let own = own_part(buffers, parts, me, buffers.source().len());
             let gets = |rank| root.is_none_or(|root| root == rank);
             let mut spans = parts.spans();
             team.copy(
-                buffers,
+                buffers.lend(),
                 Shape::Whole,
                 |to| only(gets(to), &own),
                 |from| if gets(me) { spans(from) } else { 0..0 },
             )
         }
-        Work::Scatter { mut buffers, parts, root } => {
+        Work::Scatter { ref mut buffers, parts, root } => {
             let len = buffers.target().len();
-            let own = own_part(&buffers, parts, me, len);
+            let own = own_part(buffers, parts, me, len);
             let mut spans = parts.spans();
             team.copy(
-                buffers,
+                buffers.lend(),
                 Shape::Pieces,
                 |to| if me == root { spans(to) } else { 0..0 },
                 |from| only(from == root, &own),
             )
         }
-        Work::AllToAll { buffers, sends, receives } => {
-            team.copy(buffers, Shape::Pieces, sends.spans(), receives.spans())
+        Work::AllToAll { ref mut buffers, sends, receives } => {
+            team.copy(buffers.lend(), Shape::Pieces, sends.spans(), receives.spans())
         }
     }
 }
@@ -144,7 +144,7 @@ fn reduce_split(
 ) -> Step {
     let (me, size, unit) = (team.rank, team.size, fold.unit());
     let gets = |rank| root.is_none_or(|root| root == rank);
-    let bypass_cache = team.route.bypass_cache;
+    let route = team.route;
     for segment in segments(buffers.source().len(), team.segment_len(), unit) {
         let share = |rank| share(&segment, rank, size, unit);
         // A rank that gets no result has no target to keep its share in.
@@ -153,9 +153,9 @@ fn reduce_split(
             true => buffers.lend(),
             false => Buffers::Apart(buffers.source(), room(scratch, own.len())),
         };
-        team.route.bypass_cache = false;
+        team.route = Route { passed_on: true, bypass_cache: false, ..route };
         team.fold(reducing.lend(), Shape::Pieces, share, |_| own.clone(), fold)?;
-        team.route.bypass_cache = bypass_cache;
+        team.route = route;
         let sends = |to| only(to != me && gets(to), &own);
         let receives = |from| only(from != me && gets(me), &share(from));
         team.copy(Buffers::InPlace(reducing.target()), Shape::Whole, sends, receives)?;

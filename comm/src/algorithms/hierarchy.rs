@@ -80,7 +80,7 @@ impl<'b> Stages<'_, 'b> {
 fn on_level(team: &mut Team<'_>, scratch: &mut Vec<u8>, operation: Operation, mut work: Work<'_>) -> Step {
     let table = if team.is_network { &team.core.tables.leaders } else { &team.core.tables.host };
     let algorithm = table.choose(operation, work.bytes(team.size)).algorithm;
-    flat::run(team, work, algorithm, scratch)
+    flat::run(team, &mut work, algorithm, scratch)
 }
 
 /// Reduces the host's sources into its leader's `partial`.
@@ -98,17 +98,19 @@ fn reduce_up<'a>(
 
 impl<'b> Levels<'_, 'b> {
     /// Does work that [`suits`] if all ranks agree, and tells whether they did.
-    pub fn run(&mut self, work: Work<'_>) -> Result<bool, Fault> {
-        match work {
-            Work::Broadcast { data, root } => {
+    pub fn run(&mut self, work: &mut Work<'_>) -> Result<bool, Fault> {
+        match *work {
+            Work::Broadcast { ref mut data, root } => {
                 self.by_segments(data.len(), 1, |levels, segment| levels.broadcast(&mut data[segment], root))
             }
-            Work::Reduce { mut buffers, reducer, root } => {
+            Work::Reduce { ref mut buffers, reducer, root } => {
                 let (len, unit) = (buffers.source().len(), reducer.whole.unit());
                 self.by_segments(len, unit, |levels, segment| levels.reduce(buffers.lend(), segment, reducer, root))
             }
-            Work::ReduceScatter { buffers, reducer, parts } => self.reduce_scatter(buffers, reducer, parts),
-            Work::Gather { buffers, parts, .. } => self.all_gather(buffers, parts),
+            Work::ReduceScatter { ref mut buffers, reducer, parts } => {
+                self.reduce_scatter(buffers.lend(), reducer, parts)
+            }
+            Work::Gather { ref mut buffers, parts, .. } => self.all_gather(buffers.lend(), parts),
             _ => {
                 let (mut stages, _) = self.stages();
                 stages.up(|_, _| Ok(()))?;

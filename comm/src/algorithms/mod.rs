@@ -88,29 +88,28 @@ impl Work<'_> {
 /// Does `work` if all ranks' headers agree, and tells whether they did.
 ///
 /// Headers always take the same way, whatever path a rank picks: ranks that disagree may well pick different ones.
-#[inline]
 pub(crate) fn run(
     core: &Core,
     workspace: &mut Workspace,
     operation: Operation,
     header: Header,
-    mut work: Work<'_>,
+    work: &mut Work<'_>,
     watch: &dyn Watch,
 ) -> Result<bool, Fault> {
     let bytes = work.bytes(core.size());
     let path = core.tables.all.choose(operation, bytes);
     tracing::debug!("rank {}: {operation} of {bytes} bytes takes {path}", core.rank);
-    let route = core.route(path, if operation.has_private_size() { None } else { Some(bytes) }, bytes);
+    let route = core.route(operation, path, bytes);
     let Workspace { lists, scratch, spare } = workspace;
     let mut team = Team::local(core, lists, route, watch);
     let over_network = path.transport == Transport::Mpi;
     let mut header = Some(header);
     if core.topology.has_two_levels() {
         let mut levels = hierarchy::Levels { team: &mut team, header, scratch, spare };
-        if path.algorithm == Algorithm::Hierarchical && hierarchy::suits(&work) {
+        if path.algorithm == Algorithm::Hierarchical && hierarchy::suits(work) {
             return levels.run(work);
         }
-        if !levels.run(Work::Nothing)? {
+        if !levels.run(&mut Work::Nothing)? {
             return Ok(false);
         }
         header = None;

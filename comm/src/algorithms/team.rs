@@ -117,7 +117,7 @@ impl<'a> Team<'a> {
     }
 
     /// Sends each rank the span that `sends` gives for it, and puts each rank's data where `receives` says.
-    #[inline]
+    #[inline(always)]
     pub fn copy(
         &mut self,
         mut buffers: Buffers<'_>,
@@ -133,7 +133,7 @@ impl<'a> Team<'a> {
     }
 
     /// As [`Self::copy`], but all that is received goes to one span and is folded in rank order.
-    #[inline]
+    #[inline(always)]
     pub fn fold(
         &mut self,
         buffers: Buffers<'_>,
@@ -146,7 +146,7 @@ impl<'a> Team<'a> {
         self.round(buffers, shape, Some(fold))
     }
 
-    #[inline]
+    #[inline(always)]
     fn list(&mut self, sends: impl FnMut(usize) -> Span, receives: impl FnMut(usize) -> Span) {
         self.lists.sends.clear();
         self.lists.sends.extend((0..self.size).map(sends));
@@ -165,10 +165,11 @@ impl<'a> Team<'a> {
         outcome
     }
 
+    #[inline(always)]
     fn round(&mut self, buffers: Buffers<'_>, shape: Shape, fold: Option<&dyn Fold>) -> Step {
         let Lists { sends, receives, traffic } = &mut *self.lists;
         let header = self.header.take();
-        let round = Round { header, buffers, shape, sends, receives, fold, route: self.route };
+        let round = &mut Round { header, buffers, shape, sends, receives, fold, route: self.route };
         let merged = self.link.round(round, self.watch).map_err(Stop::Failed)?;
         traffic.steps += 1;
         if header.is_some() {

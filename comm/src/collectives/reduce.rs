@@ -30,7 +30,7 @@ impl<'a> Form<'a> {
 }
 
 impl Communicator {
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn reduction<T: Pod>(
         &self,

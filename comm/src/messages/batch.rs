@@ -103,7 +103,7 @@ impl Core {
                 batch.call.sequence = label.sequence;
             }
             let bytes = label.notice.count * label.element.size;
-            let route = self.route(self.tables.all.choose(Operation::SendRecv, bytes), None, bytes);
+            let route = self.route(Operation::SendRecv, self.tables.all.choose(Operation::SendRecv, bytes), bytes);
             let half = Half { peer, notice: label.notice, data: *data, unit: label.element.size, route };
             // SAFETY: the caller vouches for the buffer.
             if let Err(fault) = unsafe { engine.begin(half) } {
@@ -116,20 +116,26 @@ impl Core {
 
     /// Moves all messages on until none that is `awaited` is unfinished. After a fault none is.
     #[inline]
-    fn drive(&self, watch: &dyn Watch, awaited: impl Fn(u64, &Half) -> bool) -> MutexGuard<'_, Engine> {
-        let mut finished = None;
+    fn drive<'a>(
+        &'a self,
+        engine: MutexGuard<'a, Engine>,
+        watch: &dyn Watch,
+        awaited: impl Fn(u64, &Half) -> bool,
+    ) -> MutexGuard<'a, Engine> {
+        // Other threads get the engine between polls.
+        let mut held = Some(engine);
         let poll = || {
-            let mut engine = lock(&self.messages);
+            let mut engine = held.take().unwrap_or_else(|| lock(&self.messages));
             let moved = engine.progress().inspect_err(|fault| engine.abandon(fault))?;
             if !engine.unfinished().any(|(id, half)| awaited(id, half)) {
-                finished = Some(engine);
+                held = Some(engine);
                 return Ok(Progress::Done);
             }
             Ok(if moved { Progress::Moved } else { Progress::Idle })
         };
         let check = || lock(&self.messages).check_peers(&awaited);
         let outcome = self.links.local.wait_for_mail(watch, poll, check);
-        let mut engine = finished.unwrap_or_else(|| lock(&self.messages));
+        let mut engine = held.unwrap_or_else(|| lock(&self.messages));
         if let Err(fault) = outcome {
             engine.abandon(&fault);
         }
@@ -138,12 +144,17 @@ impl Core {
 
     /// Waits for a batch and gives the first of its errors, or else the count of its last message.
     #[inline]
-    pub(super) fn complete(&self, batch: &Batch, labels: &[impl Labelled]) -> Result<usize> {
+    pub(super) fn complete<'a>(
+        &'a self,
+        engine: MutexGuard<'a, Engine>,
+        batch: &Batch,
+        labels: &[impl Labelled],
+    ) -> Result<usize> {
         if batch.ids.is_empty() && batch.refusal.is_some() {
             return batch.refusal.clone().map_or(Ok(0), Err);
         }
         let watch = Vigil { core: self, call: Awaiting(self, batch) };
-        let mut engine = self.drive(&watch, |id, _| batch.ids.contains(&id));
+        let mut engine = self.drive(engine, &watch, |id, _| batch.ids.contains(&id));
         let mut outcome = batch.refusal.clone().map_or(Ok(0), Err);
         let mut ids = batch.ids.clone();
         for label in labels.iter().map(Labelled::label) {
@@ -237,7 +248,7 @@ impl Core {
         while !self.background.is_stopped() {
             std::thread::park();
             std::thread::sleep(COURIER_DELAY);
-            let finished = self.drive(&Patient(self), |_, _| true).finished_orphans();
+            let finished = self.drive(lock(&self.messages), &Patient(self), |_, _| true).finished_orphans();
             drop(finished);
         }
     }
@@ -246,7 +257,7 @@ impl Core {
     pub(crate) fn finish_sends(&self) {
         if lock(&self.messages).unfinished().next().is_some() {
             let watch = Vigil { core: self, call: "the drop of a communicator with unfinished sends" };
-            drop(self.drive(&watch, |_, half| half.notice.is_send));
+            drop(self.drive(lock(&self.messages), &watch, |_, half| half.notice.is_send));
         }
     }
 
@@ -349,7 +360,7 @@ impl<B: Send + 'static> InFlight<B> {
     }
 
     pub fn wait(mut self) -> (B, Result<()>) {
-        let outcome = self.core.complete(&self.batch, &self.labels);
+        let outcome = self.core.complete(lock(&self.core.messages), &self.batch, &self.labels);
         (self.buffers.take().expect("only `wait` and `drop` take them").take(), outcome.map(|_| ()))
     }
 }

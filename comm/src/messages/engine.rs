@@ -116,6 +116,7 @@ unsafe impl Send for Engine {}
 
 impl Entry {
     /// Takes the peer's notice. Returns whether a transfer has to be started.
+    #[inline(always)]
     fn settle(&mut self, theirs: Notice, payload: &[u8], payload_limit: usize) -> bool {
         let own = self.half.notice;
         self.theirs = Some(theirs);
@@ -189,7 +190,7 @@ impl Engine {
     ///
     /// # Safety
     /// Its buffer is valid, and lent to the engine until [`Self::collect`] or [`Self::abandon`].
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn begin(&mut self, half: Half) -> Result<(), Fault> {
         let Address { mailbox, number } = self.addresses[half.peer];
         let mailbox = &mut *self.mailboxes[mailbox];
@@ -276,7 +277,9 @@ impl Engine {
     /// Moves all messages on a little, and tells whether anything happened.
     #[inline]
     pub(super) fn progress(&mut self) -> Result<bool, Fault> {
-        self.fault.clone().map_or(Ok(()), Err)?;
+        if let Some(fault) = &self.fault {
+            return Err(fault.clone());
+        }
         let mut moved = false;
         for index in 0..self.entries.len() {
             if matches!(self.entries[index].stage, Stage::Unmatched | Stage::Moving) {

@@ -72,11 +72,15 @@ fn call(operation: Operation) -> Call {
 /// been called, whatever its size: ranks that send to each other use [`send_recv`](Self::send_recv),
 /// [`exchange`](Self::exchange) or the non-blocking forms.
 impl Communicator {
-    fn transfer(&self, mut engine: MutexGuard<'_, Engine>, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
+    fn transfer<'a>(
+        &'a self,
+        mut engine: MutexGuard<'a, Engine>,
+        call: Call,
+        messages: &mut [Message<'_>],
+    ) -> Result<usize> {
         // SAFETY: the messages borrow their buffers until after `complete`, and no user code runs in between.
         let batch = unsafe { self.core.begin(&mut engine, call, messages) };
-        drop(engine);
-        self.core.complete(&batch, messages)
+        self.core.complete(engine, &batch, messages)
     }
 
     /// Runs all `messages` at once, so that their order cannot deadlock, and returns the first error among them.

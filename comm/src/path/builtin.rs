@@ -1,10 +1,10 @@
 //! The built-in table. `allhands tune` measures a better one for a given machine.
 
 use super::{Algorithm, Rule, Transport};
-use crate::Operation::{self, AllReduce, Broadcast, Reduce, ReduceScatter, ReduceScatterV, Scan};
+use crate::Operation::{self, AllReduce, Broadcast, Reduce};
 
-/// Outputs this large leave the caches anyway.
-pub(super) const BYPASS_CACHE_FROM: usize = 16 << 20;
+/// Once a host's outputs are this large together, they leave the caches anyway.
+pub(super) const BYPASS_CACHE_FROM: usize = 32 << 20;
 
 /// What a table depends on besides the settings.
 #[derive(Clone, Copy)]
@@ -17,11 +17,27 @@ pub(super) struct Shape {
     pub has_network: bool,
 }
 
-/// The bytes that a rank stages at a time.
+/// The bytes that a rank stages at a time. It is the same on all ranks of a call.
 #[inline]
-pub(super) fn chunk(crowded: bool, ranks: usize, _bytes: Option<usize>) -> usize {
-    // With a core each, small chunks overlap the two copies. Otherwise every beat costs a context switch.
-    if crowded { usize::MAX } else { ranks * (16 << 10) }
+pub(super) fn chunk(crowded: bool, ranks: usize, operation: Operation, bytes: usize) -> usize {
+    match operation {
+        // Every beat costs a context switch.
+        _ if crowded => usize::MAX,
+        // Data that goes one way is read only once its first chunk is there.
+        Broadcast | Reduce | Operation::ExclusiveScan => (bytes / 4).clamp(16 << 10, 64 << 10),
+        _ => ranks * (32 << 10),
+    }
+}
+
+/// The bytes from which reading data where it lies is worth the wait that tells its owner when all have finished.
+#[inline]
+pub(super) fn in_place_from(crowded: bool, operation: Operation) -> usize {
+    match operation {
+        // A sender that receives nothing is free at once if all that it stages fits its slots.
+        Broadcast | Reduce | Operation::ExclusiveScan => (256 << 10) + 1,
+        _ if crowded => 128 << 10,
+        _ => 64 << 10,
+    }
 }
 
 /// The size from which a reduction is better split, and a broadcast too if it is ever.
@@ -51,14 +67,19 @@ pub(super) fn rules(shape: Shape) -> Vec<Rule> {
     // A rule that chooses nothing still starts a step, at which `feasible` chooses the algorithm anew.
     let mut rules = vec![from(None, split_from(shape, false), None), from(None, split_from(shape, true), None)];
     match shape.pull {
-        Some(Transport::Threads) => rules.push(from(None, 4 << 10, shape.pull)),
-        // A reduction has to copy what it pulls before it can use it, which staging does more cheaply.
-        Some(_) => {
-            let reductions = [AllReduce, Reduce, ReduceScatter, ReduceScatterV, Scan, Operation::ExclusiveScan];
-            rules.extend(reductions.map(|operation| from(Some(operation), 0, Some(Transport::Shm))));
-            rules.push(from(None, if shape.crowded { 256 << 10 } else { 1 << 20 }, shape.pull));
+        Some(Transport::Threads) => {
+            let pulled =
+                |&operation: &Operation| from(Some(operation), in_place_from(shape.crowded, operation), shape.pull);
+            rules.extend(Operation::WITH_PATHS.iter().map(pulled));
         }
-        None => {}
+        // Two copies through the caches beat the kernel's one, which pins each page, until there are so many ranks
+        // that the staging space for each pair is small.
+        Some(_) if shape.ranks / shape.hosts >= 16 => {
+            let dealt = [Operation::AllToAll, Operation::AllToAllV, Operation::Scatter, Operation::ScatterV];
+            rules.extend(dealt.map(|operation| from(Some(operation), 2 << 20, shape.pull)));
+            rules.push(from(Some(Operation::SendRecv), 128 << 10, shape.pull));
+        }
+        _ => {}
     }
     rules
 }

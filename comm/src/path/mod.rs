@@ -168,14 +168,16 @@ impl Tables {
 }
 
 impl Core {
-    /// The details of a path. `common` is the size of the call if all ranks know the same one.
+    /// The details of a path for a call of `bytes`.
     #[inline]
-    pub(crate) fn route(&self, path: Path, common: Option<usize>, own: usize) -> Route {
+    pub(crate) fn route(&self, operation: Operation, path: Path, bytes: usize) -> Route {
         Route {
             pull: matches!(path.transport, Transport::Cma | Transport::Threads),
-            chunk: builtin::chunk(self.job.crowded, self.links.local.size(), common),
+            in_place_from: builtin::in_place_from(self.job.crowded, operation),
+            chunk: builtin::chunk(self.job.crowded, self.links.local.size(), operation, bytes),
             split: self.job.settings.split,
-            bypass_cache: own >= builtin::BYPASS_CACHE_FROM,
+            passed_on: false,
+            bypass_cache: bytes.saturating_mul(self.links.local.size()) >= builtin::BYPASS_CACHE_FROM,
         }
     }
 }

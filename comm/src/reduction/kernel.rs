@@ -2,10 +2,13 @@
 
 use std::marker::PhantomData;
 
+use allhands_transports::prefetch;
 use bytemuck::Pod;
 
 /// The elements that are reduced at a time: a cache line of `f32`, in whatever registers hold it.
 const BLOCK: usize = 16;
+/// The bytes that cover the latency of another core's cache.
+const PREFETCH_AHEAD: usize = 2048;
 
 /// An element type whose reduction is carried out in `A`.
 pub trait Accumulate<A>: Pod {
@@ -89,27 +92,45 @@ impl<'a, T> Operands<'a, T> {
     {
         let whole = if size_of::<T>() <= 16 { self.count / BLOCK * BLOCK } else { 0 };
         let mut at = 0;
+        // With their number known, two sources stay in registers.
+        if let &[first, second] = self.sources {
+            while at < whole {
+                self.block::<A, BLOCK>(&[first, second], at, &combine, &finish);
+                at += BLOCK;
+            }
+        }
         while at < whole {
-            self.block::<A, BLOCK>(at, &combine, &finish);
+            self.block::<A, BLOCK>(self.sources, at, &combine, &finish);
             at += BLOCK;
         }
         while at < self.count {
-            self.block::<A, 1>(at, &combine, &finish);
+            self.block::<A, 1>(self.sources, at, &combine, &finish);
             at += 1;
         }
     }
 
     /// Reduces the `N` elements from `at`, which `run` keeps within the count.
     #[inline(always)]
-    fn block<A: Copy, const N: usize>(&self, at: usize, combine: &impl Fn(A, A) -> A, finish: &impl Fn(A) -> A)
-    where
+    fn block<A: Copy, const N: usize>(
+        &self,
+        sources: &[*const u8],
+        at: usize,
+        combine: &impl Fn(A, A) -> A,
+        finish: &impl Fn(A) -> A,
+    ) where
         T: Accumulate<A>,
     {
         let offset = at * size_of::<T>();
-        // SAFETY: the elements are within the source, and any bits are a valid `T`.
-        let load = |source: *const u8| unsafe { source.add(offset).cast::<[T; N]>().read_unaligned() };
-        let mut results = T::widen(load(self.sources[0]));
-        for &source in &self.sources[1..] {
+        let load = |source: *const u8| {
+            // A long array is most likely followed by its next piece.
+            if self.count * size_of::<T>() > 2 * PREFETCH_AHEAD {
+                prefetch(source.wrapping_add(offset + PREFETCH_AHEAD));
+            }
+            // SAFETY: the elements are within the source, and any bits are a valid `T`.
+            unsafe { source.add(offset).cast::<[T; N]>().read_unaligned() }
+        };
+        let mut results = T::widen(load(sources[0]));
+        for &source in &sources[1..] {
             let operands = T::widen(load(source));
             for lane in 0..N {
                 results[lane] = combine(results[lane], operands[lane]);

@@ -7,8 +7,8 @@ use allhands::{Communicator, Message};
 use crate::case::inputs;
 use crate::job::eventually;
 
-/// Beside the flag, riding with the notice, just too long for that, and many chunks.
-const LENS: [usize; 6] = [0, 3, 25, 1024, 1025, 300_007];
+/// Beside the flag, riding with the notice, just too long for that, and many blocks.
+const LENS: [usize; 6] = [0, 3, 992, 8192, 8193, 300_007];
 
 pub fn all(comm: &Communicator) {
     let (rank, size) = (comm.rank(), comm.size());

@@ -16,6 +16,7 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
     match name {
         "conformance" => |comm, _| conformance(&comm),
         "collectives" => |comm, _| collectives::all_forms(&comm),
+        "messages" => |comm, _| messages::all(&comm),
         "mistakes" => |comm, seed| mistakes::all(&comm, seed.parse().unwrap()),
         "past-the-caches" => |comm, _| collectives::past_the_caches(&comm),
         "huge" => |comm, _| memory::beyond_four_gib(&comm),

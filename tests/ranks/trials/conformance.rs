@@ -39,6 +39,9 @@ pub fn trials() -> Vec<Trial> {
                 add("mistakes".into(), ranks, String::new(), "mistakes");
             }
         }
+        if transport == "auto" {
+            add("many".into(), 17, String::new(), "messages");
+        }
         add("past_the_caches".into(), 2, String::new(), "past-the-caches");
         add("steady_calls_allocate_nothing".into(), 3, String::new(), "steady");
         if matches!(transport, "threads" | "auto") {

@@ -17,7 +17,12 @@ pub fn is_allowed(wrapper: &[&str]) -> bool {
 /// `auto` must fall back to shared memory and be right, and `cma` must say why it cannot be had.
 fn without_cma(wrapper: &[&str], reason: &str) {
     let job = Job::local(3).wrapped(wrapper);
-    job.passes("conformance", "").says("3 ranks on 1 hosts", 1).says("by shm/", 1);
+    // A table that was tuned outside the container would use it everywhere.
+    let table = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&table, "[ranks=3 hosts=1]\n*=cma").unwrap();
+    let tuned = |job: &Job| job.clone().env("ALLHANDS_TUNING", table.path().to_str().unwrap());
+    tuned(&Job::local(3)).passes("describe", "").says("by cma/", 1);
+    tuned(&job).passes("conformance", "").says("3 ranks on 1 hosts", 1).says("by shm/", 1);
     let forced = job.env("ALLHANDS_TRANSPORT", "cma").run("describe", "").says(reason, 3);
     assert_eq!(forced.status.code(), Some(INIT_FAILED.into()));
 }

@@ -1,25 +1,30 @@
 //! Point-to-point messages in shared memory.
 //!
-//! Each directed pair has a ring of cells and a ring of payload bytes. A transfer is either read where it lies and
-//! acknowledged with a cell, or streamed through the rings.
+//! Each directed pair has a ring of cells. A payload that does not fit its cell goes in a *block*. The receiver keeps
+//! that block for its own next payload, since reading has moved it into its cache, unless the sender is short of blocks
+//! and only lends it. A transfer is either read where it lies and acknowledged with a cell, or streamed in blocks.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Endpoint;
 use super::place::Place;
-use super::segment::{CELLS, INLINE};
-use crate::copy::copy;
+use super::segment::{BLOCKS, CELLS, INLINE};
+use crate::copy::{copy, prefetch};
+use crate::os::Mapping;
 use crate::{Event, Fault, Mailbox, Note, Route, Ticket};
 
-/// What a cell holds. Its payload's length is in the bits above.
+/// What a cell holds. The bits above say which block has its payload, whether that is a gift, and its length.
 const NOTE: u32 = 0;
 const DATA: u32 = 1;
 const PULLED: u32 = 2;
-const KIND_BITS: u32 = 2;
+const KIND_MASK: u32 = 3;
+const BLOCK_SHIFT: u32 = 2;
+const GIFT: u32 = 1 << 7;
+const LEN_SHIFT: u32 = 8;
 
-/// The most that one cell streams: small enough to overlap the two copies, large enough to hide the cell.
-const STREAM_CHUNK: usize = 16 << 10;
+/// The blocks that a rank does not give away, so that it can always keep a stream going.
+const KEPT_BLOCKS: usize = 2;
 
 /// The rest of a streamed transfer.
 struct Stream {
@@ -35,9 +40,10 @@ struct Pair {
     posted: u32,
     /// How many of our cells the peer was last seen to have taken.
     freed: u32,
-    /// The position in the payload ring after the last cell posted, and before each cell that is under way.
-    written: usize,
-    starts: [usize; CELLS],
+    /// Our blocks that are not in use, the most recently read last.
+    blocks: Vec<u8>,
+    /// The block that each cell under way has lent.
+    loans: [Option<u8>; CELLS],
     /// Cells that found no room.
     backlog: VecDeque<(u32, Note, Vec<u8>)>,
     sending: VecDeque<Stream>,
@@ -45,7 +51,8 @@ struct Pair {
     taken: u32,
     /// How many cells the peer has been told that we took.
     released: u32,
-    read: usize,
+    /// The block of the last cell taken, if it is ours once that is released.
+    gift: Option<u8>,
     receiving: Vec<Stream>,
     pulled: Vec<u64>,
 
@@ -56,59 +63,61 @@ pub(super) struct Channels {
     end: Arc<Endpoint>,
     pairs: Vec<Pair>,
     serial: u64,
+    kept: Vec<Arc<Mapping>>,
 }
 
 // SAFETY: the streams' buffers are lent to the mailbox, whichever thread drives it.
 unsafe impl Send for Channels {}
 
-/// Where a payload of `len` goes when the ring is at `position`, and the position after it. A payload never wraps.
-fn fit(position: usize, len: usize, ring_len: usize) -> (usize, usize) {
-    let offset = position & (ring_len - 1);
-    let skip = if offset + len > ring_len { ring_len - offset } else { 0 };
-    ((offset + skip) & (ring_len - 1), position.wrapping_add(skip + len.next_multiple_of(64)))
-}
-
 impl Channels {
     pub fn new(end: Arc<Endpoint>) -> Self {
-        Self { pairs: end.members.iter().map(|_| Pair::default()).collect(), end, serial: 0 }
+        let pair = |peer| {
+            let mut blocks: Vec<u8> = (0..2 * BLOCKS as u8).collect();
+            blocks.retain(|&block| (usize::from(block) < BLOCKS) == (end.rank < peer));
+            Pair { blocks, ..Pair::default() }
+        };
+        Self { pairs: (0..end.members.len()).map(pair).collect(), end, serial: 0, kept: Vec::new() }
     }
 
     /// Writes a cell if there is room.
-    #[inline]
-    fn try_post(&mut self, to: usize, kind: u32, note: Note, payload: &[u8]) -> bool {
-        let (segment, pair) = (&self.end.segment, &mut self.pairs[to]);
-        let (channel, ring_len) = (segment.channel(self.end.rank, to), segment.layout.ring_len);
-        let cell = &channel.cells[pair.posted as usize % CELLS];
-        let (target, written) = if payload.len() <= INLINE {
-            (cell.inline.get().cast(), pair.written)
-        } else {
-            let (offset, written) = fit(pair.written, payload.len(), ring_len);
-            (segment.ring(self.end.rank, to).wrapping_add(offset), written)
+    #[inline(always)]
+    fn try_post(&mut self, to: usize, mut kind: u32, note: Note, payload: &[u8]) -> bool {
+        let (rank, segment, pair) = (self.end.rank, &self.end.segment, &mut self.pairs[to]);
+        let channel = segment.channel(rank, to);
+        let is_full = |pair: &Pair| {
+            pair.posted.wrapping_sub(pair.freed) as usize == CELLS || (payload.len() > INLINE && pair.blocks.is_empty())
         };
-        let has_room = |pair: &Pair| match pair.posted.wrapping_sub(pair.freed) as usize {
-            0 => true,
-            CELLS => false,
-            _ => written.wrapping_sub(pair.starts[pair.freed as usize % CELLS]) <= ring_len,
-        };
-        if !has_room(pair) {
-            pair.freed = channel.taken.get();
-            if !has_room(pair) {
+        if is_full(pair) {
+            let taken = channel.taken.get();
+            while pair.freed != taken {
+                pair.blocks.extend(pair.loans[pair.freed as usize % CELLS].take());
+                pair.freed = pair.freed.wrapping_add(1);
+            }
+            if is_full(pair) {
                 return false;
             }
         }
-        // SAFETY: the peer has finished with the cell and with this part of the ring, and waits for the flag.
+        let cell = &channel.cells[pair.posted as usize % CELLS];
+        let mut target = cell.inline.get().cast();
+        if let Some(block) = pair.blocks.pop_if(|_| payload.len() > INLINE) {
+            let is_gift = pair.blocks.len() + pair.loans.iter().flatten().count() >= KEPT_BLOCKS;
+            pair.loans[pair.posted as usize % CELLS] = (!is_gift).then_some(block);
+            kind |= u32::from(block) << BLOCK_SHIFT | if is_gift { GIFT } else { 0 };
+            target = segment.block(rank, to, block.into());
+        }
+        // SAFETY: the peer has finished with the cell and the block, and waits for the flag.
         unsafe {
             copy(payload.as_ptr(), target, payload.len(), false);
-            cell.kind.get().write(kind | (payload.len() as u32) << KIND_BITS);
+            cell.kind.get().write(kind | (payload.len() as u32) << LEN_SHIFT);
             cell.body.get().write(note);
         }
-        pair.starts[pair.posted as usize % CELLS] = std::mem::replace(&mut pair.written, written);
         pair.posted = pair.posted.wrapping_add(1);
         cell.flag.set(pair.posted);
         pair.has_news = true;
         true
     }
 
+    #[inline(always)]
     fn queue(&mut self, to: usize, kind: u32, note: Note, payload: &[u8]) {
         if !(self.pairs[to].backlog.is_empty() && self.try_post(to, kind, note, payload)) {
             self.pairs[to].backlog.push_back((kind, note, payload.to_vec()));
@@ -122,6 +131,7 @@ impl Channels {
         if pair.released != pair.taken {
             self.end.segment.channel(from, self.end.rank).taken.set(pair.taken);
             (pair.released, pair.has_news) = (pair.taken, true);
+            pair.blocks.extend(pair.gift.take());
         }
     }
 
@@ -135,7 +145,7 @@ impl Channels {
             return posted.then_some(Event::Moved);
         }
         let &Stream { serial, next, left, .. } = self.pairs[to].sending.front()?;
-        let len = left.min(self.stream_chunk());
+        let len = left.min(self.end.segment.layout.block_len);
         // SAFETY: the sender lends us the data until we report it sent.
         let chunk = unsafe { std::slice::from_raw_parts(next, len) };
         self.try_post(to, DATA, [serial, 0, 0], chunk).then_some(())?;
@@ -148,27 +158,27 @@ impl Channels {
         Some(Event::Moved)
     }
 
-    fn stream_chunk(&self) -> usize {
-        STREAM_CHUNK.min(self.end.segment.layout.ring_len / 4)
-    }
-
     /// Takes the next cell from `from`, if it has been posted.
     #[inline]
     fn take(&mut self, from: usize) -> Option<Event<'_>> {
         let (segment, pair) = (&self.end.segment, &mut self.pairs[from]);
-        let cell = &segment.channel(from, self.end.rank).cells[pair.taken as usize % CELLS];
-        (cell.flag.get() == pair.taken.wrapping_add(1)).then_some(())?;
+        let cells = &segment.channel(from, self.end.rank).cells;
+        let cell = &cells[pair.taken as usize % CELLS];
+        // An exchange posts two cells at once.
+        prefetch(&cells[(pair.taken as usize + 1) % CELLS]);
+        (cell.poll() == pair.taken.wrapping_add(1)).then_some(())?;
         pair.taken = pair.taken.wrapping_add(1);
         // SAFETY: the flag published the cell and its payload, and both stay until `release`, which needs `&mut self`.
         let (kind, note, payload) = unsafe {
             let (kind, note) = (cell.kind.get().read(), cell.body.get().read());
-            let len = (kind >> KIND_BITS) as usize;
+            let len = (kind >> LEN_SHIFT) as usize;
             let mut data = cell.inline.get().cast::<u8>();
             if len > INLINE {
-                let (offset, read) = fit(pair.read, len, segment.layout.ring_len);
-                (data, pair.read) = (segment.ring(from, self.end.rank).add(offset), read);
+                let block = ((kind & (GIFT - 1)) >> BLOCK_SHIFT) as u8;
+                (data, pair.gift) =
+                    (segment.block(self.end.rank, from, block.into()), (kind & GIFT != 0).then_some(block));
             }
-            (kind & ((1 << KIND_BITS) - 1), note, std::slice::from_raw_parts(data, len))
+            (kind & KIND_MASK, note, std::slice::from_raw_parts(data, len))
         };
         Some(match kind {
             NOTE => Event::Note(note, payload),
@@ -189,7 +199,7 @@ impl Channels {
 
 impl Mailbox for Channels {
     fn payload_limit(&self) -> usize {
-        self.stream_chunk().min(4096)
+        self.end.segment.layout.block_len.min(32 << 10)
     }
 
     fn post(&mut self, to: usize, note: Note, payload: &[u8]) -> Result<(), Fault> {
@@ -226,9 +236,10 @@ impl Mailbox for Channels {
         }
         // The peer may have its own copying to do, and must not sleep through ours.
         self.flush(from)?;
-        let remote = self.end.find(place, 0)?;
+        let remote = self.end.find(place, 0, &mut self.kept)?;
         // SAFETY: the caller vouches for the buffer and the length, and `reading` guards the peer's memory.
-        self.end.reading(|| unsafe { self.end.fetch(from, &remote, 0, data, route) })?;
+        self.end.reading(|| unsafe { self.end.fetch(from, remote, 0, data, route) })?;
+        self.kept.clear();
         self.queue(from, PULLED, [serial, 0, 0], &[]);
         self.pairs[from].pulled.push(serial);
         Ok(())

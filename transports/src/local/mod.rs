@@ -255,7 +255,7 @@ impl Transport for Group {
         self.end.members.len()
     }
 
-    fn round(&self, round: Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
+    fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
         lock(&self.rounds).run(&self.end, round, watch)
     }
 
@@ -307,9 +307,14 @@ impl Endpoint {
         said.map(|how| Departure::ALL[how as usize]).or(ended.then_some(Departure::Died))
     }
 
+    #[inline]
     fn alarm(&self) -> Result<(), Fault> {
-        let raised_by = self.segment.commons().alarm.raised_by();
-        raised_by.map_or(Ok(()), |rank| Err(Fault::decode(&self.segment.seat(rank).fault.read())))
+        self.segment.commons().alarm.raised_by().map_or(Ok(()), |rank| Err(self.fault_of(rank)))
+    }
+
+    #[cold]
+    fn fault_of(&self, rank: usize) -> Fault {
+        Fault::decode(&self.segment.seat(rank).fault.read())
     }
 
     /// Fails if the group has failed or one of `needed` is gone.

@@ -8,9 +8,6 @@ use crate::copy::copy;
 use crate::os::Mapping;
 use crate::{Fault, Route};
 
-/// Below this many bytes, staging costs less than the extra wait that reading in place needs.
-const IN_PLACE_FROM: usize = 2048;
-
 /// Where a rank tells peers to find its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Place {
@@ -41,37 +38,38 @@ impl Place {
 }
 
 /// Data that is not staged, as this rank can get at it.
+#[derive(Clone, Copy)]
 pub(super) enum Remote {
-    /// In this address space, kept there by the mapping if it is a shared allocation.
-    Mapped(*const u8, #[expect(dead_code, reason = "held for its lifetime")] Option<Arc<Mapping>>),
+    /// In this address space.
+    Mapped(*const u8),
     /// At an address of another process.
     Foreign(usize),
 }
 
 impl Endpoint {
-    /// Chooses how to offer the buffer `data`, of which peers read up to `longest` bytes each.
+    /// Chooses how to offer the buffer `data`, of which `len` bytes would have to be staged.
     #[inline]
-    pub(super) fn place(&self, data: *const [u8], longest: usize, route: Route) -> Place {
-        if longest >= IN_PLACE_FROM
+    pub(super) fn place(&self, data: *const [u8], len: usize, route: Route) -> Place {
+        if len >= route.in_place_from
             && let Some((allocation, offset)) = self.site.heap.locate(data, &self.members)
         {
             return Place::Shared { allocation, offset };
         }
-        let pull = route.pull && longest > 0 && !matches!(self.site.host.reach(), Reach::None(_));
+        let pull = route.pull && len > 0 && !matches!(self.site.host.reach(), Reach::None(_));
         if pull { Place::Private(data.expose_provenance()) } else { Place::Staged }
     }
 
-    /// Finds the byte `start` of the data that a peer offers at `place`.
-    pub(super) fn find(&self, place: Place, start: usize) -> Result<Remote, Fault> {
+    /// Finds the byte `start` of the data that a peer offers at `place`. It lasts as long as `kept`.
+    pub(super) fn find(&self, place: Place, start: usize, kept: &mut Vec<Arc<Mapping>>) -> Result<Remote, Fault> {
         Ok(match (place, self.site.host.reach()) {
             (Place::Shared { allocation, offset }, _) => {
                 // It can only be missing if its owner gave up and dropped it.
                 let lost = || self.alarm().err().unwrap_or(Fault::System("a shared buffer is no longer mapped".into()));
                 let mapping = self.site.heap.mapping(allocation).ok_or_else(lost)?;
-                Remote::Mapped(mapping.base().wrapping_add(offset + start), Some(mapping))
+                Remote::Mapped(kept.push_mut(mapping).base().wrapping_add(offset + start))
             }
             (Place::Private(address), Reach::SameProcess) => {
-                Remote::Mapped(std::ptr::with_exposed_provenance(address + start), None)
+                Remote::Mapped(std::ptr::with_exposed_provenance(address + start))
             }
             (Place::Private(address), _) => Remote::Foreign(address + start),
             (Place::Staged, _) => unreachable!("staged data is in the segment"),
@@ -98,16 +96,17 @@ impl Endpoint {
     ///
     /// # Safety
     /// `target` is valid for writes, the data is that long, and the call is within [`Self::reading`].
+    #[inline]
     pub(super) unsafe fn fetch(
         &self,
         from: usize,
-        remote: &Remote,
+        remote: Remote,
         offset: usize,
         target: *mut [u8],
         route: Route,
     ) -> Result<(), Fault> {
         match (remote, self.site.host.reach()) {
-            (Remote::Mapped(data, _), _) => {
+            (Remote::Mapped(data), _) => {
                 // SAFETY: the caller vouches for both sides, and a peer's source is never our target.
                 unsafe { copy(data.add(offset), target.cast(), target.len(), route.bypass_cache) };
                 Ok(())

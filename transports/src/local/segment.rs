@@ -6,14 +6,18 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
 
+use crate::copy::prefetch;
 use crate::os::{Mapping, PAGE};
 use crate::protocol::{Alarm, Bell, Flag, Readers, SLOTS};
 use crate::{Header, MAX_FOLD_UNIT, Note};
 
 /// The payload that fits beside a flag: half of the flag's cache line, and the line after it.
 pub(super) const INLINE: usize = 96;
+const LINE: usize = 128;
 /// How many notes can be under way from one rank to another.
 pub(super) const CELLS: usize = 8;
+/// How many blocks for longer payloads each rank starts with for each peer.
+pub(super) const BLOCKS: usize = 4;
 
 /// A flag, what it publishes, and a small payload, in two adjacent cache lines.
 #[repr(C, align(128))]
@@ -25,7 +29,7 @@ pub(super) struct Line<T> {
 }
 
 #[cfg(not(loom))]
-const _: () = assert!(size_of::<Line<Opening>>() == 128 && size_of::<Line<Note>>() == 128);
+const _: () = assert!(size_of::<Line<Opening>>() == LINE && size_of::<Line<Note>>() == LINE);
 
 /// What a rank says in the first beat of a round.
 #[derive(Clone, Copy)]
@@ -61,7 +65,6 @@ pub(super) struct Commons {
 /// What one rank writes, apart from its bell.
 #[repr(C)]
 pub(super) struct Seat {
-    pub beats: [Line<Opening>; SLOTS],
     /// Rung when there is news in the rank's mailbox.
     pub bell: CachePadded<Bell>,
     pub readers: CachePadded<Readers>,
@@ -88,22 +91,22 @@ pub(super) struct Layout {
     size: usize,
     /// The staging space of a rank for one beat.
     pub slot_len: usize,
-    /// The payload space of a channel. It falls as ranks are added, which keeps the total about linear.
-    pub ring_len: usize,
+    /// The length of a payload block. It falls as ranks are added, which keeps the total about linear.
+    pub block_len: usize,
     channels: usize,
     slots: usize,
-    rings: usize,
+    blocks: usize,
     pub len: usize,
 }
 
 impl Layout {
     pub fn new(size: usize) -> Self {
         let slot_len = (256 << 10).max(size * MAX_FOLD_UNIT);
-        let ring_len = ((1 << 20) / size.next_power_of_two()).clamp(PAGE, 256 << 10);
+        let block_len = ((256 << 10) / size.next_power_of_two()).clamp(1 << 10, 64 << 10);
         let channels = size_of::<Commons>() + size * size_of::<Seat>();
         let slots = (channels + size * size * size_of::<Channel>()).next_multiple_of(PAGE);
-        let rings = slots + size * SLOTS * slot_len;
-        Self { size, slot_len, ring_len, channels, slots, rings, len: rings + size * size * ring_len }
+        let blocks = (slots + size * SLOTS * (LINE + slot_len)).next_multiple_of(PAGE);
+        Self { size, slot_len, block_len, channels, slots, blocks, len: blocks + size * size * BLOCKS * block_len }
     }
 }
 
@@ -143,9 +146,21 @@ impl Segment {
         self.entry(self.layout.channels, from * self.layout.size + to, self.layout.size * self.layout.size)
     }
 
+    /// The offset of the slot that `rank` writes in `beat`: a line, and then the staging space. Lines are this far apart
+    /// so that fetching one never fetches another, which is about to be written, with it.
+    ///
+    /// Reading a line that another core has written tends to move it into the reader's cache. So two ranks swap their
+    /// slots after each use: each then writes lines that it already has, which nearly halves a small exchange.
+    #[inline]
+    fn slot(&self, rank: usize, beat: u32) -> usize {
+        assert!(rank < self.layout.size);
+        let holder = if self.layout.size == 2 { rank ^ (beat as usize / SLOTS % 2) } else { rank };
+        self.layout.slots + (holder * SLOTS + beat as usize % SLOTS) * (LINE + self.layout.slot_len)
+    }
+
     #[inline]
     pub fn line(&self, rank: usize, beat: u32) -> &Line<Opening> {
-        &self.seat(rank).beats[beat as usize % SLOTS]
+        self.entry(self.slot(rank, beat), 0, 1)
     }
 
     /// Where `rank` puts a payload of `len` bytes in `beat`.
@@ -154,14 +169,24 @@ impl Segment {
         if len <= INLINE {
             return self.line(rank, beat).inline.get().cast();
         }
-        assert!(len <= self.layout.slot_len && rank < self.layout.size);
-        let slot = rank * SLOTS + beat as usize % SLOTS;
-        self.mapping.base().wrapping_add(self.layout.slots + slot * self.layout.slot_len)
+        assert!(len <= self.layout.slot_len);
+        self.mapping.base().wrapping_add(self.slot(rank, beat) + LINE)
     }
 
-    /// The payload space of a channel.
+    /// One of the `2 * BLOCKS` payload blocks of two ranks. The lower rank starts with the first half.
     #[inline]
-    pub fn ring(&self, from: usize, to: usize) -> *mut u8 {
-        self.mapping.base().wrapping_add(self.layout.rings + (from * self.layout.size + to) * self.layout.ring_len)
+    pub fn block(&self, rank: usize, peer: usize, index: usize) -> *mut u8 {
+        let (from, to) = if (index < BLOCKS) == (rank < peer) { (rank, peer) } else { (peer, rank) };
+        let block = (from * self.layout.size + to) * BLOCKS + index % BLOCKS;
+        self.mapping.base().wrapping_add(self.layout.blocks + block * self.layout.block_len)
+    }
+}
+
+impl<T> Line<T> {
+    /// Reads the flag, and fetches the second cache line meanwhile.
+    #[inline]
+    pub fn poll(&self) -> u32 {
+        prefetch(std::ptr::from_ref(self).wrapping_byte_add(64));
+        self.flag.get()
     }
 }

@@ -1,16 +1,17 @@
-//! Point-to-point messages over MPI.
+//! Point-to-point messages over MPI. Notes that are posted together travel in one *letter*.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 
-use super::library::{Address, Request};
+use super::library::{Address, Library, Request};
 use super::{Endpoint, Lane};
 use crate::{Event, Fault, Mailbox, Note, Route, Ticket};
 
-/// A note and the length of its payload, which follows.
+/// A note and the length of its payload, which follows. The top bit says that another note comes after that.
 type Head = [u64; 4];
+const MORE: u64 = 1 << 63;
 /// It stays below the 4 KiB up to which Open MPI sends through shared memory without a handshake.
 const MAX_LETTER: usize = 4000;
 
@@ -25,6 +26,10 @@ struct Peer {
     /// The next letter, and its receive if that has been posted.
     letter: Vec<u8>,
     expecting: Option<Request>,
+    /// Where its next note starts, while it is being read.
+    unread: Option<usize>,
+    /// The letter being written, and where its last note starts.
+    draft: (Vec<u8>, usize),
     posted: VecDeque<(Request, Vec<u8>)>,
     transfers: Vec<Transfer>,
 }
@@ -36,6 +41,32 @@ pub(super) struct Post {
 }
 
 impl Post {
+    fn send_draft(&mut self, to: usize) -> Result<(), Fault> {
+        let peer = &mut self.peers[to];
+        if !peer.draft.0.is_empty() {
+            let letter = std::mem::replace(&mut peer.draft.0, self.spare_letters.pop().unwrap_or_default());
+            peer.draft.0.clear();
+            // SAFETY: `posted` keeps the letter until the request has completed, or for ever.
+            let request = unsafe { self.end.session.library()?.send(self.end.to(to, Lane::Notes), &letter[..]) }?;
+            peer.posted.push_back((request, letter));
+        }
+        Ok(())
+    }
+
+    /// Tells whether a letter from `from` is there to be read.
+    fn has_letter(&mut self, mpi: &Library, from: usize) -> Result<bool, Fault> {
+        let peer = &mut self.peers[from];
+        if peer.unread.is_none() && peer.expecting.is_none() {
+            peer.letter.resize(MAX_LETTER, 0);
+            // SAFETY: the letter is left alone until the request has completed, and is leaked if it never does.
+            peer.expecting = Some(unsafe { mpi.receive(self.end.from(from, Lane::Notes), &raw mut peer.letter[..]) }?);
+        }
+        if peer.expecting.as_mut().map_or(Ok(false), |request| mpi.test(request))? {
+            (peer.expecting, peer.unread) = (None, Some(0));
+        }
+        Ok(peer.unread.is_some())
+    }
+
     pub fn new(end: Arc<Endpoint>) -> Self {
         Self { peers: end.members.iter().map(|_| Peer::default()).collect(), end, spare_letters: Vec::new() }
     }
@@ -50,6 +81,7 @@ impl Post {
         data: *mut [u8],
         split: usize,
     ) -> Result<(), Fault> {
+        self.send_draft(peer)?;
         let session = &self.end.session;
         let address =
             Address { comm: session.bulk, rank: self.end.members[peer].0, tag: (serial % session.tag_limit) as c_int };
@@ -72,12 +104,17 @@ impl Mailbox for Post {
     }
 
     fn post(&mut self, to: usize, [first, second, third]: Note, payload: &[u8]) -> Result<(), Fault> {
-        let mut letter = self.spare_letters.pop().unwrap_or_default();
-        bytemuck::bytes_of::<Head>(&[first, second, third, payload.len() as u64]).clone_into(&mut letter);
+        if self.peers[to].draft.0.len() + size_of::<Head>() + payload.len() > MAX_LETTER {
+            self.send_draft(to)?;
+        }
+        let (letter, last) = &mut self.peers[to].draft;
+        if let Some(head) = letter.get_mut(*last..*last + size_of::<Head>()) {
+            let [first, second, third, len]: Head = bytemuck::pod_read_unaligned(head);
+            head.copy_from_slice(bytemuck::bytes_of::<Head>(&[first, second, third, len | MORE]));
+        }
+        *last = letter.len();
+        letter.extend_from_slice(bytemuck::bytes_of::<Head>(&[first, second, third, payload.len() as u64]));
         letter.extend_from_slice(payload);
-        // SAFETY: `posted` keeps the letter until the request has completed, or for ever.
-        let request = unsafe { self.end.session.library()?.send(self.end.to(to, Lane::Notes), &letter[..]) }?;
-        self.peers[to].posted.push_back((request, letter));
         Ok(())
     }
 
@@ -96,6 +133,7 @@ impl Mailbox for Post {
     }
 
     fn next(&mut self, from: usize) -> Result<Option<Event<'_>>, Fault> {
+        self.send_draft(from)?;
         let (mpi, peer) = (self.end.session.library()?, &mut self.peers[from]);
         for (index, transfer) in peer.transfers.iter_mut().enumerate() {
             while transfer.pieces.last_mut().map_or(Ok(false), |piece| mpi.test(piece))? {
@@ -106,21 +144,20 @@ impl Mailbox for Post {
                 return Ok(Some(if is_send { Event::Sent(serial) } else { Event::Received(serial) }));
             }
         }
-        if peer.expecting.is_none() {
-            peer.letter.resize(MAX_LETTER, 0);
-            // SAFETY: the letter is left alone until the request has completed, and is leaked if it never does.
-            peer.expecting = Some(unsafe { mpi.receive(self.end.from(from, Lane::Notes), &raw mut peer.letter[..]) }?);
-        }
-        if !peer.expecting.as_mut().map_or(Ok(false), |request| mpi.test(request))? {
+        if !self.has_letter(&mpi, from)? {
             return Ok(None);
         }
-        peer.expecting = None;
-        let (head, payload) = peer.letter.split_at(size_of::<Head>());
-        let [first, second, third, len]: Head = bytemuck::pod_read_unaligned(head);
-        Ok(Some(Event::Note([first, second, third], &payload[..len as usize])))
+        let peer = &mut self.peers[from];
+        let start = peer.unread.unwrap_or_default() + size_of::<Head>();
+        let [first, second, third, len]: Head =
+            bytemuck::pod_read_unaligned(&peer.letter[start - size_of::<Head>()..start]);
+        let end = start + (len & !MORE) as usize;
+        peer.unread = (len & MORE != 0).then_some(end);
+        Ok(Some(Event::Note([first, second, third], &peer.letter[start..end])))
     }
 
     fn flush(&mut self, to: usize) -> Result<bool, Fault> {
+        self.send_draft(to)?;
         let posted = &mut self.peers[to].posted;
         while let Some((request, _)) = posted.front_mut() {
             if !self.end.session.library()?.test(request)? {

@@ -74,11 +74,11 @@ impl Drop for AbortOnUnwind<'_> {
 }
 
 impl State {
-    pub fn run(&mut self, end: &Endpoint, mut round: Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
+    pub fn run(&mut self, end: &Endpoint, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
         let (size, raw) = (end.members.len(), round.checked(end.rank, end.members.len()));
         self.envelopes.resize(2 * size.min(SMALL_GROUP) * ENVELOPE, 0);
         let riding = if round.header.is_some() && size <= SMALL_GROUP { ENVELOPE - HEADER } else { 0 };
-        let mut run = Run { state: self, end, round: &round, raw, riding, watch };
+        let mut run = Run { state: self, end, round, raw, riding, watch };
         let merged = match round.header {
             None => Ok(Header::default()),
             Some(header) if size <= SMALL_GROUP => run.exchange_envelopes(header),

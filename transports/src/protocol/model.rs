@@ -98,38 +98,47 @@ mod tests {
     }
 
     impl Beats {
-        /// Takes `beats` beats as a round does: it publishes the next before it reads the current.
-        fn run(&self, rank: usize, ranks: usize, beats: u32, slots: usize) {
-            let slot = |rank: usize, beat: u32| &self.slots[rank][beat as usize % slots];
-            let publish = |beat| {
+        /// Takes `beats` beats as a round does: a rank publishes the next before it reads the current, and two ranks
+        /// swap their slots. Only the ranks below `senders` are read.
+        fn run(&self, rank: usize, senders: usize, beats: u32, lead: u32) {
+            let slot = |rank: usize, beat: u32| &self.slots[rank ^ (beat as usize / SLOTS % 2)][beat as usize % SLOTS];
+            let await_peer = |beat| until(&self.bell, &self.alarm, || slot(1 - rank, beat).0.get() >= beat).unwrap();
+            for beat in 1..=beats {
+                await_peer((beat - 1).saturating_sub(lead));
                 slot(rank, beat).1.write(beat);
                 slot(rank, beat).0.set(beat);
-            };
-            publish(1);
-            for beat in 1..=beats {
-                let peers = || (0..ranks).filter(|&peer| peer != rank);
-                until(&self.bell, &self.alarm, || peers().all(|peer| slot(peer, beat).0.get() == beat)).unwrap();
                 self.bell.ring();
-                publish(beat + 1);
-                peers().for_each(|peer| assert_eq!(slot(peer, beat).1.read(), beat));
+                if 1 - rank < senders && beat > 1 {
+                    await_peer(beat - 1);
+                    assert_eq!(slot(1 - rank, beat - 1).1.read(), beat - 1);
+                }
             }
         }
     }
 
     #[test]
     fn slots_are_reused_without_a_closing_barrier() {
-        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 2, SLOTS as u32 + 1, SLOTS));
+        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 2, SLOTS as u32 + 2, MAX_LEAD));
+    }
+
+    #[test]
+    fn a_rank_that_only_sends_may_run_ahead() {
+        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, SLOTS as u32 + 2, MAX_LEAD));
     }
 
     #[test]
     #[should_panic(expected = "Causality violation")]
-    fn two_slots_would_be_too_few() {
-        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 2, 3, 2));
+    fn a_longer_lead_would_race() {
+        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, SLOTS as u32 + 2, MAX_LEAD + 1));
     }
 
     #[test]
     fn the_last_to_arrive_wakes_all_sleepers() {
-        model::<Beats>(3, 2, |beats, rank| beats.run(rank, 3, 1, SLOTS));
+        model::<Beats>(3, 2, |beats, rank| {
+            beats.slots[rank][1].0.set(1);
+            until(&beats.bell, &beats.alarm, || beats.slots.iter().all(|slots| slots[1].0.get() == 1)).unwrap();
+            beats.bell.ring();
+        });
     }
 
     #[derive(Default)]
