@@ -5,7 +5,7 @@
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline]
-pub(crate) unsafe fn copy(source: *const u8, target: *mut u8, len: usize, bypass_cache: bool) {
+pub unsafe fn copy(source: *const u8, target: *mut u8, len: usize, bypass_cache: bool) {
     #[cfg(target_arch = "x86_64")]
     if bypass_cache && len >= 256 && is_x86_feature_detected!("avx2") {
         // SAFETY: AVX2 is present, and the caller vouches for the pointers.

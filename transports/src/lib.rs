@@ -27,7 +27,7 @@ mod round;
 pub mod threads;
 mod wait;
 
-pub use copy::prefetch;
+pub use copy::{copy, prefetch};
 pub use fault::{Departure, Fault};
 pub use mailbox::{Event, Mailbox, Note, Ticket};
 pub use os::{Cpus, available_memory, hostname, kernel_id};

@@ -203,6 +203,17 @@ impl Group {
         }
     }
 
+    /// Wakes `rank` if it sleeps in [`Self::wait_for_mail`].
+    #[inline]
+    pub fn wake(&self, rank: usize) {
+        self.end.segment.seat(rank).bell.ring();
+    }
+
+    /// Fails if `rank` is gone or the group has failed. It may cost a system call.
+    pub fn check(&self, rank: usize) -> Result<(), Fault> {
+        self.end.check([rank].into_iter(), true)
+    }
+
     /// Polls until done, sleeping until there is news in this rank's mailbox. `check` looks for a reason to stop.
     pub fn wait_for_mail(
         &self,
