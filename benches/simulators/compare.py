@@ -69,7 +69,8 @@ def library(arguments: list[str]) -> Timer:
 
 def race(ours: dict[str, Timer], task: Task, peers: list[str], rounds: int, repeats: int = 1) -> dict[str, float]:
     """The best time of each entrant. `repeats` gives the peers as warm a start as our library gets."""
-    timers = list(ours.items())
+    # A virtual machine can take seconds to hand back memory that has lain free. An extra first run pays for that.
+    timers = [*list(ours.items())[:1], *ours.items()]
     timers += [(peer, partial(stopwatch, call)) for peer in peers for call in PEERS[peer](task) for _ in range(repeats)]
     best: dict[str, float] = {}
     for name, timer in timers * rounds:
