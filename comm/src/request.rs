@@ -1,11 +1,12 @@
 //! Non-blocking calls, and the helper threads that move them on.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::thread::Thread;
+use std::time::Duration;
 use std::{fmt, io};
 
 use allhands_transports::{Departure, Fault, lock};
@@ -17,16 +18,21 @@ use crate::{Call, Communicator, Error, Operation, Result};
 type Site = &'static Location<'static>;
 type Task = Box<dyn FnOnce(&Communicator) + Send>;
 
+/// How long a helper leaves new work alone. A program that waits sooner does the work itself, which spares it the
+/// waking of one thread by another, and back.
+const HELPER_DELAY: Duration = Duration::from_micros(50);
+
 thread_local! {
-    /// On a helper thread, the communicator that it serves.
+    static IS_HELPER: Cell<bool> = const { Cell::new(false) };
+    /// The communicator whose started collective this thread is running.
     static SERVING: Cell<*const Core> = const { Cell::new(std::ptr::null()) };
-    /// Where the collective that this thread runs was started.
+    /// Where that collective was started.
     static STARTED_AT: Cell<Option<Site>> = const { Cell::new(None) };
 }
 
 #[inline]
 pub(crate) fn is_helper_thread() -> bool {
-    !SERVING.get().is_null()
+    IS_HELPER.get()
 }
 
 /// Where the program made the current call.
@@ -36,87 +42,125 @@ pub(crate) fn call_site() -> Site {
     STARTED_AT.get().unwrap_or(Location::caller())
 }
 
-/// A communicator's helper threads, which start when they are first needed.
+/// A thread that starts when it is first needed.
+#[derive(Default)]
+struct Helper(OnceLock<io::Result<Thread>>);
+
+impl Helper {
+    /// Has the thread do `work` soon, and tells whether there is such a thread.
+    fn wake(&self, core: &Arc<Core>, work: fn(&Arc<Core>)) -> bool {
+        let spawn = || {
+            if !core.links.all().all(|link| link.allows_helper_threads()) {
+                return Err(io::ErrorKind::Unsupported.into());
+            }
+            let core = core.clone();
+            let serve = move || {
+                IS_HELPER.set(true);
+                while !core.background.stopped.load(Ordering::Acquire) {
+                    std::thread::park();
+                    std::thread::sleep(HELPER_DELAY);
+                    work(&core);
+                }
+            };
+            Ok(std::thread::Builder::new().name("allhands-helper".into()).spawn(serve)?.thread().clone())
+        };
+        self.0.get_or_init(spawn).as_ref().map(Thread::unpark).is_ok()
+    }
+}
+
+/// Collectives that have been started. They run in order, each on whichever thread gets to it first.
+#[derive(Default)]
+struct Queue {
+    tasks: VecDeque<Task>,
+    is_running: bool,
+    waiters: usize,
+}
+
+/// A communicator's non-blocking calls.
 #[derive(Default)]
 pub(crate) struct Background {
-    /// The queue of the thread that runs collectives.
-    queue: Mutex<Option<Sender<Task>>>,
+    queue: Mutex<Queue>,
     unfinished: AtomicUsize,
-    finished: Condvar,
-    /// The thread that moves point-to-point messages.
-    courier: OnceLock<io::Result<Thread>>,
+    finished_one: Condvar,
+    worker: Helper,
+    courier: Helper,
     stopped: AtomicBool,
 }
 
-fn spawn_helper(core: &Arc<Core>, work: impl FnOnce(Arc<Core>) + Send + 'static) -> io::Result<Thread> {
-    if !core.links.all().all(|link| link.allows_helper_threads()) {
-        return Err(io::ErrorKind::Unsupported.into());
-    }
-    let core = core.clone();
-    let helper = std::thread::Builder::new().name("allhands-helper".into()).spawn(move || {
-        SERVING.set(Arc::as_ptr(&core));
-        work(core);
-    });
-    Ok(helper?.thread().clone())
-}
-
 impl Background {
-    /// Waits for the collectives that have been started, unless this is the thread that runs them.
+    /// Sees the collectives that have been started to their end, unless this thread is inside one of them.
     #[inline]
-    pub fn finish(&self, core: &Core) {
-        let is_busy = || self.unfinished.load(Ordering::Acquire) > 0;
-        if is_busy() && !std::ptr::eq(SERVING.get(), core) {
-            drop(self.finished.wait_while(lock(&self.queue), |_| is_busy()).unwrap_or_else(PoisonError::into_inner));
+    pub fn finish(&self, core: &Arc<Core>) {
+        let is_idle = || self.unfinished.load(Ordering::Acquire) == 0;
+        if !is_idle() && !is_serving(core) {
+            self.run_until(core, &|_| is_idle());
         }
     }
 
-    /// Lets the threads end.
-    pub fn stop(&self) {
-        lock(&self.queue).take();
-        self.stopped.store(true, Ordering::Release);
-        self.courier.get().into_iter().flatten().for_each(Thread::unpark);
-    }
-
-    pub fn is_stopped(&self) -> bool {
-        self.stopped.load(Ordering::Acquire)
-    }
-
-    /// Has the courier look at the messages. If it cannot be started, they move only while they are waited for.
-    pub fn wake_courier(&self, core: &Arc<Core>) {
-        self.courier.get_or_init(|| spawn_helper(core, |core| core.deliver_messages())).iter().for_each(Thread::unpark);
-    }
-
-    /// Queues `task`, or gives it back if it has to run on this thread.
-    fn submit(&self, core: &Arc<Core>, task: Task) -> Result<(), Task> {
+    /// Runs tasks, or waits for the thread that runs one, until `is_done`.
+    fn run_until(&self, core: &Arc<Core>, is_done: &dyn Fn(&Queue) -> bool) {
         let mut queue = lock(&self.queue);
-        if queue.is_none() && !self.is_stopped() {
-            let (sender, tasks) = mpsc::channel::<Task>();
-            let serve = move |core: Arc<Core>| {
-                let comm = Communicator { core, membership: None };
-                for task in tasks {
-                    task(&comm);
-                    let background = &comm.core.background;
-                    let _queue = lock(&background.queue);
-                    background.unfinished.fetch_sub(1, Ordering::Release);
-                    background.finished.notify_all();
-                }
+        while !is_done(&queue) {
+            let Some(task) = (!queue.is_running).then(|| queue.tasks.pop_front()).flatten() else {
+                queue.waiters += 1;
+                queue = self.finished_one.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                queue.waiters -= 1;
+                continue;
             };
-            *queue = spawn_helper(core, serve).ok().map(|_| sender);
+            queue.is_running = true;
+            drop(queue);
+            let outer = SERVING.replace(Arc::as_ptr(core));
+            task(&Communicator { core: core.clone(), membership: None });
+            SERVING.set(outer);
+            queue = lock(&self.queue);
+            queue.is_running = false;
+            self.unfinished.fetch_sub(1, Ordering::Release);
+            if queue.waiters > 0 {
+                self.finished_one.notify_all();
+            }
         }
-        match &*queue {
-            Some(sender) if !std::ptr::eq(SERVING.get(), &**core) => sender.send(task).map_err(|unsent| unsent.0)?,
-            _ => return Err(task),
+    }
+
+    /// Queues `task`. One that is started by another, or that no helper could run, runs now.
+    fn submit(&self, comm: &Communicator, task: Task) {
+        if is_serving(&comm.core) {
+            return task(comm);
         }
         self.unfinished.fetch_add(1, Ordering::Relaxed);
-        Ok(())
+        lock(&self.queue).tasks.push_back(task);
+        if !self.worker.wake(&comm.core, |core| core.background.help(core)) {
+            self.finish(&comm.core);
+        }
     }
+
+    /// The worker's job. While another thread runs a task it naps, so that that thread need not wake it.
+    fn help(&self, core: &Arc<Core>) {
+        while !lock(&self.queue).tasks.is_empty() {
+            self.run_until(core, &|queue| queue.is_running || queue.tasks.is_empty());
+            std::thread::sleep(HELPER_DELAY);
+        }
+    }
+
+    /// Has the courier move the messages. If there is none, they move only while they are waited for.
+    pub fn wake_courier(&self, core: &Arc<Core>) {
+        self.courier.wake(core, |core| core.deliver_messages());
+    }
+
+    /// Lets the helpers end.
+    pub fn stop(&self) {
+        self.stopped.store(true, Ordering::Release);
+        [&self.worker, &self.courier].iter().filter_map(|helper| helper.0.get()).flatten().for_each(Thread::unpark);
+    }
+}
+
+fn is_serving(core: &Arc<Core>) -> bool {
+    std::ptr::eq(SERVING.get(), Arc::as_ptr(core))
 }
 
 type Outcome<B> = (B, std::thread::Result<Result<()>>);
 
 enum State<B: Send + 'static> {
-    Running(Receiver<Outcome<B>>),
-    Finished(Outcome<B>),
+    Collective(Arc<Core>, Arc<Mutex<Option<Outcome<B>>>>),
     Messages(InFlight<B>),
 }
 
@@ -176,9 +220,8 @@ impl<B: Send + 'static> Request<B> {
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&mut self) -> bool {
-        match &mut self.state {
-            State::Running(outcome) => outcome.try_recv().map(|outcome| self.state = State::Finished(outcome)).is_ok(),
-            State::Finished(_) => true,
+        match &self.state {
+            State::Collective(_, outcome) => lock(outcome).is_some(),
             State::Messages(messages) => messages.is_finished(),
         }
     }
@@ -189,8 +232,10 @@ impl<B: Send + 'static> Request<B> {
     /// If a closure given to the call panicked.
     pub fn wait(self) -> Result<B, Failed<B>> {
         let (buffers, outcome) = match self.state {
-            State::Running(outcome) => outcome.recv().expect("every task runs and reports"),
-            State::Finished(outcome) => outcome,
+            State::Collective(core, outcome) => {
+                core.background.run_until(&core, &|_| lock(&outcome).is_some());
+                lock(&outcome).take().expect("the wait ends with an outcome")
+            }
             State::Messages(messages) => {
                 let (buffers, outcome) = messages.wait();
                 (buffers, Ok(outcome))
@@ -210,7 +255,7 @@ impl<B: Send + 'static> fmt::Debug for Request<B> {
 }
 
 impl Communicator {
-    /// Starts any sequence of calls on `buffers`. It runs on the helper thread, in order with all other collectives.
+    /// Starts any sequence of calls on `buffers`. It runs in the background, in order with all other collectives.
     ///
     /// ```
     /// allhands::spawn(2, |comm| {
@@ -239,7 +284,8 @@ impl Communicator {
         mut buffers: B,
         calls: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
-        let (report, outcome) = mpsc::sync_channel(1);
+        let outcome = Arc::new(Mutex::new(None));
+        let report = outcome.clone();
         let call = Call { operation: Operation::Start, sequence: 0, site: Location::caller() };
         let task = Box::new(move |comm: &Communicator| {
             let outer = STARTED_AT.replace(site);
@@ -249,12 +295,11 @@ impl Communicator {
                 let rank = comm.core.topology.job_ranks[comm.rank()];
                 comm.core.fail(call, Fault::Gone { rank, how: Departure::Panicked });
             }
-            // The request may have been dropped, and then dropping the buffers must not end the helper.
-            let _reported = catch_unwind(AssertUnwindSafe(|| drop(report.send((buffers, result)))));
+            // The request may have been dropped, and then dropping the buffers must not end this thread.
+            *lock(&report) = Some((buffers, result));
+            let _dropped = catch_unwind(AssertUnwindSafe(|| drop(report)));
         });
-        if let Err(task) = self.core.background.submit(&self.core, task) {
-            task(self);
-        }
-        Request { state: State::Running(outcome), _membership: self.membership.clone() }
+        self.core.background.submit(self, task);
+        Request { state: State::Collective(self.core.clone(), outcome), _membership: self.membership.clone() }
     }
 }

@@ -47,6 +47,13 @@ fn what_a_rank_leaves_running_is_ended() {
 }
 
 #[test]
+fn ranks_survive_a_hang_up_under_nohup() {
+    let mut nohup = Command::new("nohup");
+    nohup.args([env!("CARGO_BIN_EXE_allhands"), "run", "-n", "2", "sh", "-c", "kill -HUP $$; echo alive"]);
+    assert_eq!(outcome(nohup.timeout(Duration::from_secs(120))).1, ["alive"; 2]);
+}
+
+#[test]
 fn a_missing_program_is_named() {
     let (code, _, errors) = outcome(&mut allhands(&["run", "-n", "2", "/no/such/program"]));
     assert!(code == 1 && errors.starts_with("allhands: cannot run /no/such/program: No such file"), "{errors}");

@@ -14,9 +14,6 @@ use crate::communicator::Core;
 use crate::watch::Vigil;
 use crate::{Call, Complex, Disagreement, Error, Operation, Result, bf16, f16};
 
-/// How long the courier leaves new messages alone, so that a program that waits at once does not meet it.
-const COURIER_DELAY: Duration = Duration::from_micros(100);
-
 /// What is kept of a [`Message`] to judge it by.
 #[derive(Clone, Copy)]
 pub(super) struct Label {
@@ -245,12 +242,8 @@ impl Core {
 
     /// The work of the courier thread.
     pub(crate) fn deliver_messages(&self) {
-        while !self.background.is_stopped() {
-            std::thread::park();
-            std::thread::sleep(COURIER_DELAY);
-            let finished = self.drive(lock(&self.messages), &Patient(self), |_, _| true).finished_orphans();
-            drop(finished);
-        }
+        let finished = self.drive(lock(&self.messages), &Patient(self), |_, _| true).finished_orphans();
+        drop(finished);
     }
 
     /// Waits for the sends whose requests were dropped.

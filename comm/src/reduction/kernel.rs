@@ -53,7 +53,7 @@ impl<'a, T> Operands<'a, T> {
         T: Accumulate<A>,
     {
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") {
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
             if is_x86_feature_detected!("avx512bw")
                 && is_x86_feature_detected!("avx512dq")
                 && is_x86_feature_detected!("avx512vl")
@@ -77,7 +77,7 @@ impl<'a, T> Operands<'a, T> {
     }
 
     #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2")]
+    #[target_feature(enable = "avx2,f16c")]
     fn with_avx2<A: Copy>(self, combine: impl Fn(A, A) -> A, finish: impl Fn(A) -> A)
     where
         T: Accumulate<A>,
@@ -92,6 +92,10 @@ impl<'a, T> Operands<'a, T> {
     {
         let whole = if size_of::<T>() <= 16 { self.count / BLOCK * BLOCK } else { 0 };
         let mut at = 0;
+        while size_of::<A>() == 1 && at + 4 * BLOCK <= whole {
+            self.block::<A, { 4 * BLOCK }>(self.sources, at, &combine, &finish);
+            at += 4 * BLOCK;
+        }
         // With their number known, two sources stay in registers.
         if let &[first, second] = self.sources {
             while at < whole {

@@ -29,7 +29,7 @@ named_enum! {
         Min = "min",
         /// As for [`Min`](Self::Min).
         Max = "max",
-        /// The sum divided by the number of ranks. Integers are summed in 128 bits, and rounded towards zero.
+        /// The sum divided by the number of ranks. Integers are rounded towards zero, and only sums of 128-bit ones wrap.
         Average = "average",
         /// For integers only.
         BitAnd = "bit_and",

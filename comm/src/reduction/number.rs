@@ -3,7 +3,6 @@
 use std::convert::identity;
 
 use bytemuck::{Pod, Zeroable};
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use num_complex::Complex;
 
@@ -48,7 +47,7 @@ fn max<T: PartialOrd + Copy>(left: T, right: T) -> T {
 pub struct Wide<W>(W);
 
 macro_rules! integers {
-    ($wide:ty: $($integer:ty)*) => {$(
+    ($wide:ty, $add:expr; $($integer:ty)*) => {$(
         impl Accumulate<Wide<$wide>> for $integer {
             #[inline(always)]
             fn widen<const N: usize>(elements: [Self; N]) -> [Wide<$wide>; N] {
@@ -82,7 +81,7 @@ macro_rules! integers {
                     Op::BitOr => operands.fold(|a: Self, b| a | b, identity),
                     Op::BitXor => operands.fold(|a: Self, b| a ^ b, identity),
                     Op::Average => {
-                        operands.fold(|a: Wide<$wide>, b| Wide(a.0.wrapping_add(b.0)), |sum| Wide(sum.0 / ranks));
+                        operands.fold(|a: Wide<$wide>, b| Wide($add(a.0, b.0)), |sum| Wide(sum.0 / ranks));
                     }
                 }
             }
@@ -90,8 +89,10 @@ macro_rules! integers {
     )*};
 }
 
-integers!(i128: i8 i16 i32 i64 i128 isize);
-integers!(u128: u8 u16 u32 u64 u128 usize);
+// Doubles divide in vectors, and give the exact quotient of 32-bit integers on up to a million ranks.
+integers!(f64, std::ops::Add::add; i8 i16 i32 u8 u16 u32);
+integers!(i128, i128::wrapping_add; i64 i128 isize);
+integers!(u128, u128::wrapping_add; u64 u128 usize);
 
 macro_rules! floats {
     ($($float:ty => $wide:ty),*) => {$(
@@ -121,27 +122,49 @@ macro_rules! floats {
 
 floats!(f16 => f32, bf16 => f32, f32 => f32, f64 => f64);
 
-macro_rules! halves {
-    ($($half:ty)*) => {$(
-        impl Accumulate<f32> for $half {
-            #[inline(always)]
-            fn widen<const N: usize>(elements: [Self; N]) -> [f32; N] {
-                let mut wide = [0.0; N];
-                elements.convert_to_f32_slice(&mut wide);
-                wide
-            }
+impl Accumulate<f32> for bf16 {
+    #[inline(always)]
+    fn widen<const N: usize>(elements: [Self; N]) -> [f32; N] {
+        elements.map(|element| f32::from_bits(u32::from(element.to_bits()) << 16))
+    }
 
-            #[inline(always)]
-            fn narrow<const N: usize>(results: [f32; N]) -> [Self; N] {
-                let mut narrow = [Self::ZERO; N];
-                narrow.convert_from_f32_slice(&results);
-                narrow
-            }
-        }
-    )*};
+    #[inline(always)]
+    fn narrow<const N: usize>(results: [f32; N]) -> [Self; N] {
+        results.map(Self::from_f32)
+    }
 }
 
-halves!(f16 bf16);
+/// The conversions of `half` do not inline into the kernels, which makes them many times slower than these.
+impl Accumulate<f32> for f16 {
+    #[inline(always)]
+    fn widen<const N: usize>(elements: [Self; N]) -> [f32; N] {
+        #[cfg(target_arch = "x86_64")]
+        if N.is_multiple_of(8) && is_x86_feature_detected!("f16c") {
+            let mut wide = [0.0; N];
+            for (to, from) in wide.as_chunks_mut::<8>().0.iter_mut().zip(elements.as_chunks::<8>().0) {
+                // SAFETY: the processor has the extension.
+                *to = bytemuck::cast(unsafe { std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(*from)) });
+            }
+            return wide;
+        }
+        elements.map(Self::to_f32)
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(results: [f32; N]) -> [Self; N] {
+        #[cfg(target_arch = "x86_64")]
+        if N.is_multiple_of(8) && is_x86_feature_detected!("f16c") {
+            use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph};
+            let mut narrow = [Self::ZERO; N];
+            for (to, from) in narrow.as_chunks_mut::<8>().0.iter_mut().zip(results.as_chunks::<8>().0) {
+                // SAFETY: the processor has the extension.
+                *to = bytemuck::cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(*from)) });
+            }
+            return narrow;
+        }
+        results.map(Self::from_f32)
+    }
+}
 
 macro_rules! complexes {
     ($($real:ty)*) => {$(

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use allhands::{Communicator, Complex, Error, Located, Number, Op, bf16, f16, reduce_local};
 
 /// Longer than a vector block, and not a multiple of it.
-const LEN: usize = 37;
+const LEN: usize = 85;
 
 /// Reduces `value(rank, index)` and compares with `expected` of each index's values in rank order.
 #[track_caller]

@@ -19,29 +19,41 @@ const HEADER: usize = size_of::<Header>();
 /// It stays below the 4 KiB up to which Open MPI sends through shared memory without a handshake.
 const ENVELOPE: usize = 4000;
 
+/// A short exchange ends within this many polls, and then takes the library's lock only once.
+const POLLS_UNDER_LOCK: u32 = 32;
+
 /// Requests in flight, with their peers.
 #[derive(Default)]
 struct Pending(Vec<(usize, Request)>);
 
 impl Pending {
-    fn finish(&mut self, end: &Endpoint, watch: &dyn Watch) -> Result<(), Fault> {
-        let pending = std::cell::RefCell::new(&mut self.0);
-        let poll = || {
-            let (mpi, mut pending) = (end.session.library()?, pending.borrow_mut());
-            let before = pending.len();
-            // Testing one request moves all of them.
-            while let Some((_, request)) = pending.last_mut() {
-                if !mpi.test(request)? {
-                    return Ok(if pending.len() < before { Progress::Moved } else { Progress::Idle });
-                }
-                pending.pop();
+    /// Pops the requests that have completed. Testing one moves all of them.
+    #[inline]
+    fn poll(&mut self, mpi: &Library) -> Result<Progress, Fault> {
+        let before = self.0.len();
+        while let Some((_, request)) = self.0.last_mut() {
+            if !mpi.test(request)? {
+                return Ok(if self.0.len() < before { Progress::Moved } else { Progress::Idle });
             }
-            Ok(Progress::Done)
-        };
+            self.0.pop();
+        }
+        Ok(Progress::Done)
+    }
+
+    #[inline]
+    fn finish(&mut self, end: &Endpoint, mpi: Library, watch: &dyn Watch) -> Result<(), Fault> {
+        for _ in 0..watch.pace().spins.min(POLLS_UNDER_LOCK) {
+            if self.poll(&mpi)? == Progress::Done {
+                return Ok(());
+            }
+        }
+        drop(mpi);
+        let pending = std::cell::RefCell::new(self);
+        let poll = || pending.borrow_mut().poll(&end.session.library()?);
         // A peer that has done its part is free to leave.
         let check = |_| {
             let (mpi, mut needed) = (end.session.library()?, Vec::new());
-            for (peer, request) in pending.borrow_mut().iter_mut() {
+            for (peer, request) in &mut pending.borrow_mut().0 {
                 needed.extend((!mpi.test(request)?).then_some(*peer));
             }
             drop(mpi);
@@ -171,8 +183,7 @@ impl Run<'_> {
             self.send_envelope(&mpi, peer, index, span.len())?;
         }
         self.peers().try_for_each(|peer| self.expect_envelope(&mpi, peer, peer))?;
-        drop(mpi);
-        self.state.pending[0].finish(self.end, self.watch)?;
+        self.state.pending[0].finish(self.end, mpi, self.watch)?;
         Ok(self.peers().fold(header, |merged, peer| merged.merge(self.received_header(peer))))
     }
 
@@ -185,8 +196,7 @@ impl Run<'_> {
             let mpi = self.end.session.library()?;
             to.map_or(Ok(()), |to| self.send_envelope(&mpi, to, 0, 0))?;
             from.map_or(Ok(()), |from| self.expect_envelope(&mpi, from, 0))?;
-            drop(mpi);
-            self.state.pending[0].finish(self.end, self.watch)?;
+            self.state.pending[0].finish(self.end, mpi, self.watch)?;
             Ok(self.received_header(0))
         };
         if rank >= core {
@@ -262,7 +272,11 @@ impl Run<'_> {
                 unsafe { crate::copy::copy(data, target, span.len(), round.route.bypass_cache) };
             }
         }
-        if longest > 0 { self.state.pending[0].finish(self.end, self.watch) } else { Ok(()) }
+        if longest > 0 {
+            self.state.pending[0].finish(self.end, self.end.session.library()?, self.watch)
+        } else {
+            Ok(())
+        }
     }
 
     /// Receives a chunk from each peer while it folds the chunk before. A chunk is written once it has been sent.
@@ -283,7 +297,7 @@ impl Run<'_> {
                     // SAFETY: the scratch has two chunks for each rank, and we wait for the requests or abort.
                     unsafe { self.post(next % 2, &window(next), raw.source, |peer, _| place(next, peer)) }?;
                 }
-                self.state.pending[index % 2].finish(self.end, self.watch)?;
+                self.state.pending[index % 2].finish(self.end, self.end.session.library()?, self.watch)?;
             }
             let part = clip(&folded, &window(index));
             if part.is_empty() {

@@ -46,8 +46,10 @@ impl Launch {
         if files.current.is_some_and(|limit| limit < self.ranks as u64 * 2 + 256) {
             process::setrlimit(Resource::Nofile, process::Rlimit { current: files.maximum, ..files })?;
         }
-        let mut signals =
-            SignalsInfo::<WithRawSiginfo>::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+        // Under nohup, the ranks must inherit that hang-ups are ignored.
+        let passed_on =
+            [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().filter(|&signal| !is_ignored(signal));
+        let mut signals = SignalsInfo::<WithRawSiginfo>::new(passed_on.chain([SIGCHLD]))?;
         let (lifeline, _held_until_we_end) = pipe_with(PipeFlags::CLOEXEC)?;
         let mut job = Job { running: Vec::new(), failures: Vec::new() };
         self.start(program, args, &lifeline, &mut job)?;
@@ -88,6 +90,14 @@ impl Launch {
             job.running.push((rank, unsafe { command.pre_exec(prepare) }.spawn()?));
         }
         Ok(())
+    }
+}
+
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: this only reads the disposition, into plain data of our own.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
     }
 }
 
