@@ -5,6 +5,7 @@
 //! the slices are summed as integers. Otherwise each significand goes to a counter for its sign and exponent (Neal's
 //! large superaccumulator). Integer sums, minima and maxima are associative, so the compiler vectorises the loops.
 
+use allhands_transports::prefetch;
 use fearless_simd::{Level, dispatch};
 
 use super::Accumulator;
@@ -145,7 +146,11 @@ impl Adder<'_> {
             }
         };
         let (groups, rest) = block.as_chunks::<8>();
-        groups.iter().for_each(|group| group.iter().copied().for_each(&mut count));
+        for group in groups {
+            // This loop reads only the cache, and is long enough to hide the fetching of the next block.
+            prefetch(group.as_ptr().wrapping_add(BLOCK));
+            group.iter().copied().for_each(&mut count);
+        }
         rest.iter().copied().for_each(count);
         if has_abnormal {
             self.sum.extend(values.filter(|value| !value.is_normal()));

@@ -2,6 +2,10 @@
 
 use bytemuck::Pod;
 
+/// A run this long comes from an array that sweeps the caches between exchanges. Storing it past them spares fetching
+/// the target's lines from memory or from the peer.
+const BYPASS_CACHE_FROM: usize = 1 << 20;
+
 /// The strides of a row-major array, in elements.
 pub(super) fn dense_strides(shape: &[usize]) -> Vec<isize> {
     let mut strides = vec![1; shape.len()];
@@ -21,6 +25,10 @@ pub(super) trait Action<T>: Copy {
 #[derive(Clone, Copy)]
 pub(super) struct Overwrite;
 
+/// Overwrites memory that another rank reads next.
+#[derive(Clone, Copy)]
+pub(super) struct Pack;
+
 #[derive(Clone, Copy)]
 pub(super) struct Add;
 
@@ -33,6 +41,15 @@ impl<T: Pod> Action<T> for Overwrite {
     unsafe fn apply(self, from: *const T, to: *mut T, len: usize) {
         // SAFETY: the caller vouches for both sides.
         unsafe { to.cast::<u8>().copy_from_nonoverlapping(from.cast(), len * size_of::<T>()) }
+    }
+}
+
+impl<T: Pod> Action<T> for Pack {
+    #[inline(always)]
+    unsafe fn apply(self, from: *const T, to: *mut T, len: usize) {
+        let bytes = len * size_of::<T>();
+        // SAFETY: the caller vouches for both sides.
+        unsafe { allhands_transports::copy(from.cast(), to.cast(), bytes, bytes >= BYPASS_CACHE_FROM) }
     }
 }
 

@@ -23,12 +23,14 @@
 mod array;
 mod copy;
 mod halo;
-mod link;
+mod header;
+mod links;
 mod overlap;
 mod plan;
 mod reshard;
 mod sharding;
 mod shift;
+mod slots;
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -38,6 +40,7 @@ pub use halo::{Corners, Halo};
 pub use plan::Pending;
 pub use reshard::Reshard;
 pub use sharding::{Sharding, Split};
+use slots::Counters;
 
 use crate::agreement::Terms;
 use crate::algorithms::Work;
@@ -46,8 +49,9 @@ use crate::{Communicator, Operation, Result};
 /// The ranks of a communicator, laid out along axes. The last axis runs fastest, and ranks keep their numbers.
 ///
 /// A grid talks over a duplicate of the communicator, so its messages never meet the program's. Clones share it.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Grid {
+    counters: Arc<Counters>,
     comm: Arc<Communicator>,
     shape: Vec<usize>,
     periodic: Vec<bool>,
@@ -96,7 +100,8 @@ impl Grid {
         let valid = crate::collectives::expect_len("periodic", periodic.len(), shape.len(), 1);
         agree::<()>(comm, "the periodic axes", &periodic, valid)?;
         let coordinates = unravel(comm.rank(), &shape);
-        Ok(Self { comm: Arc::new(comm.duplicate()?), shape, periodic: periodic.to_vec(), coordinates })
+        let comm = Arc::new(comm.duplicate()?);
+        Ok(Self { counters: Arc::new(Counters::new(&comm)?), comm, shape, periodic: periodic.to_vec(), coordinates })
     }
 
     /// A grid with one [`FREE`](Self::FREE) axis for each entry of `periodic`. It is collective.
@@ -172,6 +177,12 @@ impl Grid {
             true if axes[..index].contains(axis) => Err(format!("axis {axis} of the grid is named twice")),
             true => Ok(()),
         })
+    }
+}
+
+impl Debug for Grid {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Grid(at {:?} of {:?}, periodic {:?})", self.coordinates, self.shape, self.periodic)
     }
 }
 

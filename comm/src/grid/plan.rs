@@ -6,12 +6,12 @@
 use bytemuck::Pod;
 
 use super::array::{ArrayMut, View};
-use super::copy::{Action, Add, Clear, Level, Nest, Overwrite, dense_strides};
-use super::link::{Header, Link, Misfit, connect};
+use super::copy::{Action, Add, Clear, Level, Nest, Overwrite, Pack, dense_strides};
+use super::header::{Header, Misfit};
+use super::links::Links;
 use super::overlap::{Cuboid, Fill, SOURCE, TARGET, cuboids, volume};
-use super::{Grid, Sharding, agree};
-use crate::request::call_site;
-use crate::{Call, Disagreement, Error, Operation, Request, Result, Shared};
+use super::{Sharding, agree};
+use crate::Result;
 
 /// The sides of a nest between an array and packed cells.
 const ARRAY: usize = 0;
@@ -77,6 +77,10 @@ impl Side {
         cuboids.iter().map(pack).collect()
     }
 
+    fn own_nests(&self) -> &[Nest] {
+        &self.nests[self.nests.len() - 1]
+    }
+
     fn own_cuboids(&self) -> &[Cuboid] {
         &self.cuboids[self.cuboids.len() - 1]
     }
@@ -95,7 +99,6 @@ unsafe fn apply<T>(nests: &[Nest], origins: [*mut T; 2], reading: usize, action:
 }
 
 pub(super) struct Plan<T> {
-    grid: Grid,
     /// The number of the call that made it, which is the same on all ranks.
     id: u64,
     sides: [Side; 2],
@@ -103,12 +106,7 @@ pub(super) struct Plan<T> {
     direct: Option<Vec<Nest>>,
     /// Those boxes, packed, during a non-blocking exchange.
     snapshot: Vec<T>,
-    links: Vec<Link>,
-    /// What this rank said in the last exchange.
-    header: Header,
-    /// It has the links during a non-blocking exchange.
-    request: Option<Request<Vec<Link>>>,
-    _slots: Shared<u8>,
+    links: Links,
 }
 
 impl<T: Pod> Plan<T> {
@@ -116,12 +114,12 @@ impl<T: Pod> Plan<T> {
     /// collective, and ranks agree on the `description`.
     #[track_caller]
     pub fn new(shardings: [&Sharding; 2], fill: Fill, description: &str, valid: Result<(), String>) -> Result<Self> {
-        let grid = shardings[SOURCE].grid.clone();
+        let grid = &shardings[SOURCE].grid;
         let (comm, rank) = (&*grid.comm, grid.comm.rank());
         let valid = valid.and_then(|()| shardings.iter().try_for_each(|sharding| sharding.check_bytes(size_of::<T>())));
         let id = agree::<T>(comm, "the exchange to plan", &format_args!("{description}"), valid)?;
         let (mut peers, mut sent, mut received) = (Vec::new(), Vec::new(), Vec::new());
-        for peer in (0..comm.size()).filter(|&peer| peer != rank).chain([rank]) {
+        for peer in Links::order(grid).into_iter().chain([rank]) {
             let boxes = [(rank, peer), (peer, rank)].map(|(from, to)| cuboids(shardings, from, to, fill));
             if peer == rank || boxes.iter().any(|boxes| !boxes.is_empty()) {
                 peers.push((
@@ -133,10 +131,9 @@ impl<T: Pod> Plan<T> {
                 received.push(from_peer);
             }
         }
-        let (links, slots) = connect(comm, &peers[..peers.len() - 1])?;
+        let links = Links::new(grid, &peers[..peers.len() - 1])?;
         let sides = [Side::new(SOURCE, shardings[SOURCE], sent), Side::new(TARGET, shardings[TARGET], received)];
-        let header = Header::default();
-        Ok(Self { grid, id, sides, direct: None, snapshot: Vec::new(), links, header, request: None, _slots: slots })
+        Ok(Self { id, sides, direct: None, snapshot: Vec::new(), links })
     }
 
     pub fn target_len(&self) -> usize {
@@ -175,11 +172,8 @@ impl<T: Pod> Plan<T> {
     #[track_caller]
     unsafe fn run(&mut self, arrays: [&View<'_, T>; 2], sending: usize, action: impl Action<T>) -> Result<()> {
         let fit = self.bind(1 - sending, arrays[1 - sending]);
-        self.open(arrays[sending], sending, fit);
-        let mut messages = Vec::with_capacity(2 * self.links.len());
-        self.links.iter_mut().for_each(|link| messages.extend(link.messages()));
-        let outcome = self.grid.comm.exchange(messages);
-        self.close(outcome)?;
+        self.send(arrays[sending], sending, fit, false)?;
+        self.links.wait()?;
         let [source, target] = &self.sides;
         let direct = self.direct.get_or_insert_with(|| {
             let copy = |cuboid| {
@@ -198,18 +192,14 @@ impl<T: Pod> Plan<T> {
     /// Packs and sends the source's cells, which are not looked at again.
     #[track_caller]
     pub fn start(&mut self, source: &View<'_, T>) -> Pending<'_, T> {
-        self.open(source, SOURCE, Ok(()));
-        let links = std::mem::take(&mut self.links);
-        let own = links.len();
-        let request = self.grid.comm.start_exchange(links, |links| links.iter_mut().flat_map(Link::messages).collect());
-        self.request = Some(request);
-        if !self.header.misfit.exists() {
+        let sent = self.send(source, SOURCE, Ok(()), true);
+        if sent == Ok(true) {
             let side = &self.sides[SOURCE];
             self.snapshot.resize(side.own_cuboids().iter().map(volume).sum(), T::zeroed());
             // SAFETY: the source is bound, and the snapshot has room for its boxes.
-            unsafe { apply(&side.nests[own], [source.origin, self.snapshot.as_mut_ptr()], ARRAY, Overwrite) };
+            unsafe { apply(side.own_nests(), [source.origin, self.snapshot.as_mut_ptr()], ARRAY, Overwrite) };
         }
-        Pending { plan: self }
+        Pending { plan: self, sent: sent.map(drop) }
     }
 
     #[inline]
@@ -220,78 +210,36 @@ impl<T: Pod> Plan<T> {
         Ok(())
     }
 
-    /// Writes the headers and, if the arrays fit, packs `view` for the peers.
+    /// Posts the header and, if the arrays fit, the cells of `view`. Tells whether they did.
+    #[inline]
     #[track_caller]
-    fn open(&mut self, view: &View<'_, T>, sending: usize, other_fits: Result<(), Misfit>) {
-        // Nobody wants the outcome of an exchange that was started and dropped, and a fault shows again in this one.
-        let _abandoned = self.wait();
-        let fit = self.bind(sending, view).and(other_fits);
-        self.header = Header { exchange: 2 * self.id + sending as u64, misfit: fit.err().unwrap_or_default() };
-        // After a fault, a peer may still be emptying the slot that this rank would fill.
-        let packs = fit.is_ok() && self.grid.comm.core.poison.get().is_none();
-        for (index, link) in self.links.iter_mut().enumerate() {
-            let packed = link.open(self.header, sending);
-            if packs {
-                // SAFETY: the array is bound, and the link has room for its boxes that nobody else uses now.
-                unsafe { apply(&self.sides[sending].nests[index], [view.origin, packed.cast()], ARRAY, Overwrite) };
+    fn send(
+        &mut self,
+        view: &View<'_, T>,
+        side: usize,
+        other_fits: Result<(), Misfit>,
+        in_background: bool,
+    ) -> Result<bool> {
+        let fit = self.bind(side, view).and(other_fits);
+        for (index, outbox) in self.links.open(side)?.enumerate() {
+            if fit.is_ok() {
+                // SAFETY: the array is bound, and the outbox has room for its boxes that nobody else uses now.
+                unsafe { apply(&self.sides[side].nests[index], [view.origin, outbox.cast()], ARRAY, Pack) };
             }
         }
-    }
-
-    /// Ends the non-blocking exchange, if there is one.
-    #[inline]
-    #[track_caller]
-    fn wait(&mut self) -> Result<()> {
-        let Some(request) = self.request.take() else { return Ok(()) };
-        let outcome;
-        (self.links, outcome) = match request.wait() {
-            Ok(links) => (links, Ok(())),
-            Err(failed) => (failed.buffers, Err(failed.error)),
-        };
-        self.close(outcome)
-    }
-
-    /// Closes all links, given the `outcome` of their messages, and fails unless all peers agreed.
-    #[inline]
-    #[track_caller]
-    fn close(&mut self, outcome: Result<()>) -> Result<()> {
-        if outcome.as_ref().is_err_and(|error| !error.is_recoverable()) {
-            return outcome;
-        }
-        let mut dissent = self.header.misfit.exists().then(|| (self.grid.comm.rank(), self.header));
-        for link in &mut self.links {
-            dissent = dissent.or(link.close().err().map(|theirs| (link.peer, theirs)));
-        }
-        match dissent {
-            None => outcome,
-            Some((rank, theirs)) => Err(self.explain(rank, theirs)),
-        }
-    }
-
-    #[cold]
-    #[track_caller]
-    fn explain(&self, rank: usize, theirs: Header) -> Error {
-        let call = Call { operation: Operation::Exchange, sequence: 0, site: call_site() };
-        let who = self.grid.comm.core.name(&[rank]);
-        if theirs.misfit.exists() {
-            return Error::InvalidArgument { call, rank, detail: format!("on {who}, {}", theirs.misfit) };
-        }
-        let [theirs, own] = [theirs, self.header].map(|header| match (header.exchange / 2, header.exchange % 2) {
-            (0, _) => "another halo update or reshard".into(),
-            (id, 0) => format!("the plan made in the grid's call #{id}"),
-            (id, _) => format!("the adjoint of the plan made in the grid's call #{id}"),
-        });
-        let detail = format!("{who} runs {theirs}, but rank {} runs {own}", self.grid.comm.rank());
-        Error::Mismatch { call, what: Disagreement::Operation, ranks: vec![rank], detail }
+        let header = Header { exchange: 2 * self.id + side as u64, misfit: fit.err().unwrap_or_default() };
+        // SAFETY: the exchange has been opened.
+        unsafe { self.links.post(header, in_background) };
+        Ok(fit.is_ok())
     }
 
     /// # Safety
     /// The exchange was agreed, and `view` is bound to `side` and may be written.
     #[inline]
     unsafe fn unpack(&mut self, view: &View<'_, T>, side: usize, action: impl Action<T>) {
-        for (link, nests) in self.links.iter_mut().zip(&self.sides[side].nests) {
+        for (inbox, nests) in self.links.inboxes().zip(&self.sides[side].nests) {
             // SAFETY: the peer packed these boxes and leaves them alone. The caller vouches for the array.
-            unsafe { apply(nests, [view.origin, link.received().cast()], PACKED, action) };
+            unsafe { apply(nests, [view.origin, inbox.cast()], PACKED, action) };
         }
     }
 }
@@ -303,23 +251,25 @@ impl<T: Pod> Plan<T> {
 #[must_use = "only `finish` fills the cells"]
 pub struct Pending<'a, T> {
     plan: &'a mut Plan<T>,
+    sent: Result<()>,
 }
 
 impl<T: Pod> Pending<'_, T> {
     /// Whether [`finish`](Self::finish) would not have to wait.
     pub fn is_finished(&mut self) -> bool {
-        self.plan.request.as_mut().is_none_or(Request::is_finished)
+        self.sent.is_err() || self.plan.links.is_finished()
     }
 
     /// Waits for the peers' cells and writes them to `target`. If that has the wrong shape, only this rank fails.
     #[track_caller]
     pub fn finish(self, target: &mut (impl ArrayMut<T> + ?Sized)) -> Result<()> {
         let (plan, target) = (self.plan, target.cells_mut());
-        plan.wait()?;
+        self.sent?;
+        plan.links.wait()?;
         if let Err(misfit) = plan.bind(TARGET, &target) {
-            return Err(plan.explain(plan.grid.comm.rank(), Header { misfit, ..plan.header }));
+            return Err(plan.links.refuse(Header { misfit, ..Header::default() }));
         }
-        let own = &plan.sides[TARGET].nests[plan.links.len()];
+        let own = plan.sides[TARGET].own_nests();
         // SAFETY: the exchange was agreed, so the snapshot was taken. The target is bound and borrowed mutably.
         unsafe {
             apply(own, [target.origin, plan.snapshot.as_mut_ptr()], PACKED, Overwrite);

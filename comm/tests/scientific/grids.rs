@@ -2,11 +2,11 @@
 
 use allhands::grid::{Grid, Sharding, Split};
 
-use crate::{assert_refused, on_at_least, on_ranks};
+use crate::{assert_refused, on_at_least, on_ranks, threads};
 
 #[test]
 fn free_axes_are_as_even_as_can_be() {
-    let shapes = allhands::spawn(12, |comm| {
+    let shapes = threads().spawn(12, |comm| {
         let wishes: [&[usize]; 5] = [&[0], &[0, 0], &[0, 0, 0], &[0, 3, 0], &[0, 0, 0, 0]];
         wishes.map(|wish| Grid::new(&comm, wish, &vec![false; wish.len()]).unwrap().shape().to_vec())
     });
@@ -15,23 +15,24 @@ fn free_axes_are_as_even_as_can_be() {
 
 #[test]
 fn coordinates_neighbours_and_communicators_along_axes_follow_row_major_order() {
-    allhands::spawn(12, |comm| {
-        let grid = Grid::new(&comm, &[2, 3, 2], &[false, true, false]).unwrap();
-        let (x, y, z) = (comm.rank() / 6, comm.rank() / 2 % 3, comm.rank() % 2);
-        let at = |x: usize, y: usize, z: usize| 6 * x + 2 * y + z;
-        assert_eq!(grid.coordinates(), [x, y, z]);
-        assert_eq!((grid.coordinates_of(9), grid.coordinates_of(12)), (Some(vec![1, 1, 1]), None));
-        assert_eq!([&[1, 2, 0][..], &[0, 3, 0], &[0]].map(|there| grid.rank_at(there)), [Some(10), None, None]);
-        assert_eq!(grid.neighbour(0, 1), (x == 0).then(|| at(1, y, z)));
-        assert_eq!(grid.neighbour(2, -1), (z == 1).then(|| at(x, y, 0)));
-        assert_eq!(grid.neighbour(1, -4), Some(at(x, (y + 2) % 3, z)));
-        assert_eq!(grid.neighbour(0, isize::MAX), None);
-        let members = |axes: &[usize]| grid.along(axes).unwrap().all_gather_one(comm.rank()).unwrap();
-        assert_eq!(members(&[]), [comm.rank()]);
-        assert_eq!(members(&[1]), [0, 1, 2].map(|y| at(x, y, z)));
-        assert_eq!(members(&[2, 0]), [at(0, y, 0), at(1, y, 0), at(0, y, 1), at(1, y, 1)]);
-    })
-    .unwrap();
+    threads()
+        .spawn(12, |comm| {
+            let grid = Grid::new(&comm, &[2, 3, 2], &[false, true, false]).unwrap();
+            let (x, y, z) = (comm.rank() / 6, comm.rank() / 2 % 3, comm.rank() % 2);
+            let at = |x: usize, y: usize, z: usize| 6 * x + 2 * y + z;
+            assert_eq!(grid.coordinates(), [x, y, z]);
+            assert_eq!((grid.coordinates_of(9), grid.coordinates_of(12)), (Some(vec![1, 1, 1]), None));
+            assert_eq!([&[1, 2, 0][..], &[0, 3, 0], &[0]].map(|there| grid.rank_at(there)), [Some(10), None, None]);
+            assert_eq!(grid.neighbour(0, 1), (x == 0).then(|| at(1, y, z)));
+            assert_eq!(grid.neighbour(2, -1), (z == 1).then(|| at(x, y, 0)));
+            assert_eq!(grid.neighbour(1, -4), Some(at(x, (y + 2) % 3, z)));
+            assert_eq!(grid.neighbour(0, isize::MAX), None);
+            let members = |axes: &[usize]| grid.along(axes).unwrap().all_gather_one(comm.rank()).unwrap();
+            assert_eq!(members(&[]), [comm.rank()]);
+            assert_eq!(members(&[1]), [0, 1, 2].map(|y| at(x, y, z)));
+            assert_eq!(members(&[2, 0]), [at(0, y, 0), at(1, y, 0), at(0, y, 1), at(1, y, 1)]);
+        })
+        .unwrap();
 }
 
 #[test]
@@ -52,18 +53,19 @@ fn shifts_move_uneven_arrays_and_leave_open_ends_alone() {
 
 #[test]
 fn shards_tile_the_array_with_the_longer_ones_first() {
-    allhands::spawn(4, |comm| {
-        let grid = Grid::balanced(&comm, &[false, false]).unwrap();
-        let sharding = Sharding::new(&grid, &[6, 2], &[Split::over([1, 0]).halo(2, 1), Split::whole()]).unwrap();
-        let owned = [0..2, 4..5, 2..4, 5..6];
-        let own = owned[comm.rank()].clone();
-        assert_eq!(sharding.owned(), [own.clone(), 0..2]);
-        assert_eq!((sharding.owned_by(1), sharding.owned_by(4)), (Some(vec![4..5, 0..2]), None));
-        assert_eq!((sharding.local_shape(), sharding.local_len()), (&[own.len() + 3, 2][..], 2 * own.len() + 6));
-        assert_eq!(sharding.interior(), [2..2 + own.len(), 0..2]);
-        assert_eq!(sharding.cells().nth(1), Some((vec![own.start, 1], 5)));
-    })
-    .unwrap();
+    threads()
+        .spawn(4, |comm| {
+            let grid = Grid::balanced(&comm, &[false, false]).unwrap();
+            let sharding = Sharding::new(&grid, &[6, 2], &[Split::over([1, 0]).halo(2, 1), Split::whole()]).unwrap();
+            let owned = [0..2, 4..5, 2..4, 5..6];
+            let own = owned[comm.rank()].clone();
+            assert_eq!(sharding.owned(), [own.clone(), 0..2]);
+            assert_eq!((sharding.owned_by(1), sharding.owned_by(4)), (Some(vec![4..5, 0..2]), None));
+            assert_eq!((sharding.local_shape(), sharding.local_len()), (&[own.len() + 3, 2][..], 2 * own.len() + 6));
+            assert_eq!(sharding.interior(), [2..2 + own.len(), 0..2]);
+            assert_eq!(sharding.cells().nth(1), Some((vec![own.start, 1], 5)));
+        })
+        .unwrap();
 }
 
 #[test]

@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 
-use crate::{assert_refused, on_at_least, on_ranks};
+use crate::{assert_refused, on_at_least, on_ranks, threads};
 
 const UNTOUCHED: f64 = -1.0;
 
@@ -119,20 +119,23 @@ fn ring(comm: &Communicator, width: usize) -> Result<Case> {
 #[test]
 fn a_rank_that_runs_ahead_never_overwrites_what_its_neighbour_is_reading() {
     on_ranks(|comm| {
-        let case = ring(comm, 20_000)?;
-        let halo = Halo::new(&case.sharding, Corners::Without)?;
-        let mut field = vec![0; case.sharding.local_len()];
-        for step in 0..300u32 {
-            field[20_000..60_000].fill(step);
-            halo.update(&mut field)?;
-            assert!(field.iter().all(|&cell| cell == step));
+        // The wider rows are stored past the caches.
+        for (width, steps) in [(5, 3000), (20_000, 300), (300_001, 10u32)] {
+            let case = ring(comm, width)?;
+            let halo = Halo::new(&case.sharding, Corners::Without)?;
+            let mut field = vec![0; case.sharding.local_len()];
+            for step in 1..=steps {
+                field[width..3 * width].fill(step);
+                halo.update(&mut field)?;
+                assert!(field.iter().all(|&cell| cell == step));
+            }
         }
         Ok(())
     });
 }
 
 #[test]
-fn an_update_that_is_dropped_or_forgotten_still_serves_the_neighbours() {
+fn an_update_that_is_dropped_still_serves_the_neighbours() {
     on_ranks(|comm| {
         let case = ring(comm, 50)?;
         let mut halo = Halo::new(&case.sharding, Corners::Without)?;
@@ -179,8 +182,8 @@ fn ranks_that_plan_differently_all_get_an_error() {
 #[test]
 fn one_ranks_mistake_fails_it_and_its_neighbours_writes_nothing_and_passes() {
     on_at_least(2, |comm| {
-        // The narrow halo rides with its messages, and the wide one goes through shared memory.
-        for width in [2, 500] {
+        // Over MPI, the narrow halo rides with its notices and the wide one does not.
+        for width in [2, 900] {
             let (case, is_odd) = (ring(comm, width)?, comm.rank() == 1);
             let (halo, mut twin) =
                 (Halo::new(&case.sharding, Corners::With)?, Halo::new(&case.sharding, Corners::With)?);
@@ -218,10 +221,44 @@ fn one_ranks_mistake_fails_it_and_its_neighbours_writes_nothing_and_passes() {
 
 #[test]
 fn a_neighbour_that_leaves_is_an_error() {
-    let outcomes = allhands::spawn(2, |comm| {
+    let outcomes = threads().spawn(2, |comm| {
         let case = ring(&comm, 100)?;
         let halo = Halo::new(&case.sharding, Corners::With)?;
         (0..2 + comm.rank()).try_for_each(|_| halo.update(&mut case.field(0..=0, 0)))
     });
     assert!(matches!(outcomes.unwrap()[..], [Ok(()), Err(allhands::Error::RankLost { rank: 0, .. })]));
+}
+
+#[test]
+fn a_neighbour_that_stalls_is_named_by_the_timeout() {
+    let finished = std::sync::Barrier::new(2);
+    let outcomes = threads().timeout(std::time::Duration::from_millis(800)).spawn(2, |comm| {
+        let case = ring(&comm, 100).unwrap();
+        let halo = Halo::new(&case.sharding, Corners::With).unwrap();
+        let errors = (comm.rank() == 0).then(|| [(); 2].map(|()| halo.update(&mut case.field(0..=0, 0)).unwrap_err()));
+        finished.wait();
+        errors
+    });
+    let [first, second] = outcomes.unwrap().swap_remove(0).unwrap();
+    assert!(matches!(&first, allhands::Error::Timeout { missing, .. } if *missing == [1]), "{first}");
+    assert!(matches!(second, allhands::Error::Poisoned { .. }), "{second}");
+}
+
+#[test]
+fn several_updates_can_be_under_way_and_finish_in_any_order() {
+    on_ranks(|comm| {
+        let case = ring(comm, 700)?;
+        let mut halos = (0..4).map(|_| Halo::new(&case.sharding, Corners::With)).collect::<Result<Vec<_>>>()?;
+        for step in [0, 10, 20] {
+            let start = halos.iter_mut().zip(step..).map(|(halo, bias)| (bias, halo.start(&case.field(0..=0, bias))));
+            let mut pending: Vec<_> = start.collect();
+            pending.rotate_left(comm.rank() % 4);
+            for (bias, pending) in pending {
+                let mut field = case.field(0..=0, bias);
+                pending.finish(&mut field)?;
+                assert_eq!(field, case.field(0..=1, bias));
+            }
+        }
+        Ok(())
+    });
 }

@@ -17,20 +17,24 @@ use std::time::Duration;
 
 use allhands::{Builder, Communicator, Error, Result};
 
+/// Spawns thread ranks with a deadline, whatever transport the environment asks for.
+fn threads() -> Builder {
+    Builder::new().transport(None).timeout(Duration::from_secs(60))
+}
+
 /// Runs `test` on 1 to 5 ranks, or on those of the launcher.
 fn on_ranks(test: impl Fn(&Communicator) -> Result<()> + Sync) {
     on_at_least(1, test);
 }
 
 fn on_at_least(ranks: usize, test: impl Fn(&Communicator) -> Result<()> + Sync) {
-    let builder = || Builder::default().timeout(Duration::from_secs(60));
     if allhands::launched() {
         static WORLD: LazyLock<Communicator> = LazyLock::new(|| allhands::init().unwrap());
         assert!(WORLD.size() >= ranks, "this test needs {ranks} ranks");
         return test(&WORLD).unwrap();
     }
     for ranks in ranks..=5 {
-        builder().spawn(ranks, |comm| test(&comm).unwrap()).unwrap();
+        threads().spawn(ranks, |comm| test(&comm).unwrap()).unwrap();
     }
 }
 

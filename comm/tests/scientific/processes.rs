@@ -6,10 +6,14 @@ use std::time::Duration;
 use assert_cmd::Command;
 
 const ALLHANDS: &str = env!("CARGO_BIN_EXE_allhands");
+/// With the feature `mpi`, these tests need Open MPI's `mpirun`.
+const TRANSPORTS: [&str; 2] = ["auto", if cfg!(feature = "mpi") { "mpi" } else { "shm" }];
 
 fn run(program: &Path, arguments: &[&str], ranks: usize, transport: &str) -> String {
-    let mut command = Command::new(ALLHANDS);
-    command.args(["run", "-n", &ranks.to_string()]).arg(program).args(arguments);
+    let (launcher, option) = if transport == "mpi" { ("mpirun", "--oversubscribe") } else { (ALLHANDS, "run") };
+    let mut command = Command::new(launcher);
+    command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    command.args([option, "-n", &ranks.to_string()]).arg(program).args(arguments);
     let finished = command.env("ALLHANDS_TRANSPORT", transport).timeout(Duration::from_secs(200)).assert().success();
     String::from_utf8(finished.get_output().stdout.clone()).unwrap()
 }
@@ -18,7 +22,7 @@ fn run(program: &Path, arguments: &[&str], ranks: usize, transport: &str) -> Str
 fn outputs(example: &str) -> (String, Vec<String>) {
     let program: PathBuf = Path::new(ALLHANDS).with_file_name("examples").join(example);
     assert!(program.exists(), "`cargo test --test` builds no examples; run `cargo build --examples` first");
-    let runs = (2..=4).flat_map(|ranks| ["auto", "shm"].map(|transport| run(&program, &[], ranks, transport)));
+    let runs = (2..=4).flat_map(|ranks| TRANSPORTS.map(|transport| run(&program, &[], ranks, transport)));
     (run(&program, &[], 1, "auto"), runs.collect())
 }
 
@@ -56,6 +60,8 @@ fn training_matches_the_run_on_one_rank_and_finds_the_weights() {
 
 #[test]
 fn the_other_tests_pass_on_three_ranks() {
-    let output = run(&std::env::current_exe().unwrap(), &["--test-threads=1", "--skip=processes"], 3, "auto");
-    assert_eq!(output.matches("; 0 failed").count(), 3, "{output}");
+    for transport in TRANSPORTS {
+        let output = run(&std::env::current_exe().unwrap(), &["--test-threads=1", "--skip=processes"], 3, transport);
+        assert!(output.contains("halos_of_random_shardings"), "{output}");
+    }
 }

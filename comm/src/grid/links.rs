@@ -1,0 +1,146 @@
+//! The traffic of one plan: through slots to the peers that are near, and in checked messages to those that are far.
+
+use super::Grid;
+use super::header::Header;
+use super::slots::{Slots, is_near};
+use crate::request::call_site;
+use crate::{Call, Message, Operation, Request, Result};
+
+const HEADER: usize = size_of::<Header>();
+
+/// One message each way, of a header and then the packed cells.
+struct Letters {
+    peer: usize,
+    /// The bytes of cells that are sent and that are received in the forward direction.
+    bytes: [usize; 2],
+    outgoing: Vec<u8>,
+    incoming: Vec<u8>,
+}
+
+fn messages(far: &mut [Letters]) -> Vec<Message<'_>> {
+    let both = far.iter_mut().map(|Letters { peer, outgoing, incoming, .. }| {
+        [Message::send(outgoing, *peer, 0), Message::recv(incoming, *peer, 0)]
+    });
+    both.flatten().collect()
+}
+
+/// An exchange goes through [`open`](Self::open), [`post`](Self::post) and [`wait`](Self::wait).
+pub(super) struct Links {
+    near: Slots,
+    far: Vec<Letters>,
+    /// It has the letters during a non-blocking exchange.
+    request: Option<Request<Vec<Letters>>>,
+    /// What this rank says in the exchange that has been posted and not waited for.
+    posted: Option<Header>,
+    /// How many exchanges have been opened.
+    count: u64,
+    grid: Grid,
+}
+
+impl Links {
+    /// The other ranks, in the order that links to them must have.
+    pub fn order(grid: &Grid) -> Vec<usize> {
+        let mut peers: Vec<usize> = (0..grid.comm.size()).filter(|&peer| peer != grid.comm.rank()).collect();
+        peers.sort_by_key(|&peer| !is_near(&grid.comm, peer));
+        peers
+    }
+
+    /// Makes a link for each peer and its [`Letters::bytes`]. It is collective.
+    #[track_caller]
+    pub fn new(grid: &Grid, peers: &[(usize, [usize; 2])]) -> Result<Self> {
+        let (near, far) = peers.split_at(peers.partition_point(|&(peer, _)| is_near(&grid.comm, peer)));
+        let near: Vec<_> = near.iter().map(|&(peer, bytes)| (peer, bytes[0].max(bytes[1]))).collect();
+        let near = Slots::new(&grid.comm, &grid.counters, &near)?;
+        let far = far.iter().map(|&(peer, bytes)| Letters { peer, bytes, outgoing: Vec::new(), incoming: Vec::new() });
+        Ok(Self { near, far: far.collect(), request: None, posted: None, count: 0, grid: grid.clone() })
+    }
+
+    #[inline]
+    #[track_caller]
+    fn call(&self) -> Call {
+        Call { operation: Operation::Exchange, sequence: self.count, site: call_site() }
+    }
+
+    /// Opens an exchange that sends the cells of side `sending`, and tells where to pack them for each link.
+    #[inline]
+    #[track_caller]
+    pub fn open(&mut self, sending: usize) -> Result<impl Iterator<Item = *mut u8>> {
+        if self.posted.is_some() {
+            // Nobody wants the outcome of an exchange that was started and dropped. A fault poisons the grid.
+            let _abandoned = self.wait();
+        }
+        self.count += 1;
+        // After a fault, a peer may still be emptying the slot that this rank would fill.
+        self.grid.comm.core.ensure_healthy(self.call())?;
+        let far = self.far.iter_mut().map(move |letters| {
+            letters.outgoing.resize(HEADER + letters.bytes[sending], 0);
+            letters.incoming.resize(HEADER + letters.bytes[1 - sending], 0);
+            letters.outgoing[HEADER..].as_mut_ptr()
+        });
+        Ok(self.near.pairs.iter().map(|pair| pair.outbox()).chain(far))
+    }
+
+    /// Sends `header` and the cells. Unless messages go `in_background`, they leave in [`wait`](Self::wait).
+    ///
+    /// # Safety
+    /// It follows an [`open`](Self::open) that succeeded.
+    #[inline]
+    #[track_caller]
+    pub unsafe fn post(&mut self, header: Header, in_background: bool) {
+        // SAFETY: `open` has ended the last exchange.
+        unsafe { self.near.post(&self.grid.comm, &self.grid.counters, header) };
+        self.posted = Some(header);
+        for letters in &mut self.far {
+            letters.outgoing[..HEADER].copy_from_slice(bytemuck::bytes_of(&header));
+            // A message of another length is dropped, and leaves these zeros.
+            letters.incoming[..HEADER].fill(0);
+        }
+        if in_background && !self.far.is_empty() {
+            self.request = Some(self.grid.comm.start_exchange(std::mem::take(&mut self.far), |far| messages(far)));
+        }
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_finished(&mut self) -> bool {
+        let near = self.near.poll(true) || self.near.check(&self.grid.comm).is_err();
+        self.request.as_mut().is_none_or(Request::is_finished) && near
+    }
+
+    /// Ends the exchange, and fails unless all peers agreed.
+    #[inline]
+    #[track_caller]
+    pub fn wait(&mut self) -> Result<()> {
+        let (comm, call, own) = (&*self.grid.comm, self.call(), self.posted.take().unwrap_or_default());
+        let outcome;
+        match self.request.take().map(Request::wait) {
+            Some(Ok(far)) => (self.far, outcome) = (far, Ok(())),
+            Some(Err(failed)) => (self.far, outcome) = (failed.buffers, Err(failed.error)),
+            None if self.far.is_empty() => outcome = Ok(()),
+            None => outcome = comm.exchange(messages(&mut self.far)),
+        }
+        if outcome.as_ref().is_err_and(|error| !error.is_recoverable()) {
+            return outcome;
+        }
+        self.near.wait(comm, call)?;
+        let near = self.near.pairs.iter().map(|pair| (pair.peer, pair.theirs));
+        let far = self.far.iter().map(|far| (far.peer, bytemuck::pod_read_unaligned(&far.incoming[..HEADER])));
+        let mut headers = [(comm.rank(), own)].into_iter().chain(near).chain(far);
+        match headers.find(|(_, theirs)| *theirs != own || theirs.misfit.exists()) {
+            Some((rank, theirs)) => Err(own.explain(comm, call, rank, theirs)),
+            None => outcome,
+        }
+    }
+
+    /// The error for a header that this rank does not send.
+    #[track_caller]
+    pub fn refuse(&self, header: Header) -> crate::Error {
+        header.explain(&self.grid.comm, self.call(), self.grid.comm.rank(), header)
+    }
+
+    /// The packed cells from each link, after an exchange that was agreed and until the next is opened.
+    #[inline]
+    pub fn inboxes(&mut self) -> impl Iterator<Item = *mut u8> {
+        let far = self.far.iter_mut().map(|letters| letters.incoming[HEADER..].as_mut_ptr());
+        self.near.pairs.iter().map(|pair| pair.inbox()).chain(far)
+    }
+}
