@@ -110,16 +110,22 @@ pub(crate) struct Membership(Arc<Core>);
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        let leave = || self.0.links.all().for_each(Transport::leave);
-        if std::thread::panicking() {
-            leave();
-        } else {
-            self.0.background.finish(&self.0);
-            self.0.finish_sends();
-        }
         self.0.background.stop();
         self.0.abandon_messages();
-        leave();
+        self.0.links.all().for_each(Transport::leave);
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        match (&self.membership, std::thread::panicking()) {
+            (None, _) => {}
+            (Some(_), true) => self.core.links.all().for_each(Transport::leave),
+            (Some(_), false) => {
+                self.core.background.finish(&self.core);
+                self.core.finish_sends();
+            }
+        }
     }
 }
 
@@ -130,7 +136,8 @@ impl Drop for Membership {
 /// A communicator can be used from several threads. Collectives then run one at a time in the order in which they
 /// are entered, so threads that work independently should each use a [`duplicate`](Self::duplicate).
 ///
-/// Dropping it finishes its non-blocking collectives and sends, and then tells the other ranks that this one has left.
+/// Dropping it finishes its non-blocking collectives and sends, and then, once its requests are gone too, tells the
+/// other ranks that this one has left.
 pub struct Communicator {
     pub(crate) core: Arc<Core>,
     /// Absent in the handle that a helper thread lends to a non-blocking call.

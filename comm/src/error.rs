@@ -52,11 +52,12 @@ pub enum Disagreement {
 }
 
 /// Why a call failed. Ranks are numbered as in the communicator that was called.
+// Each message is written in one piece, since all ranks print it to one unbuffered stream at the same moment.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// Ranks made calls that do not fit together. No output was written, and the communicator works on.
-    #[error("{call}: {detail}")]
+    #[error("{}", format!("{call}: {detail}"))]
     Mismatch {
         /// This rank's call.
         call: Call,
@@ -68,7 +69,7 @@ pub enum Error {
         detail: String,
     },
     /// One rank's own arguments make no sense. No output was written, and the communicator works on.
-    #[error("{call}: {detail}")]
+    #[error("{}", format!("{call}: {detail}"))]
     InvalidArgument {
         /// This rank's call.
         call: Call,
@@ -78,7 +79,7 @@ pub enum Error {
         detail: String,
     },
     /// A host lacks the memory for an allocation. The communicator works on.
-    #[error("{call}: the ranks on host {host} ask for {requested} bytes together, but only {available} are available")]
+    #[error("{}", format!("{call}: the ranks on host {host} ask for {requested} bytes together, but only {available} are available"))]
     OutOfMemory {
         /// This rank's call.
         call: Call,
@@ -90,7 +91,7 @@ pub enum Error {
         available: u64,
     },
     /// A rank that the call needs is gone. Outputs are unspecified, and the communicator is poisoned.
-    #[error("{call}: rank {rank} (host {host}) {how}")]
+    #[error("{}", format!("{call}: rank {rank} (host {host}) {how}"))]
     RankLost {
         /// This rank's call.
         call: Call,
@@ -102,7 +103,7 @@ pub enum Error {
         how: Departure,
     },
     /// A wait outlasted the timeout. Outputs are unspecified, and the communicator is poisoned.
-    #[error("{call}: {report}")]
+    #[error("{}", format!("{call}: {report}"))]
     Timeout {
         /// This rank's call.
         call: Call,
@@ -112,7 +113,7 @@ pub enum Error {
         report: String,
     },
     /// The system or a library refused something. Outputs are unspecified, and the communicator is poisoned.
-    #[error("{call}: {detail}")]
+    #[error("{}", format!("{call}: {detail}"))]
     System {
         /// This rank's call.
         call: Call,
@@ -120,7 +121,7 @@ pub enum Error {
         detail: String,
     },
     /// An earlier failure has ended this communicator. See [`shrink`](crate::Communicator::shrink).
-    #[error("{call}: the communicator failed earlier, in {cause}")]
+    #[error("{}", format!("{call}: the communicator failed earlier, in {cause}"))]
     Poisoned {
         /// This rank's call.
         call: Call,

@@ -39,8 +39,8 @@ impl Launcher {
         Self(Launch { keep_going, ..self.0 })
     }
 
-    /// Whether processes that the ranks leave behind are killed at the end. That takes all other children of this
-    /// process with them, so the default is no.
+    /// Whether processes that the ranks leave behind are killed at the end. This process then adopts the orphans of
+    /// all its descendants for good, so the default is no.
     pub fn kill_orphans(self, kill_orphans: bool) -> Self {
         Self(Launch { kill_orphans, ..self.0 })
     }

@@ -54,6 +54,13 @@ fn ranks_survive_a_hang_up_under_nohup() {
 }
 
 #[test]
+fn a_child_that_is_not_of_the_job_is_spared() {
+    let mut shell = Command::new("bash");
+    shell.args(["-c", r#"exec "$0" run -n 2 echo line > >(sleep 0.3; sort)"#, env!("CARGO_BIN_EXE_allhands")]);
+    assert_eq!(outcome(shell.timeout(Duration::from_secs(120))).1, ["line"; 2]);
+}
+
+#[test]
 fn a_missing_program_is_named() {
     let (code, _, errors) = outcome(&mut allhands(&["run", "-n", "2", "/no/such/program"]));
     assert!(code == 1 && errors.starts_with("allhands: cannot run /no/such/program: No such file"), "{errors}");

@@ -56,8 +56,11 @@ pub trait Mailbox: Send {
     /// Does a bounded amount of work with `peer`.
     fn next(&mut self, peer: usize) -> Result<Option<Event<'_>>, Fault>;
 
-    /// Wakes `peer` if there is news for it, and tells whether all that was queued for it is on its way.
-    fn flush(&mut self, peer: usize) -> Result<bool, Fault>;
+    /// How much has been queued for `peer` so far: notes, and whatever else it needs to end a transfer.
+    fn queued(&self, peer: usize) -> u64;
+
+    /// Wakes `peer` if there is news for it, and tells how much of what was [queued](Self::queued) is on its way.
+    fn flush(&mut self, peer: usize) -> Result<u64, Fault>;
 
     /// Fails if `peer` is gone or the group has failed. It may cost a system call.
     fn check(&mut self, peer: usize) -> Result<(), Fault>;

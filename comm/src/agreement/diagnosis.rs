@@ -100,7 +100,10 @@ impl Statements<'_> {
         };
         let senders: Vec<usize> = (0..sends.len()).filter(|&from| !conflicts(from).is_empty()).collect();
         let from = *senders.first()?;
-        let ((sent, expected), receivers) = conflicts(from).swap_remove(0);
+        let ((sent, expected), mut receivers) = conflicts(from).swap_remove(0);
+        if receivers.len() > 1 {
+            receivers.retain(|&to| to != from);
+        }
         let mut detail = format!(
             "{} sends {sent} × {}, but {} {} {expected} from it",
             self.core.name(&[from]),

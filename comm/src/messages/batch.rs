@@ -8,7 +8,7 @@ use std::time::Duration;
 use allhands_transports::{Fault, Pace, Progress, Watch, lock};
 
 use super::Message;
-use super::engine::{Engine, Half, Notice, Orphan};
+use super::engine::{ALL, Engine, Half, Notice, Orphan};
 use crate::agreement::Element;
 use crate::communicator::Core;
 use crate::watch::Vigil;
@@ -49,7 +49,7 @@ impl fmt::Display for Awaiting<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.1.call)?;
         let engine = lock(&self.0.messages);
-        engine.unfinished().filter(|(id, _)| self.1.ids.contains(id)).take(3).try_for_each(|(_, half)| {
+        engine.unfinished(self.1.ids.clone()).take(3).try_for_each(|(_, half)| {
             let action = if half.notice.is_send { "sending to" } else { "receiving from" };
             write!(f, ", {action} rank {} with tag {}", half.peer, half.notice.tag)
         })
@@ -111,26 +111,29 @@ impl Core {
         batch
     }
 
-    /// Moves all messages on until none that is `awaited` is unfinished. After a fault none is.
+    /// Moves all messages on until none of `ids` that is `awaited` is unfinished. After a fault none is.
     #[inline]
     fn drive<'a>(
         &'a self,
         engine: MutexGuard<'a, Engine>,
         watch: &dyn Watch,
-        awaited: impl Fn(u64, &Half) -> bool,
+        ids: Range<u64>,
+        awaited: impl Fn(&Half) -> bool,
     ) -> MutexGuard<'a, Engine> {
         // Other threads get the engine between polls.
-        let mut held = Some(engine);
+        let (mut held, mut rest) = (Some(engine), ids.clone());
         let poll = || {
             let mut engine = held.take().unwrap_or_else(|| lock(&self.messages));
             let moved = engine.progress().inspect_err(|fault| engine.abandon(fault))?;
-            if !engine.unfinished().any(|(id, half)| awaited(id, half)) {
+            let first = engine.unfinished(rest.clone()).find(|(_, half)| awaited(half)).map(|(id, _)| id);
+            let Some(first) = first else {
                 held = Some(engine);
                 return Ok(Progress::Done);
-            }
+            };
+            rest.start = first;
             Ok(if moved { Progress::Moved } else { Progress::Idle })
         };
-        let check = || lock(&self.messages).check_peers(&awaited);
+        let check = || lock(&self.messages).check_peers(ids.clone(), &awaited);
         let outcome = self.links.local.wait_for_mail(watch, poll, check);
         let mut engine = held.unwrap_or_else(|| lock(&self.messages));
         if let Err(fault) = outcome {
@@ -151,7 +154,7 @@ impl Core {
             return batch.refusal.clone().map_or(Ok(0), Err);
         }
         let watch = Vigil { core: self, call: Awaiting(self, batch) };
-        let mut engine = self.drive(engine, &watch, |id, _| batch.ids.contains(&id));
+        let mut engine = self.drive(engine, &watch, batch.ids.clone(), |_| true);
         let mut outcome = batch.refusal.clone().map_or(Ok(0), Err);
         let mut ids = batch.ids.clone();
         for label in labels.iter().map(Labelled::label) {
@@ -242,22 +245,22 @@ impl Core {
 
     /// The work of the courier thread.
     pub(crate) fn deliver_messages(&self) {
-        let finished = self.drive(lock(&self.messages), &Patient(self), |_, _| true).finished_orphans();
+        let finished = self.drive(lock(&self.messages), &Patient(self), ALL, |_| true).finished_orphans();
         drop(finished);
     }
 
     /// Waits for the sends whose requests were dropped.
     pub(crate) fn finish_sends(&self) {
-        if lock(&self.messages).unfinished().next().is_some() {
+        if lock(&self.messages).unfinished(ALL).next().is_some() {
             let watch = Vigil { core: self, call: "the drop of a communicator with unfinished sends" };
-            drop(self.drive(lock(&self.messages), &watch, |_, half| half.notice.is_send));
+            drop(self.drive(lock(&self.messages), &watch, ALL, |half| half.notice.is_send));
         }
     }
 
     /// Gives up what is still unfinished when this rank leaves.
     pub(crate) fn abandon_messages(&self) {
         let mut engine = lock(&self.messages);
-        if engine.unfinished().next().is_some() {
+        if engine.unfinished(ALL).next().is_some() {
             let how = if std::thread::panicking() { crate::Departure::Panicked } else { crate::Departure::Left };
             engine.withdraw(&Fault::Gone { rank: self.topology.job_ranks[self.rank], how });
         }
@@ -349,7 +352,7 @@ impl<B: Send + 'static> InFlight<B> {
         if let Err(fault) = engine.progress() {
             engine.abandon(&fault);
         }
-        !engine.unfinished().any(|(id, _)| self.batch.ids.contains(&id))
+        engine.unfinished(self.batch.ids.clone()).next().is_none()
     }
 
     pub fn wait(mut self) -> (B, Result<()>) {
@@ -361,7 +364,12 @@ impl<B: Send + 'static> InFlight<B> {
 impl<B: Send + 'static> Drop for InFlight<B> {
     fn drop(&mut self) {
         if let Some(buffers) = self.buffers.take() {
-            lock(&self.core.messages).orphans.push(Orphan { ids: self.batch.ids.clone(), _buffers: Box::new(buffers) });
+            let mut engine = lock(&self.core.messages);
+            engine.orphans.push(Orphan { ids: self.batch.ids.clone(), _buffers: Box::new(buffers) });
+            // The courier frees orphans only once nothing is unfinished, which may be never.
+            let finished = engine.finished_orphans();
+            drop(engine);
+            drop(finished);
             self.core.background.wake_courier(&self.core);
         }
     }

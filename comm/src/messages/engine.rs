@@ -4,7 +4,9 @@
 //! per tag. So both reach the same verdict after one trip, and neither waits for an acknowledgement. A short message
 //! rides with its notice; a longer one is transferred once it has been matched.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::ops::Range;
 
 use allhands_transports::{Event, Fault, Mailbox, Note, Route, Ticket, Transport as _};
 
@@ -12,6 +14,9 @@ use crate::communicator::Links;
 use crate::path::Tables;
 use crate::topology::Topology;
 use crate::{Operation, Transport};
+
+/// The ids of all messages.
+pub(super) const ALL: Range<u64> = 0..u64::MAX;
 
 /// What one end says about a message.
 #[derive(Clone, Copy, Debug)]
@@ -44,10 +49,6 @@ impl Notice {
         }
     }
 
-    fn pairs_with(self, other: Self) -> bool {
-        self.is_send != other.is_send && self.tag == other.tag
-    }
-
     /// Whether a paired send and receive agree.
     pub fn fits(self, other: Self) -> bool {
         let (send, receive) = if self.is_send { (self, other) } else { (other, self) };
@@ -66,46 +67,87 @@ pub(super) struct Half {
     pub route: Route,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Unmatched,
-    Moving,
-    /// It is done once what this rank posted is on its way.
-    Settled,
-    Finished,
-}
-
 struct Entry {
     id: u64,
     half: Half,
-    stage: Stage,
     ticket: Ticket,
+    /// How much had been queued for the peer with this end's notice.
+    mark: u64,
     theirs: Option<Notice>,
+    is_finished: bool,
 }
 
-/// The mailbox that reaches a rank, and the rank's number there.
-#[derive(Clone, Copy)]
-struct Address {
+/// The messages between this rank and one other. Each pair of queues is for receives and for sends.
+#[derive(Default)]
+struct Peer {
+    /// The mailbox that reaches it, and its number there.
     mailbox: usize,
     number: usize,
+    /// The ids and tags of our entries that wait for its notices.
+    unmatched: [VecDeque<(u64, u32)>; 2],
+    /// Its notices that came before our entries were begun, with their payloads, by our side.
+    early: [VecDeque<(Notice, Vec<u8>)>; 2],
+    /// The ids and serials of the transfers under way.
+    moving: [VecDeque<(u64, u64)>; 2],
+    /// The marks and ids of entries that end once so much is on its way. What was queued later must not hold them
+    /// up, since the peer may not take it before it has a use for it.
+    settled: BinaryHeap<Reverse<(u64, u64)>>,
+    /// How many messages have been begun.
+    sequences: [u64; 2],
+    is_active: bool,
+}
+
+impl Peer {
+    #[inline]
+    fn awaits_events(&self) -> bool {
+        self.unmatched.iter().any(|queue| !queue.is_empty()) || self.moving.iter().any(|queue| !queue.is_empty())
+    }
+}
+
+/// Takes the first item that `is_it`, which is nearly always the front one.
+#[inline]
+fn take_first<T>(queue: &mut VecDeque<T>, is_it: impl Fn(&T) -> bool) -> Option<T> {
+    let index = queue.iter().position(is_it)?;
+    if index == 0 { queue.pop_front() } else { queue.remove(index) }
 }
 
 /// Buffers of a request that was dropped, kept until its messages, `ids`, have finished.
 pub(super) struct Orphan {
-    pub ids: std::ops::Range<u64>,
+    pub ids: Range<u64>,
     pub _buffers: Box<dyn Send>,
+}
+
+/// In the order begun, and so of rising ids.
+#[derive(Default)]
+struct Entries(VecDeque<Entry>);
+
+impl Entries {
+    /// The index of the first entry from `id` on.
+    #[inline]
+    fn index(&self, id: u64) -> usize {
+        // Unless some in between have been collected, the id tells.
+        let guess = id.saturating_sub(self.0.front().map_or(0, |first| first.id)) as usize;
+        if self.0.get(guess).is_some_and(|entry| entry.id == id) {
+            guess
+        } else {
+            self.0.partition_point(|entry| entry.id < id)
+        }
+    }
+
+    #[inline]
+    fn get(&mut self, id: u64) -> &mut Entry {
+        let index = self.index(id);
+        &mut self.0[index]
+    }
 }
 
 pub(crate) struct Engine {
     mailboxes: Vec<Box<dyn Mailbox>>,
-    addresses: Vec<Address>,
-    /// In the order begun.
-    entries: Vec<Entry>,
-    /// For each peer, the notices that came before their counterparts were begun, with their payloads.
-    early: Vec<VecDeque<(Notice, Vec<u8>)>>,
+    peers: Vec<Peer>,
+    /// The peers that have unfinished entries.
+    active: Vec<usize>,
+    entries: Entries,
     spare_payloads: Vec<Vec<u8>>,
-    /// For each peer, how many receives and how many sends have been begun.
-    sequences: Vec<[u64; 2]>,
     pub(super) next_id: u64,
     pub(super) orphans: Vec<Orphan>,
     pub(super) fault: Option<Fault>,
@@ -115,64 +157,70 @@ pub(crate) struct Engine {
 unsafe impl Send for Engine {}
 
 impl Entry {
-    /// Takes the peer's notice. Returns whether a transfer has to be started.
+    /// Takes the peer's notice. Returns whether the message has to be transferred.
     #[inline(always)]
     fn settle(&mut self, theirs: Notice, payload: &[u8], payload_limit: usize) -> bool {
-        let own = self.half.notice;
         self.theirs = Some(theirs);
-        self.stage = Stage::Settled;
-        if !own.fits(theirs) {
-            return false;
-        }
-        if self.len() > payload_limit {
-            self.stage = Stage::Moving;
-            if !own.is_send {
-                self.ticket = bytemuck::pod_read_unaligned(payload);
+        let (fits, is_long) = (self.half.notice.fits(theirs), self.len() > payload_limit);
+        match (fits && !self.half.notice.is_send, is_long) {
+            (true, true) => self.ticket = bytemuck::pod_read_unaligned(payload),
+            (true, false) => {
+                // SAFETY: the buffer is lent to us, and holds at least the agreed length.
+                unsafe { std::slice::from_raw_parts_mut(self.half.data, self.len()) }.copy_from_slice(payload)
             }
-        } else if !own.is_send {
-            // SAFETY: the buffer is lent to us, and holds at least the agreed length.
-            unsafe { std::slice::from_raw_parts_mut(self.half.data, self.len()) }.copy_from_slice(payload);
+            (false, _) => {}
         }
-        self.stage == Stage::Moving
+        fits && is_long
     }
 
     /// The bytes of the message, once it is known to fit.
+    #[inline]
     fn len(&self) -> usize {
         self.theirs.map_or(usize::MAX, |theirs| theirs.count).min(self.half.notice.count) * self.half.unit
     }
 
-    fn transfer(&self, mailbox: &mut dyn Mailbox, number: usize) -> Result<(), Fault> {
-        let data = std::ptr::slice_from_raw_parts_mut(self.half.data, self.len());
+    /// Moves a settled entry on to its transfer, if it has one, or else to its end.
+    #[inline(always)]
+    fn proceed(&mut self, has_transfer: bool, peer: &mut Peer, mailbox: &mut dyn Mailbox) -> Result<(), Fault> {
+        if !has_transfer {
+            peer.settled.push(Reverse((self.mark, self.id)));
+            return Ok(());
+        }
+        let (data, is_send) =
+            (std::ptr::slice_from_raw_parts_mut(self.half.data, self.len()), self.half.notice.is_send);
+        peer.moving[usize::from(is_send)].push_back((self.id, self.ticket.serial));
+        let queued = mailbox.queued(peer.number);
         // SAFETY: both ends found that the notices fit, and the buffer is lent until the entry ends or all are abandoned.
         unsafe {
-            match self.half.notice.is_send {
-                true => mailbox.send(number, self.ticket, data, self.half.route),
-                false => mailbox.receive(number, self.ticket, data, self.half.route),
+            match is_send {
+                true => mailbox.send(peer.number, self.ticket, data, self.half.route),
+                false => mailbox.receive(peer.number, self.ticket, data, self.half.route),
             }
-        }
+        }?;
+        // If that queued an acknowledgement, the peer takes all that comes until it has it.
+        self.mark = if mailbox.queued(peer.number) > queued { mailbox.queued(peer.number) } else { self.mark };
+        Ok(())
     }
 }
 
 impl Engine {
     pub fn new(rank: usize, topology: &Topology, links: &Links, tables: &Tables) -> Self {
-        let size = topology.job_ranks.len();
         let all_over_network = tables.all.choose(Operation::SendRecv, 0).transport == Transport::Mpi;
-        let address = |peer: usize| match peer == rank
+        let peer = |peer: usize| match peer == rank
             || (topology.host_of[peer] == topology.host_of[rank] && !all_over_network)
         {
-            true => Address { mailbox: 0, number: topology.position[peer] },
-            false => Address { mailbox: 1, number: peer },
+            true => Peer { mailbox: 0, number: topology.position[peer], ..Peer::default() },
+            false => Peer { mailbox: 1, number: peer, ..Peer::default() },
         };
         Self {
             mailboxes: [links.local.mailbox()]
                 .into_iter()
                 .chain(links.network.as_ref().map(|link| link.mailbox()))
                 .collect(),
-            addresses: (0..size).map(address).collect(),
-            entries: Vec::new(),
-            early: vec![VecDeque::new(); size],
+            peers: (0..topology.job_ranks.len()).map(peer).collect(),
+            active: Vec::new(),
+            entries: Entries::default(),
             spare_payloads: Vec::new(),
-            sequences: vec![[0; 2]; size],
             next_id: 0,
             orphans: Vec::new(),
             fault: None,
@@ -180,8 +228,9 @@ impl Engine {
     }
 
     /// Counts a message on its directed pair, and returns its number there.
+    #[inline]
     pub(super) fn number(&mut self, peer: usize, is_send: bool) -> u64 {
-        let sequence = &mut self.sequences[peer][usize::from(is_send)];
+        let sequence = &mut self.peers[peer].sequences[usize::from(is_send)];
         *sequence += 1;
         *sequence
     }
@@ -192,12 +241,21 @@ impl Engine {
     /// Its buffer is valid, and lent to the engine until [`Self::collect`] or [`Self::abandon`].
     #[inline(always)]
     pub(super) unsafe fn begin(&mut self, half: Half) -> Result<(), Fault> {
-        let Address { mailbox, number } = self.addresses[half.peer];
-        let mailbox = &mut *self.mailboxes[mailbox];
-        let (notice, limit) = (half.notice, mailbox.payload_limit());
-        let mut entry =
-            Entry { id: self.next_id, half, stage: Stage::Unmatched, ticket: Ticket::default(), theirs: None };
+        let (id, notice, peer) = (self.next_id, half.notice, &mut self.peers[half.peer]);
+        let (mailbox, side) = (&mut *self.mailboxes[peer.mailbox], usize::from(notice.is_send));
+        let limit = mailbox.payload_limit();
         self.next_id += 1;
+        if !std::mem::replace(&mut peer.is_active, true) {
+            self.active.push(half.peer);
+        }
+        let entry = self.entries.0.push_back_mut(Entry {
+            id,
+            half,
+            ticket: Ticket::default(),
+            mark: 0,
+            theirs: None,
+            is_finished: false,
+        });
         let mut payload: &[u8] = &[];
         if notice.is_send {
             // SAFETY: the caller vouches for the buffer.
@@ -207,71 +265,68 @@ impl Engine {
                 payload = bytemuck::bytes_of(&entry.ticket);
             }
         }
-        mailbox.post(number, notice.encode(), payload)?;
-        let early = &mut self.early[entry.half.peer];
-        if let Some((theirs, payload)) =
-            early.iter().position(|e| notice.pairs_with(e.0)).and_then(|at| early.remove(at))
-        {
-            if entry.settle(theirs, &payload, limit) {
-                entry.transfer(mailbox, number)?;
-            }
-            self.spare_payloads.push(payload);
-        }
-        self.entries.push(entry);
-        Ok(())
+        mailbox.post(peer.number, notice.encode(), payload)?;
+        entry.mark = mailbox.queued(peer.number);
+        let Some((theirs, payload)) = take_first(&mut peer.early[side], |early| early.0.tag == notice.tag) else {
+            peer.unmatched[side].push_back((id, notice.tag));
+            return Ok(());
+        };
+        let has_transfer = entry.settle(theirs, &payload, limit);
+        self.spare_payloads.push(payload);
+        entry.proceed(has_transfer, peer, mailbox)
     }
 
     /// Handles one event with `peer`, and tells whether there was one.
     #[inline]
     pub(super) fn step(&mut self, peer: usize) -> Result<bool, Fault> {
-        let Address { mailbox, number } = self.addresses[peer];
-        let mailbox = &mut *self.mailboxes[mailbox];
+        let peer = &mut self.peers[peer];
+        let mailbox = &mut *self.mailboxes[peer.mailbox];
         let limit = mailbox.payload_limit();
-        let mut entries = self.entries.iter_mut().filter(|entry| entry.half.peer == peer);
-        let (is_send, serial) = match mailbox.next(number)? {
+        let (is_send, serial) = match mailbox.next(peer.number)? {
             None => return Ok(false),
             Some(Event::Moved) => return Ok(true),
             Some(Event::Sent(serial)) => (true, serial),
             Some(Event::Received(serial)) => (false, serial),
             Some(Event::Note(note, payload)) => {
                 let theirs = Notice::decode(note);
-                if let Some(entry) = entries.find(|e| e.stage == Stage::Unmatched && e.half.notice.pairs_with(theirs)) {
-                    if entry.settle(theirs, payload, limit) {
-                        entry.transfer(mailbox, number)?;
-                    }
+                let side = usize::from(!theirs.is_send);
+                if let Some((id, _)) = take_first(&mut peer.unmatched[side], |waiting| waiting.1 == theirs.tag) {
+                    let entry = self.entries.get(id);
+                    let has_transfer = entry.settle(theirs, payload, limit);
+                    entry.proceed(has_transfer, peer, mailbox)?;
                 } else {
                     let mut kept = self.spare_payloads.pop().unwrap_or_default();
                     payload.clone_into(&mut kept);
-                    self.early[peer].push_back((theirs, kept));
+                    peer.early[side].push_back((theirs, kept));
                 }
                 return Ok(true);
             }
         };
-        let is_it =
-            |e: &&mut Entry| e.stage == Stage::Moving && e.half.notice.is_send == is_send && e.ticket.serial == serial;
-        entries.find(is_it).expect("only a started transfer ends").stage = Stage::Settled;
+        let ended = take_first(&mut peer.moving[usize::from(is_send)], |moving| moving.1 == serial);
+        let id = ended.expect("only a started transfer ends").0;
+        peer.settled.push(Reverse((self.entries.get(id).mark, id)));
         Ok(true)
     }
 
-    /// Wakes `peer` if it has news, and tells whether all that was posted to it is on its way.
+    /// Wakes `peer` if it has news, and tells how much of what was queued for it is on its way.
     #[inline]
-    pub(super) fn flush(&mut self, peer: usize) -> Result<bool, Fault> {
-        let Address { mailbox, number } = self.addresses[peer];
-        self.mailboxes[mailbox].flush(number)
+    pub(super) fn flush(&mut self, peer: usize) -> Result<u64, Fault> {
+        self.mailboxes[self.peers[peer].mailbox].flush(self.peers[peer].number)
     }
 
     pub(super) fn check(&mut self, peer: usize) -> Result<(), Fault> {
-        let Address { mailbox, number } = self.addresses[peer];
-        self.mailboxes[mailbox].check(number)
+        self.mailboxes[self.peers[peer].mailbox].check(self.peers[peer].number)
     }
 
     /// Fails if the peer of an unfinished message that is `awaited` is gone.
-    pub(super) fn check_peers(&mut self, awaited: impl Fn(u64, &Half) -> bool) -> Result<(), Fault> {
-        let entries =
-            self.entries.iter().filter(|entry| entry.stage != Stage::Finished && awaited(entry.id, &entry.half));
-        entries
-            .map(|entry| self.addresses[entry.half.peer])
-            .try_for_each(|to| self.mailboxes[to.mailbox].check(to.number))
+    pub(super) fn check_peers(&mut self, ids: Range<u64>, awaited: impl Fn(&Half) -> bool) -> Result<(), Fault> {
+        for index in 0..self.active.len() {
+            let peer = self.active[index];
+            if self.unfinished(ids.clone()).any(|(_, half)| half.peer == peer && awaited(half)) {
+                self.check(peer)?;
+            }
+        }
+        Ok(())
     }
 
     /// Moves all messages on a little, and tells whether anything happened.
@@ -281,54 +336,69 @@ impl Engine {
             return Err(fault.clone());
         }
         let mut moved = false;
-        for index in 0..self.entries.len() {
-            if matches!(self.entries[index].stage, Stage::Unmatched | Stage::Moving) {
-                moved |= self.step(self.entries[index].half.peer)?;
+        for index in (0..self.active.len()).rev() {
+            let rank = self.active[index];
+            // An exchange brings two notices. More at once would keep the other peers waiting.
+            for _ in 0..2 {
+                if !(self.peers[rank].awaits_events() && self.step(rank)?) {
+                    break;
+                }
+                moved = true;
             }
-        }
-        for index in 0..self.entries.len() {
-            let (stage, peer) = (self.entries[index].stage, self.entries[index].half.peer);
-            match (stage, stage != Stage::Finished && self.flush(peer)?) {
-                (Stage::Settled, true) => (self.entries[index].stage, moved) = (Stage::Finished, true),
-                (Stage::Settled, false) => moved |= self.step(peer)?,
-                _ => {}
+            let (flushed, peer) = (self.flush(rank)?, &mut self.peers[rank]);
+            while let Some(&Reverse((_, id))) = peer.settled.peek().filter(|first| first.0.0 <= flushed) {
+                peer.settled.pop();
+                (self.entries.get(id).is_finished, moved) = (true, true);
+            }
+            match (peer.awaits_events(), peer.settled.is_empty()) {
+                (true, _) => {}
+                (false, false) => moved |= self.step(rank)?,
+                (false, true) => {
+                    peer.is_active = false;
+                    self.active.swap_remove(index);
+                }
             }
         }
         Ok(moved)
     }
 
-    /// The messages that have not finished, with their ids.
+    /// The messages among `ids` that have not finished.
     #[inline]
-    pub(super) fn unfinished(&self) -> impl Iterator<Item = (u64, &Half)> {
-        self.entries.iter().filter(|entry| entry.stage != Stage::Finished).map(|entry| (entry.id, &entry.half))
+    pub(super) fn unfinished(&self, ids: Range<u64>) -> impl Iterator<Item = (u64, &Half)> {
+        let entries = self.entries.0.range(self.entries.index(ids.start)..).take_while(move |entry| entry.id < ids.end);
+        entries.filter(|entry| !entry.is_finished).map(|entry| (entry.id, &entry.half))
     }
 
     /// Forgets the finished message `id`, and returns the peer's notice.
     #[inline]
     pub(super) fn collect(&mut self, id: u64) -> Option<Notice> {
-        let index = self.entries.iter().position(|entry| entry.id == id)?;
-        self.entries.remove(index).theirs
+        let index = self.entries.index(id);
+        let theirs = self.entries.0.get(index).filter(|entry| entry.id == id)?.theirs;
+        let _forgotten = if index == 0 { self.entries.0.pop_front() } else { self.entries.0.remove(index) };
+        theirs
     }
 
     /// The oldest send of `peer` with `tag` that no receive has been begun for.
     pub(super) fn waiting_send(&self, peer: usize, tag: u32) -> Option<Notice> {
-        self.early[peer].iter().map(|early| early.0).find(|notice| notice.is_send && notice.tag == tag)
+        self.peers[peer].early[0].iter().map(|early| early.0).find(|notice| notice.tag == tag)
     }
 
     /// Takes out the orphans whose messages have finished. They must be dropped with the engine unlocked.
     pub(super) fn finished_orphans(&mut self) -> Vec<Orphan> {
-        let (finished, waiting): (Vec<_>, _) = std::mem::take(&mut self.orphans)
-            .into_iter()
-            .partition(|orphan| !self.unfinished().any(|(id, _)| orphan.ids.contains(&id)));
-        self.orphans = waiting;
-        self.entries.retain(|entry| !finished.iter().any(|orphan| orphan.ids.contains(&entry.id)));
+        let is_finished = |orphan: &Orphan| self.unfinished(orphan.ids.clone()).next().is_none();
+        let finished: Vec<bool> = self.orphans.iter().map(is_finished).collect();
+        let mut finished = finished.into_iter();
+        let finished: Vec<Orphan> = self.orphans.extract_if(.., |_| finished.next() == Some(true)).collect();
+        for id in finished.iter().flat_map(|orphan| orphan.ids.clone()) {
+            self.collect(id);
+        }
         finished
     }
 
     /// Ends the engine as this rank leaves. Receives that nothing has matched can go quietly: no peer touches them.
     pub(super) fn withdraw(&mut self, fault: &Fault) {
-        self.entries.retain(|entry| entry.stage != Stage::Unmatched || entry.half.notice.is_send);
-        if self.unfinished().next().is_some() {
+        self.entries.0.retain(|entry| entry.theirs.is_some() || entry.half.notice.is_send);
+        if self.unfinished(ALL).next().is_some() {
             self.abandon(fault);
         }
         self.fault.get_or_insert_with(|| fault.clone());
@@ -339,7 +409,7 @@ impl Engine {
     pub(super) fn abandon(&mut self, fault: &Fault) {
         if self.fault.is_none() {
             self.mailboxes.iter_mut().for_each(|mailbox| mailbox.abandon(fault));
-            self.entries.retain(|entry| entry.stage == Stage::Finished);
+            self.entries.0.retain(|entry| entry.is_finished);
             self.fault = Some(fault.clone());
         }
     }

@@ -1,5 +1,6 @@
 //! Point-to-point calls.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use allhands::{Communicator, Message};
@@ -57,9 +58,42 @@ pub fn all(comm: &Communicator) {
     }
     own.wait().unwrap();
 
+    started_far_ahead(comm, next, previous);
+    dropped_requests_are_freed(comm, next, previous);
+
     let halos = comm.start_exchange((inputs(rank, 5000), vec![vec![0u32; 5000]; size]), |(own, all)| {
         let sends = (0..all.len()).map(|to| Message::send(own, to, 43));
         sends.chain(all.iter_mut().enumerate().map(|(from, theirs)| Message::recv(theirs, from, 43))).collect()
     });
     assert!(halos.wait().unwrap().1 == (0..size).map(|from| inputs(from, 5000)).collect::<Vec<_>>());
+}
+
+/// A message must end although those started after it fill the rings, and the peer has no use for them yet.
+fn started_far_ahead(comm: &Communicator, next: usize, previous: usize) {
+    for len in [1, 200, 20_000] {
+        let receives: Vec<_> = (0..12).map(|_| comm.start_recv(vec![0u32; len], previous, 50)).collect();
+        for receive in receives {
+            comm.send(&inputs(comm.rank(), len), next, 50).unwrap();
+            assert!(receive.wait().unwrap() == inputs(previous, len));
+            comm.barrier().unwrap();
+        }
+        let sends: Vec<_> = (0..12).map(|_| comm.start_send(inputs(comm.rank(), len), next, 51)).collect();
+        for send in sends {
+            assert!(comm.recv_vec::<u32>(previous, 51).unwrap() == inputs(previous, len));
+            send.wait().unwrap();
+            comm.barrier().unwrap();
+        }
+    }
+}
+
+fn dropped_requests_are_freed(comm: &Communicator, next: usize, previous: usize) {
+    let (standing, data) = (comm.start_recv(vec![0u8], previous, 60), Arc::<[u8]>::from([1]));
+    for _ in 0..20 {
+        drop(comm.start_send(data.clone(), next, 61));
+        comm.recv(&mut [0u8], previous, 61).unwrap();
+        comm.send_recv(&[0u8], previous, &mut [0], next).unwrap();
+    }
+    assert!(Arc::strong_count(&data) <= 3);
+    comm.send(&[0u8], next, 60).unwrap();
+    standing.wait().unwrap();
 }

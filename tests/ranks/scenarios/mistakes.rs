@@ -27,9 +27,11 @@ pub fn all(comm: &Communicator, seed: u64) {
 fn the_message_names_everything(comm: &Communicator) {
     let (last, counts) = (comm.size() - 1, vec![4; comm.size()]);
     for (sequence, sent) in [(1, 6), (2, 3)] {
+        // The first time the last rank's counts fit what it sends, and the second time they are the others'.
         let mut own_counts = counts.clone();
-        own_counts[last] = if comm.rank() == last { sent } else { 4 };
-        let (send, mut recv) = (vec![1u64; own_counts[comm.rank()]], vec![0; own_counts.iter().sum()]);
+        own_counts[last] = if comm.rank() == last && sequence == 1 { sent } else { 4 };
+        let (send, mut recv) =
+            (vec![1u64; if comm.rank() == last { sent } else { 4 }], vec![0; own_counts.iter().sum()]);
         let (error, line) = (comm.all_gather_v(&send, &mut recv, &own_counts).unwrap_err(), line!());
         let others = if last == 1 { "rank 0 expects".into() } else { format!("ranks 0-{} expect", last - 1) };
         let text = error.to_string();

@@ -79,10 +79,11 @@ fn a_thread_that_leaves_is_named() {
     }
 }
 
-fn a_dropped_send_is_still_delivered() {
+fn a_forgotten_send_is_still_delivered() {
     let received = allhands::spawn(2, |comm| {
         if comm.rank() == 0 {
-            drop((comm.start_recv(vec![0u8; 9], 1, 7), comm.start_send(vec![5u8; 1 << 20], 1, 0)));
+            drop(comm.start_recv(vec![0u8; 9], 1, 7));
+            std::mem::forget(comm.start_send(vec![5u8; 1 << 20], 1, 0));
             return Vec::new();
         }
         std::thread::sleep(Duration::from_millis(50));
@@ -114,7 +115,7 @@ pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         trial("faults::threads_panic_at_random_moments", threads_panic_at_random_moments),
         trial("faults::a_thread_that_leaves_is_named", a_thread_that_leaves_is_named),
-        trial("faults::a_dropped_send_is_still_delivered", a_dropped_send_is_still_delivered),
+        trial("faults::a_forgotten_send_is_still_delivered", a_forgotten_send_is_still_delivered),
         trial("faults::nothing_outlives_the_launcher", || nothing_outlives_the_launcher(&[])),
         trial("faults::nothing_outlives_the_launcher_behind_a_shell", || {
             nothing_outlives_the_launcher(&["sh", "-c", r#""$@"; true"#, "sh"]);
@@ -137,10 +138,12 @@ pub fn trials() -> Vec<Trial> {
             killed_at_random_moments(transport)
         }));
     }
-    for (how, words) in [("returns", "left without"), ("panics", "panicked"), ("exits", "was killed or exited")] {
+    for (how, words, code) in
+        [("returns", "left without", 0), ("panics", "panicked", 101), ("exits", "was killed or exited", 3)]
+    {
         trials.push(trial(format!("faults::a_process_that_{how}_is_named"), move || {
             let ended = Job::local(3).run("leaver", how).says("all_reduce #2 at", 2).says(": rank 2 (host ", 2);
-            assert_eq!(ended.says(&format!("(host {}) {words}", hostname()), 2).status.success(), how == "returns");
+            assert_eq!(ended.says(&format!("(host {}) {words}", hostname()), 2).status.code(), Some(code));
         }));
     }
     for how in ["absent", "unmatched"] {

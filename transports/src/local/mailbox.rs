@@ -44,6 +44,7 @@ struct Pair {
     blocks: Vec<u8>,
     /// The block that each cell under way has lent.
     loans: [Option<u8>; CELLS],
+    queued: u64,
     /// Cells that found no room.
     backlog: VecDeque<(u32, Note, Vec<u8>)>,
     sending: VecDeque<Stream>,
@@ -119,6 +120,7 @@ impl Channels {
 
     #[inline(always)]
     fn queue(&mut self, to: usize, kind: u32, note: Note, payload: &[u8]) {
+        self.pairs[to].queued += 1;
         if !(self.pairs[to].backlog.is_empty() && self.try_post(to, kind, note, payload)) {
             self.pairs[to].backlog.push_back((kind, note, payload.to_vec()));
         }
@@ -259,13 +261,17 @@ impl Mailbox for Channels {
         })
     }
 
+    fn queued(&self, peer: usize) -> u64 {
+        self.pairs[peer].queued
+    }
+
     #[inline]
-    fn flush(&mut self, peer: usize) -> Result<bool, Fault> {
+    fn flush(&mut self, peer: usize) -> Result<u64, Fault> {
         self.release(peer);
         if std::mem::take(&mut self.pairs[peer].has_news) {
             self.end.segment.seat(peer).bell.ring();
         }
-        Ok(self.pairs[peer].backlog.is_empty())
+        Ok(self.pairs[peer].queued - self.pairs[peer].backlog.len() as u64)
     }
 
     fn check(&mut self, peer: usize) -> Result<(), Fault> {

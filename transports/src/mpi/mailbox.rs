@@ -30,7 +30,10 @@ struct Peer {
     unread: Option<usize>,
     /// The letter being written, and where its last note starts.
     draft: (Vec<u8>, usize),
-    posted: VecDeque<(Request, Vec<u8>)>,
+    /// Letters in flight, each with the number of notes up to its last.
+    posted: VecDeque<(Request, Vec<u8>, u64)>,
+    queued: u64,
+    flushed: u64,
     transfers: Vec<Transfer>,
 }
 
@@ -48,7 +51,7 @@ impl Post {
             peer.draft.0.clear();
             // SAFETY: `posted` keeps the letter until the request has completed, or for ever.
             let request = unsafe { self.end.session.library()?.send(self.end.to(to, Lane::Notes), &letter[..]) }?;
-            peer.posted.push_back((request, letter));
+            peer.posted.push_back((request, letter, peer.queued));
         }
         Ok(())
     }
@@ -107,6 +110,7 @@ impl Mailbox for Post {
         if self.peers[to].draft.0.len() + size_of::<Head>() + payload.len() > MAX_LETTER {
             self.send_draft(to)?;
         }
+        self.peers[to].queued += 1;
         let (letter, last) = &mut self.peers[to].draft;
         if let Some(head) = letter.get_mut(*last..*last + size_of::<Head>()) {
             let [first, second, third, len]: Head = bytemuck::pod_read_unaligned(head);
@@ -156,16 +160,20 @@ impl Mailbox for Post {
         Ok(Some(Event::Note([first, second, third], &peer.letter[start..end])))
     }
 
-    fn flush(&mut self, to: usize) -> Result<bool, Fault> {
+    fn queued(&self, to: usize) -> u64 {
+        self.peers[to].queued
+    }
+
+    fn flush(&mut self, to: usize) -> Result<u64, Fault> {
         self.send_draft(to)?;
-        let posted = &mut self.peers[to].posted;
-        while let Some((request, _)) = posted.front_mut() {
-            if !self.end.session.library()?.test(request)? {
-                return Ok(false);
-            }
-            self.spare_letters.extend(posted.pop_front().map(|(_, letter)| letter));
+        let peer = &mut self.peers[to];
+        while let Some((request, _, notes)) = peer.posted.front_mut()
+            && self.end.session.library()?.test(request)?
+        {
+            peer.flushed = *notes;
+            self.spare_letters.extend(peer.posted.pop_front().map(|(_, letter, _)| letter));
         }
-        Ok(true)
+        Ok(peer.flushed)
     }
 
     fn check(&mut self, peer: usize) -> Result<(), Fault> {

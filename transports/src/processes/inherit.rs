@@ -12,7 +12,7 @@ use super::Sockets;
 
 const RANK: &str = "ALLHANDS_RANK";
 const SIZE: &str = "ALLHANDS_SIZE";
-const LAUNCHER: &str = "ALLHANDS_LAUNCHER_PID";
+pub(super) const LAUNCHER: &str = "ALLHANDS_LAUNCHER_PID";
 /// `descriptor:inode` for the lifeline, the rank's inbox, and the writing ends of all inboxes.
 const DESCRIPTORS: &str = "ALLHANDS_DESCRIPTORS";
 
@@ -52,14 +52,14 @@ pub fn inherited() -> Result<Sockets, String> {
     if let Some(parent) = getppid().filter(|parent| parent.as_raw_pid().to_string() == variable(LAUNCHER)) {
         let _best_effort = set_ptracer(PTracer::ProcessID(parent));
     }
+    let launcher = lifeline.try_clone().ok();
     let watcher = std::thread::Builder::new().name("allhands-lifeline".into()).stack_size(64 << 10).spawn(|| {
-        if std::fs::File::from(lifeline).read_to_end(&mut Vec::new()).is_ok() {
-            // SAFETY: `_exit` is always sound, and runs no handlers that could hang.
-            unsafe { libc::_exit(1) }
-        }
+        let _hung_up = std::fs::File::from(lifeline).read_to_end(&mut Vec::new());
+        // SAFETY: `_exit` is always sound, and runs no handlers that could hang.
+        unsafe { libc::_exit(1) }
     });
     watcher.map_err(|error| format!("starting a thread: {error}"))?;
-    Ok(Sockets { rank, inbox, job_ranks: (0..files.len()).collect(), peers: files.collect() })
+    Ok(Sockets { rank, inbox, launcher, job_ranks: (0..files.len()).collect(), peers: files.collect() })
 }
 
 /// Takes a descriptor if it still is what the launcher handed down.

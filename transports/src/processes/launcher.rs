@@ -9,8 +9,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use rustix::io::FdFlags;
-use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{self, Pid, Resource, Signal, WaitOptions};
+use rustix::process::{self, Pid, Resource, Signal, WaitId, WaitIdOptions, WaitOptions};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -31,7 +30,7 @@ pub struct Launch {
     pub pin: bool,
     /// Let the others run on when one fails.
     pub keep_going: bool,
-    /// Adopt the ranks' orphans and, at the end, kill all children of this process.
+    /// Adopt the ranks' orphans, and kill them at the end.
     pub kill_orphans: bool,
 }
 
@@ -50,7 +49,8 @@ impl Launch {
         let passed_on =
             [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().filter(|&signal| !is_ignored(signal));
         let mut signals = SignalsInfo::<WithRawSiginfo>::new(passed_on.chain([SIGCHLD]))?;
-        let (lifeline, _held_until_we_end) = pipe_with(PipeFlags::CLOEXEC)?;
+        // It hangs up on the ranks if we die, and they tell us through it which rank they have lost.
+        let (losses, lifeline) = socket::inbox()?;
         let mut job = Job { running: Vec::new(), failures: Vec::new() };
         self.start(program, args, &lifeline, &mut job)?;
 
@@ -59,10 +59,10 @@ impl Launch {
         // The terminal signals the whole foreground group, so the ranks already have what the kernel sent.
         let listen = move || signals.forever().try_for_each(|info| sender.send((info.si_signo, info.si_code <= 0)));
         std::thread::Builder::new().spawn(listen)?;
-        let outcome = job.supervise(&events, self.keep_going);
+        let outcome = job.supervise(&events, &losses, self.keep_going);
         stop_listening.close();
         if self.kill_orphans {
-            kill_children();
+            kill_orphans();
         }
         outcome
     }
@@ -123,21 +123,35 @@ fn share_of(cpus: &[usize], rank: usize, ranks: usize) -> CpuSet {
     share
 }
 
-/// Kills and reaps the children of this process, and those that it adopts by doing so.
-fn kill_children() {
+fn children() -> Vec<Pid> {
+    if process::waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT).is_err() {
+        return Vec::new();
+    }
     let parent_of = |pid: Pid| {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
         stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse::<u32>().ok()
     };
-    while process::wait(WaitOptions::NOHANG).is_ok() {
-        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-        let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
-        let children = pids.filter(|&pid| parent_of(pid) == Some(std::process::id()));
-        let killed: Vec<Pid> = children.filter(|&pid| process::kill_process(pid, Signal::KILL).is_ok()).collect();
-        if killed.into_iter().filter(|&pid| process::waitpid(Some(pid), WaitOptions::empty()).is_ok()).count() == 0 {
-            return;
-        }
-    }
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    pids.filter(|&pid| parent_of(pid) == Some(std::process::id())).collect()
+}
+
+/// Whether the process was started by a rank of ours, as the environment that it inherited shows.
+fn is_of_this_job(pid: Pid) -> bool {
+    let environment = std::fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
+    let mark = format!("{}={}", inherit::LAUNCHER, std::process::id());
+    environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
+}
+
+/// Kills and reaps what the ranks have left behind. Other children, such as a shell's `>(gzip)`, are not ours to end.
+fn kill_orphans() {
+    let end = |&pid: &Pid| {
+        is_of_this_job(pid)
+            && process::kill_process(pid, Signal::KILL).is_ok()
+            && process::waitpid(Some(pid), WaitOptions::empty()).is_ok()
+    };
+    // Ending one process makes its children ours.
+    while children().into_iter().filter(end).count() > 0 {}
 }
 
 struct Job {
@@ -168,7 +182,7 @@ impl Job {
     }
 
     /// Waits for all ranks. Each event is a signal, and whether another process sent it.
-    fn supervise(&mut self, events: &Receiver<(i32, bool)>, keep_going: bool) -> io::Result<u8> {
+    fn supervise(&mut self, events: &Receiver<(i32, bool)>, losses: &OwnedFd, keep_going: bool) -> io::Result<u8> {
         let ranks = self.running.len();
         let mut deadline: Option<Instant> = None;
         let mut interrupted = false;
@@ -197,9 +211,12 @@ impl Job {
                 }
             }
         }
-        // The survivors of a crash exit with an error too, and may be seen first. Rust exits with 101 after a panic.
+        // The survivors of a crash exit with an error too, and may be seen first.
         let own = &self.failures[..stopped_after.unwrap_or(self.failures.len())];
-        let blame = |(_, status): &&(usize, ExitStatus)| (status.signal().is_none(), status.code() != Some(101));
+        let lost: Vec<Vec<u8>> = std::iter::from_fn(|| Some(socket::receive(losses).ok()??.0)).collect();
+        let blame = |(rank, status): &&(usize, ExitStatus)| {
+            (lost.iter().position(|lost| *lost == rank.to_ne_bytes()).unwrap_or(usize::MAX), status.signal().is_none())
+        };
         let Some(&(rank, status)) = own.iter().min_by_key(blame) else {
             return Ok(0);
         };

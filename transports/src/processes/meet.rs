@@ -139,7 +139,7 @@ impl Meeting {
         let (ranks, peers): (Vec<usize>, Vec<OwnedFd>) = entries.into_iter().unzip();
         match ranks.binary_search(&self.rank) {
             Ok(rank) if ranks.windows(2).all(|pair| pair[0] != pair[1]) => {
-                Ok(Sockets { rank, inbox: self.inbox.0, peers, job_ranks: ranks })
+                Ok(Sockets { rank, inbox: self.inbox.0, launcher: None, peers, job_ranks: ranks })
             }
             _ => Err(trouble(io::Error::other("two processes claim the same rank of this job"))),
         }

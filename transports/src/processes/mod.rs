@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::net::SendFlags;
 
 pub use inherit::{inherited, is_launched};
 pub use launcher::Launch;
@@ -34,13 +35,15 @@ pub struct Sockets {
     /// The writing ends of all inboxes, this process's included.
     peers: Vec<OwnedFd>,
     job_ranks: Vec<usize>,
+    /// Our own launcher, if that started us.
+    launcher: Option<OwnedFd>,
 }
 
 impl Sockets {
     /// The connections of a process that shares memory with no other.
     pub fn alone(job_rank: usize) -> Result<Self, Fault> {
         let (inbox, own) = socket::inbox().map_err(|error| Fault::system("making a socket", error))?;
-        Ok(Self { rank: 0, inbox, peers: vec![own], job_ranks: vec![job_rank] })
+        Ok(Self { rank: 0, inbox, launcher: None, peers: vec![own], job_ranks: vec![job_rank] })
     }
 
     /// The processes' ranks in the whole job, in rising order.
@@ -159,6 +162,10 @@ impl Host for Processes {
     }
 
     fn gone(&self, member: usize, how: Departure) -> Fault {
+        if let Some(launcher) = &self.sockets.launcher {
+            let _best_effort =
+                rustix::net::send(launcher, &member.to_ne_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
         Fault::Gone { rank: self.sockets.job_ranks[member], how }
     }
 }
