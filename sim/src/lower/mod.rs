@@ -13,7 +13,7 @@ mod wires;
 
 use num_complex::Complex64;
 
-pub(crate) use op::{Op, Phase, drop_final_phases};
+pub(crate) use op::{Batch, Op, Phase, drop_final_phases};
 pub(crate) use wires::{MAX_SLOTS, Place, Wires};
 
 use crate::circuit::{Control, Gate};
@@ -31,6 +31,7 @@ const SEARCH_QUBITS: usize = 11;
 const RECOVERY_SLOTS: u32 = 14;
 
 /// The gates on a pair of qubits since either last met a third.
+#[derive(Clone)]
 struct Block {
     /// The control, then the target, of the first gate.
     qubits: [u32; 2],
@@ -71,8 +72,9 @@ impl Block {
 }
 
 /// Feeds gates to [`Wires`] in blocks.
+#[derive(Clone)]
 pub(crate) struct Lowering {
-    wires: Wires,
+    pub wires: Wires,
     /// Open blocks, each under the number of its first qubit.
     blocks: Vec<Option<Box<Block>>>,
     /// For each qubit, the first qubit of its open block.
@@ -135,11 +137,17 @@ impl Lowering {
         self.wires.classical(qubit)
     }
 
-    pub fn finish(mut self) -> (Wires, Vec<Op>) {
+    /// The operations that bring the state up to date with all the gates so far.
+    pub fn finish(&mut self) -> Batch {
         (0..self.open.len() as u32).for_each(|qubit| self.close(qubit));
-        let ops = self.wires.finish();
-        let ops = if self.wires.slots() >= RECOVERY_SLOTS { reversible::recover(ops) } else { ops };
-        (self.wires, ops)
+        self.wires.pay_all();
+        self.pause()
+    }
+
+    /// The operations so far. Open blocks and pending matrices stay, so a swap that is cut in two is still a swap.
+    pub fn pause(&mut self) -> Batch {
+        let batch = self.wires.batch();
+        if batch.slots >= RECOVERY_SLOTS { Batch { ops: reversible::recover(batch.ops), ..batch } } else { batch }
     }
 
     fn block(&mut self, qubit: u32) -> Option<&mut Block> {

@@ -82,6 +82,18 @@ impl Op {
     }
 }
 
+/// Operations, with what the state must do before and after them.
+#[derive(Clone, Debug)]
+pub(crate) struct Batch {
+    /// Whether they start from |0…0> and not from the state so far.
+    pub restart: bool,
+    pub ops: Vec<Op>,
+    /// They act on the slots below this.
+    pub slots: u32,
+    /// The slots that hold |0> afterwards and belong to no qubit.
+    pub idle: u64,
+}
+
 /// Removes the pure phases that nothing mixes afterwards. No probability depends on them.
 pub(crate) fn drop_final_phases(ops: &mut Vec<Op>) {
     let mut mixed_later = 0;

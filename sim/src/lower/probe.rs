@@ -37,9 +37,14 @@ impl<const N: usize> Generators<N> {
         self.0.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// A parameter may be listed twice, so only the latest few are searched for one to merge with.
     pub fn add(&mut self, other: Self) {
         for (parameter, generator) in other.0 {
-            match self.0.iter_mut().rfind(|own| own.0 == parameter) {
+            match self.0.iter_mut().rev().take(8).find(|own| own.0 == parameter) {
                 Some((_, sum)) => {
                     sum.as_flattened_mut().iter_mut().zip(generator.as_flattened()).for_each(|(sum, part)| *sum += part)
                 }

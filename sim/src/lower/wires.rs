@@ -9,9 +9,9 @@ use num_complex::Complex64;
 use smallvec::SmallVec;
 
 use super::decompose::{Euler, eigenbasis};
-use super::op::{Op, Phase};
+use super::op::{Batch, Op, Phase};
 use super::probe::Generators;
-use crate::bits::Condition;
+use crate::bits::{Condition, bit, ones};
 use crate::circuit::Control;
 use crate::matrix::{
     IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, flips, negligible, product, side_by_side,
@@ -22,6 +22,8 @@ use crate::matrix::{
 pub(crate) const MAX_SLOTS: u32 = 56;
 /// A flip and its controls must all be outside the SIMD lanes at once; the smallest tile has four such bits.
 pub(super) const MAX_FLIP_CONTROLS: usize = 3;
+/// Each gate on a wire conjugates the generators that wait there, so their number is bounded.
+const MAX_WAITING_GENERATORS: usize = 16;
 
 type Controls = SmallVec<[Control; 4]>;
 
@@ -35,9 +37,8 @@ pub(crate) enum Place {
 #[derive(Clone, Debug)]
 struct Wire {
     pending: Matrix2,
+    /// Without one, `pending` acts on |0>.
     slot: Option<u32>,
-    /// The basis state that `pending` acts on, if the qubit is in one.
-    settled: Option<bool>,
     /// The last operation on the wire, if it is dense and so can absorb `pending` for free.
     dense: Option<usize>,
     /// Of the one-qubit gates since the last operation, as they are after `pending`.
@@ -47,7 +48,7 @@ struct Wire {
 impl Wire {
     fn classical(&self) -> Option<bool> {
         // A qubit whose value depends on a parameter is not classical, even where it happens to be 0 or 1.
-        Some(self.settled.filter(|_| self.generators.is_empty())? ^ flips(&self.pending)?)
+        flips(&self.pending).filter(|_| self.slot.is_none() && self.generators.is_empty())
     }
 }
 
@@ -56,20 +57,18 @@ pub(crate) struct Wires {
     wires: Vec<Wire>,
     ops: Vec<Op>,
     slots: u32,
+    /// The slots that measurements have emptied, which hold |0> and are used again first.
+    idle: u64,
+    /// Whether all qubits have been classical since the last batch, so that the earlier state no longer matters.
+    restart: bool,
     /// A factor that is owed to every amplitude.
     global: Complex64,
 }
 
 impl Wires {
     pub fn new(qubits: usize) -> Self {
-        let wire = Wire {
-            pending: IDENTITY,
-            slot: None,
-            settled: Some(false),
-            dense: None,
-            generators: Generators::default(),
-        };
-        Self { wires: vec![wire; qubits], ops: Vec::new(), slots: 0, global: ONE }
+        let wire = Wire { pending: IDENTITY, slot: None, dense: None, generators: Generators::default() };
+        Self { wires: vec![wire; qubits], ops: Vec::new(), slots: 0, idle: 0, restart: false, global: ONE }
     }
 
     /// The wires of a state that was loaded, in which qubit `q` has slot `q`.
@@ -83,7 +82,7 @@ impl Wires {
         self.wires.len()
     }
 
-    /// How many qubits have needed storage. Past [`MAX_SLOTS`] only this count is meaningful.
+    /// The most qubits that have needed storage at once. Past [`MAX_SLOTS`] only this count is meaningful.
     pub fn slots(&self) -> u32 {
         self.slots
     }
@@ -102,7 +101,7 @@ impl Wires {
 
     /// The factor that the stored amplitudes lack.
     pub fn global(&self) -> Complex64 {
-        let entry = |wire: &Wire| Some(wire.pending[usize::from(wire.classical()?)][usize::from(wire.settled?)]);
+        let entry = |wire: &Wire| Some(wire.pending[usize::from(wire.classical()?)][0]);
         self.global * self.wires.iter().filter_map(entry).product::<Complex64>()
     }
 
@@ -123,7 +122,12 @@ impl Wires {
         match self.undecided(controls).filter(|_| !generators.is_empty()).as_deref() {
             None => {}
             // They wait for the wire's rotation, so that all the gates that make it are read at once.
-            Some([]) => self.wires[target as usize].generators.add(generators),
+            Some([]) => {
+                if self.wires[target as usize].generators.len() >= MAX_WAITING_GENERATORS {
+                    self.rotate(target);
+                }
+                self.wires[target as usize].generators.add(generators);
+            }
             Some(controls) => {
                 let (when, slot) = (self.condition(controls), self.join(target));
                 self.push_probe(&generators.before(&self.wires[target as usize].pending), &[slot], when);
@@ -183,15 +187,28 @@ impl Wires {
         self.ops.push(Op::Dense { slots, matrix: Box::new(product(matrix, &side_by_side(&first, &second))) });
     }
 
-    /// Keeps only the part of the state in which the qubits have these values, times `factor`.
-    /// Nothing may be pending on them.
+    /// Whether every qubit that has a slot is among `qubits`.
+    pub fn all_stored_among(&self, qubits: &[u32]) -> bool {
+        let stored = qubits.iter().filter(|&&qubit| self.wires[qubit as usize].slot.is_some()).count();
+        stored as u32 + self.idle.count_ones() == self.slots
+    }
+
+    /// Keeps only the part of the state in which the qubits have these values, times `factor`, and makes them
+    /// classical. Nothing may be pending on them.
     pub fn collapse(&mut self, outcomes: &[Control], factor: f64) {
         for (index, &Control { qubit, value }) in outcomes.iter().enumerate() {
             let slot = self.touch(qubit);
             let case = |value, factor| Op::Phase(Phase { when: Condition::default().and(slot, value), factor });
             self.ops.push(case(!value, ZERO));
             self.ops.extend((index == 0).then(|| case(value, factor.into())));
-            self.wires[qubit as usize].settled = Some(value);
+            self.ops.extend(value.then_some(Op::Flip { slot, when: Condition::default() }));
+            self.idle |= bit(slot);
+            let wire = &mut self.wires[qubit as usize];
+            (wire.slot, wire.pending) = (None, if value { NOT } else { IDENTITY });
+        }
+        if self.all_stored_among(&[]) {
+            self.ops.clear();
+            self.restart = true;
         }
     }
 
@@ -206,8 +223,8 @@ impl Wires {
         }
     }
 
-    /// Pays everything that is pending and hands over the operations so far.
-    pub fn finish(&mut self) -> Vec<Op> {
+    /// Pays everything that is pending.
+    pub(super) fn pay_all(&mut self) {
         for qubit in 0..self.wires.len() as u32 {
             if self.wires[qubit as usize].classical().is_none() {
                 self.absorb(qubit);
@@ -219,9 +236,18 @@ impl Wires {
                 }
                 self.pay_phase(qubit);
             }
-            self.wires[qubit as usize].dense = None;
         }
-        std::mem::take(&mut self.ops)
+    }
+
+    /// Hands over the operations so far.
+    pub(super) fn batch(&mut self) -> Batch {
+        self.wires.iter_mut().for_each(|wire| wire.dense = None);
+        Batch {
+            restart: std::mem::take(&mut self.restart),
+            ops: std::mem::take(&mut self.ops),
+            slots: self.slots,
+            idle: self.idle,
+        }
     }
 
     /// The controls that are not classical, or nothing if a classical one fails.
@@ -281,20 +307,26 @@ impl Wires {
     /// The slot of a qubit that an operation is about to act on.
     fn touch(&mut self, qubit: u32) -> u32 {
         let wire = &mut self.wires[qubit as usize];
-        (wire.settled, wire.dense) = (None, None);
-        *wire.slot.get_or_insert_with(|| {
-            self.slots += 1;
-            self.slots.min(MAX_SLOTS) - 1
+        wire.dense = None;
+        *wire.slot.get_or_insert_with(|| match ones(self.idle).next() {
+            Some(slot) => {
+                self.idle ^= bit(slot);
+                slot
+            }
+            None => {
+                self.slots += 1;
+                self.slots.min(MAX_SLOTS) - 1
+            }
         })
     }
 
     /// The slot of a qubit, which joins the state now if it has not yet.
     fn join(&mut self, qubit: u32) -> u32 {
-        if self.wires[qubit as usize].settled.is_some() {
+        if self.wires[qubit as usize].slot.is_none() {
             self.pay_rotation(qubit);
         }
-        let (settled, slot) = (self.wires[qubit as usize].settled, self.touch(qubit));
-        self.ops.extend(settled.map(|_| Op::Rotate { slot, tan: 0.0 }));
+        let (joins, slot) = (self.wires[qubit as usize].slot.is_none(), self.touch(qubit));
+        self.ops.extend(joins.then_some(Op::Rotate { slot, tan: 0.0 }));
         slot
     }
 
@@ -340,9 +372,9 @@ impl Wires {
         let flipped = flips(&wire.pending) == Some(true);
         let [zero, one] = [0, 1].map(|from| unit(wire.pending[from ^ usize::from(flipped)][from]));
         wire.pending = if flipped { NOT } else { IDENTITY };
-        self.global *= if wire.settled == Some(true) { one } else { zero };
+        self.global *= zero;
         let factor = one * zero.conj();
-        if wire.settled.is_none() && !negligible(factor - ONE) {
+        if wire.slot.is_some() && !negligible(factor - ONE) {
             let when = Condition::default().and(self.touch(qubit), true);
             self.ops.push(Op::Phase(Phase { when, factor }));
         }

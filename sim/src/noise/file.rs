@@ -89,6 +89,11 @@ pub(super) fn read(text: &str) -> Result<Noise, String> {
 }
 
 fn channel(entry: &Entry) -> Result<Channel, String> {
+    let not_a_gate =
+        |name: &&String| ["measure", "reset", "barrier", "delay"].contains(&&name.trim().to_lowercase()[..]);
+    if let Some(name) = entry.gates.iter().flatten().find(not_a_gate) {
+        return Err(format!("channels follow gates, and `{name}` is none; errors of measurement go under [[readout]]"));
+    }
     let kind = entry.r#type.trim().to_lowercase().replace([' ', '-'], "_").replace("depolarising", "depolarizing");
     let needs =
         |key: &str| Err(format!("a channel of type \"{kind}\" takes `{key}`, and otherwise only `gates` and `qubits`"));

@@ -55,8 +55,14 @@ struct Rule {
 }
 
 impl Rule {
-    fn follows(&self, gate: &str) -> bool {
-        self.gates.as_ref().is_none_or(|gates| gates.iter().any(|name| name.eq_ignore_ascii_case(gate)))
+    /// Each set of a gate's qubits that the channel acts on.
+    fn after<'q>(&self, gate: &str, qubits: &'q [u32]) -> impl Iterator<Item = &'q [u32]> {
+        let named = self.gates.as_ref().is_none_or(|gates| gates.iter().any(|name| name.eq_ignore_ascii_case(gate)));
+        let fits = self.channel.qubits().is_none_or(|count| count == 1 || count == qubits.len());
+        let together = self.channel.qubits().unwrap_or(qubits.len().clamp(1, channel::MAX_QUBITS));
+        qubits
+            .chunks(together)
+            .filter(move |qubits| named && fits && qubits.iter().all(|&qubit| self.qubits.contains(qubit)))
     }
 }
 
@@ -69,26 +75,47 @@ impl FromStr for Noise {
 }
 
 impl Noise {
-    /// The gates that a channel names but never follows in `circuit`, which may be misspelt or have another number of
-    /// qubits. Nothing is said of a circuit whose gates depend on measurements.
-    pub fn unused_gates(&self, circuit: &Circuit, parameters: &[f64]) -> Vec<&str> {
-        if self.rules.iter().all(|rule| rule.gates.is_none()) {
-            return Vec::new();
-        }
+    /// A sentence for each part of the model that never acts on `circuit`, as happens when a gate is misspelt or a
+    /// channel has another number of qubits. Where gates depend on measurements, those of all 0s and all 1s are seen.
+    pub fn warnings(&self, circuit: &Circuit, parameters: &[f64]) -> Vec<String> {
+        const MAX_OUTCOMES: usize = 1000;
         let mut steps = Vec::new();
-        let wanted = Wanted { applied: true, ..Wanted::default() };
-        if !matches!(
-            circuit.cursor(parameters, wanted).and_then(|mut cursor| cursor.advance(&mut steps)),
-            Ok(Stop::End)
-        ) {
-            return Vec::new();
+        for outcome in [false, true].into_iter().filter(|_| self.has_channels()) {
+            let Ok(mut cursor) = circuit.cursor(parameters, Wanted { applied: true, ..Wanted::default() }) else {
+                return Vec::new();
+            };
+            for _ in 0..MAX_OUTCOMES {
+                let Ok(Stop::Needs(id)) = cursor.advance(&mut steps) else { break };
+                cursor.resolve(id, outcome);
+            }
         }
-        let used = |rule: &Rule, gate: &str| {
-            let fits = |count| rule.channel.qubits().is_none_or(|qubits| qubits == 1 || qubits == count);
-            steps.iter().any(|step| matches!(step, Step::Applied { name, qubits } if name.eq_ignore_ascii_case(gate) && fits(qubits.len())))
-        };
-        let named = self.rules.iter().flat_map(|rule| rule.gates.iter().flatten().map(move |gate| (rule, gate)));
-        named.filter(|(rule, gate)| !used(rule, gate)).map(|(_, gate)| &gate[..]).collect()
+        let mut warnings = Vec::new();
+        for (number, rule) in (1..).zip(&self.rules) {
+            let acts = |wanted: Option<&str>| {
+                steps.iter().any(|step| {
+                    matches!(step, Step::Applied { name, qubits }
+                        if wanted.is_none_or(|wanted| name.eq_ignore_ascii_case(wanted)) && rule.after(name, qubits).next().is_some())
+                })
+            };
+            match &rule.gates {
+                Some(gates) if acts(None) => {
+                    let unused = gates.iter().filter(|gate| !acts(Some(gate)));
+                    warnings.extend(
+                        unused.map(|gate| format!("noise channel {number} follows no `{gate}` of the circuit")),
+                    );
+                }
+                _ if acts(None) => {}
+                _ => warnings.push(format!(
+                    "noise channel {number} never acts: no gate of the circuit has its names and qubits"
+                )),
+            }
+        }
+        let absent = |qubits: &Qubits| !(0..circuit.qubits() as u32).any(|qubit| qubits.contains(qubit));
+        let idle = (1..).zip(&self.readout).filter(|(_, entry)| absent(&entry.0));
+        warnings.extend(
+            idle.map(|(number, _)| format!("readout error {number} never acts: the circuit has none of its qubits")),
+        );
+        warnings
     }
 
     pub(crate) fn has_channels(&self) -> bool {
@@ -101,14 +128,7 @@ impl Noise {
         gate: &str,
         qubits: &'q [u32],
     ) -> impl Iterator<Item = (&'n Channel, &'q [u32])> {
-        self.rules.iter().filter(move |rule| rule.follows(gate)).flat_map(move |rule| {
-            let together = rule.channel.qubits().unwrap_or(qubits.len().clamp(1, channel::MAX_QUBITS));
-            let fits = rule.channel.qubits().is_none_or(|count| count == 1 || count == qubits.len());
-            let chosen = qubits
-                .chunks(together)
-                .filter(move |qubits| fits && qubits.iter().all(|&qubit| rule.qubits.contains(qubit)));
-            chosen.map(move |qubits| (&rule.channel, qubits))
-        })
+        self.rules.iter().flat_map(move |rule| rule.after(gate, qubits).map(|qubits| (&rule.channel, qubits)))
     }
 
     /// The probabilities that a 0, and a 1, in this qubit are read as the other, unless both are zero.

@@ -41,6 +41,12 @@ impl Layout {
         self.stored |= low(qubits);
     }
 
+    /// Notes that `slots` hold |0> again. Outside the runs, they then take no time.
+    pub fn release(&mut self, slots: u64, geometry: &Geometry) {
+        self.used &= !slots;
+        self.stored &= !self.positions(slots) | geometry.run();
+    }
+
     pub fn position(&self, slot: u32) -> u32 {
         self.position_of.0[slot as usize].into()
     }

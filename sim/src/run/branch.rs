@@ -10,7 +10,7 @@ use num_complex::Complex64;
 
 use super::draws::{Dice, Stream};
 use crate::circuit::{CircuitError, Control, Cursor, Step, Stop};
-use crate::lower::{Lowering, Op, Place, Wires};
+use crate::lower::{Batch, Lowering, Place, Wires};
 use crate::matrix::{NOT, flips};
 use crate::noise::{Channel, Kraus, Noise, UNSURE};
 use crate::state::Sample;
@@ -42,7 +42,7 @@ pub(super) enum Watch {
 pub(super) struct Branch<'c> {
     pub cursor: Cursor<'c>,
     pub noise: &'c Noise,
-    pub wires: Wires,
+    lowering: Lowering,
     /// The cursor's latest steps, and why it stopped after them.
     steps: Arc<Vec<Step>>,
     stop: Stop,
@@ -62,7 +62,7 @@ pub(super) struct Branch<'c> {
 
 #[derive(Clone)]
 pub(super) struct Segment<'c> {
-    pub ops: Vec<Op>,
+    pub batch: Batch,
     /// Nothing at the end of the circuit.
     pub split: Option<Split<'c>>,
 }
@@ -85,7 +85,7 @@ impl<'c> Branch<'c> {
             cursor,
             noise,
             watch: vec![Watch::Unmeasured; wires.qubits()],
-            wires,
+            lowering: Lowering::new(wires),
             steps: Arc::new(steps),
             stop,
             held: Vec::new(),
@@ -99,13 +99,22 @@ impl<'c> Branch<'c> {
         })
     }
 
+    pub fn wires(&self) -> &Wires {
+        &self.lowering.wires
+    }
+
+    /// Whether the ways out of `split` all start afresh, as every qubit is classical after it.
+    pub fn restarts_at(&self, split: &Split) -> bool {
+        matches!(split, Split::Measure(qubits) if self.wires().all_stored_among(qubits))
+    }
+
     pub fn steps(&self) -> &[Step] {
         &self.steps
     }
 
     /// Lowers as much of the circuit as can run without a split.
     pub fn segment(&mut self) -> Result<Segment<'c>, CircuitError> {
-        let mut lowering = Lowering::new(std::mem::replace(&mut self.wires, Wires::new(0)));
+        let mut lowering = std::mem::replace(&mut self.lowering, Lowering::new(Wires::new(0)));
         let mut dice = Dice::new(self.stream);
         let split = loop {
             if let Err(split) = self.lower_steps(&mut lowering, &mut dice) {
@@ -119,9 +128,10 @@ impl<'c> Branch<'c> {
             self.stop = self.cursor.advance(&mut steps)?;
             (self.steps, self.next) = (Arc::new(steps), 0);
         };
-        let ops;
-        (self.wires, ops) = lowering.finish();
-        Ok(Segment { ops, split })
+        // Chance does not look at the state, which may therefore lag behind.
+        let batch = if matches!(split, Some(Split::Chance(_))) { lowering.pause() } else { lowering.finish() };
+        self.lowering = lowering;
+        Ok(Segment { batch, split })
     }
 
     fn lower_steps(&mut self, lowering: &mut Lowering, dice: &mut Dice) -> Result<(), Split<'c>> {
@@ -254,7 +264,8 @@ impl<'c> Branch<'c> {
 
     /// The slots of those `qubits` that are not classical.
     pub fn slots(&self, qubits: &[u32]) -> Vec<u32> {
-        let slot = |&qubit: &u32| if let Place::Slot(slot) = self.wires.place(qubit) { Some(slot) } else { None };
+        let slot =
+            |&qubit: &u32| if let Place::Slot(slot) = self.lowering.wires.place(qubit) { Some(slot) } else { None };
         qubits.iter().filter_map(slot).collect()
     }
 
@@ -271,7 +282,7 @@ impl<'c> Branch<'c> {
     fn collapse(&mut self, qubits: &[u32], mut outcome: u64, weight: f64) {
         let mut collapsed = Vec::new();
         for &qubit in qubits.iter().rev() {
-            let value = self.wires.classical(qubit).unwrap_or_else(|| {
+            let value = self.lowering.wires.classical(qubit).unwrap_or_else(|| {
                 let value = outcome & 1 == 1;
                 outcome >>= 1;
                 collapsed.push(Control { qubit, value });
@@ -282,6 +293,6 @@ impl<'c> Branch<'c> {
                 self.readings.extract_if(.., |reading| reading.qubit == qubit && reading.value.is_none()).collect();
             decided.into_iter().for_each(|reading| self.record(Reading { value: Some(value), ..reading }));
         }
-        self.wires.collapse(&collapsed, weight.sqrt().recip());
+        self.lowering.wires.collapse(&collapsed, weight.sqrt().recip());
     }
 }

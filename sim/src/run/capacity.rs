@@ -6,7 +6,7 @@ use crate::lower::MAX_SLOTS;
 use crate::plan::Geometry;
 use crate::state::Deal;
 
-/// What a rank needs beside the state: tiles, tables, staging and sampling.
+/// What a rank needs beside the state: tiles, tables and parcels.
 const OVERHEAD: u64 = 32 << 20;
 
 pub(super) struct Capacity {
@@ -18,6 +18,8 @@ pub(super) struct Capacity {
     /// The bytes that each rank found available on its host, and the most that the caller allows states there.
     pub available: Vec<u64>,
     pub limit: u64,
+    /// What each rank needs for sampling.
+    pub sampling: u64,
 }
 
 impl Capacity {
@@ -43,9 +45,9 @@ impl Capacity {
 
     /// The bytes that states may take on each host.
     fn budgets(&self) -> Vec<u64> {
-        let mut hosts = vec![(u64::MAX, 0); self.host_of.iter().max().map_or(0, |last| last + 1)];
+        let mut hosts = vec![(u64::MAX, 0_u64); self.host_of.iter().max().map_or(0, |last| last + 1)];
         for (&host, &available) in self.host_of.iter().zip(&self.available) {
-            hosts[host] = (hosts[host].0.min(available), hosts[host].1 + OVERHEAD);
+            hosts[host] = (hosts[host].0.min(available), hosts[host].1.saturating_add(OVERHEAD + self.sampling));
         }
         hosts.into_iter().map(|(available, overhead)| available.saturating_sub(overhead).min(self.limit)).collect()
     }

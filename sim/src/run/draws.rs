@@ -12,6 +12,13 @@ use crate::state::{Machine, Sample, State};
 /// Shots are drawn in batches of this many, which bounds their memory.
 const BATCH: u64 = 1 << 22;
 
+/// The peak memory of sampling `qubits` qubits: two arrays of draws, and for each distinct outcome its nodes in the
+/// descent, its sample and two copies of its key.
+pub(super) fn sampling_bytes(shots: u64, qubits: u32) -> u64 {
+    let outcomes = shots.min(1 << qubits.min(48));
+    16 * shots.min(BATCH) + 96 * outcomes.min(BATCH) + outcomes * (48 + 2 * u64::from(qubits))
+}
+
 /// The ChaCha stream of one branch. Its `n`th number is the draw of the branch's `n`th shot.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stream {

@@ -7,7 +7,7 @@ use super::files::Files;
 use super::readout::{Findings, Requests, divide};
 use super::start::Start;
 use crate::Error;
-use crate::lower::{Op, drop_final_phases};
+use crate::lower::{Batch, drop_final_phases};
 use crate::state::{Machine, Sample, State};
 
 /// Why a walk ended early.
@@ -77,8 +77,8 @@ struct Stock {
     spare: Vec<State>,
     /// How many more may be allocated.
     credit: usize,
-    /// The operations from the start to `current`, with their slots, for rebuilding a state that was not saved.
-    log: Option<Vec<(Vec<Op>, u32)>>,
+    /// The batches from the start to `current`, for rebuilding a state that was not saved.
+    log: Option<Vec<Batch>>,
 }
 
 impl Explorer<'_> {
@@ -93,15 +93,15 @@ impl Explorer<'_> {
         let mut turn = (0..).map(|turn| turn % self.turns.period == self.turns.own);
         let (mut alone, mut done) = (false, 0.0);
         loop {
-            let (Segment { ops, split }, slots) = (segment, branch.wires.slots());
-            if slots > self.width {
-                return Err(Halt::Wider(slots));
+            let Segment { batch, split } = segment;
+            if batch.slots > self.width {
+                return Err(Halt::Wider(batch.slots));
             }
             let open = forks.len();
             if let Some(split) = split {
-                machine.apply(&mut stock.current, &ops, slots, &|_| (self.progress)(f64::min(done, 1.0)))?;
+                machine.apply(&mut stock.current, &batch, &|_| (self.progress)(f64::min(done, 1.0)))?;
                 if let Some(log) = &mut stock.log {
-                    log.push((ops, slots));
+                    log.push(batch);
                 }
                 let ways = divide(machine, &mut stock.current, &branch, &split)?.into_iter().filter_map(|way| {
                     let handed_out = !alone && way.shots <= self.turns.few;
@@ -109,17 +109,17 @@ impl Explorer<'_> {
                 });
                 let mut ways: Vec<_> = ways.collect();
                 ways.sort_by_key(|(way, _)| Reverse(way.shots));
-                let saved = if ways.len() > 1 { self.save(&mut stock)? } else { None };
+                let saved = if ways.len() > 1 && !branch.restarts_at(&split) { self.save(&mut stock)? } else { None };
                 let depth = stock.log.as_ref().map_or(0, Vec::len);
                 forks.extend((!ways.is_empty()).then_some(Fork { branch, split, ways, saved, depth }));
             } else if alone || turn.next() == Some(true) {
                 let share = if total == 0 { 1.0 } else { branch.shots as f64 / total as f64 };
                 let part = share * self.turns.period as f64;
                 let progress = |fraction: f64| (self.progress)(f64::min(done + fraction * part, 1.0));
-                self.finish(&branch, ops, &mut stock.current, share, &mut findings, &progress)?;
+                self.finish(&branch, batch, &mut stock.current, share, &mut findings, &progress)?;
                 done += part;
             }
-            if forks.len() == open && open > 0 {
+            if forks.len() == open {
                 self.restore(&mut forks, &mut stock)?;
             }
             let Some(mut fork) = forks.pop() else { return Ok(findings) };
@@ -142,7 +142,7 @@ impl Explorer<'_> {
     fn finish(
         &self,
         branch: &Branch,
-        mut ops: Vec<Op>,
+        mut batch: Batch,
         state: &mut State,
         share: f64,
         findings: &mut Findings,
@@ -150,11 +150,11 @@ impl Explorer<'_> {
     ) -> Result<(), Error> {
         let (machine, requests) = (self.machine, self.task.requests);
         if !requests.need_phases() {
-            drop_final_phases(&mut ops);
+            drop_final_phases(&mut batch.ops);
         }
-        let mut stages = machine.apply(state, &ops, branch.wires.slots(), progress)?;
+        let mut stages = machine.apply(state, &batch, progress)?;
         findings.read(machine, state, branch, requests, share)?;
-        stages.extend(self.task.files.save(machine, state, &branch.wires)?);
+        stages.extend(self.task.files.save(machine, state, branch.wires())?);
         if requests.gradient {
             let (terms, coefficients) = requests.objective(branch);
             findings.gradient = machine.gradient(state, stages, &terms, &coefficients, self.task.parameters)?;
@@ -174,11 +174,13 @@ impl Explorer<'_> {
 
     /// Makes the state of the latest fork the current one, from the nearest copy or else from the start.
     fn restore(&self, forks: &mut [Fork], stock: &mut Stock) -> Result<(), Error> {
-        if let Some(Fork { saved: Some(saved), ways, depth, .. }) = forks.last_mut()
-            && ways.len() == 1
-        {
+        let Some(Fork { branch, split, ways, saved, depth }) = forks.last_mut() else { return Ok(()) };
+        stock.log.iter_mut().for_each(|log| log.truncate(*depth));
+        if branch.restarts_at(split) {
+            return Ok(());
+        }
+        if let Some(saved) = saved.as_mut().filter(|_| ways.len() == 1) {
             std::mem::swap(saved, &mut stock.current);
-            stock.log.iter_mut().for_each(|log| log.truncate(*depth));
             return Ok(());
         }
         let mut from = 0;
@@ -189,10 +191,9 @@ impl Explorer<'_> {
             self.machine.reset(&mut stock.current);
             self.task.files.load(self.machine, &mut stock.current)?;
         }
-        if let Some(log) = &mut stock.log {
-            log.truncate(forks.last().map_or(0, |fork| fork.depth));
-            for (ops, slots) in &log[from..] {
-                self.machine.apply(&mut stock.current, ops, *slots, &|_| {})?;
+        if let Some(log) = &stock.log {
+            for batch in &log[from..] {
+                self.machine.apply(&mut stock.current, batch, &|_| {})?;
             }
         }
         Ok(())

@@ -202,7 +202,8 @@ impl Sink {
             .prefix(".allhands-")
             .suffix(".npy")
             .permissions(permissions)
-            .tempfile_in(folder)?;
+            .tempfile_in(folder)
+            .map_err(|error| io::Error::from(error.kind()))?;
         let (bytes, length) = (precision.amplitude_bytes(), 1_u64 << qubits);
         let text = format!("{{'descr': '<c{bytes}', 'fortran_order': False, 'shape': ({length},), }}");
         file.write_all(b"\x93NUMPY\x01\x00")?;

@@ -1,8 +1,10 @@
 //! What a run would take, worked out from its plans without any state.
 
 use super::Simulator;
-use super::branch::Split;
+use super::branch::{Branch, Segment, Split};
+use super::draws::sampling_bytes;
 use super::start::Start;
+use crate::bits::low;
 use crate::kernels::Kernels;
 use crate::lower::{MAX_SLOTS, drop_final_phases};
 use crate::plan::{Layout, Stage, reverse};
@@ -13,7 +15,7 @@ use crate::{Circuit, Error};
 const MAX_SPLITS: usize = 1000;
 
 /// The memory and the data movement of a run. Of a circuit that branches, the passes, exchanges and bytes are those of
-/// the one branch in which every measurement gives 0.
+/// the branch in which every measurement gives 0, and the memory is for the wider of that and the one of all 1s.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Forecast {
@@ -22,7 +24,8 @@ pub struct Forecast {
     /// How many states are held at once: one, one more for a gradient, and up to log2(shots) more for branches. With
     /// too little memory for the branches' states, a run recomputes them.
     pub states: u32,
-    /// The peak for states and buffers, on the fullest rank.
+    /// The peak for states, buffers and samples on the fullest rank. A noisy run uses spare memory too, if there is
+    /// enough to give each thread states of its own.
     pub bytes_per_rank: u64,
     /// Passes through memory that apply gates.
     pub passes: u64,
@@ -40,20 +43,12 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
         )));
     }
     let Simulator { comm, precision, shots, ref requests, ref tuning, .. } = *settings;
-    let Start { mut root, first } = Start::new(settings, Start::root(settings, circuit)?, settings.seed.unwrap_or(0))?;
-    let mut segments = vec![first];
-    while let Some(split) =
-        segments.last().and_then(|segment| segment.split.clone()).filter(|_| segments.len() <= MAX_SPLITS)
-    {
-        let way = if let Split::Chance(ways) = &split {
-            ways[0]
-        } else {
-            Sample { outcome: 0, shots: root.shots, weight: 1.0 }
-        };
-        root.follow(&split, way);
-        segments.push(root.segment()?);
-    }
-    let (qubits, splits) = (root.wires.slots(), segments.len() as u32 - 1);
+    let start = Start::new(settings, Start::root(settings, circuit)?, settings.seed.unwrap_or(0))?;
+    let (root, segments) = follow(&start, 0)?;
+    // The branch in which every measurement gives 1 may be wider. It may also be impossible, and so fail.
+    let other = start.first.split.as_ref().and_then(|_| follow(&start, 1).ok());
+    let qubits = root.wires().slots().max(other.as_ref().map_or(0, |other| other.0.wires().slots()));
+    let splits = segments.len().max(other.map_or(0, |other| other.1.len())) as u32 - 1;
     if qubits > MAX_SLOTS {
         return Err(Error::Request(format!(
             "the circuit needs a state of {qubits} qubits, and none can have more than {MAX_SLOTS}"
@@ -77,9 +72,12 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
     let mut stages = Vec::new();
     for mut segment in segments {
         if segment.split.is_none() && !requests.need_phases() {
-            drop_final_phases(&mut segment.ops);
+            drop_final_phases(&mut segment.batch.ops);
         }
-        stages.extend(crew.planner.plan(&segment.ops, &mut layout, &mut 1.0, machine.geometry()));
+        if segment.batch.restart {
+            layout = Layout::new(deal.width, &geometry);
+        }
+        stages.extend(machine.plan(&segment.batch, &mut layout, &mut 1.0));
     }
     let mut forecast = Forecast { stored_qubits: qubits, ..Forecast::default() };
     forecast.bytes_exchanged = machine.bytes_to_traverse(&layout, &requests.terms(&root).0);
@@ -87,7 +85,7 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
         requests
             .save
             .as_ref()
-            .and_then(|_| machine.exchange_for_storing(&mut layout, &root.wires))
+            .and_then(|_| machine.exchange_for_storing(&mut layout, root.wires()))
             .map(Stage::Exchange),
     );
     stages.iter().for_each(|stage| forecast.count(&machine, stage, 1));
@@ -99,10 +97,29 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
 
     forecast.states = 1 + u32::from(requests.gradient) + splits.min(shots.max(1).ilog2());
     let fullest = (0..group_of.len()).map(|rank| deal.amplitudes(rank)).max().unwrap_or(0);
-    let buffers = machine.buffer_bytes(settings.threads.unwrap_or(1), requests.gradient);
+    let buffers = machine
+        .buffer_bytes(settings.threads.unwrap_or(1), requests.gradient)
+        .saturating_add(sampling_bytes(shots, qubits));
     forecast.bytes_per_rank =
         (fullest * precision.amplitude_bytes() as u64).saturating_mul(forecast.states.into()).saturating_add(buffers);
     Ok(forecast)
+}
+
+/// The end of the branch without noise in which all measurements give `bit`, and the segments on the way.
+fn follow<'c>(start: &Start<'c>, bit: u64) -> Result<(Branch<'c>, Vec<Segment<'c>>), Error> {
+    let (mut branch, mut segments) = (start.root.clone(), vec![start.first.clone()]);
+    while let Some(split) =
+        segments.last().and_then(|segment| segment.split.clone()).filter(|_| segments.len() <= MAX_SPLITS)
+    {
+        let outcome = if let Split::Measure(qubits) = &split {
+            bit * low(qubits.len().min(MAX_SLOTS as usize) as u32)
+        } else {
+            0
+        };
+        branch.follow(&split, Sample { outcome, shots: branch.shots, weight: 1.0 });
+        segments.push(branch.segment()?);
+    }
+    Ok((branch, segments))
 }
 
 impl Forecast {

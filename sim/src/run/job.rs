@@ -6,6 +6,7 @@ use allhands::{Communicator, Op as Reduction};
 
 use super::agree::{all_succeed, concatenate};
 use super::capacity::Capacity;
+use super::draws::sampling_bytes;
 use super::explore::{Explorer, Halt, Task, Turns};
 use super::files::Files;
 use super::readout::Findings;
@@ -70,7 +71,7 @@ impl<'a> Job<'a> {
 
     /// A branch can turn out wider than the start of the circuit. The run then begins again with that much room.
     pub fn run(self) -> Result<Outcome, Error> {
-        let mut width = self.task.start.root.wires.slots();
+        let mut width = self.task.start.root.wires().slots();
         let (findings, bytes_exchanged) = loop {
             match self.attempt(width) {
                 Ok(result) => break result,
@@ -92,8 +93,15 @@ impl<'a> Job<'a> {
         let host_of: Vec<_> = (0..comm.size()).map(|rank| comm.host_of(rank)).collect();
         let group_of = if tuning.share_memory { host_of.clone() } else { (0..comm.size()).collect() };
         let available = comm.all_gather_one(allhands::available_memory())?;
-        let capacity =
-            Capacity { precision, geometry: self.geometry, group_of, host_of, available, limit: tuning.memory_limit };
+        let capacity = Capacity {
+            precision,
+            geometry: self.geometry,
+            group_of,
+            host_of,
+            available,
+            limit: tuning.memory_limit,
+            sampling: sampling_bytes(shots, width),
+        };
 
         // Noise makes about as many branches as shots, and those are best run apart if each thread has room to.
         let many = branches && noise.has_channels() && shots >= TURNS_EACH * self.threads * comm.size() as u64;

@@ -1,5 +1,7 @@
 //! How sampled outcomes become count keys.
 
+use rustc_hash::FxHashMap;
+
 use super::Counts;
 use super::branch::{Branch, Reading};
 use super::draws::Dice;
@@ -21,10 +23,11 @@ impl KeyFormat {
     pub fn new(branch: &Branch) -> Self {
         // Each character's measurement, or else the character itself.
         let mut characters: Vec<Result<Reading, u8>> = Vec::new();
-        if branch.has_measured {
+        let registers = branch.cursor.registers();
+        if branch.has_measured && registers.iter().any(|register| !register.is_empty()) {
             let mut readings = branch.readings.clone();
             readings.sort_unstable_by_key(|reading| reading.id);
-            for register in branch.cursor.registers().iter().rev() {
+            for register in registers.iter().rev() {
                 characters.extend((!characters.is_empty()).then_some(Err(b' ')));
                 characters.extend(register.iter().rev().map(|bit| match *bit {
                     Bit::Known(value) => Err(b'0' + u8::from(value)),
@@ -33,10 +36,10 @@ impl KeyFormat {
             }
         } else {
             characters
-                .extend((0..branch.wires.qubits()).rev().map(|id| Ok(Reading { id, qubit: id as u32, value: None })));
+                .extend((0..branch.wires().qubits()).rev().map(|id| Ok(Reading { id, qubit: id as u32, value: None })));
         }
 
-        let known = |reading: &Reading| reading.value.or(branch.wires.classical(reading.qubit));
+        let known = |reading: &Reading| reading.value.or(branch.wires().classical(reading.qubit));
         let mut shown: Vec<_> =
             characters.iter().zip(0..).filter_map(|(character, column)| Some((character.ok()?, column))).collect();
         shown.sort_unstable_by_key(|(reading, _)| (reading.qubit, reading.id));
@@ -71,7 +74,7 @@ impl KeyFormat {
         // Each measurement jumps from one shot that it may misread to the next, so clean shots cost nothing.
         let most = |chances: &[f64; 2]| chances[0].max(chances[1]);
         let mut next: Vec<_> = self.fallible.iter().map(|(_, chances)| dice.failures(most(chances))).collect();
-        let mut end = 0;
+        let (mut end, mut misread) = (0, FxHashMap::<Vec<u8>, u64>::default());
         for sample in samples {
             let mut clean = sample.shots;
             end += sample.shots;
@@ -85,13 +88,17 @@ impl KeyFormat {
                     }
                     *next = dice.failures(most(chances)).saturating_add(shot + 1);
                 }
-                counts.shots.push(1);
+                *misread.entry(keys.split_off(start)).or_default() += 1;
                 clean -= 1;
             }
             if clean > 0 {
                 self.key(sample.outcome, &mut keys);
                 counts.shots.push(clean);
             }
+        }
+        for (key, shots) in misread {
+            keys.extend(key);
+            counts.shots.push(shots);
         }
         counts.keys.push_str(str::from_utf8(&keys).expect("keys are digits and spaces"));
     }

@@ -116,7 +116,7 @@ impl Findings {
                 mask_of(
                     (0..)
                         .zip(&requests.marginal)
-                        .filter(|(_, qubit)| branch.wires.classical(**qubit) == wanted)
+                        .filter(|(_, qubit)| branch.wires().classical(**qubit) == wanted)
                         .map(|(digit, _)| digit),
                 )
             };
@@ -130,7 +130,7 @@ impl Findings {
             let slots: Vec<_> = requests.amplitudes.iter().map(|&index| basis_state(branch, index)).collect();
             let stored =
                 machine.amplitudes(state, &slots.iter().map(|slots| slots.unwrap_or(0)).collect::<Vec<_>>())?;
-            let global = branch.wires.global();
+            let global = branch.wires().global();
             self.amplitudes = stored
                 .into_iter()
                 .zip(slots)
@@ -187,7 +187,7 @@ pub(super) fn divide(
 fn term(branch: &Branch, factors: impl Iterator<Item = (u32, Pauli)>) -> (Term, f64) {
     let (mut term, mut factor) = (Term::default(), 1.0);
     for (qubit, pauli) in factors {
-        match branch.wires.place(qubit) {
+        match branch.wires().place(qubit) {
             Place::Classical(value) if pauli == Pauli::Z => factor *= if value { -1.0 } else { 1.0 },
             Place::Slot(slot) if pauli == Pauli::Z => term.z |= bit(slot),
             Place::Slot(slot) if branch.watch[qubit as usize] != Watch::Read => {
@@ -203,9 +203,9 @@ fn term(branch: &Branch, factors: impl Iterator<Item = (u32, Pauli)>) -> (Term, 
 
 /// The slots that are 1 in the basis state `index`, unless a classical qubit rules it out.
 fn basis_state(branch: &Branch, index: u64) -> Option<u64> {
-    (0..branch.wires.qubits() as u32).try_fold(0, |slots, qubit| {
+    (0..branch.wires().qubits() as u32).try_fold(0, |slots, qubit| {
         let value = index.checked_shr(qubit).is_some_and(|rest| rest & 1 == 1);
-        match branch.wires.place(qubit) {
+        match branch.wires().place(qubit) {
             Place::Slot(slot) => Some(slots | u64::from(value) << slot),
             Place::Classical(known) => (known == value).then_some(slots),
         }

@@ -58,6 +58,9 @@ impl<'c> Start<'c> {
         if requests.gradient && requests.hamiltonian.is_none() && requests.observables.is_empty() {
             return refuse("a gradient needs a Hamiltonian, or strings to observe");
         }
+        if requests.gradient && circuit.parameters().is_empty() {
+            return refuse("a gradient needs a circuit with inputs, and this one has none");
+        }
         let wanted = Wanted { derivatives: requests.gradient, applied: settings.noise.has_channels() };
         let wires = if settings.initial_state.is_some() { Wires::loaded(qubits) } else { Wires::new(qubits) };
         Ok(Branch::root(circuit.cursor(&settings.parameters, wanted)?, &settings.noise, wires, settings.shots)?)
@@ -96,7 +99,7 @@ impl<'c> Start<'c> {
 pub(super) fn fingerprint(settings: &Simulator, root: &Branch) -> u64 {
     let mut hasher = DefaultHasher::new();
     let Simulator { precision, shots, seed, requests, tuning, parameters, noise, initial_state, .. } = settings;
-    (root.wires.qubits(), precision, shots, seed, initial_state.is_some(), requests.save.is_some()).hash(&mut hasher);
+    (root.wires().qubits(), precision, shots, seed, initial_state.is_some(), requests.save.is_some()).hash(&mut hasher);
     (tuning.replicate_bytes, tuning.share_memory, tuning.memory_limit, format!("{noise:?}")).hash(&mut hasher);
     (&requests.amplitudes, &requests.marginal, requests.most_likely, requests.gradient, requests.observables.len())
         .hash(&mut hasher);

@@ -30,7 +30,7 @@ pub(crate) use sample::Sample;
 
 use crate::Error;
 use crate::kernels::{Kernels, Line};
-use crate::lower::Op;
+use crate::lower::Batch;
 use crate::plan::{Geometry, Layout, Stage};
 use view::View;
 
@@ -101,10 +101,6 @@ impl<'a> Machine<'a> {
         self.team.map(|team| team.comm)
     }
 
-    pub fn geometry(&self) -> &Geometry {
-        &self.geometry
-    }
-
     /// The memory of a rank's tiles and parcels.
     pub fn buffer_bytes(&self, threads: usize, gradient: bool) -> u64 {
         let width = self.team.map_or(0, |team| team.deal.width);
@@ -161,17 +157,14 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// Applies `ops`, which act on the lowest `slots` slots; a team must have been dealt that many.
-    /// `progress` hears the fraction done. Returns the plan.
-    pub fn apply(
-        &self,
-        state: &mut State,
-        ops: &[Op],
-        slots: u32,
-        progress: &dyn Fn(f64),
-    ) -> Result<Vec<Stage>, Error> {
-        self.widen(state, slots);
-        let stages = self.crew.planner.plan(ops, &mut state.layout, &mut state.gain, &self.geometry);
+    /// Applies a batch, for whose slots a team must have been dealt room. `progress` hears the fraction done. Returns
+    /// the plan.
+    pub fn apply(&self, state: &mut State, batch: &Batch, progress: &dyn Fn(f64)) -> Result<Vec<Stage>, Error> {
+        if batch.restart {
+            self.reset(state);
+        }
+        self.widen(state, batch.slots);
+        let stages = self.plan(batch, &mut state.layout, &mut state.gain);
         self.confirm(&stages)?;
         let (total, mut done) = (stages.iter().map(Stage::work).sum::<f64>(), 0.0);
         let mut rest = &stages[..];
@@ -182,6 +175,12 @@ impl<'a> Machine<'a> {
             rest = &rest[count..];
         }
         Ok(stages)
+    }
+
+    pub fn plan(&self, batch: &Batch, layout: &mut Layout, gain: &mut f64) -> Vec<Stage> {
+        let stages = self.crew.planner.plan(&batch.ops, layout, gain, &self.geometry);
+        layout.release(batch.idle, &self.geometry);
+        stages
     }
 
     /// Picks a path for the first of `stages`, runs it, and says how many stages that covered.

@@ -97,3 +97,25 @@ fn a_failure_in_one_branch_reaches_every_rank() {
         assert!(result.unwrap_err().to_string().contains("x q[i]"));
     }
 }
+
+#[test]
+fn measured_qubits_give_their_storage_back() {
+    // A state is teleported along 81 qubits, of which three at a time are in superposition.
+    let source = "qubit[81] q; bit a; bit b; ry(1.0) q[0];
+        for int i in [0:2:78] {
+            h q[i + 1]; cx q[i + 1], q[i + 2]; cx q[i], q[i + 1]; h q[i];
+            a = measure q[i]; b = measure q[i + 1];
+            if (b) x q[i + 2];
+            if (a) z q[i + 2];
+        }";
+    let circuit = Circuit::from_qasm(source).unwrap();
+    let outcome = Setup::plain(2).run(&circuit, |run| run.shots(20).observe(["X80".parse().unwrap()]));
+    assert!((outcome.expectations[0] - 1_f64.sin()).abs() < 1e-12);
+    assert_eq!(Simulator::new(&allhands::init().unwrap()).forecast(&circuit, 1, 1).unwrap().stored_qubits, 3);
+}
+
+#[test]
+fn measurements_that_no_register_keeps_leave_all_qubits_to_be_sampled() {
+    let circuit = Circuit::from_qasm("qubit[2] q; x q[1]; measure q;").unwrap();
+    assert_eq!(Setup::plain(1).run(&circuit, |run| run).counts.get("10"), 1000);
+}

@@ -97,3 +97,11 @@ fn branches_count_their_saved_states() {
     circuit.cx(0, 1).reset(0).h(0).cx(0, 2).reset(0);
     assert_eq!(forecast(&circuit, 1, 1).states, 3);
 }
+
+#[test]
+fn memory_is_for_the_wider_branch_and_for_the_samples() {
+    let source = "qubit[24] q; bit c; h q[0]; c = measure q[0]; if (c) h q;";
+    assert_eq!(forecast(&Circuit::from_qasm(source).unwrap(), 1, 1).stored_qubits, 24);
+    let comm = allhands::init().unwrap();
+    assert!(Simulator::new(&comm).shots(10_000_000).forecast(&rotated(21), 1, 1).unwrap().bytes_per_rank > 256 << 20);
+}

@@ -254,3 +254,37 @@ fn mistakes_in_a_noise_file_name_their_cause_and_line() {
     }
     assert!("".parse::<Noise>().is_err());
 }
+
+#[test]
+fn parts_of_a_model_that_never_act_are_pointed_out() {
+    let circuit = Circuit::from_qasm("qubit[2] q; bit c; h q[0]; c = measure q[0]; if (c) cx q[0], q[1];").unwrap();
+    let channel = "[[channel]]\ntype = \"depolarizing\"\nprobability = 0.1\n";
+    for (text, expected) in [
+        (format!("{channel}gates = [\"h\", \"cx\"]"), &[][..]),
+        (format!("{channel}gates = [\"h\", \"cnot\"]"), &["noise channel 1 follows no `cnot`"]),
+        (format!("{channel}{channel}qubits = [1]"), &["noise channel 2 never acts"]),
+        ("[[readout]]\nqubits = [9]\nzero_to_one = 0.1\none_to_zero = 0".into(), &["readout error 1 never acts"]),
+    ] {
+        let warnings = text.parse::<Noise>().unwrap().warnings(&circuit, &[]);
+        assert!(
+            warnings.len() == expected.len() && warnings.iter().zip(expected).all(|(a, b)| a.starts_with(b)),
+            "{warnings:?}"
+        );
+    }
+    assert!(
+        format!("{channel}gates = [\"measure\"]").parse::<Noise>().unwrap_err().to_string().contains("[[readout]]")
+    );
+}
+
+#[test]
+fn pauli_noise_within_routing_swaps_stores_no_idle_qubit() {
+    let mut circuit = Circuit::new(100);
+    circuit.h(0);
+    (0..99).for_each(|qubit| _ = circuit.cx(qubit, qubit + 1).cx(qubit + 1, qubit).cx(qubit, qubit + 1));
+    let noise: Noise = "[[channel]]\ntype = \"pauli\"\nerrors = { ZI = 0.001 }".parse().unwrap();
+    let outcome =
+        Setup::plain(1).run(&circuit, |run| run.noise(noise.clone()).seed(1).observe(["X99".parse().unwrap()]));
+    // Each CX has the travelling qubit, or a copy of it, as its control, but for the last of a swap.
+    let error = outcome.standard_errors.unwrap().expectations[0];
+    assert!((outcome.expectations[0] - 0.998_f64.powi(198)).abs() < 5.0 * error, "{:?}", outcome.expectations);
+}

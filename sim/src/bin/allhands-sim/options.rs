@@ -59,6 +59,9 @@ pub struct Job {
     /// The type of the amplitudes
     #[arg(long, value_name = "f64|f32", default_value_t, value_parser = precision)]
     pub precision: Precision,
+    /// Where the state is kept
+    #[arg(long = "device", value_name = "cpu", value_parser = device)]
+    _device: Option<()>,
     /// Report the expectation value of a Pauli string, such as "X0 Z3"
     #[arg(long, value_name = "PAULIS", value_parser = observable)]
     pub observe: Vec<(String, PauliString)>,
@@ -97,6 +100,10 @@ pub struct Job {
 fn precision(text: &str) -> Result<Precision> {
     let named = |precision: &Precision| text.trim().eq_ignore_ascii_case(&precision.to_string());
     [Precision::F64, Precision::F32].into_iter().find(named).context("the precisions are f64 and f32")
+}
+
+fn device(text: &str) -> Result<()> {
+    text.trim().eq_ignore_ascii_case("cpu").then_some(()).context("there are no GPU kernels, so the only device is cpu")
 }
 
 /// Keeps the text, because results are keyed as typed.

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use allhands::Communicator;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::options::Job;
@@ -20,6 +20,9 @@ const PROGRESS_STEPS: f64 = 1000.0;
 pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
     let (started, speaks) = (Instant::now(), comm.rank() == 0);
     let circuit = input::circuit(comm, &job.file)?;
+    if let Some((bits, _)) = job.amplitude.iter().find(|(bits, _)| bits.trim().len() != circuit.qubits()) {
+        bail!("--amplitude {bits} must have one digit for each of the circuit's {} qubits", circuit.qubits());
+    }
     let skipping = |column: &str| {
         if speaks {
             eprintln!("warning: the column `{column}` is skipped, as the circuit has no such input");
@@ -35,11 +38,7 @@ pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
     let (mut simulator, noise) = input::simulator(comm, job)?;
     if speaks {
         circuit.warnings().iter().for_each(|warning| eprintln!("{warning}"));
-        for gate in noise.unused_gates(&circuit, &values[0]) {
-            eprintln!(
-                "warning: a noise channel names the gate `{gate}`, but follows no gate of the circuit by that name"
-            );
-        }
+        noise.warnings(&circuit, &values[0]).iter().for_each(|warning| eprintln!("warning: {warning}"));
     }
 
     let (bar, mut runs) = (OnceLock::new(), Vec::new());

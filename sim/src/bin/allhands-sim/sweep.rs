@@ -1,5 +1,7 @@
 //! Tables of parameter values: a header that names inputs of the circuit, then one run per row.
 
+use std::collections::{BTreeMap, HashMap};
+
 use anyhow::{Context, Result, bail, ensure};
 use csv::{ReaderBuilder, StringRecord, Trim};
 
@@ -8,10 +10,13 @@ pub type Assignment = (String, f64);
 /// The rows of a CSV file, as assignments to some of `inputs`. Lines above the header are a title, and `skipping` hears
 /// of columns that name no input.
 pub fn rows(text: &str, inputs: &[String], skipping: impl Fn(&str)) -> Result<Vec<Vec<Assignment>>> {
-    let input = |cell: &str| {
-        let loosely: Vec<_> = inputs.iter().filter(|name| name.eq_ignore_ascii_case(cell)).collect();
-        inputs.iter().find(|name| *name == cell).or(loosely.first().copied().filter(|_| loosely.len() == 1))
-    };
+    // Letter case matters only between inputs that differ in nothing else.
+    let exact: HashMap<&str, usize> = inputs.iter().map(String::as_str).zip(0..).collect();
+    let mut loose = HashMap::new();
+    for (number, name) in inputs.iter().enumerate() {
+        loose.entry(name.to_lowercase()).and_modify(|only| *only = None).or_insert(Some(number));
+    }
+    let input = |cell: &str| exact.get(cell).copied().or_else(|| *loose.get(&cell.to_lowercase())?);
     // The separator is the one under which a line first names an input.
     let tables = [b',', b';', b'\t'].map(|separator| {
         let mut reader = ReaderBuilder::new()
@@ -27,27 +32,25 @@ pub fn rows(text: &str, inputs: &[String], skipping: impl Fn(&str)) -> Result<Ve
         ensure!(!inputs.is_empty(), "the circuit has no inputs to sweep");
         bail!("no line is a header that names the circuit's inputs ({})", inputs.join(", "));
     };
-    let mut columns: Vec<(usize, &String)> = Vec::new();
+    let mut columns = BTreeMap::new();
     for (column, cell) in header.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
-        let Some(name) = input(cell) else {
-            skipping(cell);
-            continue;
-        };
-        ensure!(
-            columns.iter().all(|earlier| earlier.1 != name),
-            "line {}: there are two columns for `{name}`",
-            line(header)
-        );
-        columns.push((column, name));
+        match input(cell) {
+            Some(number) => ensure!(
+                columns.insert(number, column).is_none(),
+                "line {}: there are two columns for `{cell}`",
+                line(header)
+            ),
+            None => skipping(cell),
+        }
     }
-    columns.sort_by_key(|(_, name)| inputs.iter().position(|input| input == *name));
     ensure!(!records.is_empty(), "there are no rows below the header");
     let row = |record: &StringRecord| {
         // Under a comma, the digits after a decimal comma would be such a cell.
         if let Some(extra) = record.iter().skip(header.len()).find(|cell| !cell.is_empty()) {
             bail!("`{extra}` is in no column of the header; write numbers with a decimal point");
         }
-        let value = |&(column, name): &(usize, &String)| {
+        let value = |(&number, &column): (&usize, &usize)| {
+            let name = &inputs[number];
             Ok((
                 name.clone(),
                 cell_number(record.get(column).unwrap_or_default()).with_context(|| format!("`{name}`"))?,
