@@ -16,6 +16,10 @@ use crate::reduction::Reducer;
 /// While leaders exchange one segment, the network's buffers still carry the one before.
 const SEGMENT: usize = 2 << 20;
 
+/// Open MPI sends this much over TCP without a handshake. A handshake would queue behind the data that goes the other
+/// way, and leave a slow link idle a quarter of the time.
+const EAGER_PIECE: usize = 60_000;
+
 /// Whether `work` gains from the three stages, and may be grouped by host.
 pub(super) fn suits(work: &Work<'_>) -> bool {
     match work {
@@ -80,7 +84,14 @@ impl<'b> Stages<'_, 'b> {
 fn on_level(team: &mut Team<'_>, scratch: &mut Vec<u8>, operation: Operation, mut work: Work<'_>) -> Step {
     let table = if team.is_network { &team.core.tables.leaders } else { &team.core.tables.host };
     let algorithm = table.choose(operation, work.bytes(team.size)).algorithm;
-    flat::run(team, &mut work, algorithm, scratch)
+    let route = team.route;
+    // An all_gather is one long exchange, which needs only one handshake.
+    if team.is_network && operation != Operation::AllGatherV {
+        team.route.split = route.split.min(EAGER_PIECE);
+    }
+    let outcome = flat::run(team, &mut work, algorithm, scratch);
+    team.route = route;
+    outcome
 }
 
 /// Reduces the host's sources into its leader's `partial`.

@@ -33,6 +33,8 @@ pub(super) fn chunk(crowded: bool, ranks: usize, operation: Operation, bytes: us
 #[inline]
 pub(super) fn in_place_from(crowded: bool, operation: Operation) -> usize {
     match operation {
+        // Staging puts the root's core to work too, which pays for as long as the data is in cache.
+        Broadcast if !crowded => 8 << 20,
         // A sender that receives nothing is free at once if all that it stages fits its slots.
         Broadcast | Reduce | Operation::ExclusiveScan => (256 << 10) + 1,
         _ if crowded => 128 << 10,
@@ -43,7 +45,9 @@ pub(super) fn in_place_from(crowded: bool, operation: Operation) -> usize {
 /// The size from which a reduction is better split, and a broadcast too if it is ever.
 fn split_from(shape: Shape, over_network: bool) -> usize {
     match (shape.ranks, over_network) {
-        (..=2, _) => 256 << 10,
+        // Two ranks move the same bytes either way, and splitting only halves the arithmetic and the reads.
+        (..=2, false) => 16 << 20,
+        (..=2, true) => 256 << 10,
         (ranks, false) => (32 << 10) / ranks.min(32),
         (_, true) => 16 << 10,
     }

@@ -42,6 +42,16 @@ fn max<T: PartialOrd + Copy>(left: T, right: T) -> T {
     if (right > left) | is_nan(right) { right } else { left }
 }
 
+/// `array::map`, but always inlined, so that it is vectorised for the kernel's instruction set.
+#[inline(always)]
+fn convert<T: Copy, U: Copy, const N: usize>(from: [T; N], each: impl Fn(T) -> U) -> [U; N] {
+    let mut to = [each(from[0]); N];
+    for lane in 1..N {
+        to[lane] = each(from[lane]);
+    }
+    to
+}
+
 /// The accumulator of an integer average.
 #[derive(Clone, Copy)]
 pub struct Wide<W>(W);
@@ -51,12 +61,12 @@ macro_rules! integers {
         impl Accumulate<Wide<$wide>> for $integer {
             #[inline(always)]
             fn widen<const N: usize>(elements: [Self; N]) -> [Wide<$wide>; N] {
-                elements.map(|element| Wide(element as $wide))
+                convert(elements, |element| Wide(element as $wide))
             }
 
             #[inline(always)]
             fn narrow<const N: usize>(results: [Wide<$wide>; N]) -> [Self; N] {
-                results.map(|result| result.0 as Self)
+                convert(results, |result| result.0 as Self)
             }
         }
 
@@ -125,12 +135,17 @@ floats!(f16 => f32, bf16 => f32, f32 => f32, f64 => f64);
 impl Accumulate<f32> for bf16 {
     #[inline(always)]
     fn widen<const N: usize>(elements: [Self; N]) -> [f32; N] {
-        elements.map(|element| f32::from_bits(u32::from(element.to_bits()) << 16))
+        convert(elements, |element| f32::from_bits(u32::from(element.to_bits()) << 16))
     }
 
     #[inline(always)]
     fn narrow<const N: usize>(results: [f32; N]) -> [Self; N] {
-        results.map(Self::from_f32)
+        // Rounds to nearest, ties to even, without a branch. A NaN stays one.
+        convert(results, |result| {
+            let bits = result.to_bits();
+            let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+            Self::from_bits((if result.is_nan() { bits | 1 << 22 } else { rounded } >> 16) as u16)
+        })
     }
 }
 

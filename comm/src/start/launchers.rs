@@ -4,6 +4,8 @@ use allhands_transports::processes::parent_identity;
 
 use crate::agreement::digest;
 
+pub(super) const OPEN_MPI: &str = "Open MPI's mpirun";
+
 /// What a launcher other than `allhands run` says about the job.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Foreign {
@@ -35,7 +37,7 @@ impl Foreign {
             // Version 4's namespace is a short hash, so the daemon's address and the job's random key go in too.
             let job = identity(&["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_orte_precondition_transports"]);
             let sizes = (number("OMPI_COMM_WORLD_SIZE"), number("OMPI_COMM_WORLD_LOCAL_SIZE"));
-            return launcher("Open MPI's mpirun", rank, sizes.0, sizes.1, job);
+            return launcher(OPEN_MPI, rank, sizes.0, sizes.1, job);
         }
         let pmi_rank = number("PMI_RANK").or(number("PMI_ID"));
         if let (Some(rank), Some(local_size)) = (pmi_rank, number("MPI_LOCALNRANKS")) {

@@ -4,7 +4,7 @@ use allhands_transports::mpi::{Group, library_version};
 use allhands_transports::processes::{Meeting, Sockets, random_word};
 use allhands_transports::{Fault, Transport as _, all_gather};
 
-use super::launchers::Foreign;
+use super::launchers::{Foreign, OPEN_MPI};
 use super::world::{self, Connections, padded, startup_error, unpadded};
 use super::{Builder, Settings, processes};
 use crate::topology::{group_ranks, list_ranks};
@@ -26,6 +26,14 @@ impl Builder {
 
 /// Connects all processes of the job.
 pub(super) fn connect(launcher: Option<&Foreign>, settings: &Settings) -> Result<Connections> {
+    // MPICH aborts under that launcher unless it was built for PMIx, which cannot be asked.
+    if launcher.is_some_and(|launcher| launcher.name == OPEN_MPI) && library_version().contains("MPICH") {
+        let warning = format!(
+            "allhands: {OPEN_MPI} started a program that has loaded {}; it is not that library's launcher\n",
+            library_version()
+        );
+        eprint!("{warning}");
+    }
     let world = Group::join(None).map_err(startup_error)?;
     let misses =
         |launcher: &&Foreign| launcher.size.is_some_and(|size| size != world.size()) || launcher.rank >= world.size();

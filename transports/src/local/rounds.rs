@@ -119,12 +119,17 @@ impl Run<'_> {
         };
         let staging = if place == Place::Staged { longest } else { 0 };
         let first = self.claim_slot()?;
+        let line = end.segment.line(end.rank, first);
+        if end.members.len() == 2 {
+            // Writing the second cache line too, needed or not, makes it move to the peer as the first does.
+            // SAFETY: the slot is ours to write until we set its flag.
+            unsafe { line.inline.get().cast::<u8>().add(INLINE - 1).write_volatile(0) };
+        }
         if place == Place::Staged {
             self.stage(first, 0, staging);
         } else {
             self.direct(first, place);
         }
-        let line = end.segment.line(end.rank, first);
         // SAFETY: the slot is ours to write until we set its flag.
         unsafe {
             line.kind.get().write(if place == Place::Staged { STAGED } else { IN_PLACE });

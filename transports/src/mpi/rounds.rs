@@ -221,20 +221,28 @@ impl Run<'_> {
         set: usize,
         window: &Span,
         source: *const u8,
-        target: impl Fn(usize, &Span) -> *mut u8,
+        target: impl Fn(usize) -> *mut u8,
     ) -> Result<(), Fault> {
         let (end, round, riding) = (self.end, self.round, self.riding);
-        let part = |span: &Span| Some(clip(span, window)).filter(|part| span.len() > riding && !part.is_empty());
+        let split = round.route.split;
+        let pieces = |span: &Span| {
+            let part = if span.len() > riding { clip(span, window) } else { 0..0 };
+            part.clone().step_by(split).map(move |start| (start - part.start, start..part.end.min(start + split)))
+        };
         let mpi = end.session.library()?;
-        for (peer, part) in self.peers().filter_map(|peer| Some((peer, part(&round.receives[peer])?))) {
-            let room = slice_from_raw_parts_mut(target(peer, &part), part.len());
-            // SAFETY: the caller vouches for the room.
-            self.state.pending[set].0.push((peer, unsafe { mpi.receive(end.from(peer, Lane::Data), room) }?));
+        for peer in self.peers() {
+            for (offset, piece) in pieces(&round.receives[peer]) {
+                let room = slice_from_raw_parts_mut(target(peer).wrapping_add(offset), piece.len());
+                // SAFETY: the caller vouches for the room.
+                self.state.pending[set].0.push((peer, unsafe { mpi.receive(end.from(peer, Lane::Data), room) }?));
+            }
         }
-        for (peer, part) in self.peers().filter_map(|peer| Some((peer, part(&round.sends[peer])?))) {
-            let data = slice_from_raw_parts(source.wrapping_add(part.start), part.len());
-            // SAFETY: the caller vouches for the source.
-            self.state.pending[set].0.push((peer, unsafe { mpi.send(end.to(peer, Lane::Data), data) }?));
+        for peer in self.peers() {
+            for (_, piece) in pieces(&round.sends[peer]) {
+                let data = slice_from_raw_parts(source.wrapping_add(piece.start), piece.len());
+                // SAFETY: the caller vouches for the source.
+                self.state.pending[set].0.push((peer, unsafe { mpi.send(end.to(peer, Lane::Data), data) }?));
+            }
         }
         Ok(())
     }
@@ -254,11 +262,9 @@ impl Run<'_> {
             None
         };
         let source = spared.as_ref().map_or(raw.source, Vec::as_ptr);
-        for start in (0..longest).step_by(round.route.split) {
+        if longest > 0 {
             // SAFETY: the spans were checked, and we wait for the requests below or abort.
-            unsafe {
-                self.post(0, &(start..start + round.route.split), source, |_, part| raw.target.wrapping_add(part.start))
-            }?;
+            unsafe { self.post(0, &(0..longest), source, |peer| raw.target.wrapping_add(round.receives[peer].start)) }?;
         }
         for (from, span) in round.receives.iter().enumerate().filter(|(_, span)| !span.is_empty()) {
             let target = raw.target.wrapping_add(span.start);
@@ -283,7 +289,7 @@ impl Run<'_> {
     fn fold(&mut self, fold: &dyn Fold) -> Result<(), Fault> {
         let (round, raw, rank, size) = (self.round, self.raw, self.end.rank, self.end.members.len());
         let (folded, longest) = (round.folded(), self.longest());
-        let chunk = ((4 << 20) / size).clamp(16 << 10, 256 << 10).min(round.route.split) / fold.unit() * fold.unit();
+        let chunk = ((4 << 20) / size).clamp(16 << 10, 256 << 10) / fold.unit() * fold.unit();
         let (room, riding) = (chunk.min(folded.len()), self.riding);
         if longest > 0 && self.state.scratch.len() < 2 * size * room {
             self.state.scratch.resize(2 * size * room, 0);
@@ -295,7 +301,7 @@ impl Run<'_> {
             if longest > 0 {
                 for next in if index == 0 { 0 } else { index + 1 }..=index + 1 {
                     // SAFETY: the scratch has two chunks for each rank, and we wait for the requests or abort.
-                    unsafe { self.post(next % 2, &window(next), raw.source, |peer, _| place(next, peer)) }?;
+                    unsafe { self.post(next % 2, &window(next), raw.source, |peer| place(next, peer)) }?;
                 }
                 self.state.pending[index % 2].finish(self.end, self.end.session.library()?, self.watch)?;
             }
