@@ -1,6 +1,7 @@
 //! The communicator, and the state behind it.
 
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
 
 use allhands_transports::{Fault, Transport, local, lock};
 
@@ -61,6 +62,8 @@ pub(crate) struct Core {
     pub collectives: Mutex<(u64, Workspace)>,
     pub messages: Mutex<Engine>,
     pub background: Background,
+    /// When the drop of the communicator began, while that waits for unfinished calls.
+    pub leaving: Mutex<Option<Instant>>,
     pub poison: OnceLock<Error>,
 }
 
@@ -122,8 +125,10 @@ impl Drop for Communicator {
             (None, _) => {}
             (Some(_), true) => self.core.links.all().for_each(Transport::leave),
             (Some(_), false) => {
+                *lock(&self.core.leaving) = Some(Instant::now());
                 self.core.background.finish(&self.core);
                 self.core.finish_sends();
+                *lock(&self.core.leaving) = None;
             }
         }
     }
@@ -136,8 +141,8 @@ impl Drop for Communicator {
 /// A communicator can be used from several threads. Collectives then run one at a time in the order in which they
 /// are entered, so threads that work independently should each use a [`duplicate`](Self::duplicate).
 ///
-/// Dropping it finishes its non-blocking collectives and sends, and then, once its requests are gone too, tells the
-/// other ranks that this one has left.
+/// Dropping it tells the other ranks that this one has left. Non-blocking collectives and sends that nobody waited for
+/// go on first, until they have made no progress for half a second; peers that come later get an error.
 pub struct Communicator {
     pub(crate) core: Arc<Core>,
     /// Absent in the handle that a helper thread lends to a non-blocking call.
@@ -151,6 +156,7 @@ impl Communicator {
             messages: Mutex::new(Engine::new(rank, &topology, &links, &tables)),
             collectives: Mutex::new((0, Workspace::new(topology.job_ranks.len()))),
             background: Background::default(),
+            leaving: Mutex::default(),
             poison: OnceLock::new(),
             job,
             id,
@@ -196,7 +202,8 @@ impl Communicator {
         self.core.tables.all.choose(operation, bytes)
     }
 
-    /// What this rank's collectives on this communicator have moved so far.
+    /// What this rank's collectives on this communicator have moved so far. It waits for the current collective, so a
+    /// reduction closure must not call it.
     pub fn traffic(&self) -> Traffic {
         lock(&self.core.collectives).1.traffic()
     }

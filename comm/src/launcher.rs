@@ -49,7 +49,7 @@ impl Launcher {
     /// and else that of the first to fail, or 128 plus the signal that killed it.
     ///
     /// The ranks share this process's standard output and error, and rank 0 gets its standard input. They die if this
-    /// process does. From this call on, it passes termination signals on to them instead of dying of them.
+    /// process does. During this call, it passes termination signals on to them instead of dying of them.
     pub fn run(
         &self,
         program: impl AsRef<OsStr>,

@@ -167,7 +167,7 @@ enum State<B: Send + 'static> {
 /// A call that runs on a helper thread while the program computes.
 ///
 /// It owns its buffers, such as `Vec`s, `Box`es or [`Shared`](crate::Shared) buffers, and [`wait`](Self::wait) gives
-/// them back. If the request is dropped or forgotten, the call still runs to its end.
+/// them back. If the request is dropped or forgotten, the call goes on for as long as the communicator lives.
 ///
 /// Collectives run in the order in which they were started or called, and the two forms match each other.
 ///

@@ -7,13 +7,15 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use allhands_transports::{Fault, Pace, Watch, lock};
+use allhands_transports::{Departure, Fault, Pace, Watch, lock};
 
 use crate::communicator::Core;
 use crate::topology::{group_ranks, list_ranks};
 
 /// When a wait that goes on is reported on standard error.
 const REPORT_AFTER: Duration = Duration::from_secs(60);
+/// How long the drop of a communicator lets an unfinished call go without progress.
+const LEAVING_GRACE: Duration = Duration::from_millis(500);
 /// How many announcements fit before the report or the timeout, whichever is first.
 const ANNOUNCEMENTS: u32 = 8;
 
@@ -82,6 +84,10 @@ impl<D: Display> Watch for Vigil<'_, D> {
         if self.core.links.network.is_some() {
             self.core.links.all().try_for_each(|link| link.tend())?;
         }
+        // A rank that is on its way out, perhaps with an error to print, must not wait for peers that wait for it.
+        if waited > LEAVING_GRACE && lock(&self.core.leaving).is_some_and(|since| since.elapsed() > LEAVING_GRACE) {
+            return Err(Fault::Gone { rank: self.core.topology.job_ranks[self.core.rank], how: Departure::Left });
+        }
         let period = self.horizon() / ANNOUNCEMENTS;
         if waited < period {
             return Ok(());
@@ -99,7 +105,7 @@ impl<D: Display> Watch for Vigil<'_, D> {
         let speaks_for_all = calls.iter().position(Option::is_some) == Some(self.core.rank);
         if waited >= REPORT_AFTER && speaks_for_all && roll.reported.is_none_or(|last| last.elapsed() > waited) {
             roll.reported = Some(Instant::now());
-            eprintln!("allhands: {}", self.report(calls, waited).1);
+            allhands_transports::report(format_args!("{}", self.report(calls, waited).1));
         }
         Ok(())
     }
@@ -126,7 +132,12 @@ impl Watch for Deadline {
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
-        let report = || format!("not all ranks called `init` within {:.1} s", self.0.as_secs_f64());
+        static REPORTED: std::sync::Once = std::sync::Once::new();
+        if waited >= REPORT_AFTER {
+            let text = "`init` has waited 60 s: a rank has not called it, or cannot be reached from this namespace";
+            REPORTED.call_once(|| allhands_transports::report(format_args!("{text}")));
+        }
+        let report = || format!("the ranks did not all meet in `init` within {:.1} s", self.0.as_secs_f64());
         if waited < self.0 { Ok(()) } else { Err(Fault::TimedOut { missing: Vec::new(), report: report() }) }
     }
 }

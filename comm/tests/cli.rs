@@ -42,7 +42,7 @@ fn ranks_that_fail_alike_speak_for_themselves() {
 
 #[test]
 fn what_a_rank_leaves_running_is_ended() {
-    let (code, pids, _) = run_script("sleep 100 >/dev/null 2>&1 & echo $!");
+    let (code, pids, _) = run_script("env -i sleep 100 >/dev/null 2>&1 & echo $!");
     assert!(code == 0 && pids.len() == 2 && pids.iter().all(|pid| !std::fs::exists(format!("/proc/{pid}")).unwrap()));
 }
 
@@ -58,6 +58,13 @@ fn a_child_that_is_not_of_the_job_is_spared() {
     let mut shell = Command::new("bash");
     shell.args(["-c", r#"exec "$0" run -n 2 echo line > >(sleep 0.3; sort)"#, env!("CARGO_BIN_EXE_allhands")]);
     assert_eq!(outcome(shell.timeout(Duration::from_secs(120))).1, ["line"; 2]);
+}
+
+#[test]
+fn a_closed_error_stream_does_not_change_the_exit_code() {
+    let script = r#""$0" run -n 2 sh -c 'sleep 0.3; exit $((ALLHANDS_RANK * 3))' 2>&1 | true; exit ${PIPESTATUS[0]}"#;
+    let mut shell = Command::new("bash");
+    shell.args(["-c", script, env!("CARGO_BIN_EXE_allhands")]).timeout(Duration::from_secs(120)).assert().code(3);
 }
 
 #[test]

@@ -35,6 +35,12 @@ fn main() -> ExitCode {
         }
         #[cfg(feature = "mpi")]
         ["with-own-mpi", threading, ..] => wrappers::with_own_mpi(threading),
+        ["terminated-after-launching", ..] => {
+            Launcher::new(1).run("true", [""; 0]).unwrap();
+            // SAFETY: it only signals this process.
+            unsafe { libc::raise(libc::SIGTERM) };
+            ExitCode::SUCCESS
+        }
         ["without-cma", command @ ..] => wrappers::without_cma(command),
         _ => libtest_mimic::run(&libtest_mimic::Arguments::from_args(), trials::all()).exit_code(),
     }

@@ -65,6 +65,14 @@ impl Fault {
         Self::System(format!("{doing}: {error}"))
     }
 
+    /// Adds what the waiter knows to the report of a timeout.
+    pub(crate) fn noting(self, note: &str) -> Self {
+        match self {
+            Self::TimedOut { missing, report } => Self::TimedOut { missing, report: format!("{report}; {note}") },
+            other => other,
+        }
+    }
+
     /// One line that [`Self::decode`] turns back into this fault, and that survives being cut short.
     pub(crate) fn encode(&self) -> String {
         match self {

@@ -96,6 +96,11 @@ pub fn all_gather<T: bytemuck::Pod>(group: &dyn Transport, own: T, watch: &dyn W
     Ok(all)
 }
 
+/// Prints a line on standard error in one piece. Unlike `eprintln!`, it does not panic if nobody is reading.
+pub fn report(text: std::fmt::Arguments<'_>) {
+    let _best_effort = std::io::Write::write_all(&mut std::io::stderr(), format!("allhands: {text}\n").as_bytes());
+}
+
 /// Locks a mutex whose data stays usable when a holder panics.
 #[inline]
 pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -133,7 +133,9 @@ impl Core {
             rest.start = first;
             Ok(if moved { Progress::Moved } else { Progress::Idle })
         };
-        let check = || lock(&self.messages).check_peers(ids.clone(), &awaited);
+        // A lost peer matters only to those who ask about a message, and the courier moves dropped ones too.
+        let is_courier = ids == ALL && crate::request::is_helper_thread();
+        let check = || if is_courier { Ok(()) } else { lock(&self.messages).check_peers(ids.clone(), &awaited) };
         let outcome = self.links.local.wait_for_mail(watch, poll, check);
         let mut engine = held.unwrap_or_else(|| lock(&self.messages));
         if let Err(fault) = outcome {
@@ -349,7 +351,12 @@ impl<B: Send + 'static> InFlight<B> {
 
     pub fn is_finished(&self) -> bool {
         let mut engine = lock(&self.core.messages);
-        if let Err(fault) = engine.progress() {
+        // A peer that did its part and then left is no fault, so it is checked for first.
+        let verdict = engine.check_peers(self.batch.ids.clone(), |_| true);
+        let is_stuck =
+            |engine: &Engine, moved: bool| !moved && engine.unfinished(self.batch.ids.clone()).next().is_some();
+        if let Err(fault) = engine.progress().and_then(|moved| if is_stuck(&engine, moved) { verdict } else { Ok(()) })
+        {
             engine.abandon(&fault);
         }
         engine.unfinished(self.batch.ids.clone()).next().is_none()

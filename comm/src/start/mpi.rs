@@ -28,11 +28,10 @@ impl Builder {
 pub(super) fn connect(launcher: Option<&Foreign>, settings: &Settings) -> Result<Connections> {
     // MPICH aborts under that launcher unless it was built for PMIx, which cannot be asked.
     if launcher.is_some_and(|launcher| launcher.name == OPEN_MPI) && library_version().contains("MPICH") {
-        let warning = format!(
-            "allhands: {OPEN_MPI} started a program that has loaded {}; it is not that library's launcher\n",
+        allhands_transports::report(format_args!(
+            "{OPEN_MPI} started a program that has loaded {}; it is not that library's launcher",
             library_version()
-        );
-        eprint!("{warning}");
+        ));
     }
     let world = Group::join(None).map_err(startup_error)?;
     let misses =

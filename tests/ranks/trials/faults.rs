@@ -9,7 +9,7 @@ use allhands::{Builder, Departure, Error, Transport};
 use libtest_mimic::Trial;
 
 use super::trial;
-use crate::job::{Job, eventually};
+use crate::job::{Job, eventually, this_program};
 use crate::scenarios::faults::{churn, now_in_millis, stall, survive};
 
 /// Signals a process that this trial has started.
@@ -92,6 +92,33 @@ fn a_forgotten_send_is_still_delivered() {
     assert!(received.unwrap()[1] == vec![5; 1 << 20]);
 }
 
+/// Rank 1 bails out with a request pending, while rank 0 waits for it in a call of the other kind.
+fn a_pending_request_does_not_hold_up_a_leaver() {
+    fn bail<B: Send>(_pending: allhands::Request<B>) -> allhands::Result<()> {
+        Err(Error::Config("the rank's own trouble".into()))
+    }
+    for is_message in [true, false] {
+        let outcomes =
+            Builder::new().timeout(Duration::from_secs(20)).spawn(2, |comm| match (comm.rank(), is_message) {
+                (0, true) => comm.barrier(),
+                (0, false) => comm.recv(&mut [0u8], 1, 0),
+                (_, true) => bail(comm.start_send(vec![0u8], 0, 0)),
+                (_, false) => bail(comm.start_barrier()),
+            });
+        assert!(matches!(outcomes.unwrap()[0], Err(Error::RankLost { rank: 1, how: Departure::Left, .. })));
+    }
+}
+
+fn a_dropped_receive_does_not_need_its_peer() {
+    let outcomes = allhands::spawn(3, |comm| {
+        drop((comm.rank() == 0).then(|| comm.start_recv(vec![0u8], 2, 0)));
+        let other = 1usize.checked_sub(comm.rank());
+        std::thread::sleep(Duration::from_millis(if other.is_some() { 200 } else { 0 }));
+        comm.send_recv(&[0u8], other, &mut [0], other)
+    });
+    assert_eq!(outcomes.unwrap(), [Ok(()), Ok(()), Ok(())]);
+}
+
 /// A rank behind a shell is no child of the launcher, and has to notice by itself.
 fn nothing_outlives_the_launcher(wrapper: &[&str]) {
     let mut job = Job::local(3).wrapped(wrapper).start("victim", "1,0");
@@ -119,6 +146,17 @@ pub fn trials() -> Vec<Trial> {
         trial("faults::nothing_outlives_the_launcher", || nothing_outlives_the_launcher(&[])),
         trial("faults::nothing_outlives_the_launcher_behind_a_shell", || {
             nothing_outlives_the_launcher(&["sh", "-c", r#""$@"; true"#, "sh"]);
+        }),
+        trial("faults::a_pending_request_does_not_hold_up_a_leaver", a_pending_request_does_not_hold_up_a_leaver),
+        trial("faults::a_dropped_receive_does_not_need_its_peer", a_dropped_receive_does_not_need_its_peer),
+        trial("faults::signals_work_again_after_a_launch", || {
+            let ended = Job::under(&[&this_program(), "terminated-after-launching"]).run("", "");
+            assert_eq!(std::os::unix::process::ExitStatusExt::signal(&ended.status), Some(libc::SIGTERM));
+        }),
+        trial("faults::a_rank_that_is_late_for_init_is_named", || {
+            let job =
+                Job::local(3).wrapped(&["sh", "-c", r#"[ $ALLHANDS_RANK = 1 ] && exec sleep 60; exec "$@""#, "sh"]);
+            job.env("ALLHANDS_TIMEOUT", "2").run("describe", "").failed().says("local rank 1 did not arrive", 2);
         }),
         trial("faults::signals_reach_the_ranks", signals_reach_the_ranks),
         trial("faults::ranks_that_do_not_notice_are_stopped", || {

@@ -105,7 +105,9 @@ fn collect(
             Some(parcel) => return Ok(parcel),
             None => verdict?,
         }
-        verdict = check(start.elapsed());
+        // The first rank knows who is missing, so the others give it time to say so.
+        verdict = check(start.elapsed().mul_f32(if from == 0 { 0.8 } else { 1.0 }))
+            .map_err(|fault| fault.noting(&format!("local rank {} did not arrive", members[from])));
         if host.has_ended(members[from]) {
             verdict = verdict.and(Err(host.gone(members[from], Departure::Died)));
         }

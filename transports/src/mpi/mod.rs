@@ -84,7 +84,9 @@ impl Endpoint {
 
     fn abort(&self, fault: &Fault) -> ! {
         let rank = self.session.rank;
-        eprintln!("allhands: rank {rank}: {fault}; MPI still holds a buffer of this call, so the job is aborted");
+        crate::report(format_args!(
+            "rank {rank}: {fault}; MPI still holds a buffer of this call, so the job is aborted"
+        ));
         library::abort(1)
     }
 }

@@ -5,7 +5,9 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use rustix::io::FdFlags;
@@ -16,10 +18,13 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::{inherit, socket};
+use crate::lock;
 use crate::os::allowed_cpus;
 
 /// How long the other ranks may go on after one has failed, and again after they were asked to stop.
 const GRACE: Duration = Duration::from_secs(2);
+
+const PASSED_ON: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 
 /// How to start a job.
 #[derive(Clone, Debug)]
@@ -37,6 +42,7 @@ pub struct Launch {
 impl Launch {
     /// Runs the job to its end and returns the exit code for it.
     pub fn run(&self, program: &OsStr, args: &[OsString]) -> io::Result<u8> {
+        let has_other_children = self.kill_orphans && !children().is_empty();
         if self.kill_orphans {
             process::set_child_subreaper(Some(process::getpid()))?;
         }
@@ -46,8 +52,8 @@ impl Launch {
             process::setrlimit(Resource::Nofile, process::Rlimit { current: files.maximum, ..files })?;
         }
         // Under nohup, the ranks must inherit that hang-ups are ignored.
-        let passed_on =
-            [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2].into_iter().filter(|&signal| !is_ignored(signal));
+        let passed_on = PASSED_ON.into_iter().filter(|&signal| disposition(signal) != libc::SIG_IGN);
+        let _supervising = Supervising::begin()?;
         let mut signals = SignalsInfo::<WithRawSiginfo>::new(passed_on.chain([SIGCHLD]))?;
         // It hangs up on the ranks if we die, and they tell us through it which rank they have lost.
         let (losses, lifeline) = socket::inbox()?;
@@ -56,13 +62,18 @@ impl Launch {
 
         let (sender, events) = mpsc::channel();
         let stop_listening = signals.handle();
-        // The terminal signals the whole foreground group, so the ranks already have what the kernel sent.
-        let listen = move || signals.forever().try_for_each(|info| sender.send((info.si_signo, info.si_code <= 0)));
+        // The terminal signals the whole foreground group, so the ranks already have what the kernel sent. Only a
+        // hang-up may reach the session's leader alone.
+        let listen = move || {
+            signals
+                .forever()
+                .try_for_each(|info| sender.send((info.si_signo, info.si_code <= 0 || info.si_signo == SIGHUP)))
+        };
         std::thread::Builder::new().spawn(listen)?;
         let outcome = job.supervise(&events, &losses, self.keep_going);
         stop_listening.close();
         if self.kill_orphans {
-            kill_orphans();
+            kill_orphans(has_other_children);
         }
         outcome
     }
@@ -93,11 +104,39 @@ impl Launch {
     }
 }
 
-fn is_ignored(signal: i32) -> bool {
+fn disposition(signal: i32) -> libc::sighandler_t {
     // SAFETY: this only reads the disposition, into plain data of our own.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(signal, std::ptr::null(), &mut current);
+        current.sa_sigaction
+    }
+}
+
+/// While one exists, signals that would end this process are only passed on. Their handlers cannot be removed, so
+/// afterwards they do what the default would.
+struct Supervising;
+
+static JOBS: Mutex<usize> = Mutex::new(0);
+static IS_IDLE: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+impl Supervising {
+    fn begin() -> io::Result<Self> {
+        let mut jobs = lock(&JOBS);
+        for signal in PASSED_ON.into_iter().filter(|&signal| disposition(signal) == libc::SIG_DFL) {
+            signal_hook::flag::register_conditional_default(signal, IS_IDLE.clone())?;
+        }
+        *jobs += 1;
+        IS_IDLE.store(false, Ordering::SeqCst);
+        Ok(Self)
+    }
+}
+
+impl Drop for Supervising {
+    fn drop(&mut self) {
+        let mut jobs = lock(&JOBS);
+        *jobs -= 1;
+        IS_IDLE.store(*jobs == 0, Ordering::SeqCst);
     }
 }
 
@@ -144,9 +183,9 @@ fn is_of_this_job(pid: Pid) -> bool {
 }
 
 /// Kills and reaps what the ranks have left behind. Other children, such as a shell's `>(gzip)`, are not ours to end.
-fn kill_orphans() {
+fn kill_orphans(has_other_children: bool) {
     let end = |&pid: &Pid| {
-        is_of_this_job(pid)
+        (!has_other_children || is_of_this_job(pid))
             && process::kill_process(pid, Signal::KILL).is_ok()
             && process::waitpid(Some(pid), WaitOptions::empty()).is_ok()
     };
@@ -181,7 +220,7 @@ impl Job {
         Ok(())
     }
 
-    /// Waits for all ranks. Each event is a signal, and whether another process sent it.
+    /// Waits for all ranks. Each event is a signal, and whether the ranks have yet to get it.
     fn supervise(&mut self, events: &Receiver<(i32, bool)>, losses: &OwnedFd, keep_going: bool) -> io::Result<u8> {
         let ranks = self.running.len();
         let mut deadline: Option<Instant> = None;
@@ -223,7 +262,7 @@ impl Job {
         let all_alike = own.len() == ranks && own.iter().all(|(_, other)| other.code() == status.code());
         if !interrupted && (status.signal().is_some() || !all_alike) {
             let stopped = if stopped_after.is_some() { "; the ranks still running were stopped" } else { "" };
-            eprintln!("allhands: rank {rank} ended with {status}{stopped}");
+            crate::report(format_args!("rank {rank} ended with {status}{stopped}"));
         }
         Ok(status.code().or(status.signal().map(|signal| 128 + signal)).map_or(1, |code| code as u8))
     }

@@ -118,8 +118,11 @@ impl Meeting {
                         entries.extend(read_entry(&guest, watch)?);
                         guests.push(guest);
                     }
-                } else if expected.is_some() {
-                    watch.check(start.elapsed())?;
+                } else if let Some(expected) = expected {
+                    let absent: Vec<usize> =
+                        (0..expected).filter(|&rank| entries.iter().all(|e| e.0 != rank)).collect();
+                    let note = format!("ranks {absent:?} did not arrive, or are in other network namespaces");
+                    watch.check(start.elapsed()).map_err(|fault| fault.noting(&note))?;
                 } else {
                     break;
                 }
