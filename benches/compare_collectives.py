@@ -92,7 +92,9 @@ def report(times: Times, name: str) -> None:
     print(f"\n| {name} | " + " | ".join(map(size_name, sizes)) + " |\n|---" + "|--:" * len(sizes) + "|")
     for operation in dict.fromkeys(operation for operation, _ in ratios):
         row = [(operation, size) for size in sizes]
-        cells = [f"{float(f'{times[name][cell]:.3g}'):g} ({ratios[cell]:.2f}×)" if cell in ratios else "" for cell in row]
+        cells = [
+            f"{float(f'{times[name][cell]:.3g}'):g} ({ratios[cell]:.2f}×)" if cell in ratios else "" for cell in row
+        ]
         print(f"| {operation} | " + " | ".join(cells) + " |")
     large = [ratio for (_, size), ratio in ratios.items() if size >= 256 << 10]
     print(f"\nGeometric mean {geometric_mean(ratios.values()):.2f}×, lowest {min(ratios.values()):.2f}×", end="")
