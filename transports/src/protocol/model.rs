@@ -98,12 +98,14 @@ mod tests {
     }
 
     impl Beats {
-        /// Takes `beats` beats as a round does: a rank publishes the next before it reads the current, and two ranks
-        /// swap their slots. Only the ranks below `senders` are read.
-        fn run(&self, rank: usize, senders: usize, beats: u32, lead: u32) {
-            let slot = |rank: usize, beat: u32| &self.slots[rank ^ (beat as usize / SLOTS % 2)][beat as usize % SLOTS];
+        /// Takes beats as a round does: a rank publishes the next before it reads the current. A pair of ranks would
+        /// `swap` slots, and more would not. Only the ranks below `senders` are read.
+        fn run(&self, rank: usize, senders: usize, lead: u32, swap: bool) {
+            let slot = |rank: usize, beat: u32| {
+                &self.slots[rank ^ (beat as usize / SLOTS % 2 * usize::from(swap))][beat as usize % SLOTS]
+            };
             let await_peer = |beat| until(&self.bell, &self.alarm, || slot(1 - rank, beat).0.get() >= beat).unwrap();
-            for beat in 1..=beats {
+            for beat in 1..=SLOTS as u32 + 2 {
                 await_peer((beat - 1).saturating_sub(lead));
                 slot(rank, beat).1.write(beat);
                 slot(rank, beat).0.set(beat);
@@ -118,18 +120,20 @@ mod tests {
 
     #[test]
     fn slots_are_reused_without_a_closing_barrier() {
-        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 2, SLOTS as u32 + 2, MAX_LEAD));
+        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 2, MAX_LEAD, false));
+        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 2, MAX_LEAD, true));
     }
 
     #[test]
     fn a_rank_that_only_sends_may_run_ahead() {
-        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, SLOTS as u32 + 2, MAX_LEAD));
+        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, MAX_LEAD, false));
+        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, MAX_LEAD, true));
     }
 
     #[test]
     #[should_panic(expected = "Causality violation")]
     fn a_longer_lead_would_race() {
-        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, SLOTS as u32 + 2, MAX_LEAD + 1));
+        model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, MAX_LEAD + 1, false));
     }
 
     #[test]
