@@ -2,7 +2,7 @@
 
 use num_complex::Complex64;
 
-use crate::matrix::{IDENTITY, Matrix2, NOT, ONE, ZERO, adjoint, diagonal, modulus, negligible, product, unit};
+use crate::matrix::{IDENTITY, Matrix2, ONE, ZERO, adjoint, diagonal, modulus, negligible, product, unit};
 
 /// The unitary whose columns are the eigenvectors of `x X + y Y + z Z`, for a vector that is not zero.
 pub(super) fn basis_along([x, y, z]: [f64; 3]) -> Matrix2 {
@@ -15,12 +15,11 @@ pub(super) fn basis_along([x, y, z]: [f64; 3]) -> Matrix2 {
 
 /// The eigenvectors, as columns, of a unitary that is not diagonal.
 pub(super) fn eigenbasis(unitary: &Matrix2) -> Matrix2 {
-    if *unitary == NOT {
-        return basis_along([1.0, 0.0, 0.0]);
-    }
     let [[a, b], [c, d]] = *unitary;
     // The traceless part is a complex number times the real vector of the rotation's axis.
     let axis = [b + c, (b - c) * Complex64::I, a - d];
+    // A tiny rotation's axis is blurred by rounding, so one that could be exactly X or Y is taken to be.
+    let axis = axis.map(|component| if negligible(component) { ZERO } else { component });
     let largest = axis.into_iter().fold(ZERO, |best, next| if next.norm_sqr() > best.norm_sqr() { next } else { best });
     basis_along(axis.map(|component| (component * largest.conj()).re))
 }
