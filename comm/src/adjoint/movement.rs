@@ -144,6 +144,20 @@ pub fn all_to_all_v<T: Scalar>(
     settle(&returned, Some(d_send), Some(d_recv))
 }
 
+/// Messages are checked by their element type, so under this one a gradient cannot be taken for forward data.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Gradient<T>(T);
+
+// SAFETY: the type is transparent, so it has the bit patterns of `T` and no padding of its own.
+unsafe impl<T: bytemuck::Zeroable> bytemuck::Zeroable for Gradient<T> {}
+// SAFETY: as above.
+unsafe impl<T: bytemuck::Pod> bytemuck::Pod for Gradient<T> {}
+
+fn labelled<T: Scalar>(gradients: &mut [T]) -> &mut [Gradient<T>] {
+    bytemuck::cast_slice_mut(gradients)
+}
+
 /// The adjoint of [`Communicator::send_recv`], with the peers of that call.
 #[track_caller]
 pub fn send_recv<T: Scalar>(
@@ -155,7 +169,7 @@ pub fn send_recv<T: Scalar>(
 ) -> Result<()> {
     let (to, from) = (to.into(), from.into());
     let mut returned = bytemuck::zeroed_vec(d_send.len());
-    comm.send_recv(d_recv, from, &mut returned, to)?;
+    comm.send_recv(labelled(d_recv), from, labelled(&mut returned), to)?;
     settle(&returned, to.and(Some(d_send)), from.and(Some(d_recv)))
 }
 
@@ -163,14 +177,14 @@ pub fn send_recv<T: Scalar>(
 #[track_caller]
 pub fn send<T: Scalar>(comm: &Communicator, d_data: &mut [T], to: usize, tag: u32) -> Result<()> {
     let mut returned = bytemuck::zeroed_vec(d_data.len());
-    comm.recv(&mut returned, to, tag)?;
+    comm.recv(labelled(&mut returned), to, tag)?;
     settle(&returned, Some(d_data), None)
 }
 
 /// The adjoint of [`Communicator::recv`]. It meets the peer's adjoint of [`send`].
 #[track_caller]
 pub fn recv<T: Scalar>(comm: &Communicator, d_data: &mut [T], from: usize, tag: u32) -> Result<()> {
-    comm.send(d_data, from, tag).map(|()| clear(d_data))
+    comm.send(labelled(d_data), from, tag).map(|()| clear(d_data))
 }
 
 /// The adjoint of [`Grid::shift`], with the axis and the offset of that call.
