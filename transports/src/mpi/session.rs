@@ -103,7 +103,7 @@ impl Session {
         Library::enter(self.tenure)
     }
 
-    /// A number that this session has not given before. It is never 0.
+    /// A number that has not been given before. It is never 0.
     pub fn fresh_number(&self) -> u64 {
         self.counter.fetch_add(1, Ordering::Relaxed)
     }
