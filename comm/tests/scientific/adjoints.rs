@@ -231,7 +231,7 @@ fn mismatched_adjoints_fail_on_all_ranks_and_change_no_gradient() {
 
 #[test]
 fn a_gradient_that_meets_forward_data_is_an_error_on_both_ranks() {
-    let outcomes = allhands::spawn(2, |comm| {
+    let outcomes = crate::threads().spawn(2, |comm| {
         let (peer, mut first, mut second) = (1 - comm.rank(), [1.0_f64; 3], [2.0; 3]);
         let result = match comm.rank() {
             0 => allhands::adjoint::send_recv(&comm, &mut first, peer, &mut second, peer),
