@@ -24,6 +24,9 @@ pub(crate) struct Job {
     /// Some ranks of the job have less than a core each. It is the same on all ranks.
     pub crowded: bool,
     pub roll_call: Mutex<RollCall>,
+    /// The GPU that falls to this rank, once it has been asked for.
+    #[cfg(feature = "nccl")]
+    pub gpu: OnceLock<Result<Arc<crate::cudarc::driver::CudaContext>>>,
 }
 
 /// A communicator's transports. On each host its ranks keep their order.

@@ -134,6 +134,9 @@ pub enum Error {
     /// The ranks could not be started or could not find each other.
     #[error("{0}")]
     Startup(String),
+    /// There is no GPU, or its driver or compiler refused something outside a collective.
+    #[error("{0}")]
+    Gpu(String),
     /// A rank of [`spawn`](crate::spawn) panicked.
     #[error("rank {rank} panicked: {message}")]
     Panicked {

@@ -20,6 +20,8 @@
 
 pub mod adjoint;
 pub mod exact;
+#[cfg(feature = "nccl")]
+pub mod gpu;
 pub mod grid;
 
 mod agreement;
@@ -42,6 +44,9 @@ mod watch;
 mod window;
 
 pub use algorithms::Traffic;
+/// The `cudarc` crate, in the version whose slices and views the calls take.
+#[cfg(feature = "nccl")]
+pub use allhands_transports::gpu::cudarc;
 /// The `mpi` crate, in the version that [`Builder::init_on`] takes communicators of.
 #[cfg(feature = "mpi")]
 pub use allhands_transports::mpi::rsmpi as mpi;

@@ -15,6 +15,8 @@
 
 mod copy;
 mod fault;
+#[cfg(feature = "nccl")]
+pub mod gpu;
 pub mod local;
 mod mailbox;
 #[cfg(feature = "mpi")]

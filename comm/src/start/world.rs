@@ -88,7 +88,16 @@ pub(super) fn assemble(settings: Settings, connections: Connections) -> Result<C
     }
     let (cores, crowded) = if size == 1 { (OnceLock::new(), false) } else { share_cores(&hellos, rank) };
     let obstacles = crate::Transport::ALL.iter().map(|&transport| obstacle(transport, &links, &hellos)).collect();
-    let job = Job { settings, placements, obstacles, cores, crowded, roll_call: Mutex::default() };
+    let job = Job {
+        settings,
+        placements,
+        obstacles,
+        cores,
+        crowded,
+        roll_call: Mutex::default(),
+        #[cfg(feature = "nccl")]
+        gpu: OnceLock::new(),
+    };
     job.check_settings(topology.hosts.len())?;
     let rules = job.settings.paths.clone();
     let comm = Communicator::new(Arc::new(job), 0, rank, topology, links, rules);

@@ -1,0 +1,55 @@
+//! Device memory. CUDA's libraries are loaded when they are first needed, and a missing one is an error.
+
+mod compiler;
+
+use std::sync::{Arc, OnceLock};
+
+pub use compiler::{compile, load_kernels};
+pub use cudarc;
+use cudarc::driver::{CudaContext, DriverError, sys};
+
+use crate::Fault;
+
+/// The oldest driver that has every function that is called here, as `cuDriverGetVersion` gives it.
+const OLDEST_DRIVER: i32 = 12_000;
+
+impl From<DriverError> for Fault {
+    fn from(error: DriverError) -> Self {
+        let text = error.error_string().map_or("no description".into(), |text| text.to_string_lossy());
+        Self::System(format!("the CUDA driver reports {:?} ({text})", error.0))
+    }
+}
+
+/// How many GPUs this process sees. It is at least 1.
+pub fn device_count() -> Result<usize, Fault> {
+    static COUNT: OnceLock<Result<usize, Fault>> = OnceLock::new();
+    let count = || {
+        let absent = |reason: &dyn std::fmt::Display| Fault::system("no GPU can be used", reason);
+        // SAFETY: loading the driver runs only its own initialisers. Without this probe, cudarc panics.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(absent(&"the NVIDIA driver (libcuda.so.1) was not found"));
+        }
+        let count = CudaContext::device_count().map_err(|error| absent(&Fault::from(error)))?;
+        let mut version = 0;
+        // SAFETY: the pointer is valid.
+        unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+        match count {
+            _ if version < OLDEST_DRIVER => {
+                Err(absent(&format!("the NVIDIA driver is for CUDA {}, but 12 or later is needed", version / 1000)))
+            }
+            ..=0 => Err(absent(&"the NVIDIA driver sees no device")),
+            _ => Ok(count as usize),
+        }
+    };
+    COUNT.get_or_init(count).clone()
+}
+
+/// The primary context of the GPU that falls to the `local_rank`th rank of this machine.
+pub fn open(local_rank: usize) -> Result<Arc<CudaContext>, Fault> {
+    Ok(CudaContext::new(local_rank % device_count()?)?)
+}
+
+/// What tells the GPU of `context` from all others, whichever of them a process is allowed to see.
+pub fn identity(context: &CudaContext) -> Result<[u8; 16], Fault> {
+    Ok(bytemuck::cast(context.uuid()?.bytes))
+}
