@@ -51,8 +51,9 @@ unsafe extern "C" fn cuModuleLoadData(module: &mut *mut Module, image: *const [u
         let mut file = memory_file();
         file.write_all(contents).expect("memory can be written");
         let path = CString::new(format!("/proc/self/fd/{}", file.into_raw_fd())).expect("it has no zero");
-        // SAFETY: the path is a C string, and so is the reason for a failure.
+        // SAFETY: the path is a C string.
         match unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) } as usize {
+            // SAFETY: so is the reason for a failure.
             0 => violation(unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy()),
             library => library,
         }
