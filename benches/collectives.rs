@@ -5,6 +5,9 @@
 //! It starts `RANKS` (default 2) copies of itself, through `MPIRUN` if it has the feature. Rank 0 runs criterion, and
 //! tells the others what to take part in.
 
+#[cfg(feature = "mpi")]
+#[path = "peers/raw_mpi.rs"]
+mod raw_mpi;
 #[path = "../comm/src/bin/allhands/workload.rs"]
 mod workload;
 
@@ -88,33 +91,6 @@ impl Rank {
     }
 }
 
-#[cfg(feature = "mpi")]
-fn raw_mpi(workload: &mut Workload<'_>) -> Result<()> {
-    use allhands::mpi::collective::SystemOperation;
-    use allhands::mpi::datatype::PartitionMut;
-    use allhands::mpi::point_to_point::send_receive_into;
-    use allhands::mpi::topology::SimpleCommunicator;
-    use allhands::mpi::traits::{Communicator as _, CommunicatorCollectives, Root};
-
-    let (world, root, rank, size) =
-        (SimpleCommunicator::world(), workload.root(), workload.comm.rank(), workload.comm.size());
-    let process = |rank: usize| world.process_at_rank((rank % size) as i32);
-    let (send, recv) = (&mut *workload.send, &mut *workload.recv);
-    match workload.operation {
-        AllReduce => world.all_reduce_into(send, recv, SystemOperation::sum()),
-        AllGather => world.all_gather_into(send, recv),
-        AllGatherV => {
-            let starts: Vec<i32> = (0..size).map(|rank| (rank * send.len()) as i32).collect();
-            world.all_gather_varcount_into(send, &mut PartitionMut::new(recv, vec![send.len() as i32; size], starts));
-        }
-        AllToAll => world.all_to_all_into(send, recv),
-        ReduceScatter => world.reduce_scatter_block_into(send, recv, SystemOperation::sum()),
-        Broadcast => process(root).broadcast_into(send),
-        _ => drop(send_receive_into(send, &process(rank + 1), recv, &process(rank + size - 1))),
-    }
-    Ok(())
-}
-
 fn run_as_process() -> Result<()> {
     // A rule that names MPI starts it. This one matches no call.
     let builder = if cfg!(feature = "mpi") { Builder::new().paths("barrier:1G..=mpi") } else { Builder::new() };
@@ -128,7 +104,12 @@ fn run_as_process() -> Result<()> {
     #[cfg_attr(not(feature = "mpi"), expect(unused_mut))]
     let mut rank = Rank::new(builder.init()?, &ways)?;
     #[cfg(feature = "mpi")]
-    rank.contenders.push(Contender { name: "raw-mpi", comm: rank.world.duplicate()?, shared: false, call: raw_mpi });
+    rank.contenders.push(Contender {
+        name: "raw-mpi",
+        comm: rank.world.duplicate()?,
+        shared: false,
+        call: raw_mpi::call,
+    });
     rank.run()
 }
 
