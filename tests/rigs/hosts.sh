@@ -1,11 +1,11 @@
 #!/bin/bash
 # Runs a command under Open MPI on several hosts that are network namespaces of this machine.
 #
-#   [RATE=1gbit] hosts.sh SLOTS[,SLOTS…] [MPIRUN OPTIONS] COMMAND…
+#   [RATE=1gbit [BURST=256kb]] hosts.sh SLOTS[,SLOTS…] [MPIRUN OPTIONS] COMMAND…
 #
 # Each number is a host with that many ranks. A host has its own name, its own /dev/shm and one interface, link0,
-# whose sending RATE limits. It needs root, iproute2 and util-linux. All of it lives inside namespaces that end with
-# this script, so it neither reaches nor changes the real network.
+# whose sending RATE limits; a link that was idle may catch up by BURST. It needs root, iproute2 and util-linux. All of
+# it lives inside namespaces that end with this script, so it neither reaches nor changes the real network.
 set -euo pipefail
 script=$(realpath "$0")
 
@@ -33,7 +33,7 @@ for slots in ${2//,/ }; do
     ip link add "port$number" up master switch type veth peer name link0 netns "$host"
     ip -netns "$host" -batch - <<<"link set lo up"$'\n'"link set link0 up"$'\n'"address add 192.0.2.$number/24 dev link0"
     if [ -n "${RATE:-}" ]; then
-        tc -netns "$host" qdisc add dev link0 root tbf rate "$RATE" burst 256kb latency 100ms
+        tc -netns "$host" qdisc add dev link0 root tbf rate "$RATE" burst "${BURST:-256kb}" latency 100ms
     fi
     echo "192.0.2.$number $host" >>/run/names
     echo "$host slots=$slots" >>/run/hostfile

@@ -39,6 +39,11 @@ pub trait Watch {
 
     /// Called before each sleep with the time since the last progress. An error ends the wait.
     fn check(&self, waited: Duration) -> Result<(), Fault>;
+
+    /// Does a piece of other work while a network moves a round's data, and tells whether there was any.
+    fn meanwhile(&self) -> Result<bool, Fault> {
+        Ok(false)
+    }
 }
 
 /// What one poll achieved.

@@ -2,6 +2,7 @@
 
 use allhands_transports::{Buffers, Fault, Fold, Header, Round, Route, Shape, Span, Transport, Watch};
 
+use super::hierarchy::Spare;
 use crate::communicator::Core;
 
 /// What a rank's collectives have moved. Its own part of a buffer does not count.
@@ -32,13 +33,13 @@ pub(crate) struct Workspace {
     /// For the flat algorithms.
     pub(super) scratch: Vec<u8>,
     /// For what passes between the levels of a hierarchy.
-    pub(super) spare: [Vec<u8>; 2],
+    pub(super) spare: Spare,
 }
 
 impl Workspace {
     pub fn new(size: usize) -> Self {
         let lists = Lists { sends: Vec::with_capacity(size), receives: Vec::with_capacity(size), ..Lists::default() };
-        Self { lists, scratch: Vec::new(), spare: Default::default() }
+        Self { lists, scratch: Vec::new(), spare: Spare::default() }
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -75,7 +76,7 @@ pub(super) struct Team<'a> {
     header: Option<Header>,
     merged: Header,
     lists: &'a mut Lists,
-    watch: &'a dyn Watch,
+    pub watch: &'a dyn Watch,
 }
 
 impl<'a> Team<'a> {
@@ -87,14 +88,30 @@ impl<'a> Team<'a> {
         Self { core, link, rank, size, is_network: false, mixed: false, route, header: None, merged, lists, watch }
     }
 
-    /// Turns to the ranks of `link`.
-    pub fn reach(&mut self, link: &'a dyn Transport, is_network: bool) {
-        (self.link, self.rank, self.size, self.is_network) = (link, link.rank(), link.size(), is_network);
+    /// The leaders of all hosts, if this rank is one.
+    pub fn leaders(core: &'a Core, lists: &'a mut Lists, route: Route, watch: &'a dyn Watch) -> Option<Self> {
+        let mut team = Self::local(core, lists, route, watch);
+        team.reach(core.links.leaders.as_deref()?);
+        Some(team)
+    }
+
+    /// Turns to the ranks of a network's `link`.
+    fn reach(&mut self, link: &'a dyn Transport) {
+        (self.link, self.rank, self.size, self.is_network) = (link, link.rank(), link.size(), true);
+    }
+
+    /// Takes over what another team has counted in `lists`.
+    pub fn add_traffic(&mut self, lists: &mut Lists) {
+        let (total, more) = (&mut self.lists.traffic, std::mem::take(&mut lists.traffic));
+        total.steps += more.steps;
+        total.sent += more.sent;
+        total.received += more.received;
+        total.sent_over_network += more.sent_over_network;
     }
 
     /// Turns to all ranks, over the network or, if `mixed`, over shared memory where that serves.
     pub fn reach_all(&mut self, mixed: bool) {
-        self.reach(self.core.links.widest(), true);
+        self.reach(self.core.links.widest());
         self.mixed = mixed;
     }
 

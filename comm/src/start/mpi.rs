@@ -19,7 +19,8 @@ impl Builder {
     /// started, and non-blocking messages move only while they are waited for.
     pub fn init_on(&self, parent: &mpi::topology::SimpleCommunicator) -> Result<Communicator> {
         let settings = self.settings()?;
-        let connections = connect_hosts(Group::join(Some(parent)).map_err(startup_error)?, &settings)?;
+        let connections =
+            connect_hosts(Group::join(Some(parent), settings.timeout).map_err(startup_error)?, &settings)?;
         world::assemble(settings, connections)
     }
 }
@@ -33,7 +34,7 @@ pub(super) fn connect(launcher: Option<&Foreign>, settings: &Settings) -> Result
             library_version()
         ));
     }
-    let world = Group::join(None).map_err(startup_error)?;
+    let world = Group::join(None, settings.timeout).map_err(startup_error)?;
     let misses =
         |launcher: &&Foreign| launcher.size.is_some_and(|size| size != world.size()) || launcher.rank >= world.size();
     if let Some(launcher) = launcher.filter(misses) {

@@ -7,6 +7,7 @@ pub mod faults;
 mod memory;
 mod messages;
 mod mistakes;
+mod pipelines;
 
 use allhands::Communicator;
 
@@ -19,6 +20,7 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "messages" => |comm, _| messages::all(&comm),
         "mistakes" => |comm, seed| mistakes::all(&comm, seed.parse().unwrap()),
         "past-the-caches" => |comm, _| collectives::past_the_caches(&comm),
+        "pipelines" => |comm, _| pipelines::all(&comm),
         "huge" => |comm, _| memory::beyond_four_gib(&comm),
         "too-much" => |comm, bytes| memory::refuses(&comm, bytes.parse().unwrap()),
         "steady" => |comm, _| costs::steady_calls_allocate_nothing(&comm),

@@ -17,6 +17,8 @@ static CALLS: Mutex<()> = Mutex::new(());
 pub(super) struct Comm(MPI_Comm);
 /// A send or receive that may not have completed.
 pub(super) struct Request(MPI_Request);
+/// A receive that can be started again and again, which spares MPI the making of a request for each message.
+pub(super) struct Standing(Request);
 
 // SAFETY: handles are only used through `Library`, which holds the lock.
 unsafe impl Send for Comm {}
@@ -177,6 +179,39 @@ impl Library {
         let (len, rank) = (count(data.len())?, count(from.rank)?);
         // SAFETY: the caller vouches for the buffer.
         unsafe { call!(MPI_Irecv(data.cast(), len, ffi::RSMPI_UINT8_T, rank, from.tag, from.comm.0) -> _) }.map(Request)
+    }
+
+    /// Starts the receive that `standing` keeps, and makes it the first time.
+    ///
+    /// # Safety
+    /// As for [`Self::receive`]. Each call for one `standing` has the same `from` and `data`, and the request of the
+    /// call before has completed and is no longer used.
+    #[inline]
+    pub unsafe fn receive_again(
+        &self,
+        standing: &mut Option<Standing>,
+        from: Address,
+        data: *mut [u8],
+    ) -> Result<Request, Fault> {
+        let Standing(Request(handle)) = match standing {
+            Some(standing) => standing,
+            None => {
+                let (len, rank, comm) = (count(data.len())?, count(from.rank)?, from.comm.0);
+                // SAFETY: the caller vouches for the buffer.
+                let made =
+                    unsafe { call!(MPI_Recv_init(data.cast(), len, ffi::RSMPI_UINT8_T, rank, from.tag, comm) -> _) };
+                standing.insert(Standing(Request(made?)))
+            }
+        };
+        // SAFETY: the request is inactive. Completing it leaves the handle as it is, so a copy serves for that.
+        unsafe { call!(MPI_Start(handle)) }.map(|()| Request(*handle))
+    }
+
+    /// # Safety
+    /// The last request of `standing` has completed, and is no longer used.
+    pub unsafe fn free(&self, mut standing: Standing) {
+        // SAFETY: the handle is live and inactive.
+        let _only_leaks_on_failure = unsafe { call!(MPI_Request_free(&mut standing.0.0)) };
     }
 
     /// Whether `request` has completed. It may be asked again afterwards.

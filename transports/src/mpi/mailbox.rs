@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 
-use super::library::{Address, Library, Request};
+use super::library::{Address, Library, Request, Standing};
 use super::{Endpoint, Lane};
 use crate::{Event, Fault, Mailbox, Note, Route, Ticket};
 
@@ -14,6 +14,9 @@ type Head = [u64; 4];
 const MORE: u64 = 1 << 63;
 /// It stays below the 4 KiB up to which Open MPI sends through shared memory without a handshake.
 const MAX_LETTER: usize = 4000;
+/// Open MPI finishes a send of up to this length in the call that starts it. Asking about a longer one so soon would
+/// let the answer arrive before its receive is posted, which costs a copy.
+const SENT_AT_ONCE: usize = 256;
 
 struct Transfer {
     serial: u64,
@@ -26,6 +29,7 @@ struct Peer {
     /// The next letter, and its receive if that has been posted.
     letter: Vec<u8>,
     expecting: Option<Request>,
+    standing: Option<Standing>,
     /// Where its next note starts, while it is being read.
     unread: Option<usize>,
     /// The letter being written, and where its last note starts.
@@ -44,30 +48,53 @@ pub(super) struct Post {
 }
 
 impl Post {
-    fn send_draft(&mut self, to: usize) -> Result<(), Fault> {
+    /// Sends the letter being written, if there is one.
+    #[inline]
+    fn send_draft(&mut self, mpi: &Library, to: usize) -> Result<(), Fault> {
         let peer = &mut self.peers[to];
         if !peer.draft.0.is_empty() {
-            let letter = std::mem::replace(&mut peer.draft.0, self.spare_letters.pop().unwrap_or_default());
+            // SAFETY: the letter is left alone until the request has completed, or `posted` keeps it for ever.
+            let mut request = unsafe { mpi.send(self.end.to(to, Lane::Notes), &peer.draft.0[..]) }?;
+            if peer.posted.is_empty() && peer.draft.0.len() <= SENT_AT_ONCE && mpi.test(&mut request) == Ok(true) {
+                peer.flushed = peer.queued;
+            } else {
+                let letter = std::mem::replace(&mut peer.draft.0, self.spare_letters.pop().unwrap_or_default());
+                peer.posted.push_back((request, letter, peer.queued));
+            }
             peer.draft.0.clear();
-            // SAFETY: `posted` keeps the letter until the request has completed, or for ever.
-            let request = unsafe { self.end.session.library()?.send(self.end.to(to, Lane::Notes), &letter[..]) }?;
-            peer.posted.push_back((request, letter, peer.queued));
         }
         Ok(())
     }
 
-    /// Tells whether a letter from `from` is there to be read.
-    fn has_letter(&mut self, mpi: &Library, from: usize) -> Result<bool, Fault> {
+    /// Does a bounded amount of work with `from`. Returns the end of a transfer, or else looks for a letter.
+    #[inline]
+    fn advance(&mut self, from: usize) -> Result<Option<Event<'static>>, Fault> {
+        let mpi = self.end.session.library()?;
+        self.send_draft(&mpi, from)?;
         let peer = &mut self.peers[from];
-        if peer.unread.is_none() && peer.expecting.is_none() {
-            peer.letter.resize(MAX_LETTER, 0);
-            // SAFETY: the letter is left alone until the request has completed, and is leaked if it never does.
-            peer.expecting = Some(unsafe { mpi.receive(self.end.from(from, Lane::Notes), &raw mut peer.letter[..]) }?);
+        for (index, transfer) in peer.transfers.iter_mut().enumerate() {
+            while transfer.pieces.last_mut().map_or(Ok(false), |piece| mpi.test(piece))? {
+                transfer.pieces.pop();
+            }
+            if transfer.pieces.is_empty() {
+                let Transfer { serial, is_send, .. } = peer.transfers.swap_remove(index);
+                return Ok(Some(if is_send { Event::Sent(serial) } else { Event::Received(serial) }));
+            }
         }
-        if peer.expecting.as_mut().map_or(Ok(false), |request| mpi.test(request))? {
+        let request = match &mut peer.expecting {
+            Some(request) => request,
+            none => {
+                peer.letter.resize(MAX_LETTER, 0);
+                let (address, letter) = (self.end.from(from, Lane::Notes), &raw mut peer.letter[..]);
+                // SAFETY: the letter never moves, is left alone until the request has completed, and is leaked if it
+                // never does.
+                none.insert(unsafe { mpi.receive_again(&mut peer.standing, address, letter) }?)
+            }
+        };
+        if mpi.test(request)? {
             (peer.expecting, peer.unread) = (None, Some(0));
         }
-        Ok(peer.unread.is_some())
+        Ok(None)
     }
 
     pub fn new(end: Arc<Endpoint>) -> Self {
@@ -84,11 +111,11 @@ impl Post {
         data: *mut [u8],
         split: usize,
     ) -> Result<(), Fault> {
-        self.send_draft(peer)?;
+        let mpi = self.end.session.library()?;
+        self.send_draft(&mpi, peer)?;
         let session = &self.end.session;
         let address =
             Address { comm: session.bulk, rank: self.end.members[peer].0, tag: (serial % session.tag_limit) as c_int };
-        let mpi = session.library()?;
         let transfer = self.peers[peer].transfers.push_mut(Transfer { serial, is_send, pieces: Vec::new() });
         for start in (0..data.len()).step_by(split) {
             let piece = slice_from_raw_parts_mut(data.cast::<u8>().wrapping_add(start), split.min(data.len() - start));
@@ -108,7 +135,7 @@ impl Mailbox for Post {
 
     fn post(&mut self, to: usize, [first, second, third]: Note, payload: &[u8]) -> Result<(), Fault> {
         if self.peers[to].draft.0.len() + size_of::<Head>() + payload.len() > MAX_LETTER {
-            self.send_draft(to)?;
+            self.send_draft(&self.end.session.library()?, to)?;
         }
         self.peers[to].queued += 1;
         let (letter, last) = &mut self.peers[to].draft;
@@ -137,22 +164,13 @@ impl Mailbox for Post {
     }
 
     fn next(&mut self, from: usize) -> Result<Option<Event<'_>>, Fault> {
-        self.send_draft(from)?;
-        let (mpi, peer) = (self.end.session.library()?, &mut self.peers[from]);
-        for (index, transfer) in peer.transfers.iter_mut().enumerate() {
-            while transfer.pieces.last_mut().map_or(Ok(false), |piece| mpi.test(piece))? {
-                transfer.pieces.pop();
-            }
-            if transfer.pieces.is_empty() {
-                let Transfer { serial, is_send, .. } = peer.transfers.swap_remove(index);
-                return Ok(Some(if is_send { Event::Sent(serial) } else { Event::Received(serial) }));
-            }
-        }
-        if !self.has_letter(&mpi, from)? {
-            return Ok(None);
+        if self.peers[from].unread.is_none()
+            && let Some(event) = self.advance(from)?
+        {
+            return Ok(Some(event));
         }
         let peer = &mut self.peers[from];
-        let start = peer.unread.unwrap_or_default() + size_of::<Head>();
+        let Some(start) = peer.unread.map(|note| note + size_of::<Head>()) else { return Ok(None) };
         let [first, second, third, len]: Head =
             bytemuck::pod_read_unaligned(&peer.letter[start - size_of::<Head>()..start]);
         let end = start + (len & !MORE) as usize;
@@ -165,10 +183,14 @@ impl Mailbox for Post {
     }
 
     fn flush(&mut self, to: usize) -> Result<u64, Fault> {
-        self.send_draft(to)?;
+        if self.peers[to].flushed == self.peers[to].queued {
+            return Ok(self.peers[to].flushed);
+        }
+        let mpi = self.end.session.library()?;
+        self.send_draft(&mpi, to)?;
         let peer = &mut self.peers[to];
         while let Some((request, _, notes)) = peer.posted.front_mut()
-            && self.end.session.library()?.test(request)?
+            && mpi.test(request)?
         {
             peer.flushed = *notes;
             self.spare_letters.extend(peer.posted.pop_front().map(|(_, letter, _)| letter));
@@ -196,6 +218,9 @@ impl Drop for Post {
             if !(peer.expecting.as_mut().is_none_or(cancel) && peer.posted.is_empty()) {
                 // MPI may still use its letters.
                 std::mem::forget(peer);
+            } else if let (Ok(mpi), Some(standing)) = (&mpi, peer.standing) {
+                // SAFETY: its last request has completed or been taken back.
+                unsafe { mpi.free(standing) };
             }
         }
     }

@@ -12,6 +12,7 @@ mod session;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use mpi::ffi::MPI_Comm;
 use mpi::raw::AsRaw;
@@ -40,18 +41,24 @@ struct Endpoint {
     /// Each member's rank in the session, and its *context*: the number that it gave the group, from which the tags
     /// of the messages to it follow.
     members: Vec<(usize, u64)>,
+    /// The first of each member's tags.
+    tags: Vec<c_int>,
 }
 
 impl Endpoint {
+    fn new(session: Arc<Session>, rank: usize, members: Vec<(usize, u64)>) -> Self {
+        // Contexts wrap after hundreds of millions of groups in the MPIs that we know.
+        let tags = members.iter().map(|member| (1 + member.1 % (session.tag_limit / LANES) * LANES) as c_int).collect();
+        Self { session, rank, members, tags }
+    }
+
     fn context(&self) -> u64 {
         self.members[self.rank].1
     }
 
     #[inline]
     fn address(&self, peer: usize, receiver: usize, lane: Lane) -> Address {
-        // Contexts wrap after hundreds of millions of groups in the MPIs that we know.
-        let tag = 1 + self.members[receiver].1 % (self.session.tag_limit / LANES) * LANES + lane as u64;
-        Address { comm: self.session.comm, rank: self.members[peer].0, tag: tag as c_int }
+        Address { comm: self.session.comm, rank: self.members[peer].0, tag: self.tags[receiver] + lane as c_int }
     }
 
     #[inline]
@@ -101,10 +108,11 @@ pub struct Group {
 impl Group {
     /// Joins the processes of `parent`, or all processes. It is collective.
     ///
-    /// If the program has not initialised MPI, this does, and MPI is finalised when the process exits.
-    pub fn join(parent: Option<&dyn AsRaw<Raw = MPI_Comm>>) -> Result<Self, Fault> {
-        let session = Session::open(parent)?;
-        Ok(Self::new(Endpoint { rank: session.rank, members: session.everyone().collect(), session }))
+    /// If the program has not initialised MPI, this does, and MPI is finalised when the process exits. If the other
+    /// processes do not come within `timeout`, this one ends, since MPI cannot be made to return.
+    pub fn join(parent: Option<&dyn AsRaw<Raw = MPI_Comm>>, timeout: Duration) -> Result<Self, Fault> {
+        let session = session::within(timeout, || Session::open(parent))?;
+        Ok(Self::new(Endpoint::new(session.clone(), session.rank, session.everyone().collect())))
     }
 
     fn new(end: Endpoint) -> Self {
@@ -116,6 +124,7 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         self.leave();
+        lock(&self.rounds).release(&self.end);
         self.end.session.unsubscribe(self.end.context());
     }
 }
@@ -144,7 +153,7 @@ impl Transport for Group {
     fn subgroup(&self, members: &[(usize, u64)], _watch: &dyn Watch) -> Result<Box<dyn Transport>, Fault> {
         let rank = members.iter().position(|member| member.0 == self.end.rank).expect("only members make a group");
         let members = members.iter().map(|&(rank, context)| (self.end.members[rank].0, context)).collect();
-        Ok(Box::new(Self::new(Endpoint { session: self.end.session.clone(), rank, members })))
+        Ok(Box::new(Self::new(Endpoint::new(self.end.session.clone(), rank, members))))
     }
 
     fn fail(&self, fault: Fault) -> Fault {

@@ -6,7 +6,7 @@
 
 use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut};
 
-use super::library::{Library, Request};
+use super::library::{Library, Request, Standing};
 use super::{Endpoint, Lane};
 use crate::protocol::Bell;
 use crate::round::{RawBuffers, clip};
@@ -49,7 +49,10 @@ impl Pending {
         }
         drop(mpi);
         let pending = std::cell::RefCell::new(self);
-        let poll = || pending.borrow_mut().poll(&end.session.library()?);
+        let poll = || {
+            let progress = pending.borrow_mut().poll(&end.session.library()?)?;
+            Ok(if progress == Progress::Idle && watch.meanwhile()? { Progress::Moved } else { progress })
+        };
         // A peer that has done its part is free to leave.
         let check = |_| {
             let (mpi, mut needed) = (end.session.library()?, Vec::new());
@@ -69,6 +72,8 @@ pub(super) struct State {
     pending: [Pending; 2],
     /// An incoming and an outgoing envelope for each rank.
     envelopes: Vec<u8>,
+    /// In a small group, the receive of each rank's envelope.
+    standing: [Option<Standing>; SMALL_GROUP],
     scratch: Vec<u8>,
     operands: Vec<*const u8>,
 }
@@ -112,6 +117,14 @@ impl State {
         }
         Ok(merged)
     }
+
+    /// Gives back what MPI keeps for the group.
+    pub fn release(&mut self, end: &Endpoint) {
+        if let Ok(mpi) = end.session.library() {
+            // SAFETY: a round completes its requests, or forgets this state.
+            self.standing.iter_mut().filter_map(Option::take).for_each(|standing| unsafe { mpi.free(standing) });
+        }
+    }
 }
 
 /// One round in progress.
@@ -146,8 +159,14 @@ impl Run<'_> {
 
     fn expect_envelope(&mut self, mpi: &Library, peer: usize, index: usize) -> Result<(), Fault> {
         let envelope = slice_from_raw_parts_mut(self.envelope(index, false), ENVELOPE);
-        // SAFETY: as in `send_envelope`.
-        let request = unsafe { mpi.receive(self.end.from(peer, Lane::Headers), envelope) }?;
+        let from = self.end.from(peer, Lane::Headers);
+        // SAFETY: as in `send_envelope`. In a small group, each peer always has the same envelope.
+        let request = unsafe {
+            match self.end.members.len() <= SMALL_GROUP {
+                true => mpi.receive_again(&mut self.state.standing[peer], from, envelope),
+                false => mpi.receive(from, envelope),
+            }
+        }?;
         self.state.pending[0].0.push((peer, request));
         Ok(())
     }
@@ -295,12 +314,18 @@ impl Run<'_> {
             self.state.scratch.resize(2 * size * room, 0);
         }
         let scratch = self.state.scratch.as_mut_ptr();
-        let place = |index: usize, peer: usize| scratch.wrapping_add((index % 2 * size + peer) * room);
+        // One peer's data goes straight to a target that holds no operand. That spares the caches a buffer, and the
+        // copy claims the target's lines faster than the fold would.
+        let direct = self.peers().find(|&peer| raw.source != raw.target && !round.receives[peer].is_empty());
+        let place = |index: usize, peer: usize| match direct == Some(peer) {
+            true => raw.target.wrapping_add(folded.start + index * chunk),
+            false => scratch.wrapping_add((index % 2 * size + peer) * room),
+        };
         let window = |index: usize| index * chunk..(index + 1) * chunk;
         for index in 0..longest.max(folded.len()).div_ceil(chunk) {
             if longest > 0 {
                 for next in if index == 0 { 0 } else { index + 1 }..=index + 1 {
-                    // SAFETY: the scratch has two chunks for each rank, and we wait for the requests or abort.
+                    // SAFETY: each place has room for a chunk, and we wait for the requests or abort.
                     unsafe { self.post(next % 2, &window(next), raw.source, |peer| place(next, peer)) }?;
                 }
                 self.state.pending[index % 2].finish(self.end, self.end.session.library()?, self.watch)?;
@@ -318,7 +343,7 @@ impl Run<'_> {
                 };
                 self.state.operands.push(operand);
             }
-            // SAFETY: each operand holds the part, and only our own can meet the target, which it then equals.
+            // SAFETY: each operand holds the part, and one that meets the target equals it.
             unsafe { fold.apply(raw.target.wrapping_add(part.start), &self.state.operands, part.len()) };
         }
         Ok(())

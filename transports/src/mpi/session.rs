@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,10 @@ const MAX_NEWS: usize = 2048;
 /// News can overtake data, so a rank that has left is waited for this much longer. Ranks get as long to report an
 /// error before the job is aborted.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long the launcher gets to pass on what the ranks have printed, before the job is aborted.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+/// MPI takes seconds to start on a busy machine although no rank is late, so a shorter timeout does not apply to that.
+const LEAST_TIME_TO_START: Duration = Duration::from_secs(10);
 
 /// What a rank tells others.
 #[derive(Clone, Copy)]
@@ -27,6 +32,8 @@ pub(super) enum News {
     Waiting,
     /// The process is ending.
     Exiting,
+    /// It is ending, and will not finalise MPI.
+    ExitingTainted,
 }
 
 /// What has been heard about one group.
@@ -43,7 +50,7 @@ struct Board {
     announcements: HashMap<usize, (u64, String)>,
     exits: HashMap<usize, (Departure, Instant)>,
     outbox: Vec<(Request, Vec<u8>)>,
-    /// Some group has failed, so MPI may hold requests that never complete.
+    /// Some group has failed, here or on a rank that is exiting, so MPI may hold requests that never complete.
     is_tainted: bool,
 }
 
@@ -76,6 +83,31 @@ extern "C" fn at_exit(status: c_int, process: *mut c_void) {
     if session.is_some_and(|session| session.finish(status) != Ok(true)) {
         abort(status.max(1));
     }
+}
+
+/// Runs `start`, which blocks inside MPI until all processes have come, and ends this process if that outlasts
+/// `timeout`. The launcher then ends the others.
+pub(super) fn within<T>(timeout: Duration, start: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+    const TICKS: u32 = 16;
+    let (limit, (running, ended)) = (timeout.max(LEAST_TIME_TO_START), mpsc::channel::<()>());
+    let watchdog = move || {
+        // A pause of the whole job, however long, costs one tick.
+        if (0..TICKS).all(|_| ended.recv_timeout(limit / TICKS) == Err(RecvTimeoutError::Timeout)) {
+            crate::report(format_args!(
+                "MPI did not start within {:.1} s: a rank has not called `init`, or cannot be reached; MPI cannot be \
+                 interrupted, so this process ends",
+                limit.as_secs_f64()
+            ));
+            // SAFETY: it runs no handler, so nothing enters MPI beside the thread that is stuck in it.
+            unsafe { libc::_exit(1) }
+        }
+    };
+    let thread =
+        std::thread::Builder::new().spawn(watchdog).map_err(|error| Fault::system("starting a thread", error))?;
+    let outcome = start();
+    drop(running);
+    let _cannot_panic = thread.join();
+    outcome
 }
 
 impl Session {
@@ -186,10 +218,14 @@ impl Session {
     }
 
     /// Finalises MPI once all ranks are exiting. After an error, tells instead that the job must be aborted.
+    ///
+    /// All ranks finalise or none does: Open MPI 4's mpirun may crash or hang if one aborts while another finalises.
     fn finish(&self, status: c_int) -> Result<bool, Fault> {
         crate::processes::hang_up();
-        self.tell(self.everyone(), News::Exiting, if status == 0 { "" } else { "with an error" })?;
-        let start = Instant::now();
+        let news = if lock(&self.board).is_tainted { News::ExitingTainted } else { News::Exiting };
+        self.tell(self.everyone(), news, if status == 0 { "" } else { "with an error" })?;
+        // Counting naps, and not the clock, keeps a pause of the machine from using up the others' time to report.
+        let mut slept = Duration::ZERO;
         loop {
             let all_sent = self.listen()?;
             let board = lock(&self.board);
@@ -198,10 +234,16 @@ impl Session {
             if all_exiting && !is_tainted {
                 return self.library()?.finalize().map(|()| true);
             }
-            if all_exiting || ((status != 0 || is_tainted) && start.elapsed() > GRACE) {
+            if all_exiting {
+                std::thread::sleep(LAST_WORDS);
                 return Ok(false);
             }
-            std::thread::sleep((start.elapsed() / 10).min(Duration::from_millis(20)));
+            if (status != 0 || is_tainted) && slept > GRACE {
+                return Ok(false);
+            }
+            let nap = (slept / 10).clamp(Duration::from_micros(50), Duration::from_millis(20));
+            std::thread::sleep(nap);
+            slept += nap;
         }
     }
 }
@@ -214,7 +256,8 @@ impl Board {
         if is(News::Waiting) {
             let heard = self.announcements.entry(from).or_default();
             *heard = (heard.0 + 1, text.into());
-        } else if is(News::Exiting) {
+        } else if is(News::Exiting) || is(News::ExitingTainted) {
+            self.is_tainted |= is(News::ExitingTainted);
             self.exits.insert(from, (if text.is_empty() { Departure::Left } else { Departure::Died }, now));
         } else if let Some(reports) = self.groups.get_mut(&context) {
             if is(News::Failed) {
