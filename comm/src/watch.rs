@@ -2,8 +2,11 @@
 //!
 //! A rank that has waited for a while keeps announcing its call. A rank whose announcements have stopped, or never
 //! began, is in no call of this library: it is the one that the others are missing.
+//!
+//! Silence is counted in the listener's own *rolls*, not in seconds. A machine that pauses, or a job that is suspended,
+//! silences all ranks alike, and on waking the clock alone would blame those that had not yet had a turn to speak.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
@@ -18,14 +21,18 @@ const REPORT_AFTER: Duration = Duration::from_secs(60);
 const LEAVING_GRACE: Duration = Duration::from_millis(500);
 /// How many announcements fit before the report or the timeout, whichever is first.
 const ANNOUNCEMENTS: u32 = 8;
+/// A rank is missing once it has been silent for so many rolls. A verdict needs one roll more than that.
+const SILENT_ROLLS: usize = 5;
 
 /// What a rank has said and heard.
 #[derive(Default)]
 pub(crate) struct RollCall {
-    announced: Option<Instant>,
+    /// How many rolls have been taken, and when the latest were, newest first.
+    rolls: usize,
+    taken: VecDeque<Instant>,
     reported: Option<Instant>,
-    /// By rank in the job: how many announcements have been heard, and when that last rose.
-    heard: HashMap<usize, (u64, Instant)>,
+    /// By rank in the job: how many announcements have been heard, and the roll at which that last rose.
+    heard: HashMap<usize, (u64, usize)>,
 }
 
 /// The watch over the waits of one call.
@@ -43,16 +50,18 @@ impl<D: Display> Vigil<'_, D> {
     /// The call that each rank is waiting in, if any.
     fn take_roll(&self, roll: &mut RollCall) -> Vec<Option<String>> {
         let link = self.core.links.widest();
-        let (now, call) = (Instant::now(), self.call.to_string());
+        let (now, call) = (roll.rolls, self.call.to_string());
         link.announce(&call);
-        roll.announced = Some(now);
+        roll.rolls += 1;
+        roll.taken.truncate(SILENT_ROLLS);
+        roll.taken.push_front(Instant::now());
         let waits_in = |(rank, &job_rank)| {
             let (count, text) = link.heard(rank);
             let last = roll.heard.entry(job_rank).or_insert((count, now));
             if last.0 != count {
                 *last = (count, now);
             }
-            let is_waiting = count > 0 && now - last.1 < self.horizon() / 2;
+            let is_waiting = count > 0 && now - last.1 < SILENT_ROLLS;
             if rank == self.core.rank { Some(call.clone()) } else { is_waiting.then_some(text) }
         };
         self.core.topology.job_ranks.iter().enumerate().map(waits_in).collect()
@@ -93,8 +102,9 @@ impl<D: Display> Watch for Vigil<'_, D> {
             return Ok(());
         }
         let mut roll = lock(&self.core.job.roll_call);
-        let timed_out = waited >= self.core.job.settings.timeout;
-        if !timed_out && roll.announced.is_some_and(|last| last.elapsed() < period) {
+        let has_listened = roll.taken.get(SILENT_ROLLS).is_some_and(|first| first.elapsed() < waited);
+        let timed_out = has_listened && waited >= self.core.job.settings.timeout;
+        if !timed_out && roll.taken.front().is_some_and(|last| last.elapsed() < period) {
             return Ok(());
         }
         let calls = self.take_roll(&mut roll);
@@ -103,7 +113,8 @@ impl<D: Display> Watch for Vigil<'_, D> {
             return Err(Fault::TimedOut { missing, report });
         }
         let speaks_for_all = calls.iter().position(Option::is_some) == Some(self.core.rank);
-        if waited >= REPORT_AFTER && speaks_for_all && roll.reported.is_none_or(|last| last.elapsed() > waited) {
+        let is_overdue = has_listened && waited >= REPORT_AFTER;
+        if is_overdue && speaks_for_all && roll.reported.is_none_or(|last| last.elapsed() > waited) {
             roll.reported = Some(Instant::now());
             allhands_transports::report(format_args!("{}", self.report(calls, waited).1));
         }

@@ -6,7 +6,7 @@ use allhands::{Communicator, Departure, Error, Op, Region, Result};
 use fastrand::Rng;
 
 use crate::case::{Arena, COLLECTIVES, Case, Form, inputs};
-use crate::job::say;
+use crate::job::{eventually, say};
 
 pub fn now_in_millis() -> u128 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis()
@@ -91,13 +91,27 @@ pub fn leaver(comm: Communicator, how: &str) {
     }
 }
 
-/// With a timeout of two seconds, the last rank stays away or stops in the middle of a call, or all wait for messages that nobody sends.
+/// The timeout that [`stall`] needs. It holds for the start of the job too, so it leaves a busy machine some slack.
+pub const STALL_SECONDS: u64 = 4;
+
+/// Stays out of all calls until the others have given up.
+fn stay_away(comm: &Communicator) {
+    if comm.hosts() > 1 {
+        // The job is aborted.
+        std::thread::sleep(Duration::from_secs(600));
+    }
+    let mut never_sent = comm.start_recv(vec![0u8], 0, 9);
+    eventually("the others have given up", Duration::from_secs(120), || never_sent.is_finished());
+}
+
+/// The last rank stays away or stops in the middle of a call, or all wait for messages that nobody sends.
 pub fn stall(comm: Communicator, how: &str) {
     let last = comm.size() - 1;
-    comm.barrier().unwrap();
     let start = Instant::now();
+    comm.barrier().unwrap();
+    say(format!("rank {} has pid {}", comm.rank(), std::process::id()));
     let error = match how {
-        "absent" if comm.rank() == last => return std::thread::sleep(Duration::from_secs(4)),
+        "absent" if comm.rank() == last => return stay_away(&comm),
         "absent" => comm.all_reduce_one(1, Op::Sum).unwrap_err(),
         "midway" => {
             let stalling = |a: u8, _: u8| (std::thread::sleep(Duration::from_secs(600 * comm.rank() as u64)), a).1;
@@ -107,7 +121,7 @@ pub fn stall(comm: Communicator, how: &str) {
         _ => comm.send(&[0u8], last, 1).unwrap_err(),
     };
     let Error::Timeout { missing, report, .. } = &error else { panic!("{error}") };
-    assert!(start.elapsed() > Duration::from_secs(1));
+    assert!(start.elapsed() >= Duration::from_secs(STALL_SECONDS));
     if how == "absent" {
         assert!(
             *missing == [last] && report.contains("did not arrive") && report.contains("in all_reduce #2 at"),

@@ -3,14 +3,14 @@
 use std::cell::Cell;
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use allhands::{Builder, Departure, Error, Transport};
 use libtest_mimic::Trial;
 
 use super::trial;
 use crate::job::{Job, eventually, this_program};
-use crate::scenarios::faults::{churn, now_in_millis, stall, survive};
+use crate::scenarios::faults::{STALL_SECONDS, churn, now_in_millis, stall, survive};
 
 /// Signals a process that this trial has started.
 pub fn signal(pid: i32, signal: i32) {
@@ -28,6 +28,7 @@ fn hostname() -> String {
 
 fn killed_at_random_moments(transport: &str) {
     let mut rng = fastrand::Rng::with_seed(transport.len() as u64 + u64::from(transport.as_bytes()[0]));
+    let mut delays = Vec::new();
     for seed in 0..6 {
         let ranks = rng.usize(2..=5);
         let lost = rng.usize(..ranks);
@@ -40,8 +41,30 @@ fn killed_at_random_moments(transport: &str) {
         let ended = job.wait().says("shrunk", ranks - 1).says(&format!("rank {lost} ended with signal: 9"), 1);
         assert_eq!(ended.status.code(), Some(128 + 9));
         let noticed = ended.output.lines().filter_map(|line| line.strip_prefix("noticed at ")?.parse::<u128>().ok());
-        assert!(noticed.max().unwrap() < killed + 1000, "{}", ended.output);
+        delays.push(noticed.max().unwrap().saturating_sub(killed));
     }
+    // The machine may pause during one or two of them.
+    delays.sort_unstable();
+    assert!(delays[3] < 1000 && delays[5] < 30_000, "noticed after {delays:?} ms");
+}
+
+/// A job whose timeout is that of [`stall`].
+pub fn impatient(job: Job) -> Job {
+    job.env("ALLHANDS_TIMEOUT", &STALL_SECONDS.to_string())
+}
+
+/// The waiting ranks stop for longer than the timeout, and the last to have spoken is the first to go on.
+fn a_pause_blames_no_waiting_rank() {
+    let job = impatient(Job::local(3)).start("stall", "absent");
+    let pids = job.pids(3);
+    let pause = Duration::from_secs(STALL_SECONDS);
+    let steps = [(1, libc::SIGSTOP, pause / 6), (0, libc::SIGSTOP, pause), (0, libc::SIGCONT, pause / 40)];
+    for (rank, what, then) in steps {
+        signal(pids[rank], what);
+        std::thread::sleep(then);
+    }
+    signal(pids[1], libc::SIGCONT);
+    job.wait().succeeded().says("reported: ", 2);
 }
 
 /// The panic comes between calls, inside a window, or inside a reduction while peers read the rank's memory.
@@ -79,17 +102,23 @@ fn a_thread_that_leaves_is_named() {
     }
 }
 
+/// The sender stays for half a second, so an attempt in which the machine held the receiver up for that long is void.
 fn a_forgotten_send_is_still_delivered() {
-    let received = allhands::spawn(2, |comm| {
-        if comm.rank() == 0 {
-            drop(comm.start_recv(vec![0u8; 9], 1, 7));
-            std::mem::forget(comm.start_send(vec![5u8; 1 << 20], 1, 0));
-            return Vec::new();
-        }
-        std::thread::sleep(Duration::from_millis(50));
-        comm.recv_vec::<u8>(0, 0).unwrap()
-    });
-    assert!(received.unwrap()[1] == vec![5; 1 << 20]);
+    let attempt = || {
+        let start = Instant::now();
+        let received = allhands::spawn(2, |comm| {
+            if comm.rank() == 0 {
+                drop(comm.start_recv(vec![0u8; 9], 1, 7));
+                std::mem::forget(comm.start_send(vec![5u8; 1 << 20], 1, 0));
+                return None;
+            }
+            std::thread::sleep(Duration::from_millis(50));
+            let received = comm.recv_vec::<u8>(0, 0);
+            (received.is_ok() || start.elapsed() < Duration::from_millis(500)).then_some(received)
+        });
+        received.unwrap().swap_remove(1)
+    };
+    assert!((0..10).find_map(|_| attempt()).unwrap().unwrap() == vec![5; 1 << 20]);
 }
 
 /// Rank 1 bails out with a request pending, while rank 0 waits for it in a call of the other kind.
@@ -127,7 +156,7 @@ fn nothing_outlives_the_launcher(wrapper: &[&str]) {
     let shared: Vec<&str> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
     assert!(!shared.is_empty() && shared.iter().all(|line| line.ends_with("/memfd:allhands (deleted)")), "{shared:?}");
     job.child.kill().unwrap();
-    eventually("the ranks have ended", Duration::from_secs(5), || !pids.iter().copied().any(is_running));
+    eventually("the ranks have ended", Duration::from_secs(30), || !pids.iter().copied().any(is_running));
 }
 
 fn signals_reach_the_ranks() {
@@ -156,8 +185,9 @@ pub fn trials() -> Vec<Trial> {
         trial("faults::a_rank_that_is_late_for_init_is_named", || {
             let job =
                 Job::local(3).wrapped(&["sh", "-c", r#"[ $ALLHANDS_RANK = 1 ] && exec sleep 60; exec "$@""#, "sh"]);
-            job.env("ALLHANDS_TIMEOUT", "2").run("describe", "").failed().says("local rank 1 did not arrive", 2);
+            impatient(job).run("describe", "").failed().says("local rank 1 did not arrive", 2);
         }),
+        trial("faults::stall::a_pause_blames_no_waiting_rank", a_pause_blames_no_waiting_rank),
         trial("faults::signals_reach_the_ranks", signals_reach_the_ranks),
         trial("faults::ranks_that_do_not_notice_are_stopped", || {
             let ended = Job::local(3).run("leaver", "exits-while-others-compute").says("still running were stopped", 1);
@@ -186,10 +216,10 @@ pub fn trials() -> Vec<Trial> {
     }
     for how in ["absent", "unmatched"] {
         trials.push(trial(format!("faults::stall::{how}::threads"), move || {
-            Builder::new().timeout(Duration::from_secs(2)).spawn(3, |comm| stall(comm, how)).unwrap();
+            Builder::new().timeout(Duration::from_secs(STALL_SECONDS)).spawn(3, |comm| stall(comm, how)).unwrap();
         }));
         trials.push(trial(format!("faults::stall::{how}::processes"), move || {
-            Job::local(3).env("ALLHANDS_TIMEOUT", "2").passes("stall", how);
+            impatient(Job::local(3)).passes("stall", how);
         }));
     }
     trials

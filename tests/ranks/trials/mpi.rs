@@ -9,6 +9,7 @@ use libtest_mimic::Trial;
 
 use super::conformance::{LOW_SPLIT, RANK_COUNTS};
 use super::containers::is_allowed;
+use super::faults::impatient;
 use super::trial;
 use crate::job::{Job, this_program};
 
@@ -44,6 +45,7 @@ fn ends_promptly(job: &Job) {
         let start = Instant::now();
         let ended = job.run("leaver", how).failed();
         assert!(start.elapsed() < Duration::from_secs(30), "{how}");
+        assert!(ended.status.code().is_some(), "{how}: the launcher crashed");
         let is_reported = ended.output.contains("all_reduce #2 at") && ended.output.contains(": rank 2 (host ");
         assert!(is_reported || !REPORTED.contains(&how), "{how}:\n{}", ended.output);
     }
@@ -72,10 +74,15 @@ fn on_one_host() -> Vec<Trial> {
         trial("mpi::past_the_caches", || drop(forced(2).passes("past-the-caches", ""))),
         trial("mpi::beyond_four_gib", || drop(forced(2).passes("huge", ""))).with_ignored_flag(true),
         trial("mpi::a_lost_rank_ends_the_job", || ends_promptly(&forced(3))),
-        trial("mpi::stalls_are_named", || stalls_are_named(&forced(3).env("ALLHANDS_TIMEOUT", "2"), 3)),
+        trial("mpi::stalls_are_named", || stalls_are_named(&impatient(forced(3)), 3)),
         trial("mpi::a_buffer_that_mpi_holds_is_not_handed_back", || {
-            let ended = forced(2).env("ALLHANDS_TIMEOUT", "2").run("stall", "midway").failed();
+            let ended = impatient(forced(2)).run("stall", "midway").failed();
             ended.says("rank 1 (host ", 1).says("so the job is aborted", 1).says("reported: ", 0);
+        }),
+        trial("mpi::a_rank_that_never_calls_init_ends_the_job", || {
+            let script = r#"[ "$PMI_RANK$OMPI_COMM_WORLD_RANK" = 1 ] && exec sleep 600; exec "$@""#;
+            let job = impatient(forced(2)).wrapped(&["sh", "-c", script, "sh"]);
+            job.run("describe", "").failed().says("a rank has not called `init`", 1);
         }),
         trial("mpi::different_settings_are_named", || {
             let script = r#"[ "$PMI_RANK$OMPI_COMM_WORLD_RANK" = 1 ] && export ALLHANDS_TRANSPORT=mpi; exec "$@""#;
@@ -121,12 +128,13 @@ fn on_several_hosts() -> Vec<Trial> {
             suites(&hosts("3,1,2").wrapped(&["--map-by", "node"]), "6 ranks on 3 hosts");
         }),
         trial("mpi::hosts::past_the_caches", || drop(hosts("2,1").passes("past-the-caches", ""))),
+        trial("mpi::hosts::pipelines", || drop(hosts("3,1,2").passes("pipelines", ""))),
         trial("mpi::hosts::each_link_is_crossed_once", || {
             drop(hosts("2,2").wrapped(&["--map-by", "node"]).passes("link", ""))
         }),
         trial("mpi::hosts::a_lost_rank_ends_the_job", || ends_promptly(&hosts("1,2"))),
         trial("mpi::hosts::stalls_are_named", || {
-            stalls_are_named(&hosts("2,2").wrapped(&["-x", "ALLHANDS_TIMEOUT=2"]), 4)
+            stalls_are_named(&impatient(hosts("2,2").wrapped(&["-x", "ALLHANDS_TIMEOUT"])), 4)
         }),
         trial("mpi::hosts::shared_memory_cannot_be_forced", || {
             let ended = hosts("1,1").wrapped(&["-x", "ALLHANDS_TRANSPORT=shm"]).run("describe", "").failed();
