@@ -68,6 +68,9 @@ pub(crate) struct Core {
     /// When the drop of the communicator began, while that waits for unfinished calls.
     pub leaving: Mutex<Option<Instant>>,
     pub poison: OnceLock<Error>,
+    /// What carries device buffers, once the ranks have set that up together.
+    #[cfg(feature = "nccl")]
+    pub gpus: OnceLock<crate::gpu::Connection>,
 }
 
 impl Core {
@@ -96,6 +99,8 @@ impl Core {
     pub fn fail(&self, call: Call, fault: Fault) -> Error {
         let error = self.error(call, self.links.all().fold(fault, |fault, link| link.fail(fault)));
         self.poison.get_or_init(|| error.clone());
+        #[cfg(feature = "nccl")]
+        self.abort_nccl();
         error
     }
 
@@ -118,7 +123,11 @@ impl Drop for Membership {
     fn drop(&mut self) {
         self.0.background.stop();
         self.0.abandon_messages();
+        #[cfg(feature = "nccl")]
+        self.0.finish_device_work();
         self.0.links.all().for_each(Transport::leave);
+        #[cfg(feature = "nccl")]
+        self.0.close_nccl();
     }
 }
 
@@ -161,6 +170,8 @@ impl Communicator {
             background: Background::default(),
             leaving: Mutex::default(),
             poison: OnceLock::new(),
+            #[cfg(feature = "nccl")]
+            gpus: OnceLock::new(),
             job,
             id,
             rank,
@@ -170,6 +181,15 @@ impl Communicator {
             tables,
         });
         Self { membership: Some(Arc::new(Membership(core.clone()))), core }
+    }
+
+    /// Sets a new communicator up for device buffers if its settings name a transport for them, so that one which
+    /// cannot be had is an error at once. It is collective.
+    #[track_caller]
+    pub(crate) fn ready(self) -> Result<Self> {
+        #[cfg(feature = "nccl")]
+        self.connect_if_asked()?;
+        Ok(self)
     }
 
     /// This rank's number, from 0.
@@ -200,7 +220,7 @@ impl Communicator {
         *self.core.job.cores.get_or_init(crate::start::usable_cores)
     }
 
-    /// The path that `operation` takes when a rank's largest buffer has `bytes`, and why.
+    /// The path that `operation` takes when a rank's largest buffer has `bytes` of host memory, and why.
     pub fn path(&self, operation: Operation, bytes: usize) -> Path {
         self.core.tables.all.choose(operation, bytes)
     }

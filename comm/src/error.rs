@@ -41,6 +41,8 @@ pub enum Disagreement {
     Operation,
     /// The type of the elements.
     ElementType,
+    /// Whether the buffers are in host memory or on a GPU.
+    Memory,
     /// The reduction.
     Reduction,
     /// The root.

@@ -26,6 +26,7 @@ pub mod grid;
 
 mod agreement;
 mod algorithms;
+mod buffer;
 mod collectives;
 mod communicator;
 mod error;
@@ -51,6 +52,7 @@ pub use allhands_transports::gpu::cudarc;
 #[cfg(feature = "mpi")]
 pub use allhands_transports::mpi::rsmpi as mpi;
 pub use allhands_transports::{Departure, available_memory};
+pub use buffer::{Buffer, BufferMut};
 pub use bytemuck::{Pod, Zeroable};
 pub use communicator::Communicator;
 pub use error::{Call, Disagreement, Error, Result};

@@ -73,6 +73,10 @@ named_enum! {
         Shrink = "shrink",
         Start = "start",
         ReduceLocal = "reduce_local",
+        /// Setting a communicator up for device buffers.
+        Connect = "connect",
+        /// Waiting for a GPU's stream.
+        Wait = "wait",
     }
 }
 

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use crate::agreement::{Terms, diagnose};
 use crate::algorithms::{self, Parts, Work, Workspace};
+use crate::buffer::{OnDevice, Place};
 use crate::communicator::Core;
 use crate::watch::Vigil;
 use crate::{Call, Communicator, Error, Operation, Result};
@@ -47,6 +48,23 @@ impl Communicator {
         self.take_turn(operation, &terms, &mut work)
     }
 
+    /// As [`Self::collective`], for a call whose buffers may be on a GPU. If they are, those of `work` are empty.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn collective_in(
+        &self,
+        place: Place<'_>,
+        operation: Operation,
+        terms: Terms<'_>,
+        work: Validated<'_>,
+    ) -> Result<()> {
+        match place.iter().any(OnDevice::is_used) {
+            #[cfg(feature = "nccl")]
+            true => self.device_collective(place, operation, terms, work),
+            _ => self.collective(operation, terms, work),
+        }
+    }
+
     /// Moving the terms and the work from call to call would cost more than a small collective.
     #[track_caller]
     fn take_turn(&self, operation: Operation, terms: &Terms<'_>, work: &mut Validated<'_>) -> Result<()> {
@@ -54,8 +72,16 @@ impl Communicator {
     }
 }
 
-impl Turn<'_> {
-    pub fn watch(&self) -> Vigil<'_, Call> {
+impl<'a> Turn<'a> {
+    /// The turn of a communicator that the program does not have yet. It takes no number from the program's calls.
+    #[cfg(feature = "nccl")]
+    #[track_caller]
+    pub fn before_all(core: &'a Core, operation: Operation) -> Self {
+        let call = Call { operation, sequence: 0, site: crate::request::call_site() };
+        Self { core, call, state: lock(&core.collectives) }
+    }
+
+    pub fn watch(&self) -> Vigil<'a, Call> {
         Vigil { core: self.core, call: self.call }
     }
 

@@ -3,7 +3,7 @@
 use std::marker::Send;
 
 use allhands::Operation::{self, *};
-use allhands::{Communicator, Number, Op, Reduction, Result};
+use allhands::{Buffer, BufferMut, Communicator, Number, Op, Reduction, Result};
 
 pub const COLLECTIVES: &[Operation] = Operation::WITH_PATHS.split_last().unwrap().1;
 /// What an output holds before the call.
@@ -16,6 +16,21 @@ pub fn input(rank: usize, index: usize) -> u32 {
 
 pub fn inputs(rank: usize, len: usize) -> Vec<u32> {
     (0..len).map(|index| input(rank, index)).collect()
+}
+
+/// An all-reduce in the memory that this rank's cases use.
+pub fn all_reduce<T: allhands::Pod + Send>(
+    comm: &Communicator,
+    own: &[T],
+    op: impl Reduction<T> + Send + 'static,
+) -> Vec<T> {
+    #[cfg(feature = "nccl")]
+    if crate::device::is_in_use() {
+        let mut all = vec![T::zeroed(); own.len()];
+        crate::device::call(comm, own, &mut all, false, |comm, own, all| comm.all_reduce(own, all, op)).unwrap();
+        return all;
+    }
+    comm.all_reduce_vec(own, op).unwrap()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,6 +89,7 @@ pub struct Outcome {
 }
 
 /// The buffers' lengths and the counts that one rank passes.
+#[derive(Clone)]
 struct Shape {
     send: usize,
     recv: usize,
@@ -211,10 +227,29 @@ impl Case {
         recv: &mut [T],
         op: impl Reduction<T> + Send + 'static,
     ) -> Result<()> {
-        let (root, sends, recvs) = (self.root, &shape.send_counts[..], &shape.recv_counts[..]);
-        if self.form == Form::NonBlocking {
-            return self.start(comm, shape, send.to_vec(), recv, op);
+        #[cfg(feature = "nccl")]
+        if crate::device::is_in_use() {
+            let (case, shape) = (*self, shape.clone());
+            return crate::device::call(comm, send, recv, self.form == Form::NonBlocking, move |comm, send, recv| {
+                case.block(comm, &shape, in_place, send, recv, op)
+            });
         }
+        match self.form {
+            Form::NonBlocking => self.start(comm, shape, send.to_vec(), recv, op),
+            _ => self.block(comm, shape, in_place, send, recv, op),
+        }
+    }
+
+    fn block<T: Number>(
+        &self,
+        comm: &Communicator,
+        shape: &Shape,
+        in_place: bool,
+        send: &(impl Buffer<T> + ?Sized),
+        recv: &mut (impl BufferMut<T> + ?Sized),
+        op: impl Reduction<T>,
+    ) -> Result<()> {
+        let (root, sends, recvs) = (self.root, &shape.send_counts[..], &shape.recv_counts[..]);
         match (self.operation, in_place) {
             (Broadcast, _) => comm.broadcast(recv, root),
             (Reduce, false) => comm.reduce(send, recv, op, root),

@@ -45,6 +45,12 @@ impl Job {
         Self::under(&[&this_program(), "as-launcher", &ranks.to_string(), "stop"])
     }
 
+    /// Thread ranks in a process of their own, which can have its own environment.
+    #[cfg(feature = "nccl")]
+    pub fn threads(ranks: usize) -> Self {
+        Self::under(&[&this_program(), "as-threads", &ranks.to_string()])
+    }
+
     pub fn keeping_going(ranks: usize) -> Self {
         Self::under(&[&this_program(), "as-launcher", &ranks.to_string(), "keep-going"])
     }

@@ -4,6 +4,8 @@
 //! what is left. This binary is also the ranks, the launcher and the wrappers of the trials.
 
 mod case;
+#[cfg(feature = "nccl")]
+mod device;
 mod job;
 mod scenarios;
 mod trials;
@@ -29,6 +31,11 @@ fn main() -> ExitCode {
                 ExitCode::from(job::INIT_FAILED)
             }
         },
+        #[cfg(feature = "nccl")]
+        ["as-threads", ranks, _program, "as-rank", scenario, argument] => {
+            allhands::spawn(ranks.parse().unwrap(), |comm| scenarios::find(scenario)(comm, argument)).unwrap();
+            ExitCode::SUCCESS
+        }
         ["as-launcher", ranks, policy, program, args @ ..] => {
             let launcher = Launcher::new(ranks.parse().unwrap()).keep_going(*policy == "keep-going").kill_orphans(true);
             launcher.run(program, args).unwrap()

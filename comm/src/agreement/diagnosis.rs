@@ -11,6 +11,7 @@ enum Field {
     Operation,
     Site,
     Element,
+    Memory,
     Reduction,
     Root,
     Value,
@@ -21,6 +22,10 @@ enum Field {
 }
 
 const SEPARATOR: char = '\0';
+
+pub(crate) fn memory_kind(on_device: bool) -> &'static str {
+    if on_device { "device memory" } else { "host memory" }
+}
 
 impl Terms<'_> {
     /// This rank's side of the story, as [`Field`]s.
@@ -37,6 +42,7 @@ impl Terms<'_> {
             call.operation.to_string(),
             format!("{}:{}", call.site.file(), call.site.line()),
             self.element.name.into(),
+            memory_kind(self.on_device).into(),
             self.reduction.unwrap_or_default().into(),
             self.root.map(|root| format!("root {root}")).unwrap_or_default(),
             self.value.map_or("nothing of the kind".into(), |(name, value)| format!("{value} as {name}")),
@@ -124,6 +130,7 @@ pub(crate) fn diagnose(core: &Core, call: Call, statements: &[String]) -> Error 
     let comparisons = [
         (Disagreement::Operation, Field::Operation, "call"),
         (Disagreement::ElementType, Field::Element, "pass"),
+        (Disagreement::Memory, Field::Memory, "pass"),
         (Disagreement::Reduction, Field::Reduction, "use"),
         (Disagreement::Root, Field::Root, "name"),
         (Disagreement::Value, Field::Value, "give"),

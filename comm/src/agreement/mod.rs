@@ -4,7 +4,7 @@ mod diagnosis;
 
 use allhands_transports::{Header, mix};
 
-pub(crate) use diagnosis::diagnose;
+pub(crate) use diagnosis::{diagnose, memory_kind};
 
 use crate::Operation;
 
@@ -69,6 +69,7 @@ pub(crate) enum Counts<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Terms<'a> {
     pub element: Element,
+    pub on_device: bool,
     pub reduction: Option<&'static str>,
     pub root: Option<usize>,
     pub counts: Counts<'a>,
@@ -79,6 +80,7 @@ pub(crate) struct Terms<'a> {
 impl<'a> Terms<'a> {
     pub const NONE: Self = Self {
         element: Element { name: "", id: 0, size: 0 },
+        on_device: false,
         reduction: None,
         root: None,
         counts: Counts::Same(0),
@@ -114,7 +116,7 @@ impl<'a> Terms<'a> {
     #[inline]
     pub fn header(&self, operation: Operation, sequence: u64, rank: usize, size: usize, mut valid: bool) -> Header {
         let chain = |hash: u64, word: u64| mix(hash) ^ word;
-        let mut same = chain(sequence << 8 | operation as u64, self.element.id);
+        let mut same = chain(sequence << 9 | u64::from(self.on_device) << 8 | operation as u64, self.element.id);
         if let Some(reduction) = self.reduction {
             same = chain(same, digest(reduction.as_bytes()));
         }

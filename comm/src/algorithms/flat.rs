@@ -8,6 +8,7 @@
 
 use allhands_transports::{Buffers, Fold, Route, Shape, Span};
 
+use super::rounds::Rounds;
 use super::team::{Step, Team, room};
 use super::{Parts, Work};
 use crate::Algorithm;
@@ -42,26 +43,48 @@ pub(super) fn own_part(buffers: &Buffers<'_>, parts: Parts<'_>, rank: usize, len
 
 #[inline]
 pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm, scratch: &mut Vec<u8>) -> Step {
-    let me = team.rank;
+    match *work {
+        Work::Broadcast { ref mut data, root } if algorithm != Algorithm::Direct => {
+            broadcast(team, data, root, algorithm)
+        }
+        Work::Reduce { ref mut buffers, reducer, root } if algorithm != Algorithm::Direct => {
+            match (algorithm, reducer.regrouped) {
+                (Algorithm::Tree, Some(_)) => reduce_tree(team, buffers.lend(), reducer, root, scratch),
+                _ => reduce_split(team, buffers.lend(), reducer.whole, root, scratch),
+            }
+        }
+        _ => direct(team, work),
+    }
+}
+
+/// The one round of the direct algorithm, in host memory or on a GPU.
+#[inline(always)]
+pub(super) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
+    let me = team.rank();
     match *work {
         Work::Nothing => Ok(()),
-        Work::Broadcast { ref mut data, root } => broadcast(team, data, root, algorithm),
-        Work::Reduce { ref mut buffers, reducer, root } => match (algorithm, reducer.regrouped) {
-            (Algorithm::Direct, _) => reduce_direct(team, buffers.lend(), reducer.whole, root),
-            (Algorithm::Tree, Some(_)) => reduce_tree(team, buffers.lend(), reducer, root, scratch),
-            _ => reduce_split(team, buffers.lend(), reducer.whole, root, scratch),
-        },
+        Work::Broadcast { ref mut data, root } => {
+            let mut buffers = Buffers::InPlace(data);
+            let all = 0..team.lens(&mut buffers).0;
+            spread(team, buffers, all, root, |to| to != root)
+        }
+        Work::Reduce { ref mut buffers, reducer, root } => {
+            let all = 0..team.lens(buffers).0;
+            let to = |rank| only(root.is_none_or(|root| root == rank), &all);
+            team.fold(buffers.lend(), Shape::Whole, to, |_| to(me), reducer.whole)
+        }
         Work::ReduceScatter { ref mut buffers, reducer, parts } => {
             let own = own_part(buffers, parts, me, parts.len(me));
             team.fold(buffers.lend(), Shape::Pieces, parts.spans(), |_| own.clone(), reducer.whole)
         }
         Work::Scan { ref mut buffers, reducer, inclusive } => {
-            let all = 0..buffers.source().len();
+            let all = 0..team.lens(buffers).0;
             let feeds = |from: usize, to: usize| only(from < to || (inclusive && from == to), &all);
             team.fold(buffers.lend(), Shape::Whole, |to| feeds(me, to), |from| feeds(from, me), reducer.whole)
         }
         Work::Gather { ref mut buffers, parts, root } => {
-            let own = own_part(buffers, parts, me, buffers.source().len());
+            let len = team.lens(buffers).0;
+            let own = own_part(buffers, parts, me, len);
             let gets = |rank| root.is_none_or(|root| root == rank);
             let mut spans = parts.spans();
             team.copy(
@@ -72,7 +95,7 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
             )
         }
         Work::Scatter { ref mut buffers, parts, root } => {
-            let len = buffers.target().len();
+            let len = team.lens(buffers).1;
             let own = own_part(buffers, parts, me, len);
             let mut spans = parts.spans();
             team.copy(
@@ -91,13 +114,13 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
 /// Sends `span` from one rank's source to the same span of the targets of the ranks that `gets` accepts.
 #[inline]
 pub(super) fn spread(
-    team: &mut Team<'_>,
+    team: &mut impl Rounds,
     buffers: Buffers<'_>,
     span: Span,
     root: usize,
     gets: impl Fn(usize) -> bool,
 ) -> Step {
-    let me = team.rank;
+    let me = team.rank();
     team.copy(
         buffers,
         Shape::Whole,
@@ -126,13 +149,6 @@ fn broadcast(team: &mut Team<'_>, data: &mut [u8], root: usize, algorithm: Algor
         }),
         _ => spread(team, Buffers::InPlace(data), all, root, |to| to != root),
     }
-}
-
-#[inline]
-fn reduce_direct(team: &mut Team<'_>, buffers: Buffers<'_>, fold: &dyn Fold, root: Option<usize>) -> Step {
-    let (me, all) = (team.rank, 0..buffers.source().len());
-    let to = |rank| only(root.is_none_or(|root| root == rank), &all);
-    team.fold(buffers, Shape::Whole, to, |_| to(me), fold)
 }
 
 fn reduce_split(

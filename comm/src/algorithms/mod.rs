@@ -2,10 +2,13 @@
 
 mod flat;
 mod hierarchy;
+mod rounds;
 mod team;
 
 use allhands_transports::{Buffers, Fault, Header, Span, Watch};
 
+#[cfg(feature = "nccl")]
+pub(crate) use rounds::Plan;
 use team::Team;
 pub use team::Traffic;
 pub(crate) use team::Workspace;
@@ -66,21 +69,29 @@ pub(crate) enum Work<'a> {
 }
 
 impl Work<'_> {
-    /// The size that paths are chosen by: that of the largest buffer on any rank, as far as this rank knows.
+    /// The bytes of this rank's larger buffer in host memory.
     #[inline]
-    fn bytes(&mut self, size: usize) -> usize {
+    pub fn longest(&mut self) -> usize {
         match self {
             Self::Nothing => 0,
             Self::Broadcast { data, .. } => data.len(),
-            Self::Gather { parts: Parts::Even(len), .. } | Self::Scatter { parts: Parts::Even(len), .. } => {
-                len.saturating_mul(size)
-            }
             Self::Reduce { buffers, .. }
             | Self::ReduceScatter { buffers, .. }
             | Self::Scan { buffers, .. }
             | Self::Gather { buffers, .. }
             | Self::Scatter { buffers, .. }
             | Self::AllToAll { buffers, .. } => buffers.source().len().max(buffers.target().len()),
+        }
+    }
+
+    /// The size that paths are chosen by: that of the largest buffer on any rank, as far as this rank knows.
+    #[inline]
+    pub fn bytes(&mut self, size: usize) -> usize {
+        match self {
+            Self::Gather { parts: Parts::Even(len), .. } | Self::Scatter { parts: Parts::Even(len), .. } => {
+                len.saturating_mul(size)
+            }
+            _ => self.longest(),
         }
     }
 }

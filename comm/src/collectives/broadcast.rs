@@ -4,15 +4,22 @@ use bytemuck::Pod;
 
 use crate::agreement::Terms;
 use crate::algorithms::Work;
+use crate::buffer::{Lent, OnDevice};
 use crate::turn::bytes_mut;
-use crate::{Communicator, Operation, Result};
+use crate::{BufferMut, Communicator, Operation, Result};
 
 impl Communicator {
     /// Copies the root's `data` into every other rank's. All have the same length.
     #[track_caller]
-    pub fn broadcast<T: Pod>(&self, data: &mut [T], root: usize) -> Result<()> {
-        let terms = Terms::same::<T>(data.len()).with_root(root);
-        self.collective(Operation::Broadcast, terms, Ok(Work::Broadcast { data: bytes_mut(data), root }))
+    pub fn broadcast<T: Pod>(&self, data: &mut (impl BufferMut<T> + ?Sized), root: usize) -> Result<()> {
+        let terms = Terms::same::<T>(data.elements()).with_root(root);
+        let Lent { host: data, device } = data.output();
+        self.collective_in(
+            [OnDevice::default(), device],
+            Operation::Broadcast,
+            terms,
+            Ok(Work::Broadcast { data, root }),
+        )
     }
 
     /// Returns the root's `data`, whose length the others need not know. Their `data` is ignored.

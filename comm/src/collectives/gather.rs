@@ -5,25 +5,32 @@ use bytemuck::Pod;
 use super::{counted, divided, even, expect_len, unjoin};
 use crate::agreement::{PerRank, Terms};
 use crate::algorithms::{Parts, Work};
-use crate::turn::{apart, in_place};
-use crate::{Communicator, Operation, Result};
+use crate::buffer::{lend, lend_one};
+use crate::turn::apart;
+use crate::{Buffer, BufferMut, Communicator, Operation, Result};
 
 impl Communicator {
     /// Joins all ranks' `send` in every rank's `recv`, which is `size` times as long.
     #[track_caller]
-    pub fn all_gather<T: Pod>(&self, send: &[T], recv: &mut [T]) -> Result<()> {
-        let parts = even::<T>("recv", recv.len(), send.len(), self.size());
-        let work = parts.map(|parts| Work::Gather { buffers: apart(send, recv), parts, root: None });
-        self.collective(Operation::AllGather, Terms::same::<T>(send.len()), work)
+    pub fn all_gather<T: Pod>(
+        &self,
+        send: &(impl Buffer<T> + ?Sized),
+        recv: &mut (impl BufferMut<T> + ?Sized),
+    ) -> Result<()> {
+        let parts = even::<T>("recv", recv.elements(), send.elements(), self.size());
+        let (buffers, place) = lend(send.input(), recv.output());
+        let work = parts.map(|parts| Work::Gather { buffers, parts, root: None });
+        self.collective_in(place, Operation::AllGather, Terms::same::<T>(send.elements()), work)
     }
 
     /// [`all_gather`](Self::all_gather), with each rank's data already in its own part of `data`.
     #[track_caller]
-    pub fn all_gather_in_place<T: Pod>(&self, data: &mut [T]) -> Result<()> {
-        let terms = Terms::same::<T>(data.len() / self.size());
-        let parts = divided::<T>("data", data.len(), self.size());
-        let work = parts.map(|parts| Work::Gather { buffers: in_place(data), parts, root: None });
-        self.collective(Operation::AllGather, terms, work)
+    pub fn all_gather_in_place<T: Pod>(&self, data: &mut (impl BufferMut<T> + ?Sized)) -> Result<()> {
+        let terms = Terms::same::<T>(data.elements() / self.size());
+        let parts = divided::<T>("data", data.elements(), self.size());
+        let (buffers, place) = lend_one(data.output());
+        let work = parts.map(|parts| Work::Gather { buffers, parts, root: None });
+        self.collective_in(place, Operation::AllGather, terms, work)
     }
 
     /// Returns every rank's `value`.
@@ -34,22 +41,37 @@ impl Communicator {
 
     /// [`all_gather`](Self::all_gather) in which rank `r` sends `counts[r]` elements. They fill `recv` exactly.
     #[track_caller]
-    pub fn all_gather_v<T: Pod>(&self, send: &[T], recv: &mut [T], counts: &[usize]) -> Result<()> {
-        let terms = Terms::pairs::<T>(PerRank::All(send.len()), PerRank::Each(counts));
-        let work = counted::<T>("recv", recv.len(), counts, self.size()).and_then(|parts| {
-            expect_len("send", send.len(), counts[self.rank()], 1)?;
-            Ok(Work::Gather { buffers: apart(send, recv), parts, root: None })
-        });
-        self.collective(Operation::AllGatherV, terms, work)
+    pub fn all_gather_v<T: Pod>(
+        &self,
+        send: &(impl Buffer<T> + ?Sized),
+        recv: &mut (impl BufferMut<T> + ?Sized),
+        counts: &[usize],
+    ) -> Result<()> {
+        let terms = Terms::pairs::<T>(PerRank::All(send.elements()), PerRank::Each(counts));
+        let parts = counted::<T>("recv", recv.elements(), counts, self.size())
+            .and_then(|parts| expect_len("send", send.elements(), counts[self.rank()], 1).map(|()| parts));
+        let (buffers, place) = lend(send.input(), recv.output());
+        let work = parts.map(|parts| Work::Gather { buffers, parts, root: None });
+        self.collective_in(place, Operation::AllGatherV, terms, work)
     }
 
     /// [`all_gather_v`](Self::all_gather_v), with each rank's data already in its own part of `data`.
     #[track_caller]
-    pub fn all_gather_v_in_place<T: Pod>(&self, data: &mut [T], counts: &[usize]) -> Result<()> {
+    pub fn all_gather_v_in_place<T: Pod>(
+        &self,
+        data: &mut (impl BufferMut<T> + ?Sized),
+        counts: &[usize],
+    ) -> Result<()> {
         let own = counts.get(self.rank()).copied().unwrap_or_default();
-        let parts = counted::<T>("data", data.len(), counts, self.size());
-        let work = parts.map(|parts| Work::Gather { buffers: in_place(data), parts, root: None });
-        self.collective(Operation::AllGatherV, Terms::pairs::<T>(PerRank::All(own), PerRank::Each(counts)), work)
+        let parts = counted::<T>("data", data.elements(), counts, self.size());
+        let (buffers, place) = lend_one(data.output());
+        let work = parts.map(|parts| Work::Gather { buffers, parts, root: None });
+        self.collective_in(
+            place,
+            Operation::AllGatherV,
+            Terms::pairs::<T>(PerRank::All(own), PerRank::Each(counts)),
+            work,
+        )
     }
 
     /// Returns all ranks' `send`, joined. Their lengths may differ, and nobody has to know them.
@@ -66,29 +88,42 @@ impl Communicator {
 
     /// [`all_gather`](Self::all_gather) for the root alone. The other ranks' `recv` is ignored, and may be empty.
     #[track_caller]
-    pub fn gather<T: Pod>(&self, send: &[T], recv: &mut [T], root: usize) -> Result<()> {
+    pub fn gather<T: Pod>(
+        &self,
+        send: &(impl Buffer<T> + ?Sized),
+        recv: &mut (impl BufferMut<T> + ?Sized),
+        root: usize,
+    ) -> Result<()> {
         let parts = match self.rank() == root {
-            true => even::<T>("recv", recv.len(), send.len(), self.size()),
-            false => Ok(Parts::Even(size_of_val(send))),
+            true => even::<T>("recv", recv.elements(), send.elements(), self.size()),
+            false => Ok(Parts::Even(send.elements() * size_of::<T>())),
         };
-        let work = parts.map(|parts| Work::Gather { buffers: apart(send, recv), parts, root: Some(root) });
-        self.collective(Operation::Gather, Terms::same::<T>(send.len()).with_root(root), work)
+        let (buffers, place) = lend(send.input(), recv.output());
+        let work = parts.map(|parts| Work::Gather { buffers, parts, root: Some(root) });
+        self.collective_in(place, Operation::Gather, Terms::same::<T>(send.elements()).with_root(root), work)
     }
 
     /// [`all_gather_v`](Self::all_gather_v) for the root alone. The other ranks' `recv` and `counts` are ignored.
     #[track_caller]
-    pub fn gather_v<T: Pod>(&self, send: &[T], recv: &mut [T], counts: &[usize], root: usize) -> Result<()> {
+    pub fn gather_v<T: Pod>(
+        &self,
+        send: &(impl Buffer<T> + ?Sized),
+        recv: &mut (impl BufferMut<T> + ?Sized),
+        counts: &[usize],
+        root: usize,
+    ) -> Result<()> {
         let (expects, parts) = match self.rank() == root {
             true => (
                 PerRank::Each(counts),
-                counted::<T>("recv", recv.len(), counts, self.size())
-                    .and_then(|parts| expect_len("send", send.len(), counts[root], 1).map(|()| parts)),
+                counted::<T>("recv", recv.elements(), counts, self.size())
+                    .and_then(|parts| expect_len("send", send.elements(), counts[root], 1).map(|()| parts)),
             ),
             false => (PerRank::NONE, Ok(Parts::Counts(&[], 0))),
         };
-        let terms = Terms::pairs::<T>(PerRank::Only(root, send.len()), expects).with_root(root);
-        let work = parts.map(|parts| Work::Gather { buffers: apart(send, recv), parts, root: Some(root) });
-        self.collective(Operation::GatherV, terms, work)
+        let terms = Terms::pairs::<T>(PerRank::Only(root, send.elements()), expects).with_root(root);
+        let (buffers, place) = lend(send.input(), recv.output());
+        let work = parts.map(|parts| Work::Gather { buffers, parts, root: Some(root) });
+        self.collective_in(place, Operation::GatherV, terms, work)
     }
 
     /// [`all_gather_vec`](Self::all_gather_vec) for the root alone. The other ranks get an empty `Vec`.

@@ -88,7 +88,12 @@ impl Communicator {
         let child = turn.join(&ranks, rank, &wishes, rules).map_err(|fault| turn.fail(fault))?;
         // No rank may go on to wait for one that failed to join.
         turn.then(Operation::Barrier, Work::Nothing)?;
-        Ok(child)
+        let core = child.core.clone();
+        // What ends the new communicator before it has been returned ends this one.
+        child.ready().map_err(|error| match core.links.all().try_for_each(|link| link.tend()) {
+            Ok(()) => Error::InvalidArgument { call: turn.call, rank: 0, detail: error.to_string() },
+            Err(fault) => turn.fail(fault),
+        })
     }
 
     /// Makes one communicator for each host.
@@ -133,13 +138,14 @@ impl Communicator {
         let shrunk = core.links.local.shrink(&Vigil { core, call });
         let (local, ranks) = shrunk.map_err(|fault| core.error(call, fault))?;
         let (id, rank) = (mix(core.id) ^ local.id(), local.rank());
-        Ok(Self::new(
+        Self::new(
             core.job.clone(),
             id,
             rank,
             core.topology_of(&ranks),
             Links { local, network: None, leaders: None },
             core.rules.clone(),
-        ))
+        )
+        .ready()
     }
 }

@@ -9,7 +9,7 @@ use allhands_transports::{Fault, Pace, Progress, Watch, lock};
 
 use super::Message;
 use super::engine::{ALL, Engine, Half, Notice, Orphan};
-use crate::agreement::Element;
+use crate::agreement::{Element, memory_kind};
 use crate::communicator::Core;
 use crate::watch::Vigil;
 use crate::{Call, Complex, Disagreement, Error, Operation, Result, bf16, f16};
@@ -37,7 +37,7 @@ impl Labelled for Label {
 /// Messages that have been begun.
 pub(super) struct Batch {
     call: Call,
-    ids: Range<u64>,
+    pub ids: Range<u64>,
     /// What was wrong before anything was matched.
     refusal: Option<Error>,
 }
@@ -80,7 +80,17 @@ impl Core {
         }
     }
 
-    /// Begins `messages`. If one names no rank, the others are marked invalid, so that their peers fail too.
+    #[inline]
+    pub(super) fn validate(&self, call: Call, label: &Label) -> Result<()> {
+        let Some(peer) = label.peer else { return Ok(()) };
+        if label.notice.invalid {
+            let detail = "a device buffer must be on this rank's GPU, and cannot be part of `start_exchange`".into();
+            return Err(Error::InvalidArgument { call, rank: self.rank, detail });
+        }
+        self.validate_peer(call, peer)
+    }
+
+    /// Begins `messages`. If one is not valid, the others are marked invalid, so that their peers fail too.
     ///
     /// # Safety
     /// Their buffers stay borrowed until [`Self::complete`] has returned for the batch, or for ever.
@@ -90,8 +100,7 @@ impl Core {
         if batch.refusal.is_some() {
             return batch;
         }
-        let mut peers = messages.iter().filter_map(|message| message.label.peer);
-        batch.refusal = peers.try_for_each(|peer| self.validate_peer(call, peer)).err();
+        batch.refusal = messages.iter().try_for_each(|message| self.validate(call, &message.label)).err();
         for Message { label, data, .. } in messages {
             let Some(peer) = label.peer.filter(|&peer| peer < self.size() && engine.fault.is_none()) else { continue };
             label.notice.invalid = batch.refusal.is_some();
@@ -174,7 +183,7 @@ impl Core {
     #[cold]
     fn mismatch(&self, call: Call, own: &Label, peer: usize, theirs: Notice) -> Error {
         if theirs.invalid {
-            let detail = format!("{} names a peer that does not exist, in the same call", self.name(&[peer]));
+            let detail = format!("{} has a bad peer or buffer in the same call", self.name(&[peer]));
             return Error::InvalidArgument { call, rank: peer, detail };
         }
         let mut ends = [(self.rank, own.notice), (peer, theirs)];
@@ -183,6 +192,12 @@ impl Core {
         let name = |notice: Notice| {
             if notice.element == own.element.id { own.element.name } else { type_name(notice.element) }
         };
+        if sent.on_device != expected.on_device {
+            let [sent, expected] = [sent, expected].map(|notice| memory_kind(notice.on_device));
+            let detail =
+                format!("{} sends {sent}, but rank {receiver} expects {expected} from it", self.name(&[sender]));
+            return Error::Mismatch { call, what: Disagreement::Memory, ranks: vec![sender], detail };
+        }
         let (what, expected_type) = match sent.element == expected.element {
             true => (Disagreement::Count, String::new()),
             false => (Disagreement::ElementType, format!(" × {}", name(expected))),

@@ -18,6 +18,9 @@ use crate::{Operation, Transport};
 /// The ids of all messages.
 pub(super) const ALL: Range<u64> = 0..u64::MAX;
 
+/// As many as fit a note.
+pub(super) const CALL_NUMBERS: u32 = 1 << 28;
+
 /// What one end says about a message.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Notice {
@@ -26,6 +29,10 @@ pub(super) struct Notice {
     pub at_most: bool,
     /// The call that this belongs to has bad arguments.
     pub invalid: bool,
+    /// Its buffer is on a GPU, so the data does not travel with this message.
+    pub on_device: bool,
+    /// For one on a GPU, the number of its call among this rank's, modulo [`CALL_NUMBERS`].
+    pub call: u32,
     pub tag: u32,
     pub element: u64,
     pub count: usize,
@@ -34,7 +41,8 @@ pub(super) struct Notice {
 impl Notice {
     fn encode(self) -> Note {
         let flags = u64::from(self.is_send) | u64::from(self.at_most) << 1 | u64::from(self.invalid) << 2;
-        [u64::from(self.tag) << 32 | flags, self.element, self.count as u64]
+        let device = u64::from(self.on_device) << 3 | u64::from(self.call) << 4;
+        [u64::from(self.tag) << 32 | device | flags, self.element, self.count as u64]
     }
 
     fn decode([first, element, count]: Note) -> Self {
@@ -43,6 +51,8 @@ impl Notice {
             is_send: flag(0),
             at_most: flag(1),
             invalid: flag(2),
+            on_device: flag(3),
+            call: (first >> 4) as u32 % CALL_NUMBERS,
             tag: (first >> 32) as u32,
             element,
             count: count as usize,
@@ -53,7 +63,10 @@ impl Notice {
     pub fn fits(self, other: Self) -> bool {
         let (send, receive) = if self.is_send { (self, other) } else { (other, self) };
         let count_fits = send.count == receive.count || (receive.at_most && send.count < receive.count);
-        count_fits && send.element == receive.element && !send.invalid && !receive.invalid
+        count_fits
+            && (send.element, send.on_device) == (receive.element, receive.on_device)
+            && !send.invalid
+            && !receive.invalid
     }
 }
 
@@ -376,6 +389,12 @@ impl Engine {
         let theirs = self.entries.0.get(index).filter(|entry| entry.id == id)?.theirs;
         let _forgotten = if index == 0 { self.entries.0.pop_front() } else { self.entries.0.remove(index) };
         theirs
+    }
+
+    /// The peer's notice for the finished message `id`.
+    #[cfg(feature = "nccl")]
+    pub(super) fn answer(&self, id: u64) -> Option<Notice> {
+        self.entries.0.get(self.entries.index(id)).filter(|entry| entry.id == id)?.theirs
     }
 
     /// The oldest send of `peer` with `tag` that no receive has been begun for.

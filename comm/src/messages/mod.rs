@@ -1,6 +1,8 @@
 //! Point-to-point messages.
 
 mod batch;
+#[cfg(feature = "nccl")]
+mod device;
 mod engine;
 
 use std::marker::PhantomData;
@@ -16,34 +18,42 @@ pub(crate) use engine::Engine;
 use engine::Notice;
 
 use crate::agreement::Element;
+use crate::buffer::{Lent, OnDevice};
 use crate::request::call_site;
-use crate::{Call, Communicator, Error, Operation, Request, Result};
+use crate::{Buffer, BufferMut, Call, Communicator, Error, Operation, Request, Result};
 
 /// One send or receive of an [`exchange`](Communicator::exchange). One with no peer does nothing.
 pub struct Message<'a> {
     label: Label,
     data: *mut u8,
+    /// A device buffer, and the size of its elements. The label then describes a message of elements with no size.
+    device: (OnDevice<'a>, usize),
     buffer: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> Message<'a> {
     #[inline]
-    fn new<T>(is_send: bool, data: *mut [T], peer: Option<usize>, tag: u32) -> Self {
-        let element = Element::of::<T>();
-        let notice = Notice { is_send, at_most: false, invalid: false, tag, element: element.id, count: data.len() };
-        Self { label: Label { peer, notice, element, sequence: 0 }, data: data.cast(), buffer: PhantomData }
+    fn new<T>(is_send: bool, count: usize, data: Lent<'a, *mut u8>, peer: Option<usize>, tag: u32) -> Self {
+        let on_device = data.device.is_used();
+        let element = Element { size: if on_device { 0 } else { size_of::<T>() }, ..Element::of::<T>() };
+        let notice =
+            Notice { is_send, at_most: false, invalid: false, on_device, call: 0, tag, element: element.id, count };
+        let label = Label { peer, notice, element, sequence: 0 };
+        Self { label, data: data.host, device: (data.device, size_of::<T>()), buffer: PhantomData }
     }
 
     /// Sends `data`.
     #[inline]
-    pub fn send<T: Pod>(data: &'a [T], to: impl Into<Option<usize>>, tag: u32) -> Self {
-        Self::new(true, std::ptr::from_ref(data).cast_mut(), to.into(), tag)
+    pub fn send<T: Pod>(data: &'a (impl Buffer<T> + ?Sized), to: impl Into<Option<usize>>, tag: u32) -> Self {
+        let Lent { host, device } = data.input();
+        Self::new::<T>(true, data.elements(), Lent { host: host.as_ptr().cast_mut(), device }, to.into(), tag)
     }
 
     /// Receives a message of exactly the length of `data`.
     #[inline]
-    pub fn recv<T: Pod>(data: &'a mut [T], from: impl Into<Option<usize>>, tag: u32) -> Self {
-        Self::new(false, data, from.into(), tag)
+    pub fn recv<T: Pod>(data: &'a mut (impl BufferMut<T> + ?Sized), from: impl Into<Option<usize>>, tag: u32) -> Self {
+        let (count, Lent { host, device }) = (data.elements(), data.output());
+        Self::new::<T>(false, count, Lent { host: host.as_mut_ptr(), device }, from.into(), tag)
     }
 }
 
@@ -83,6 +93,15 @@ impl Communicator {
         self.core.complete(engine, &batch, messages)
     }
 
+    #[inline(always)]
+    fn deliver(&self, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
+        match messages.iter().any(|message| message.device.0.is_used()) {
+            #[cfg(feature = "nccl")]
+            true => self.deliver_with_devices(call, messages),
+            _ => self.transfer(lock(&self.core.messages), call, messages),
+        }
+    }
+
     /// Runs all `messages` at once, so that their order cannot deadlock, and returns the first error among them.
     /// Those that fit are delivered even if others do not.
     ///
@@ -106,41 +125,45 @@ impl Communicator {
     #[track_caller]
     pub fn exchange<'a>(&self, mut messages: impl AsMut<[Message<'a>]>) -> Result<()> {
         let messages = messages.as_mut();
-        self.transfer(lock(&self.core.messages), call(Operation::Exchange), messages).map(|_| ())
+        self.deliver(call(Operation::Exchange), messages).map(|_| ())
     }
 
     /// Sends and receives at once, with tag 0. Either peer may be `None`, and then that half is left out.
     #[track_caller]
     pub fn send_recv<T: Pod>(
         &self,
-        send: &[T],
+        send: &(impl Buffer<T> + ?Sized),
         to: impl Into<Option<usize>>,
-        recv: &mut [T],
+        recv: &mut (impl BufferMut<T> + ?Sized),
         from: impl Into<Option<usize>>,
     ) -> Result<()> {
         let mut messages = [Message::send(send, to, 0), Message::recv(recv, from, 0)];
-        self.transfer(lock(&self.core.messages), call(Operation::SendRecv), &mut messages).map(|_| ())
+        self.deliver(call(Operation::SendRecv), &mut messages).map(|_| ())
     }
 
     /// Sends `data`, and returns once the receiver has called for it.
     #[track_caller]
-    pub fn send<T: Pod>(&self, data: &[T], to: usize, tag: u32) -> Result<()> {
-        self.transfer(lock(&self.core.messages), call(Operation::Send), &mut [Message::send(data, to, tag)]).map(|_| ())
+    pub fn send<T: Pod>(&self, data: &(impl Buffer<T> + ?Sized), to: usize, tag: u32) -> Result<()> {
+        self.deliver(call(Operation::Send), &mut [Message::send(data, to, tag)]).map(|_| ())
     }
 
     /// Receives a message of exactly the length of `data`.
     #[track_caller]
-    pub fn recv<T: Pod>(&self, data: &mut [T], from: usize, tag: u32) -> Result<()> {
-        self.transfer(lock(&self.core.messages), call(Operation::Recv), &mut [Message::recv(data, from, tag)])
-            .map(|_| ())
+    pub fn recv<T: Pod>(&self, data: &mut (impl BufferMut<T> + ?Sized), from: usize, tag: u32) -> Result<()> {
+        self.deliver(call(Operation::Recv), &mut [Message::recv(data, from, tag)]).map(|_| ())
     }
 
     /// Receives a message that may be shorter than `data`, and returns its length.
     #[track_caller]
-    pub fn recv_at_most<T: Pod>(&self, data: &mut [T], from: usize, tag: u32) -> Result<usize> {
+    pub fn recv_at_most<T: Pod>(
+        &self,
+        data: &mut (impl BufferMut<T> + ?Sized),
+        from: usize,
+        tag: u32,
+    ) -> Result<usize> {
         let mut message = Message::recv(data, from, tag);
         message.label.notice.at_most = true;
-        self.transfer(lock(&self.core.messages), call(Operation::Recv), &mut [message])
+        self.deliver(call(Operation::Recv), &mut [message])
     }
 
     /// Receives a message of any length.
@@ -164,14 +187,20 @@ impl Communicator {
         Ok((from, data))
     }
 
-    /// Starts an [`exchange`](Self::exchange) of the messages that `describe` makes from `buffers`. See [`Request`].
+    /// Starts an [`exchange`](Self::exchange) of the messages that `describe` makes from `buffers`, which are in host
+    /// memory. See [`Request`].
     #[track_caller]
     pub fn start_exchange<B: Send + 'static>(
         &self,
         buffers: B,
         describe: impl FnOnce(&mut B) -> Vec<Message<'_>>,
     ) -> Request<B> {
-        Request::of_messages(self, InFlight::begin(&self.core, call(Operation::Exchange), buffers, describe))
+        let exchanging = InFlight::begin(&self.core, call(Operation::Exchange), buffers, |buffers| {
+            let mut messages = describe(buffers);
+            messages.iter_mut().for_each(|message| message.label.notice.invalid = message.label.notice.on_device);
+            messages
+        });
+        Request::of_messages(self, exchanging)
     }
 
     /// Starts a [`send`](Self::send). See [`Request`].
@@ -183,7 +212,7 @@ impl Communicator {
         tag: u32,
     ) -> Request<B> {
         let sending =
-            InFlight::begin(&self.core, call(Operation::Send), data, |data| vec![Message::send(data, to, tag)]);
+            InFlight::begin(&self.core, call(Operation::Send), data, |data| vec![Message::send(&data[..], to, tag)]);
         Request::of_messages(self, sending)
     }
 
@@ -195,8 +224,9 @@ impl Communicator {
         from: usize,
         tag: u32,
     ) -> Request<B> {
-        let receiving =
-            InFlight::begin(&self.core, call(Operation::Recv), data, |data| vec![Message::recv(data, from, tag)]);
+        let receiving = InFlight::begin(&self.core, call(Operation::Recv), data, |data| {
+            vec![Message::recv(&mut data[..], from, tag)]
+        });
         Request::of_messages(self, receiving)
     }
 }

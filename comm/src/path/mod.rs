@@ -27,6 +27,19 @@ named_enum! {
         Threads = "threads",
         /// The MPI library, for all pairs of ranks.
         Mpi = "mpi",
+        /// For device buffers: NCCL.
+        Nccl = "nccl",
+        /// For device buffers: through device memory that the ranks of a host map by CUDA IPC.
+        Ipc = "ipc",
+        /// For device buffers: through pinned host memory, and from there on the path of host buffers.
+        Pinned = "pinned",
+    }
+}
+
+impl Transport {
+    /// Whether it carries device buffers and not host buffers.
+    pub fn is_for_gpus(self) -> bool {
+        matches!(self, Self::Nccl | Self::Ipc | Self::Pinned)
     }
 }
 
@@ -152,7 +165,8 @@ impl Tables {
         let forced = settings.transport.map(Rule::everything);
         let chosen = (rules.iter().map(|rule| (Reason::Rule, rule)))
             .chain(forced.iter().map(|rule| (Reason::Forced, rule)))
-            .chain(settings.tuning.rules_for(ranks, hosts).iter().map(|rule| (Reason::Tuned, rule)));
+            .chain(settings.tuning.rules_for(ranks, hosts).iter().map(|rule| (Reason::Tuned, rule)))
+            .filter(|(_, rule)| !rule.transport.is_some_and(Transport::is_for_gpus));
         let all = Table::new(shape, &chosen.collect::<Vec<_>>());
         if !topology.has_two_levels() {
             return Self { all, ..Self::default() };

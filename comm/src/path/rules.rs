@@ -58,7 +58,6 @@ impl Transport {
     pub(crate) fn parse_or_auto(text: &str) -> Result<Option<Self>, String> {
         match text.trim().to_ascii_lowercase().as_str() {
             "auto" => Ok(None),
-            "nccl" => Err("this build of allhands has no nccl transport".into()),
             _ => text.parse().map(Some).map_err(|error| format!("{error}, auto")),
         }
     }
@@ -150,7 +149,7 @@ mod tests {
     fn a_misspelling_gets_the_valid_names() {
         for (text, hint) in [
             ("allreduce=shm", "all_reduce, reduce_scatter"),
-            ("barrier=smh", "shm, cma, threads, mpi, auto"),
+            ("barrier=smh", "shm, cma, threads, mpi, nccl, ipc, pinned, auto"),
             ("reduce=shm/ring", "direct, split, tree"),
             ("reduce:1X..=shm", "64K"),
             ("reduce:2M..1M=shm", "no size is in that range"),

@@ -14,8 +14,7 @@ pub use number::{Located, Number};
 
 use crate::agreement::{Element, Terms};
 use crate::operation::named_enum;
-use crate::turn::{bytes, bytes_mut};
-use crate::{Call, Error, Operation, Result};
+use crate::{Buffer, BufferMut, Call, Error, Operation, Result};
 
 named_enum! {
     /// A built-in reduction. Every rank gets the same bits, and so does every run with the same ranks and paths.
@@ -186,7 +185,8 @@ impl<'a, T: Pod, R: Reduction<T>> Prepared<'a, T, R> {
     }
 }
 
-/// Combines two buffers on this rank: `accumulator[i] = accumulator[i] ∘ operand[i]`.
+/// Combines two buffers on this rank: `accumulator[i] = accumulator[i] ∘ operand[i]`. Both are in host memory, or
+/// both on one GPU.
 ///
 /// ```
 /// let mut highest = [1, 5];
@@ -195,13 +195,31 @@ impl<'a, T: Pod, R: Reduction<T>> Prepared<'a, T, R> {
 /// # Ok::<(), allhands::Error>(())
 /// ```
 #[track_caller]
-pub fn reduce_local<T: Pod>(operand: &[T], accumulator: &mut [T], op: impl Reduction<T>) -> Result<()> {
+pub fn reduce_local<T: Pod>(
+    operand: &(impl Buffer<T> + ?Sized),
+    accumulator: &mut (impl BufferMut<T> + ?Sized),
+    op: impl Reduction<T>,
+) -> Result<()> {
     let call = Call { operation: Operation::ReduceLocal, sequence: 0, site: std::panic::Location::caller() };
     let invalid = |detail| Error::InvalidArgument { call, rank: 0, detail };
-    crate::collectives::expect_len("accumulator", accumulator.len(), operand.len(), 1).map_err(invalid)?;
+    crate::collectives::expect_len("accumulator", accumulator.elements(), operand.elements(), 1).map_err(invalid)?;
     let prepared = Prepared::new(&op, 2);
-    let (operand, target) = (bytes(operand), bytes_mut(accumulator).as_mut_ptr());
-    // SAFETY: both buffers have this length, and a shared and a mutable slice do not overlap.
-    unsafe { prepared.reducer().map_err(invalid)?.whole.apply(target, &[target, operand.as_ptr()], operand.len()) };
-    Ok(())
+    let fold = prepared.reducer().map_err(invalid)?.whole;
+    let on_host = |operand: &[u8], accumulator: &mut [u8]| {
+        let target = accumulator.as_mut_ptr();
+        // SAFETY: both buffers have this length, and a shared and a mutable slice do not overlap.
+        unsafe { fold.apply(target, &[target, operand.as_ptr()], operand.len()) };
+    };
+    let (operand, accumulator) = (operand.input(), accumulator.output());
+    match operand.device.is_used() || accumulator.device.is_used() {
+        #[cfg(feature = "nccl")]
+        true => {
+            let terms = prepared.add_to(Terms::same::<T>(0));
+            crate::gpu::reduce_local(call, [operand.device, accumulator.device], &terms, on_host)
+        }
+        _ => {
+            on_host(operand.host, accumulator.host);
+            Ok(())
+        }
+    }
 }

@@ -58,7 +58,7 @@ impl Builder {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// The most bytes handed to the kernel or to MPI at once, in place of `ALLHANDS_SPLIT`: from 1 KiB to 1 GiB.
+    /// The most bytes handed to the kernel or to MPI, or staged for a GPU, at once, in place of `ALLHANDS_SPLIT`: from 1 KiB to 1 GiB.
     pub fn split(self, bytes: usize) -> Self {
         Self { split: Some(bytes), ..self }
     }
@@ -66,8 +66,10 @@ impl Builder {
     pub(super) fn settings(&self) -> Result<Settings> {
         start_log()?;
         let paths = self.paths.as_deref().map(parse_rules);
+        let forced = setting("ALLHANDS_TRANSPORT", self.transport.map(Ok), Transport::parse_or_auto)?.flatten();
         let settings = Settings {
-            transport: setting("ALLHANDS_TRANSPORT", self.transport.map(Ok), Transport::parse_or_auto)?.flatten(),
+            transport: forced.filter(|forced| !forced.is_for_gpus()),
+            gpu_transport: forced.filter(|forced| forced.is_for_gpus()),
             paths: setting("ALLHANDS_PATHS", paths, parse_rules)?.unwrap_or_default(),
             tuning: setting("ALLHANDS_TUNING", self.tuning.as_ref().map(read_tuning), |file| read_tuning(file))?
                 .unwrap_or_default(),
@@ -130,7 +132,10 @@ fn start_log() -> Result<()> {
 
 #[derive(Clone)]
 pub(crate) struct Settings {
+    /// The transport that is forced, if it is one for host memory.
     pub transport: Option<Transport>,
+    /// If it is one for device memory, which leaves the host's to be chosen.
+    pub gpu_transport: Option<Transport>,
     pub paths: Vec<Rule>,
     pub tuning: Tuning,
     pub timeout: Duration,
@@ -138,6 +143,10 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    pub fn forced(&self) -> Option<Transport> {
+        self.transport.or(self.gpu_transport)
+    }
+
     /// Whether `transport` is forced, or named by a rule.
     #[cfg(target_os = "linux")]
     pub fn asks_for(&self, transport: Transport) -> bool {
@@ -153,7 +162,7 @@ impl Settings {
         };
         format!(
             "ALLHANDS_TRANSPORT={}\nALLHANDS_TIMEOUT={}\nALLHANDS_SPLIT={}\nALLHANDS_TUNING={tuning}\nALLHANDS_PATHS={}",
-            self.transport.map_or("auto", Transport::name),
+            self.forced().map_or("auto", Transport::name),
             self.timeout.as_secs_f64(),
             self.split,
             paths.join(","),

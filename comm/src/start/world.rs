@@ -104,7 +104,7 @@ pub(super) fn assemble(settings: Settings, connections: Connections) -> Result<C
     if rank == 0 && tracing::enabled!(tracing::Level::INFO) {
         log_world(&comm);
     }
-    Ok(comm)
+    comm.ready()
 }
 
 fn settings_differ(summaries: &[String]) -> Error {
@@ -121,6 +121,9 @@ fn settings_differ(summaries: &[String]) -> Error {
 fn obstacle(transport: crate::Transport, links: &Links, hellos: &[Hello]) -> Option<String> {
     use crate::Transport::{Cma, Mpi, Threads};
     match transport {
+        _ if transport.is_for_gpus() && !cfg!(feature = "nccl") => {
+            Some("this program was built without the `nccl` feature of allhands".into())
+        }
         Mpi if !cfg!(feature = "mpi") => Some("this program was built without the `mpi` feature of allhands".into()),
         Mpi if links.network.is_none() => Some("this job does not use MPI; start it with mpirun or srun".into()),
         Cma => hellos.iter().position(|hello| hello.can_pull == 0).map(|rank| {
@@ -148,7 +151,7 @@ impl Job {
             let reason = format!("the ranks are on {hosts} hosts; `auto` uses shared memory within each");
             return Err(Error::Config(format!("ALLHANDS_TRANSPORT asks for {transport}, but {reason}")));
         }
-        self.check_rules("ALLHANDS_TRANSPORT", forced.map(Rule::everything).as_slice())?;
+        self.check_rules("ALLHANDS_TRANSPORT", self.settings.forced().map(Rule::everything).as_slice())?;
         self.check_rules("ALLHANDS_PATHS", &self.settings.paths)
     }
 }

@@ -4,12 +4,14 @@ use std::fmt::Debug;
 
 use allhands::{Communicator, Complex, Error, Located, Number, Op, bf16, f16, reduce_local};
 
+use crate::case::all_reduce;
+
 /// Longer than a vector block, and not a multiple of it.
 const LEN: usize = 85;
 
 /// Reduces `value(rank, index)` and compares with `expected` of each index's values in rank order.
 #[track_caller]
-fn check<T: Number + Debug>(
+pub fn check<T: Number + Debug + Send>(
     comm: &Communicator,
     op: Op,
     value: impl Fn(usize, usize) -> T,
@@ -19,7 +21,7 @@ fn check<T: Number + Debug>(
     let expected: Vec<T> =
         (0..LEN).map(|index| expected((0..comm.size()).map(|rank| value(rank, index)).collect())).collect();
     // Comparing the text makes NaN equal to itself, and the two zeros different.
-    assert_eq!(format!("{:?}", comm.all_reduce_vec(&own, op).unwrap()), format!("{expected:?}"), "{op}");
+    assert_eq!(format!("{:?}", all_reduce(comm, &own, op)), format!("{expected:?}"), "{op}");
 }
 
 fn fold<T>(combine: impl Fn(T, T) -> T) -> impl Fn(Vec<T>) -> T {
@@ -44,7 +46,7 @@ macro_rules! integers {
 }
 
 /// Values whose sums and products are exact in `f32`, in any grouping, but not in the half types.
-fn floats<T: Number + Debug>(comm: &Communicator, narrow: fn(f64) -> T, widen: fn(T) -> f64) {
+fn floats<T: Number + Debug + Send>(comm: &Communicator, narrow: fn(f64) -> T, widen: fn(T) -> f64) {
     let through = |combine: fn(f64, f64) -> f64| {
         move |values: Vec<T>| narrow(values.into_iter().map(widen).reduce(combine).unwrap())
     };
@@ -109,7 +111,7 @@ fn odd_elements(comm: &Communicator) {
         let add = |a: [u8; N], b: [u8; N]| std::array::from_fn(|byte| a[byte].wrapping_add(b[byte]));
         let expected: Vec<[u8; N]> =
             own.iter().map(|element| element.map(|byte| byte.wrapping_mul(comm.size() as u8))).collect();
-        assert!(comm.all_reduce_vec(&own, add).unwrap() == expected);
+        assert!(all_reduce(comm, &own, add) == expected);
     }
     sums::<3>(comm, 100_003);
     sums::<1000>(comm, 301);
@@ -123,7 +125,7 @@ fn odd_elements(comm: &Communicator) {
 fn repeatable_floats(comm: &Communicator) {
     for len in [5, 90_000] {
         let own: Vec<f32> = (0..len).map(|index| ((index + 7 * comm.rank()) as f32).sin() * 1e3).collect();
-        let bits = || bytemuck::cast_vec::<f32, u32>(comm.all_reduce_vec(&own, Op::Sum).unwrap());
+        let bits = || bytemuck::cast_vec::<f32, u32>(all_reduce(comm, &own, Op::Sum));
         let first = bits();
         assert!(first == bits() && first == comm.broadcast_vec(&first, 0).unwrap());
     }

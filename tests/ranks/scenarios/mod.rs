@@ -4,6 +4,8 @@ mod collectives;
 pub mod costs;
 mod elements;
 pub mod faults;
+#[cfg(feature = "nccl")]
+mod gpu;
 mod memory;
 mod messages;
 mod mistakes;
@@ -30,6 +32,8 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "leaver" => faults::leaver,
         "stall" => faults::stall,
         "describe" => |comm, _| describe(&comm),
+        #[cfg(feature = "nccl")]
+        "gpu" => gpu::run,
         _ => panic!("no scenario is called {name}"),
     }
 }

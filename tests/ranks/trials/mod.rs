@@ -3,6 +3,8 @@
 mod conformance;
 mod containers;
 mod faults;
+#[cfg(feature = "nccl")]
+mod gpu;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod settings;
@@ -19,6 +21,8 @@ pub fn all() -> Vec<Trial> {
         faults::trials(),
         containers::trials(),
         settings::trials(),
+        #[cfg(feature = "nccl")]
+        gpu::trials(),
         #[cfg(feature = "mpi")]
         mpi::trials(),
     ];

@@ -29,7 +29,7 @@ fn forced(ranks: usize) -> Job {
     mpirun(ranks).env("ALLHANDS_TRANSPORT", "mpi")
 }
 
-fn hosts(slots: &str) -> Job {
+pub fn hosts(slots: &str) -> Job {
     Job::under(&[HOSTS, slots])
 }
 

@@ -28,7 +28,7 @@ fn precedence() {
 
 fn bad_values_are_explained() {
     for (name, value, hint) in [
-        ("ALLHANDS_TRANSPORT", "shmem", "use one of shm, cma, threads, mpi, auto"),
+        ("ALLHANDS_TRANSPORT", "shmem", "use one of shm, cma, threads, mpi, nccl, ipc, pinned, auto"),
         ("ALLHANDS_TRANSPORT", "mpi", "ALLHANDS_TRANSPORT asks for mpi, but"),
         ("ALLHANDS_TRANSPORT", "threads", "the ranks are processes"),
         ("ALLHANDS_PATHS", "alltoall=shm", "all_to_all, all_to_all_v"),

@@ -22,7 +22,7 @@ impl From<NvrtcError> for Fault {
 }
 
 /// NVRTC's major and minor version.
-fn version() -> Result<(i32, i32), Fault> {
+pub fn compiler_version() -> Result<(i32, i32), Fault> {
     static VERSION: OnceLock<Result<(i32, i32), Fault>> = OnceLock::new();
     let ask = || {
         // SAFETY: loading NVRTC runs only its own initialisers. Without this probe, cudarc panics.
@@ -53,7 +53,7 @@ impl Drop for Program {
 
 /// Compiles CUDA C++ to a cubin for an `architecture` such as `sm_90`. It needs no GPU and no driver.
 pub fn compile(source: &str, options: &[String], architecture: &str) -> Result<Vec<u8>, Fault> {
-    version()?;
+    compiler_version()?;
     let text = |text: &str| CString::new(text).map_err(|error| Fault::system("a kernel's source or option", error));
     let target = format!("--gpu-architecture={architecture}");
     let options = options.iter().chain([&target]).map(|option| text(option)).collect::<Result<Vec<_>, _>>()?;
@@ -84,7 +84,7 @@ pub fn load_kernels(context: &Arc<CudaContext>, source: &str, options: &[String]
     static CUBINS: Mutex<BTreeMap<String, Cubin>> = Mutex::new(BTreeMap::new());
     let (major, minor) = context.compute_capability()?;
     let architecture = format!("sm_{major}{minor}");
-    let key = Sha256::digest(format!("{:?}", (version()?, &architecture, options, source)));
+    let key = Sha256::digest(format!("{:?}", (compiler_version()?, &architecture, options, source)));
     let name: String = key.iter().map(|byte| format!("{byte:02x}")).collect();
     let cubin = lock(&CUBINS).entry(name.clone()).or_default().clone();
     let cubin =

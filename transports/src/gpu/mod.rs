@@ -1,12 +1,25 @@
 //! Device memory. CUDA's libraries are loaded when they are first needed, and a missing one is an error.
+//!
+//! A call borrows its buffers [on one stream](on_stream), and works on [`Region`]s of them through a [`Queue`]. Data
+//! leaves the GPU through [`nccl`], through an [`Arena`] that peers have imported, or through [`Pinned`] memory.
+//! Nothing here waits for a GPU: callers poll, so that they can keep a deadline.
 
+mod arena;
 mod compiler;
+pub mod nccl;
+mod pinned;
+mod queue;
+mod reduce;
 
 use std::sync::{Arc, OnceLock};
 
-pub use compiler::{compile, load_kernels};
+pub use arena::{Arena, Export, Import};
+pub use compiler::{compile, compiler_version, load_kernels};
 pub use cudarc;
 use cudarc::driver::{CudaContext, DriverError, sys};
+pub use pinned::Pinned;
+pub use queue::{Queue, Region, View, on_stream};
+pub use reduce::{Arithmetic, Kernel, Number};
 
 use crate::Fault;
 

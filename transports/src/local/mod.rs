@@ -216,6 +216,12 @@ impl Group {
         self.end.check([rank].into_iter(), true)
     }
 
+    /// Fails if the group has failed, or if a rank has gone otherwise than by leaving.
+    pub fn check_crashes(&self) -> Result<(), Fault> {
+        let crashed = |&rank: &usize| self.end.departure(rank, true).is_some_and(|how| how != Departure::Left);
+        self.end.check((0..self.size()).filter(crashed), true)
+    }
+
     /// Polls until done, sleeping until there is news in this rank's mailbox. `check` looks for a reason to stop.
     pub fn wait_for_mail(
         &self,

@@ -28,7 +28,7 @@ pub struct Options {
 /// A communicator for each transport and algorithm that can be had, the built-in choice first.
 fn candidates(comm: &Communicator) -> Result<Vec<Communicator>> {
     let mut candidates = vec![comm.duplicate()?];
-    for transport in Transport::ALL {
+    for transport in Transport::ALL.iter().filter(|transport| !transport.is_for_gpus()) {
         for algorithm in [Algorithm::Direct, Algorithm::Split, Algorithm::Tree] {
             match comm.with_paths(&format!("*={transport}/{algorithm}")) {
                 Err(unavailable) if unavailable.is_recoverable() => {}

@@ -27,7 +27,7 @@ fn digest(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// Replaces the prelude's markers, and describes each kernel.
+/// Replaces the prelude's markers and the PTX for `f16`, and describes each kernel.
 fn translate(expanded: &str) -> String {
     let pattern = |text| Regex::new(text).expect("the pattern is valid");
     let mut descriptions = String::new();
@@ -42,6 +42,8 @@ fn translate(expanded: &str) -> String {
     // All threads read one copy of such a parameter.
     let text = pattern(r"DOUBLE_GRID_CONSTANT\s+([\w:\s]+(?:<[^()]*?>)?)\s+(\w+\s*[,)])").replace_all(&text, "$1& $2");
     let text = pattern(r"extern\s+DOUBLE_SHARED[^;]*unsigned char shared\[\]").replace_all(&text, "");
+    let conversion = pattern(r#"asm\("cvt\.(?:rn\.)?(f\d\d)\.f\d\d %0, %1;" : "=."\((\w+)\) : "."\((\w+)\)\)"#);
+    let text = conversion.replace_all(&text, "$2 = ::emulation::to_$1($3)");
     text.replace("DOUBLE_SHARED", "static __thread") + &descriptions
 }
 

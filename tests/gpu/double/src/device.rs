@@ -1,11 +1,13 @@
 //! Devices, their primary contexts, and the driver's result codes. A device answers as an H100.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char};
-use std::sync::LazyLock;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, Mutex};
 
-use crate::{Code, code, setting, violation};
+use crate::{Code, code, hostname, lock, setting, violation};
 
 pub const INVALID_VALUE: Code = 1;
 pub const OUT_OF_MEMORY: Code = 2;
@@ -18,6 +20,7 @@ pub const NO_BINARY_FOR_GPU: Code = 209;
 pub const INVALID_HANDLE: Code = 400;
 pub const NOT_FOUND: Code = 500;
 pub const NOT_READY: Code = 600;
+const PEER_ACCESS_ALREADY_ENABLED: Code = 704;
 
 pub const SHARED_BY_DEFAULT: usize = 48 << 10;
 pub const SHARED_BY_OPT_IN: usize = 227 << 10;
@@ -101,7 +104,9 @@ extern "C" fn cuDeviceGetName(name: &mut [u8; 32], len: i32, device: i32) -> Cod
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: i32) -> Code {
-    answer(uuid, device, [device as u8 + 1; 16])
+    let mut hasher = DefaultHasher::new();
+    (hostname(), device).hash(&mut hasher);
+    answer(uuid, device, u128::from(hasher.finish()).to_le_bytes())
 }
 
 #[unsafe(no_mangle)]
@@ -156,6 +161,16 @@ extern "C" fn cuCtxGetCurrent(context: &mut usize) -> Code {
 extern "C" fn cuCtxSetCurrent(context: usize) -> Code {
     CURRENT.set(context);
     0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxEnablePeerAccess(peer: usize) -> Code {
+    static ENABLED: Mutex<BTreeSet<(usize, usize)>> = Mutex::new(BTreeSet::new());
+    code(|| match (current()?, peer - 1) {
+        (own, peer) if own == peer => Err(INVALID_DEVICE),
+        pair if lock(&ENABLED).insert(pair) => Ok(()),
+        _ => Err(PEER_ACCESS_ALREADY_ENABLED),
+    })
 }
 
 #[unsafe(no_mangle)]

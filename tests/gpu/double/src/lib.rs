@@ -10,6 +10,8 @@
 //! | `GPU_DOUBLE_ORDER` | The order of blocks, warps and lanes: `forward`, `reverse`, or the seed of a shuffle; default 0 |
 //! | `GPU_DOUBLE_LAG` | The microseconds after which work starts although nobody waits for it; default 5000 |
 //! | `GPU_DOUBLE_NO_IPC` | If set, memory of other processes cannot be opened |
+//! | `GPU_DOUBLE_NCCL_VERSION` | What NCCL says that it is; default 22809 |
+//! | `GPU_DOUBLE_NCCL_FAULT` | `error,N` or `stall,N`: the `N`th group of NCCL's rank 0 never ends, and says so or not |
 //! | `GPU_DOUBLE_DIRECTORY` | Where compiled kernels and NCCL's messages are kept |
 //!
 //! The exported functions have the contracts of the functions that they stand for. Trailing parameters that the
@@ -22,6 +24,7 @@ mod compiler;
 mod device;
 mod kernel;
 mod memory;
+mod nccl;
 mod stream;
 
 use std::path::PathBuf;
@@ -47,6 +50,11 @@ fn setting<T: FromStr>(name: &str, default: T) -> T {
 
 fn directory() -> PathBuf {
     setting("GPU_DOUBLE_DIRECTORY", std::env::temp_dir())
+}
+
+/// Each host has GPUs of its own.
+fn hostname() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default()
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -55,6 +55,14 @@ template <auto function, class... A> constexpr Kernel describe(void (*)(A...), u
 
 template <class To, class From> To bits(From value) { return __builtin_bit_cast(To, value); }
 
+#ifdef __aarch64__
+typedef __fp16 Half;
+#else
+typedef _Float16 Half;
+#endif
+inline unsigned short to_f16(float value) { Half half = value; return __builtin_bit_cast(unsigned short, half); }
+inline float to_f32(unsigned short value) { return __builtin_bit_cast(Half, value); }
+
 inline void warp_barrier(unsigned mask) {
     if (mask != ~0u) __builtin_trap();
     running->pause(running, 0);

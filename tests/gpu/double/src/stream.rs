@@ -100,7 +100,7 @@ impl Stream {
 pub struct Mark(Arc<Stream>, u64);
 
 impl Mark {
-    fn is_done(&self) -> bool {
+    pub fn is_done(&self) -> bool {
         lock(&self.0.queue).done >= self.1
     }
 

@@ -1,0 +1,50 @@
+//! Collectives through CUDA IPC.
+//!
+//! In each *beat* a rank copies a piece of what it sends to one half of its arena, waits for its stream, and meets the
+//! others; then it reads their halves. That wait also covers its reads of the beat before, so the other half is free.
+//!
+//! Ranks wait on the host and not for each other's events, because a stream that waits for a dead process cannot be
+//! released.
+
+use allhands_transports::Shape;
+use allhands_transports::gpu::{Arena, Kernel, Region};
+
+use super::collective::{Run, Step, common, deliver};
+use crate::Operation;
+use crate::algorithms::{Plan, Work};
+
+impl Run<'_, '_> {
+    pub fn through_ipc(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Step {
+        let (connection, queue, me, size) = (self.connection, self.queue, plan.rank, plan.sends.len());
+        let step = self.step(plan, Arena::LEN / 2, if plan.shape == Shape::Whole { 1 } else { size });
+        let beats = self.longest_anywhere(plan)?.div_ceil(step);
+        // Where `from` puts a piece of `len` bytes for `to`.
+        let slot = |beat: usize, from: usize, to: usize, len: usize| {
+            let half = connection.arena_of(from).piece(beat % 2, Arena::LEN / 2);
+            half.piece(if plan.shape == Shape::Whole { 0 } else { to }, step).slice(0..len)
+        };
+        let for_others = plan.sends.iter().enumerate().filter(|&(to, _)| to != me);
+        let outgoing: Vec<(usize, Region<'_>)> = match plan.shape {
+            Shape::Whole => vec![(0, common(for_others.map(|(_, sent)| sent)))],
+            Shape::Pieces => for_others.map(|(to, sent)| (to, *sent)).collect(),
+        };
+        connection.with_arena(self.turn.call, queue, |_| {
+            for beat in 0..beats {
+                for &(to, sent) in &outgoing {
+                    let piece = sent.piece(beat, step);
+                    queue.copy(slot(beat, me, to, piece.len()), piece)?;
+                }
+                self.meet()?;
+                deliver(queue, plan, kernel, (beat, step), |from, len| slot(beat, from, me, len))?;
+            }
+            // No rank may reuse its arena while another still reads it.
+            if beats > 0 { self.meet() } else { Ok(()) }
+        })?
+    }
+
+    /// Returns once all ranks' streams have done what they have been given.
+    fn meet(&mut self) -> Step {
+        self.turn.core.await_event(self.turn.call, &self.queue.mark()?)?;
+        Ok(self.turn.then(Operation::Barrier, Work::Nothing)?)
+    }
+}

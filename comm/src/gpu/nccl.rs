@@ -1,0 +1,72 @@
+//! Collectives through NCCL: one of its own where it has the call, and else grouped sends and receives.
+
+use allhands_transports::Fault;
+use allhands_transports::gpu::nccl::{Call, Reduction};
+use allhands_transports::gpu::{Arena, Arithmetic, Kernel, Region};
+
+use super::collective::{Run, Step, deliver, longest};
+use crate::Operation;
+use crate::algorithms::{Parts, Plan, Work};
+
+/// The call that does all of `work`, if NCCL has one.
+pub(super) fn own_call<'a>(
+    work: &Work<'_>,
+    arithmetic: Option<Arithmetic>,
+    plan: &Plan<'a>,
+    source: Region<'a>,
+    target: Region<'a>,
+) -> Option<Call<'a>> {
+    let reduction = || Reduction::of(arithmetic?);
+    Some(match *work {
+        Work::Broadcast { root, .. } => Call::Broadcast { data: target, root },
+        Work::Gather { parts: Parts::Even(_), root: None, .. } => {
+            Call::AllGather { source: plan.sends[plan.rank], target }
+        }
+        Work::Reduce { root, .. } => Call::Reduce { source, target, reduction: reduction()?, root },
+        Work::ReduceScatter { parts: Parts::Even(_), .. } => {
+            Call::ReduceScatter { source, target: plan.receives[plan.rank], reduction: reduction()? }
+        }
+        _ => return None,
+    })
+}
+
+impl Run<'_, '_> {
+    fn start<'a>(&self, calls: impl IntoIterator<Item = Call<'a>>) -> Result<(), Fault> {
+        self.connection.start_nccl(self.turn.core, self.turn.call, self.queue, calls)
+    }
+
+    pub fn by_one_nccl_call(&self, call: Call<'_>) -> Step {
+        Ok(self.connection.with_arena(self.turn.call, self.queue, |_| self.start([call]))??)
+    }
+
+    /// Data that is folded, or that would overwrite what is being sent, arrives in the arena, a piece at a time.
+    pub fn through_nccl(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Step {
+        let size = plan.sends.len();
+        let others = || (0..size).filter(|&rank| rank != plan.rank);
+        let step = self.step(plan, Arena::LEN, size);
+        let goes_in_pieces = match self.turn.call.operation {
+            // Both ends must cut a part alike, and only one of them may be working in place.
+            Operation::AllToAll if longest(plan) > step => self.turn.share(u8::from(plan.is_in_place()))?.contains(&1),
+            Operation::AllToAll => plan.is_in_place(),
+            _ => kernel.is_some(),
+        };
+        let round = |arena: Region<'_>| {
+            if !goes_in_pieces {
+                let sends = others().map(|to| Call::Send { data: plan.sends[to], to });
+                self.start(sends.chain(others().map(|from| Call::Receive { data: plan.receives[from], from })))?;
+                return self.queue.copy(plan.receives[plan.rank], plan.sends[plan.rank]);
+            }
+            let slot = |from: usize, len: usize| arena.piece(from, step).slice(0..len);
+            (0..longest(plan).div_ceil(step)).try_for_each(|index| {
+                let send = |to: usize| Call::Send { data: plan.sends[to].piece(index, step), to };
+                let receive = |from: usize| Call::Receive {
+                    data: slot(from, plan.receives[from].piece(index, step).len()),
+                    from,
+                };
+                self.start(others().map(send).chain(others().map(receive)))?;
+                deliver(self.queue, plan, kernel, (index, step), slot)
+            })
+        };
+        Ok(self.connection.with_arena(self.turn.call, self.queue, round)??)
+    }
+}

@@ -1,0 +1,140 @@
+//! Waiting for a GPU, and ending NCCL's kernels when they cannot finish.
+//!
+//! A kernel that waits for a dead peer spins for ever, and so does a program that synchronises its stream. A watchdog
+//! thread therefore looks after the work that calls have left on streams, and on a fault aborts NCCL.
+
+use std::fmt::Display;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use allhands_transports::{Departure, Fault, Pace, Progress, Watch, lock, report};
+
+use super::Connection;
+use crate::communicator::Core;
+use crate::cudarc::driver::CudaEvent;
+use crate::watch::Vigil;
+use crate::{Call, Error};
+
+/// How often the watchdog looks.
+const PATROL: Duration = Duration::from_millis(50);
+/// How long work may take to end after a peer has gone. The peer may have done its part, and then exited.
+const GRACE: Duration = Duration::from_millis(100);
+/// How long a dropped communicator lets NCCL flush its sends. NCCL may also wait for peers that drop theirs later.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The watch over a wait for a GPU, which rings no bell.
+pub(crate) struct Polling<'a, D>(pub Vigil<'a, D>);
+
+impl<D: Display> Watch for Polling<'_, D> {
+    fn pace(&self) -> Pace {
+        // With a network, the pace is that one already.
+        if self.0.core.links.network.is_some() { self.0.pace() } else { self.0.pace().polling() }
+    }
+
+    fn check(&self, waited: Duration) -> Result<(), Fault> {
+        let core = self.0.core;
+        core.links.all().try_for_each(|link| link.tend())?;
+        if waited > GRACE {
+            core.links.local.check_crashes()?;
+        }
+        if let Some(nccl) = core.gpus.get().and_then(|connection| connection.nccl.as_ref()) {
+            nccl.is_ready()?;
+        }
+        self.0.check(waited)
+    }
+}
+
+/// A call whose work is on a GPU, for the report on a stall.
+struct OnGpu(Call);
+
+impl Display for OnGpu {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}, waiting for the GPU", self.0)
+    }
+}
+
+impl Core {
+    /// Polls until `is_done`, or until a peer dies, NCCL fails or the timeout passes.
+    pub(super) fn await_device(&self, call: Call, is_done: impl Fn() -> Result<bool, Fault>) -> Result<(), Fault> {
+        let poll = || Ok(if is_done()? { Progress::Done } else { Progress::Idle });
+        self.links.local.wait_for_mail(&Polling(Vigil { core: self, call: OnGpu(call) }), poll, || Ok(()))
+    }
+
+    pub(super) fn await_event(&self, call: Call, event: &CudaEvent) -> Result<(), Fault> {
+        self.await_device(call, || Ok(event.try_is_complete()?))
+    }
+
+    /// Fails the communicator, and gives its first error. If the watchdog was first, `fault` only says that it aborted.
+    pub(crate) fn give_up(&self, call: Call, fault: Fault) -> Error {
+        let error = self.fail(call, fault);
+        self.poison.get().cloned().unwrap_or(error)
+    }
+
+    pub(crate) fn abort_nccl(&self) {
+        if let Some(nccl) = self.gpus.get().and_then(|connection| connection.nccl.as_ref()) {
+            nccl.abort();
+        }
+    }
+
+    /// Sees this rank's part of all calls to its end, before the rank leaves. Peers' kernels need it.
+    pub(crate) fn finish_device_work(&self) {
+        let Some((call, work)) = self.gpus.get().and_then(|connection| connection.last_work()) else { return };
+        if std::thread::panicking() {
+            let rank = self.topology.job_ranks[self.rank];
+            self.fail(call, Fault::Gone { rank, how: Departure::Panicked });
+        } else if self.poison.get().is_none()
+            && let Err(fault) = self.await_event(call, &work)
+        {
+            report(format_args!("{}", self.fail(call, fault)));
+        }
+    }
+
+    /// Ends NCCL, once the rank has left.
+    pub(crate) fn close_nccl(&self) {
+        let Some(nccl) = self.gpus.get().and_then(|connection| connection.nccl.as_ref()) else { return };
+        let (start, mut state) = (Instant::now(), nccl.finalize().and_then(|()| nccl.is_ready()));
+        while state == Ok(false) && start.elapsed() < FLUSH_PATIENCE && !std::thread::panicking() {
+            std::thread::sleep(Duration::from_millis(1));
+            state = nccl.is_ready();
+        }
+        if state == Ok(true) { nccl.destroy() } else { nccl.abort() }
+    }
+}
+
+impl Connection {
+    /// The last call's work, unless that has ended.
+    pub(super) fn last_work(&self) -> Option<(Call, Arc<CudaEvent>)> {
+        let last = lock(&self.unfinished).clone();
+        last.filter(|(_, work)| work.context().bind_to_thread().is_err() || !work.is_complete())
+    }
+}
+
+pub(super) fn start_watchdog(core: &Arc<Core>) -> Result<(), Fault> {
+    let core = Arc::downgrade(core);
+    let thread = std::thread::Builder::new().name("allhands-watchdog".into()).spawn(move || patrol(&core));
+    thread.map(drop).map_err(|error| Fault::System(format!("cannot start a thread: {error}")))
+}
+
+/// Watches one call's work at a time, until the communicator has failed or is gone.
+fn patrol(core: &Weak<Core>) -> Option<()> {
+    let mut watched: Option<(Call, Arc<CudaEvent>, Instant)> = None;
+    loop {
+        std::thread::sleep(PATROL);
+        let core = core.upgrade().filter(|core| core.poison.get().is_none())?;
+        let Some((call, work, since)) = watched.as_ref().filter(|watched| !watched.1.is_complete()) else {
+            watched = core.gpus.get()?.last_work().map(|(call, work)| (call, work, Instant::now()));
+            continue;
+        };
+        let verdict = Polling(Vigil { core: &core, call: OnGpu(*call) }).check(since.elapsed());
+        // Work that has ended meanwhile is not at fault, and NCCL may have been closed after it.
+        if let Err(fault) =
+            work.try_is_complete().map_err(Fault::from).and_then(|ended| if ended { Ok(()) } else { verdict })
+        {
+            let is_news = core.poison.get().is_none();
+            let error = core.fail(*call, fault);
+            if is_news {
+                report(format_args!("{error}; NCCL has been aborted, so the call's results are not valid"));
+            }
+        }
+    }
+}

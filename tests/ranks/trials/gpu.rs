@@ -1,0 +1,155 @@
+//! Device buffers. `gpu::` runs on one GPU or on the double, and `emulated::` needs the double's settings.
+
+use std::time::Duration;
+
+use libtest_mimic::Trial;
+
+use super::conformance::LOW_SPLIT;
+use super::faults::signal;
+use super::trial;
+use crate::job::Job;
+
+const TRANSPORTS: [&str; 3] = ["nccl", "ipc", "pinned"];
+
+fn is_emulated() -> bool {
+    std::env::var_os("GPU_DOUBLE_DIRECTORY").is_some()
+}
+
+/// Lets NCCL take ranks on one GPU for ranks on several hosts, and keeps it to the loopback interface.
+fn on_one_gpu(job: Job, transport: &str) -> Job {
+    let variables =
+        [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_NET", "Socket"), ("NCCL_IB_DISABLE", "1"), ("NCCL_RAS_ENABLE", "0")];
+    let job = variables.into_iter().fold(job, |job, (name, value)| job.env(name, value));
+    let job = job.wrapped(&["sh", "-c", r#"NCCL_HOSTID="rank$ALLHANDS_RANK" exec "$@""#, "sh"]);
+    job.env("ALLHANDS_TRANSPORT", transport)
+}
+
+fn ranks(ranks: usize, transport: &str) -> Job {
+    on_one_gpu(Job::local(ranks), transport)
+}
+
+fn suites(job: &Job, ranks: usize, description: &str) {
+    job.passes("gpu", "conformance").says(description, 1);
+    if ranks > 1 {
+        job.passes("gpu", &format!("mistakes:{ranks}"));
+    }
+}
+
+fn killed_at_random_moments(transport: &str) {
+    let mut rng = fastrand::Rng::with_seed(transport.len() as u64);
+    for seed in 0..if is_emulated() { 3 } else { 1 } {
+        let (size, lost) = (2 + seed % 2, rng.usize(..2));
+        let job = on_one_gpu(Job::keeping_going(size), transport).start("gpu", &format!("victim:{seed},{lost}"));
+        let pids = job.pids(size);
+        std::thread::sleep(Duration::from_millis(rng.u64(20..300)));
+        signal(pids[lost], libc::SIGKILL);
+        job.wait().says("shrunk", size - 1);
+    }
+}
+
+fn on_any_gpu() -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for transport in TRANSPORTS {
+        for size in [1, 2] {
+            trials.push(trial(format!("gpu::suites::{transport}::{size}_ranks"), move || {
+                suites(&ranks(size, transport), size, &format!("by {transport}/"));
+            }));
+        }
+        // A rule that names an algorithm has our kernels reduce, whose results are those of the host.
+        trials.push(trial(format!("gpu::elements::{transport}"), move || {
+            ranks(2, transport).env("ALLHANDS_PATHS", &format!("*={transport}/split")).passes("gpu", "elements");
+        }));
+        trials.push(trial(format!("gpu::long::{transport}"), move || {
+            let len: usize = if is_emulated() { (17 << 20) + 5 } else { (1 << 32) + (1 << 20) + 5 };
+            ranks(2, transport).passes("gpu", &format!("long:{len}"));
+        }));
+        trials.push(trial(format!("gpu::killed::{transport}"), move || killed_at_random_moments(transport)));
+    }
+    trials.push(trial("gpu::threads", || suites(&Job::threads(2), 2, " on a GPU, by ")));
+    trials
+}
+
+fn with_gpus(job: Job, count: usize) -> Job {
+    job.env("GPU_DOUBLE_DEVICES", &count.to_string())
+}
+
+fn paths_follow_the_machine() {
+    let takes = |job: Job, path: &str| drop(job.passes("gpu", "brief").says(path, 1));
+    let apart = || with_gpus(Job::local(2), 2);
+    takes(apart(), "1 on a GPU, by nccl/direct (built in)");
+    takes(with_gpus(Job::local(3), 2), "2 on a GPU, by ipc/split (built in)");
+    takes(apart().env("GPU_DOUBLE_NCCL_VERSION", "21001"), "by ipc/");
+    takes(with_gpus(Job::threads(2), 2).env("GPU_DOUBLE_NCCL_VERSION", "21001"), "by ipc/");
+    takes(Job::local(2).env("GPU_DOUBLE_NO_IPC", "1"), "by pinned/direct (built in)");
+    takes(apart().env("ALLHANDS_TRANSPORT", "shm"), "by pinned/direct (by ALLHANDS_TRANSPORT)");
+    takes(apart().env("ALLHANDS_PATHS", "all_reduce:1M..=ipc,*:..200K=pinned,*=shm"), "by ipc/direct (by a rule");
+    takes(apart().env("NCCL_COMM_BLOCKING", "1"), "by nccl/");
+    apart().passes("gpu", "another-gpu");
+}
+
+fn what_cannot_be_had_says_why() {
+    let refused = |job: Job, transport: &str, reason: &str| {
+        let ended = job.env("ALLHANDS_TRANSPORT", transport).run("gpu", "brief").failed();
+        ended.says(&format!("ALLHANDS_TRANSPORT asks for {transport}, but on rank "), 2).says(reason, 2);
+    };
+    refused(Job::local(2), "nccl", "Duplicate GPU detected");
+    refused(Job::local(2).env("GPU_DOUBLE_NCCL_VERSION", "21001"), "nccl", "NCCL 2.10 was found");
+    refused(Job::local(2).env("GPU_DOUBLE_NO_IPC", "1"), "ipc", "CUDA_ERROR_INVALID_CONTEXT");
+    refused(with_gpus(Job::local(2), 0), "pinned", "no GPU can be used");
+    refused(Job::local(2).env("GPU_DOUBLE_MEMORY", "1000"), "ipc", "out of memory");
+}
+
+fn stuck_kernels_are_aborted() {
+    // Work starts only when it is waited for, so a rank that dies has not done its part.
+    let job = || on_one_gpu(Job::keeping_going(3), "nccl").env("GPU_DOUBLE_LAG", "60000000");
+    job().run("gpu", "stuck:dies").says("reported: ", 2).says("rank 2 (host ", 3);
+    let reports = |ended: crate::job::Ended, cause: &str| {
+        let reports = ended.output.lines().filter(|line| line.starts_with("reported: ") && line.contains(cause));
+        assert_eq!(reports.count(), 3, "{}", ended.output);
+    };
+    reports(job().env("GPU_DOUBLE_NCCL_FAULT", "error,2").passes("gpu", "stuck"), "NCCL reports remote process exited");
+    let stalled = job().env("GPU_DOUBLE_NCCL_FAULT", "stall,2").env("ALLHANDS_TIMEOUT", "2");
+    reports(stalled.passes("gpu", "stuck"), "no progress for 2");
+}
+
+fn on_the_double() -> Vec<Trial> {
+    let mut trials = vec![
+        trial("emulated::paths_follow_the_machine", paths_follow_the_machine),
+        trial("emulated::what_cannot_be_had_says_why", what_cannot_be_had_says_why),
+        trial("emulated::stuck_kernels_are_aborted", stuck_kernels_are_aborted),
+        trial("emulated::a_rank_that_leaves_first_does_its_part", || {
+            ranks(2, "nccl").env("GPU_DOUBLE_LAG", "60000000").passes("gpu", "hasty");
+        }),
+        trial("emulated::threads_with_a_gpu_each", || {
+            with_gpus(Job::threads(3), 3).passes("gpu", "conformance").says("1 on a GPU, by nccl/", 1);
+        }),
+        trial("emulated::elements_on_five_ranks", || {
+            ranks(5, "nccl").env("ALLHANDS_PATHS", "*=nccl/direct").passes("gpu", "elements");
+        }),
+    ];
+    for transport in TRANSPORTS {
+        trials.push(trial(format!("emulated::in_many_pieces::{transport}"), move || {
+            suites(&ranks(3, transport).env("ALLHANDS_SPLIT", LOW_SPLIT), 3, &format!("by {transport}/"));
+        }));
+    }
+    #[cfg(feature = "mpi")]
+    trials.push(trial("emulated::on_several_hosts", || {
+        let job = with_gpus(super::mpi::hosts("2,1"), 2);
+        suites(&job.clone().env("GPU_DOUBLE_NCCL_VERSION", "21001"), 3, "by pinned/");
+        job.passes("gpu", "brief").says("by nccl/", 1);
+    }));
+    trials
+}
+
+pub fn trials() -> Vec<Trial> {
+    // It opens no context here, which would take memory from the ranks.
+    let has_gpu = is_emulated() || std::path::Path::new("/dev/nvidiactl").exists();
+    let without = trial("without_a_gpu_there_is_a_plain_error", || {
+        let job = Job::local(2).env("LD_LIBRARY_PATH", "").env("CUDA_VISIBLE_DEVICES", "");
+        job.passes("gpu", "absent").says("no GPU can be used: the ", 4);
+    });
+    let any = on_any_gpu().into_iter().map(|trial| trial.with_ignored_flag(!has_gpu));
+    any.chain(on_the_double().into_iter().map(|trial| trial.with_ignored_flag(!is_emulated())))
+        .chain([without])
+        .collect()
+}
