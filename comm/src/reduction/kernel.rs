@@ -5,27 +5,48 @@ use std::marker::PhantomData;
 use allhands_transports::prefetch;
 use bytemuck::Pod;
 
-/// The elements that are reduced at a time: a cache line of `f32`, in whatever registers hold it.
-const BLOCK: usize = 16;
 /// The bytes that cover the latency of another core's cache.
 const PREFETCH_AHEAD: usize = 2048;
 
-/// An element type whose reduction is carried out in `A`.
+/// The widest x86-64 vectors that the processor is known to have. It is a constant in each copy of the loop.
+#[derive(Clone, Copy)]
+pub struct Vectors(usize);
+
+impl Vectors {
+    /// 512 with AVX-512, 256 with AVX2 and F16C, and else 0.
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    pub fn bits(self) -> usize {
+        self.0
+    }
+}
+
+/// An element type whose reduction is carried out in `A`. Widening may shuffle the elements if narrowing undoes that.
 pub trait Accumulate<A>: Pod {
-    fn widen<const N: usize>(elements: [Self; N]) -> [A; N];
-    fn narrow<const N: usize>(results: [A; N]) -> [Self; N];
+    fn widen<const N: usize>(elements: [Self; N], vectors: Vectors) -> [A; N];
+    fn narrow<const N: usize>(results: [A; N], vectors: Vectors) -> [Self; N];
 }
 
 impl<T: Pod> Accumulate<T> for T {
     #[inline(always)]
-    fn widen<const N: usize>(elements: [T; N]) -> [T; N] {
+    fn widen<const N: usize>(elements: [T; N], _: Vectors) -> [T; N] {
         elements
     }
 
     #[inline(always)]
-    fn narrow<const N: usize>(results: [T; N]) -> [T; N] {
+    fn narrow<const N: usize>(results: [T; N], _: Vectors) -> [T; N] {
         results
     }
+}
+
+/// `array::map`, but always inlined, so that it is vectorised for the kernel's instruction set.
+#[inline(always)]
+pub(super) fn convert<T: Copy, U: Copy, const N: usize>(from: [T; N], each: impl Fn(T) -> U) -> [U; N] {
+    let mut to = [each(from[0]); N];
+    for lane in 1..N {
+        to[lane] = each(from[lane]);
+    }
+    to
 }
 
 /// Arrays to reduce, and where the result goes. Sources may be peers' memory, so no reference to them is made.
@@ -64,7 +85,7 @@ impl<'a, T> Operands<'a, T> {
             // SAFETY: as above.
             return unsafe { self.with_avx2(combine, finish) };
         }
-        self.run(combine, finish);
+        self.run(Vectors(0), combine, finish);
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -73,7 +94,7 @@ impl<'a, T> Operands<'a, T> {
     where
         T: Accumulate<A>,
     {
-        self.run(combine, finish);
+        self.run(Vectors(512), combine, finish);
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -82,60 +103,85 @@ impl<'a, T> Operands<'a, T> {
     where
         T: Accumulate<A>,
     {
-        self.run(combine, finish);
+        self.run(Vectors(256), combine, finish);
     }
 
+    /// Takes at least a cache line at a time, where that helps.
     #[inline(always)]
-    fn run<A: Copy>(self, combine: impl Fn(A, A) -> A, finish: impl Fn(A) -> A)
+    fn run<A: Copy>(self, vectors: Vectors, combine: impl Fn(A, A) -> A, finish: impl Fn(A) -> A)
     where
         T: Accumulate<A>,
     {
-        let whole = if size_of::<T>() <= 16 { self.count / BLOCK * BLOCK } else { 0 };
         let mut at = 0;
-        while size_of::<A>() == 1 && at + 4 * BLOCK <= whole {
-            self.block::<A, { 4 * BLOCK }>(self.sources, at, &combine, &finish);
-            at += 4 * BLOCK;
+        if const { size_of::<A>() == 1 } {
+            at = self.blocks::<A, 64>(at, vectors, &combine, &finish);
+        } else if const { size_of::<T>() == 2 && size_of::<A>() <= 4 } {
+            at = self.blocks::<A, 32>(at, vectors, &combine, &finish);
         }
-        // With their number known, two sources stay in registers.
-        if let &[first, second] = self.sources {
-            while at < whole {
-                self.block::<A, BLOCK>(&[first, second], at, &combine, &finish);
-                at += BLOCK;
-            }
+        if const { size_of::<A>() <= 8 && size_of::<T>() <= 4 } {
+            at = self.blocks::<A, 16>(at, vectors, &combine, &finish);
+        } else if const { size_of::<A>() <= 16 && align_of::<A>() > 1 } {
+            at = self.blocks::<A, 8>(at, vectors, &combine, &finish);
         }
-        while at < whole {
-            self.block::<A, BLOCK>(self.sources, at, &combine, &finish);
-            at += BLOCK;
-        }
-        while at < self.count {
-            self.block::<A, 1>(self.sources, at, &combine, &finish);
-            at += 1;
-        }
+        self.blocks::<A, 1>(at, vectors, &combine, &finish);
     }
 
-    /// Reduces the `N` elements from `at`, which `run` keeps within the count.
+    /// Reduces as many blocks of `N` elements as there are from `at`, and tells where they end.
+    #[inline(always)]
+    fn blocks<A: Copy, const N: usize>(
+        &self,
+        mut at: usize,
+        vectors: Vectors,
+        combine: &impl Fn(A, A) -> A,
+        finish: &impl Fn(A) -> A,
+    ) -> usize
+    where
+        T: Accumulate<A>,
+    {
+        // With their number known, two sources stay in registers.
+        if let &[first, second] = self.sources {
+            while at + N <= self.count {
+                self.block::<A, N>(&[first, second], at, vectors, combine, finish);
+                at += N;
+            }
+        }
+        while at + N <= self.count {
+            self.block::<A, N>(self.sources, at, vectors, combine, finish);
+            at += N;
+        }
+        at
+    }
+
+    /// Reduces the `N` elements from `at`, which are within the count.
     #[inline(always)]
     fn block<A: Copy, const N: usize>(
         &self,
         sources: &[*const u8],
         at: usize,
+        vectors: Vectors,
         combine: &impl Fn(A, A) -> A,
         finish: &impl Fn(A) -> A,
     ) where
         T: Accumulate<A>,
     {
+        // The compiler would otherwise vectorise across blocks too, with gathers that are many times slower.
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: it is no instruction at all.
+        unsafe {
+            std::arch::asm!("", options(nomem, nostack, preserves_flags));
+        }
         let offset = at * size_of::<T>();
         let load = |source: *const u8| {
             // A long array is most likely followed by its next piece.
-            if self.count * size_of::<T>() > 2 * PREFETCH_AHEAD {
+            if N > 1 && self.count * size_of::<T>() >= PREFETCH_AHEAD {
                 prefetch(source.wrapping_add(offset + PREFETCH_AHEAD));
             }
             // SAFETY: the elements are within the source, and any bits are a valid `T`.
             unsafe { source.add(offset).cast::<[T; N]>().read_unaligned() }
         };
-        let mut results = T::widen(load(sources[0]));
+        let mut results = T::widen(load(sources[0]), vectors);
         for &source in &sources[1..] {
-            let operands = T::widen(load(source));
+            let operands = T::widen(load(source), vectors);
             for lane in 0..N {
                 results[lane] = combine(results[lane], operands[lane]);
             }
@@ -144,6 +190,6 @@ impl<'a, T> Operands<'a, T> {
             *result = finish(*result);
         }
         // SAFETY: the elements are within the target, and all sources have been read here.
-        unsafe { self.target.add(offset).cast::<[T; N]>().write_unaligned(T::narrow(results)) };
+        unsafe { self.target.add(offset).cast::<[T; N]>().write_unaligned(T::narrow(results, vectors)) };
     }
 }

@@ -1,5 +1,7 @@
 //! Reductions.
 
+mod average;
+mod halves;
 mod kernel;
 mod number;
 

@@ -7,7 +7,8 @@ use half::{bf16, f16};
 use num_complex::Complex;
 
 use super::Op;
-use super::kernel::{Accumulate, Operands};
+use super::average::average;
+use super::kernel::Operands;
 
 /// A type that an [`Op`] can reduce: any integer, `f16`, `bf16`, `f32`, `f64`, a `Complex` of the last two, or a
 /// [`Located`] value.
@@ -42,34 +43,9 @@ fn max<T: PartialOrd + Copy>(left: T, right: T) -> T {
     if (right > left) | is_nan(right) { right } else { left }
 }
 
-/// `array::map`, but always inlined, so that it is vectorised for the kernel's instruction set.
-#[inline(always)]
-fn convert<T: Copy, U: Copy, const N: usize>(from: [T; N], each: impl Fn(T) -> U) -> [U; N] {
-    let mut to = [each(from[0]); N];
-    for lane in 1..N {
-        to[lane] = each(from[lane]);
-    }
-    to
-}
-
-/// The accumulator of an integer average.
-#[derive(Clone, Copy)]
-pub struct Wide<W>(W);
-
+/// An average takes the total `$few` on up to 32 ranks, and `$many` above.
 macro_rules! integers {
-    ($wide:ty, $add:expr; $($integer:ty)*) => {$(
-        impl Accumulate<Wide<$wide>> for $integer {
-            #[inline(always)]
-            fn widen<const N: usize>(elements: [Self; N]) -> [Wide<$wide>; N] {
-                convert(elements, |element| Wide(element as $wide))
-            }
-
-            #[inline(always)]
-            fn narrow<const N: usize>(results: [Wide<$wide>; N]) -> [Self; N] {
-                convert(results, |result| result.0 as Self)
-            }
-        }
-
+    ($few:ty, $many:ty; $($integer:ty)*) => {$(
         impl Sealed for $integer {
             fn supports(_op: Op) -> bool {
                 true
@@ -81,7 +57,6 @@ macro_rules! integers {
 
             #[inline]
             fn fold(op: Op, operands: Operands<'_, Self>) {
-                let ranks = operands.divisor as $wide;
                 match op {
                     Op::Sum => operands.fold(Self::wrapping_add, identity),
                     Op::Product => operands.fold(Self::wrapping_mul, identity),
@@ -90,19 +65,18 @@ macro_rules! integers {
                     Op::BitAnd => operands.fold(|a: Self, b| a & b, identity),
                     Op::BitOr => operands.fold(|a: Self, b| a | b, identity),
                     Op::BitXor => operands.fold(|a: Self, b| a ^ b, identity),
-                    Op::Average => {
-                        operands.fold(|a: Wide<$wide>, b| Wide($add(a.0, b.0)), |sum| Wide(sum.0 / ranks));
-                    }
+                    Op::Average if operands.divisor <= 32 => average::<Self, $few>(operands),
+                    Op::Average => average::<Self, $many>(operands),
                 }
             }
         }
     )*};
 }
 
-// Doubles divide in vectors, and give the exact quotient of 32-bit integers on up to a million ranks.
-integers!(f64, std::ops::Add::add; i8 i16 i32 u8 u16 u32);
-integers!(i128, i128::wrapping_add; i64 i128 isize);
-integers!(u128, u128::wrapping_add; u64 u128 usize);
+integers!(f32, f64; i8 i16 u8 u16);
+integers!(f64, f64; i32 u32);
+integers!(i128, i128; i64 i128 isize);
+integers!(u128, u128; u64 u128 usize);
 
 macro_rules! floats {
     ($($float:ty => $wide:ty),*) => {$(
@@ -131,55 +105,6 @@ macro_rules! floats {
 }
 
 floats!(f16 => f32, bf16 => f32, f32 => f32, f64 => f64);
-
-impl Accumulate<f32> for bf16 {
-    #[inline(always)]
-    fn widen<const N: usize>(elements: [Self; N]) -> [f32; N] {
-        convert(elements, |element| f32::from_bits(u32::from(element.to_bits()) << 16))
-    }
-
-    #[inline(always)]
-    fn narrow<const N: usize>(results: [f32; N]) -> [Self; N] {
-        // Rounds to nearest, ties to even, without a branch. A NaN stays one.
-        convert(results, |result| {
-            let bits = result.to_bits();
-            let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-            Self::from_bits((if result.is_nan() { bits | 1 << 22 } else { rounded } >> 16) as u16)
-        })
-    }
-}
-
-/// The conversions of `half` do not inline into the kernels, which makes them many times slower than these.
-impl Accumulate<f32> for f16 {
-    #[inline(always)]
-    fn widen<const N: usize>(elements: [Self; N]) -> [f32; N] {
-        #[cfg(target_arch = "x86_64")]
-        if N.is_multiple_of(8) && is_x86_feature_detected!("f16c") {
-            let mut wide = [0.0; N];
-            for (to, from) in wide.as_chunks_mut::<8>().0.iter_mut().zip(elements.as_chunks::<8>().0) {
-                // SAFETY: the processor has the extension.
-                *to = bytemuck::cast(unsafe { std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(*from)) });
-            }
-            return wide;
-        }
-        elements.map(Self::to_f32)
-    }
-
-    #[inline(always)]
-    fn narrow<const N: usize>(results: [f32; N]) -> [Self; N] {
-        #[cfg(target_arch = "x86_64")]
-        if N.is_multiple_of(8) && is_x86_feature_detected!("f16c") {
-            use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph};
-            let mut narrow = [Self::ZERO; N];
-            for (to, from) in narrow.as_chunks_mut::<8>().0.iter_mut().zip(results.as_chunks::<8>().0) {
-                // SAFETY: the processor has the extension.
-                *to = bytemuck::cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(*from)) });
-            }
-            return narrow;
-        }
-        results.map(Self::from_f32)
-    }
-}
 
 macro_rules! complexes {
     ($($real:ty)*) => {$(
@@ -246,11 +171,24 @@ impl<T: Pod + PartialOrd> Sealed for Located<T> {
     }
 
     fn fold(op: Op, operands: Operands<'_, Self>) {
-        let beats = |a: T, b: T| (is_nan(a) && !is_nan(b)) || if op == Op::Min { a < b } else { a > b };
-        let better = |left: Self, right: Self| {
-            let is_tie = !beats(left.value, right.value) && right.location() < left.location();
-            if beats(right.value, left.value) || is_tie { right } else { left }
+        if op == Op::Min {
+            operands.fold(better(|a: T, b| a < b), identity);
+        } else {
+            operands.fold(better(|a: T, b| a > b), identity);
+        }
+    }
+}
+
+/// Picks the value that `beats` the other. NaN beats any number.
+#[inline(always)]
+fn better<T: Copy + PartialOrd>(beats: impl Fn(T, T) -> bool) -> impl Fn(Located<T>, Located<T>) -> Located<T> {
+    move |left, right| {
+        let (ours, theirs) = (left.value, right.value);
+        let (right_wins, is_lower) = (beats(theirs, ours), right.location() < left.location());
+        let take_right = match is_nan(ours) || is_nan(theirs) {
+            false => right_wins | (!beats(ours, theirs) & is_lower),
+            true => is_nan(theirs) && (!is_nan(ours) || is_lower),
         };
-        operands.fold(better, identity);
+        std::hint::select_unpredictable(take_right, right, left)
     }
 }
