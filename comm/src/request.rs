@@ -16,11 +16,13 @@ use crate::messages::InFlight;
 use crate::{Call, Communicator, Error, Operation, Result};
 
 type Site = &'static Location<'static>;
-type Task = Box<dyn FnOnce(&Communicator) + Send>;
 
 /// How long a helper leaves new work alone. A program that waits sooner does the work itself, which spares it the
 /// waking of one thread by another, and back.
 const HELPER_DELAY: Duration = Duration::from_micros(50);
+/// While the program does all the work itself, the worker looks ever less often, since each look takes the program's
+/// core for some microseconds.
+const LONGEST_DELAY: Duration = Duration::from_micros(400);
 
 thread_local! {
     static IS_HELPER: Cell<bool> = const { Cell::new(false) };
@@ -68,11 +70,67 @@ impl Helper {
     }
 }
 
+/// A collective that has been started.
+trait Task: Send + Sync {
+    /// Runs it. This is called once.
+    fn run(&self, comm: &Communicator);
+}
+
+/// A task as its request sees it.
+trait Pending<B>: Task {
+    fn has_ended(&self) -> bool;
+    /// Takes the outcome of a task that has ended.
+    fn take(&self) -> Option<Outcome<B>>;
+}
+
+enum Stage<B, F> {
+    Queued(B, F),
+    Ended(Outcome<B>),
+}
+
+struct Started<B, F> {
+    stage: Mutex<Option<Stage<B, F>>>,
+    has_ended: AtomicBool,
+    /// Where its calls are reported as made, if not where they are.
+    site: Option<Site>,
+    call: Call,
+}
+
+impl<B: Send, F: FnOnce(&Communicator, &mut B) -> Result<()> + Send> Task for Started<B, F> {
+    fn run(&self, comm: &Communicator) {
+        let mut stage = lock(&self.stage);
+        let Some(Stage::Queued(mut buffers, calls)) = stage.take() else { return };
+        let outer = STARTED_AT.replace(self.site);
+        let result = catch_unwind(AssertUnwindSafe(|| calls(comm, &mut buffers)));
+        STARTED_AT.set(outer);
+        if result.is_err() {
+            let rank = comm.core.topology.job_ranks[comm.rank()];
+            comm.core.fail(self.call, Fault::Gone { rank, how: Departure::Panicked });
+        }
+        *stage = Some(Stage::Ended((buffers, result)));
+        self.has_ended.store(true, Ordering::Release);
+    }
+}
+
+impl<B: Send, F: FnOnce(&Communicator, &mut B) -> Result<()> + Send> Pending<B> for Started<B, F> {
+    fn has_ended(&self) -> bool {
+        self.has_ended.load(Ordering::Acquire)
+    }
+
+    fn take(&self) -> Option<Outcome<B>> {
+        if let Some(Stage::Ended(outcome)) = lock(&self.stage).take() { Some(outcome) } else { None }
+    }
+}
+
 /// Collectives that have been started. They run in order, each on whichever thread gets to it first.
 #[derive(Default)]
 struct Queue {
-    tasks: VecDeque<Task>,
+    tasks: VecDeque<Arc<dyn Task>>,
     is_running: bool,
+    /// The program has taken a task since the worker last looked.
+    was_taken_from: bool,
+    /// The worker will look again without being woken.
+    is_watched: bool,
     waiters: usize,
 }
 
@@ -107,14 +165,16 @@ impl Background {
                 queue.waiters -= 1;
                 continue;
             };
-            queue.is_running = true;
+            (queue.is_running, queue.was_taken_from) = (true, !is_helper_thread());
             drop(queue);
             let outer = SERVING.replace(Arc::as_ptr(core));
-            task(&Communicator { core: core.clone(), membership: None });
+            task.run(&Communicator { core: core.clone(), membership: None });
+            // The request may have been dropped, and then dropping the buffers must not end this thread.
+            let _dropped = catch_unwind(AssertUnwindSafe(|| drop(task)));
             SERVING.set(outer);
             queue = lock(&self.queue);
             queue.is_running = false;
-            self.unfinished.fetch_sub(1, Ordering::Release);
+            self.unfinished.store(queue.tasks.len(), Ordering::Release);
             if queue.waiters > 0 {
                 self.finished_one.notify_all();
             }
@@ -122,22 +182,38 @@ impl Background {
     }
 
     /// Queues `task`. One that is started by another, or that no helper could run, runs now.
-    fn submit(&self, comm: &Communicator, task: Task) {
+    fn submit(&self, comm: &Communicator, task: Arc<dyn Task>) {
         if is_serving(&comm.core) {
-            return task(comm);
+            return task.run(comm);
         }
-        self.unfinished.fetch_add(1, Ordering::Relaxed);
-        lock(&self.queue).tasks.push_back(task);
-        if !self.worker.wake(&comm.core, |core| core.background.help(core)) {
+        let mut queue = lock(&self.queue);
+        queue.tasks.push_back(task);
+        self.unfinished.store(queue.tasks.len() + usize::from(queue.is_running), Ordering::Relaxed);
+        let was_watched = std::mem::replace(&mut queue.is_watched, true);
+        drop(queue);
+        if !was_watched && !self.worker.wake(&comm.core, |core| core.background.help(core)) {
+            lock(&self.queue).is_watched = false;
             self.finish(&comm.core);
         }
     }
 
-    /// The worker's job. While another thread runs a task it naps, so that that thread need not wake it.
+    /// The worker's job. It takes over when tasks are queued and none has been taken since it last looked, and ends
+    /// when there are none. So a program that soon waits for each never has to wake it, or wait for it.
     fn help(&self, core: &Arc<Core>) {
-        while !lock(&self.queue).tasks.is_empty() {
-            self.run_until(core, &|queue| queue.is_running || queue.tasks.is_empty());
-            std::thread::sleep(HELPER_DELAY);
+        let mut delay = HELPER_DELAY;
+        loop {
+            let mut queue = lock(&self.queue);
+            let (was_busy, is_empty) = (std::mem::take(&mut queue.was_taken_from), queue.tasks.is_empty());
+            if is_empty && !was_busy {
+                queue.is_watched = false;
+                return;
+            }
+            drop(queue);
+            if !was_busy {
+                self.run_until(core, &|queue| queue.is_running || queue.tasks.is_empty());
+            }
+            delay = if is_empty { LONGEST_DELAY.min(2 * delay) } else { HELPER_DELAY };
+            std::thread::sleep(delay);
         }
     }
 
@@ -160,7 +236,7 @@ fn is_serving(core: &Arc<Core>) -> bool {
 type Outcome<B> = (B, std::thread::Result<Result<()>>);
 
 enum State<B: Send + 'static> {
-    Collective(Arc<Core>, Arc<Mutex<Option<Outcome<B>>>>),
+    Collective(Arc<Core>, Arc<dyn Pending<B>>),
     Messages(InFlight<B>),
 }
 
@@ -221,7 +297,7 @@ impl<B: Send + 'static> Request<B> {
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&mut self) -> bool {
         match &self.state {
-            State::Collective(_, outcome) => lock(outcome).is_some(),
+            State::Collective(_, task) => task.has_ended(),
             State::Messages(messages) => messages.is_finished(),
         }
     }
@@ -232,9 +308,9 @@ impl<B: Send + 'static> Request<B> {
     /// If a closure given to the call panicked.
     pub fn wait(self) -> Result<B, Failed<B>> {
         let (buffers, outcome) = match self.state {
-            State::Collective(core, outcome) => {
-                core.background.run_until(&core, &|_| lock(&outcome).is_some());
-                lock(&outcome).take().expect("the wait ends with an outcome")
+            State::Collective(core, task) => {
+                core.background.run_until(&core, &|_| task.has_ended());
+                task.take().expect("the wait ends with an outcome")
             }
             State::Messages(messages) => {
                 let (buffers, outcome) = messages.wait();
@@ -281,25 +357,13 @@ impl Communicator {
     pub(crate) fn start_at<B: Send + 'static>(
         &self,
         site: Option<Site>,
-        mut buffers: B,
+        buffers: B,
         calls: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
-        let outcome = Arc::new(Mutex::new(None));
-        let report = outcome.clone();
         let call = Call { operation: Operation::Start, sequence: 0, site: Location::caller() };
-        let task = Box::new(move |comm: &Communicator| {
-            let outer = STARTED_AT.replace(site);
-            let result = catch_unwind(AssertUnwindSafe(|| calls(comm, &mut buffers)));
-            STARTED_AT.set(outer);
-            if result.is_err() {
-                let rank = comm.core.topology.job_ranks[comm.rank()];
-                comm.core.fail(call, Fault::Gone { rank, how: Departure::Panicked });
-            }
-            // The request may have been dropped, and then dropping the buffers must not end this thread.
-            *lock(&report) = Some((buffers, result));
-            let _dropped = catch_unwind(AssertUnwindSafe(|| drop(report)));
-        });
-        self.core.background.submit(self, task);
-        Request { state: State::Collective(self.core.clone(), outcome), _membership: self.membership.clone() }
+        let stage = Mutex::new(Some(Stage::Queued(buffers, calls)));
+        let task = Arc::new(Started { stage, has_ended: false.into(), site, call });
+        self.core.background.submit(self, task.clone());
+        Request { state: State::Collective(self.core.clone(), task), _membership: self.membership.clone() }
     }
 }
