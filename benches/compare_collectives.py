@@ -20,12 +20,14 @@ from statistics import geometric_mean, median
 ROOT = Path(__file__).resolve().parent.parent
 OPERATIONS = "all_reduce,all_gather,all_gather_v,all_to_all,reduce_scatter,broadcast,send_recv"
 SIZES = ",".join(str(64 << shift) for shift in range(0, 21, 4))
-OURS = {"private": [], "shared": ["--shared"], "threads": ["--threads"]}
+OURS = {"private": [], "shared": ["--shared"], "allocator": ["--allocator"], "threads": ["--threads"]}
+# A cache line that takes longer than this between the cores of two ranks has left a shared cache.
+NEAR_NANOSECONDS = 115
 # How each MPI is installed and launched, given its prefix.
 PEERS = {
     "ompi5": (
         "micromamba create -q -y -p {0} -c conda-forge openmpi=5",
-        "{0}/bin/mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,sm",
+        "{0}/bin/mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,sm --mca osc sm",
     ),
     "mpich5": ("micromamba create -q -y -p {0} -c conda-forge mpich=5", "{0}/bin/mpiexec -bind-to core"),
     "impi": (
@@ -34,7 +36,8 @@ PEERS = {
     ),
 }
 
-Cell = tuple[str, int]
+# An operation, its bytes, and where the cores were: "near", "far", or "" if that was not measured.
+Cell = tuple[str, int, str]
 Times = dict[str, dict[Cell, float]]
 
 
@@ -52,24 +55,27 @@ def peer_command(name: str, peers: Path, ranks: int) -> list[str]:
 
 
 def measure(args: argparse.Namespace) -> None:
-    """Appends to the results. All contenders time one operation before any times the next."""
+    """Appends to the results. In each pass the contenders take turns."""
     allhands = [str(Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/allhands"), "bench", "--json"]
-    for operation in args.operations.split(",") * args.passes:
-        for name in args.contenders.split(","):
-            if name in OURS:
-                command = [*allhands, *OURS[name], f"-n{args.ranks}", "--operations", operation, "--sizes", args.sizes]
-            else:
-                command = [*peer_command(name, args.peers, args.ranks), operation, args.sizes]
-            output = subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, timeout=1800).stdout
-            with args.results.open("a") as results:
-                results.writelines(json.dumps({**json.loads(row), "by": name}) + "\n" for row in output.splitlines())
+    allhands += [f"-n{args.ranks}", "--operations", args.operations, "--sizes", args.sizes]
+    flags = ["--trips"] * (args.ranks == 2) + ["--non-blocking"] * args.non_blocking
+    for name in args.contenders.split(",") * args.passes:
+        if name in OURS:
+            command = allhands + OURS[name]
+        else:
+            command = [*peer_command(name, args.peers, args.ranks), args.operations, args.sizes]
+        output = subprocess.run(command + flags, check=True, text=True, stdout=subprocess.PIPE, timeout=1800).stdout
+        with args.results.open("a") as results:
+            results.writelines(json.dumps({**json.loads(row), "by": name}) + "\n" for row in output.splitlines())
 
 
 def load(results: Path) -> Times:
-    """The median over the passes, in microseconds."""
+    """The median over the passes, in microseconds. A row during which the cores moved is left out."""
     samples: dict[str, dict[Cell, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in map(json.loads, results.read_text().splitlines()):
-        samples[row["by"]][row["operation"], row["bytes"]].append(row["microseconds"])
+        places = {"far" if trip > NEAR_NANOSECONDS else "near" for trip in row.get("trip_nanoseconds", []) if trip}
+        if len(places) < 2:
+            samples[row["by"]][row["operation"], row["bytes"], "".join(places)].append(row["microseconds"])
     return {name: {cell: median(times) for cell, times in cells.items()} for name, cells in samples.items()}
 
 
@@ -81,41 +87,51 @@ def size_name(size: int) -> str:
 
 
 def speed_ups(times: Times, name: str) -> dict[Cell, float]:
-    """The time of the fastest MPI in each cell, divided by ours."""
+    """The time of the fastest MPI divided by ours, in each cell that all have been timed in."""
     peers = [times[peer] for peer in PEERS if peer in times]
-    return {cell: min(peer[cell] for peer in peers) / time for cell, time in times[name].items()}
+    cells = [cell for cell in times[name] if all(cell in peer for peer in peers)]
+    return {cell: min(peer[cell] for peer in peers) / times[name][cell] for cell in cells}
 
 
-def report(times: Times, name: str) -> None:
-    ratios = speed_ups(times, name)
-    sizes = sorted({size for _, size in ratios})
-    print(f"\n| {name} | " + " | ".join(map(size_name, sizes)) + " |\n|---" + "|--:" * len(sizes) + "|")
-    for operation in dict.fromkeys(operation for operation, _ in ratios):
-        row = [(operation, size) for size in sizes]
+def report(times: Times, name: str, place: str) -> None:
+    ratios = {cell: ratio for cell, ratio in speed_ups(times, name).items() if cell[2] == place}
+    if not ratios:
+        return
+    sizes = sorted({cell[1] for cell in times[name]})
+    title = f"{name}, {place}" if place else name
+    print(f"\n| {title} | " + " | ".join(map(size_name, sizes)) + " |\n|---" + "|--:" * len(sizes) + "|")
+    for operation in dict.fromkeys(cell[0] for cell in times[name]):
+        row = [(operation, size, place) for size in sizes]
         cells = [
             f"{float(f'{times[name][cell]:.3g}'):g} ({ratios[cell]:.2f}×)" if cell in ratios else "" for cell in row
         ]
         print(f"| {operation} | " + " | ".join(cells) + " |")
-    large = [ratio for (_, size), ratio in ratios.items() if size >= 256 << 10]
+    large = [ratio for cell, ratio in ratios.items() if cell[1] >= 256 << 10]
     print(f"\nGeometric mean {geometric_mean(ratios.values()):.2f}×, lowest {min(ratios.values()):.2f}×", end="")
     print(f"; from 256 KiB up {geometric_mean(large):.2f}×." if large else ".")
 
 
 def plot(times: Times, file: Path) -> None:
+    """For each kind of buffer, the mean over the operations and places by size, and the range of the cells."""
     from matplotlib import pyplot  # type: ignore[import-not-found, unused-ignore]
 
-    names = [name for name in OURS if name in times]
-    figure, panels = pyplot.subplots(1, len(names), figsize=(5 * len(names), 3.6), sharey=True, squeeze=False)
-    for name, panel in zip(names, panels[0]):
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, panel = pyplot.subplots(figsize=(7, 3.6))
+    for offset, name in enumerate(name for name in OURS if name in times):
         ratios = speed_ups(times, name)
-        for operation in dict.fromkeys(operation for operation, _ in ratios):
-            points = [(size_name(size), ratio) for (other, size), ratio in ratios.items() if other == operation]
-            panel.plot(*zip(*points), marker="o", markersize=3, label=operation)
-        panel.axhline(1, color="black", linewidth=0.8)
-        panel.set(title=f"{name} buffers", xlabel="buffer size")
-    panels[0][0].set(ylabel="speed-up over the fastest MPI", ylim=(0, None))
-    panels[0][0].legend(fontsize="x-small", ncols=2)
-    figure.savefig(file, bbox_inches="tight")
+        sizes = sorted({cell[1] for cell in ratios})
+        columns = [[ratio for cell, ratio in ratios.items() if cell[1] == size] for size in sizes]
+        means = [geometric_mean(column) for column in columns]
+        ranges = zip(*((mean - min(column), max(column) - mean) for mean, column in zip(means, columns)))
+        positions = [index + (offset - 1) / 12 for index in range(len(sizes))]
+        panel.errorbar(positions, means, list(ranges), marker="o", elinewidth=0.7, label=name)
+        panel.set_xticks(range(len(sizes)), list(map(size_name, sizes)))
+    panel.axhline(1, color="black", linewidth=0.8)
+    panel.set(ylabel="speed-up over the fastest MPI", yscale="log", ylim=(0.5, 8))
+    panel.set_yticks([0.5, 1, 2, 4, 8], ["0.5×", "1×", "2×", "4×", "8×"])
+    panel.minorticks_off()
+    panel.legend()
+    figure.savefig(file, bbox_inches="tight", metadata={"Date": None})
 
 
 def main() -> None:
@@ -127,13 +143,14 @@ def main() -> None:
     parser.add_argument("--operations", default=OPERATIONS)
     parser.add_argument("--sizes", default=SIZES, help="in bytes")
     parser.add_argument("--contenders", default="private,ompi5,shared,mpich5,impi", help=", ".join([*OURS, *PEERS]))
+    parser.add_argument("--non-blocking", action="store_true", help="start each call and wait for it at once")
     parser.add_argument("--plot", type=Path, help="also draw the speed-ups into this file; it needs matplotlib")
     args = parser.parse_args()
     measure(args)
     times = load(args.results)
     for name in OURS:
-        if name in times:
-            report(times, name)
+        for place in ("near", "far", "") if name in times else ():
+            report(times, name, place)
     if args.plot:
         plot(times, args.plot)
 

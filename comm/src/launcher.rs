@@ -25,7 +25,7 @@ pub struct Launcher(Launch);
 impl Launcher {
     /// A launcher of `ranks` processes.
     pub fn new(ranks: usize) -> Self {
-        Self(Launch { ranks, pin: true, keep_going: false, kill_orphans: false })
+        Self(Launch { ranks, pin: true, keep_going: false, kill_orphans: false, end_with_parent: false })
     }
 
     /// Whether each rank is pinned to its share of the cores, where they divide fairly. The default is yes.
@@ -43,6 +43,14 @@ impl Launcher {
     /// all its descendants for good, so the default is no.
     pub fn kill_orphans(self, kill_orphans: bool) -> Self {
         Self(Launch { kill_orphans, ..self.0 })
+    }
+
+    /// Whether the ranks are killed, and [`run`](Self::run) returns, when the parent of this process dies.
+    ///
+    /// No process can clean up after its own SIGKILL. So `allhands run` launches one copy of itself, which launches the
+    /// ranks with this set. Both [kill orphans](Self::kill_orphans), and either does so if the other is killed.
+    pub fn end_with_parent(self, end_with_parent: bool) -> Self {
+        Self(Launch { end_with_parent, ..self.0 })
     }
 
     /// Runs the ranks to their end, and returns the code for this process to exit with: success if all succeeded,

@@ -47,6 +47,24 @@ fn what_a_rank_leaves_running_is_ended() {
 }
 
 #[test]
+fn nothing_survives_the_killing_of_the_launcher() {
+    use std::io::{BufRead, BufReader};
+    // Each rank names the process that launched it. Its child holds the output open for as long as it lives.
+    let script = "env -i setsid sleep 100 & echo $PPID; wait";
+    for kill_the_copy in [false, true] {
+        let mut launcher = std::process::Command::new(env!("CARGO_BIN_EXE_allhands"));
+        launcher.args(["run", "-n", "2", "sh", "-c", script]).stdout(std::process::Stdio::piped());
+        let mut launcher = launcher.spawn().unwrap();
+        let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines();
+        let (copy, start) = (lines.nth(1).unwrap().unwrap(), std::time::Instant::now());
+        let victim = if kill_the_copy { copy } else { launcher.id().to_string() };
+        Command::new("sh").args(["-c", "kill -KILL $0", &victim]).assert().success();
+        assert!(lines.next().is_none() && start.elapsed() < Duration::from_secs(20));
+        assert!(!launcher.wait().unwrap().success());
+    }
+}
+
+#[test]
 fn ranks_survive_a_hang_up_under_nohup() {
     let mut nohup = Command::new("nohup");
     nohup.args([env!("CARGO_BIN_EXE_allhands"), "run", "-n", "2", "sh", "-c", "kill -HUP $$; echo alive"]);

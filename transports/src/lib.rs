@@ -32,8 +32,10 @@ mod wait;
 pub use copy::{copy, prefetch};
 pub use fault::{Departure, Fault};
 pub use mailbox::{Event, Mailbox, Note, Ticket};
+#[cfg(target_os = "linux")]
+pub use os::SharedAllocator;
 pub use os::{Cpus, available_memory, hostname, kernel_id};
-pub use round::{Buffers, Fold, Header, MAX_FOLD_UNIT, Round, Route, Shape, Span, mix};
+pub use round::{Buffers, Fold, Header, Lanes, MAX_FOLD_UNIT, Round, Route, Shape, Span, mix};
 pub use wait::{Pace, Progress, Watch};
 
 /// One rank's end of a group of ranks. Ranks are numbered within the group.

@@ -98,23 +98,23 @@ impl Alarm {
     }
 }
 
-/// Counts a rank's threads that are reading other threads' memory, which must not be freed under them.
+/// Counts a rank's threads that read another thread's memory or write a peer's, whose owner must not take it back.
 ///
-/// A reader counts itself and then looks at the alarm; an owner raises the alarm and then waits for the counts to
+/// A visitor counts itself and then looks at the alarm; an owner raises the alarm and then waits for the counts to
 /// fall. The fences in [`Alarm`] make at least one of them see the other.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Readers(AtomicU32);
+pub(crate) struct Visitors(AtomicU32);
 
-/// Permission to read peers' memory.
-pub(crate) struct Reading<'a>(&'a Readers);
+/// Permission to use peers' memory.
+pub(crate) struct Visit<'a>(&'a Visitors);
 
-impl Readers {
-    /// Gives permission to read, unless the group has failed.
-    pub fn enter(&self, alarm: &Alarm) -> Option<Reading<'_>> {
+impl Visitors {
+    /// Gives permission, unless the group has failed.
+    pub fn enter(&self, alarm: &Alarm) -> Option<Visit<'_>> {
         self.0.fetch_add(1, Relaxed);
-        let reading = Reading(self);
-        alarm.held().then_some(reading)
+        let visit = Visit(self);
+        alarm.held().then_some(visit)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -122,7 +122,7 @@ impl Readers {
     }
 }
 
-impl Drop for Reading<'_> {
+impl Drop for Visit<'_> {
     fn drop(&mut self) {
         self.0.0.fetch_sub(1, Release);
     }

@@ -107,6 +107,17 @@ pub enum Shape {
     Pieces,
 }
 
+/// Which ranks are sent the same span, or nothing, in a round of [`Shape::Pieces`]. Shared memory holds it once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lanes {
+    /// No two.
+    Ranks,
+    /// Those with the same position in their [domains](crate::local::Domains).
+    Positions,
+    /// Those of one domain.
+    Domains,
+}
+
 /// How data should travel within a host.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
@@ -122,6 +133,14 @@ pub struct Route {
     pub passed_on: bool,
     /// The output is too large for the caches, so write past them.
     pub bypass_cache: bool,
+    /// Unless it is 0, a sender writes one in so many of its bytes itself, where both sides are shared buffers and the
+    /// receiver sends nothing. It is the same on all ranks.
+    pub pushed: usize,
+    /// Each rank's fold also goes to the same span of every other rank's target. All ranks say so, fold from all, and
+    /// have only buffers that the group [maps](crate::local::Group::maps).
+    pub spreads: bool,
+    /// It is the same on all ranks of a round.
+    pub lanes: Lanes,
 }
 
 impl Route {
@@ -133,6 +152,9 @@ impl Route {
         split: 1 << 30,
         passed_on: false,
         bypass_cache: false,
+        pushed: 0,
+        spreads: false,
+        lanes: Lanes::Ranks,
     };
 }
 

@@ -5,14 +5,24 @@
 //!   buffer, however many ranks there are. It works through the buffer a *segment* at a time, so that a share is
 //!   still in cache when it is passed on.
 //! - *Tree* is a binomial tree, for small data on many ranks of a network, where each message has a price.
+//!
+//! On a host with cache or NUMA domains, the split algorithms are those of [`domains`].
+
+mod domains;
 
 use allhands_transports::{Buffers, Fold, Route, Shape, Span};
 
 use super::rounds::Rounds;
-use super::team::{Step, Team, room};
+use super::team::{Step, Stop, Team, room};
 use super::{Parts, Work};
 use crate::Algorithm;
 use crate::reduction::Reducer;
+
+/// A share of this many bytes stays in L2.
+const SHARE_IN_CACHE: usize = 128 << 10;
+
+/// From a share of this many bytes, a step to find out whether all buffers are shared costs next to nothing.
+const SPREAD_FROM: usize = 64 << 10;
 
 /// `span` if `condition` holds, and else nothing.
 #[inline]
@@ -43,6 +53,29 @@ pub(super) fn own_part(buffers: &Buffers<'_>, parts: Parts<'_>, rank: usize, len
 
 #[inline]
 pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm, scratch: &mut Vec<u8>) -> Step {
+    let core = team.core;
+    if algorithm == Algorithm::Split
+        && !team.is_network
+        && let Some(domains) = core.links.local.domains()
+    {
+        match *work {
+            Work::Broadcast { ref mut data, root } => return domains::broadcast(team, domains, data, root),
+            Work::Gather { ref mut buffers, parts, root: None } => {
+                return domains::all_gather(team, domains, buffers.lend(), parts);
+            }
+            Work::Reduce { ref mut buffers, reducer, root } if reducer.regrouped.is_some() => {
+                return domains::reduce(team, domains, buffers.lend(), (reducer, root), scratch);
+            }
+            _ => {}
+        }
+    }
+    if let Work::Reduce { ref mut buffers, reducer, root: None } = *work
+        && buffers.source().len() >= team.size * SPREAD_FROM
+        && algorithm != Algorithm::Tree
+        && reduce_shared(team, buffers.lend(), reducer, scratch)?
+    {
+        return Ok(());
+    }
     match *work {
         Work::Broadcast { ref mut data, root } if algorithm != Algorithm::Direct => {
             broadcast(team, data, root, algorithm)
@@ -151,6 +184,32 @@ fn broadcast(team: &mut Team<'_>, data: &mut [u8], root: usize, algorithm: Algor
     }
 }
 
+/// If all ranks' buffers are shared, each reduces its share and writes it to all of them, so that memory is read once
+/// and written once. Tells whether they are.
+fn reduce_shared(
+    team: &mut Team<'_>,
+    mut buffers: Buffers<'_>,
+    reducer: Reducer<'_>,
+    scratch: &mut Vec<u8>,
+) -> Result<bool, Stop> {
+    let (me, size, local) = (team.rank, team.size, &team.core.links.local);
+    // A rank cannot give up while a peer writes its buffer, and a closure may take any time.
+    if team.is_network || size == 1 || local.domains().is_some() || reducer.is_closure {
+        return Ok(false);
+    }
+    let (own, shared) = ([u8::from(local.maps(buffers.source()) && local.maps(buffers.target()))], room(scratch, size));
+    team.copy(Buffers::Apart(&own, shared), Shape::Whole, |_| 0..1, |from| from..from + 1)?;
+    if shared.contains(&0) {
+        return Ok(false);
+    }
+    let all = 0..buffers.source().len();
+    let share = |rank| share(&all, rank, size, reducer.whole.unit());
+    team.route.spreads = true;
+    let outcome = team.fold(buffers, Shape::Pieces, share, |_| share(me), reducer.whole);
+    team.route.spreads = false;
+    outcome.map(|()| true)
+}
+
 fn reduce_split(
     team: &mut Team<'_>,
     mut buffers: Buffers<'_>,
@@ -211,7 +270,7 @@ fn reduce_tree(
 impl Team<'_> {
     /// The length of a segment of a split algorithm.
     fn segment_len(&self) -> usize {
-        // A share of 128 KiB stays in L2. Where a round is dear, fewer and larger ones win.
-        self.size * if self.is_network || self.core.job.crowded { 1 << 20 } else { 128 << 10 }
+        // Where a round is dear, fewer and larger ones win.
+        self.size * if self.is_network || self.core.job.crowded { 1 << 20 } else { SHARE_IN_CACHE }
     }
 }

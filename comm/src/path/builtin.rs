@@ -1,10 +1,13 @@
 //! The built-in table. `allhands tune` measures a better one for a given machine.
 
 use super::{Algorithm, Rule, Transport};
-use crate::Operation::{self, AllReduce, Broadcast, Reduce};
+use crate::Operation::{self, AllGather, AllGatherV, AllReduce, Broadcast, Reduce};
 
 /// Once a host's outputs are this large together, they leave the caches anyway.
 pub(super) const BYPASS_CACHE_FROM: usize = 32 << 20;
+
+/// From this size, data that all ranks get is worth a second step, so that it enters each domain once.
+const RELAY_FROM: usize = 32 << 10;
 
 /// What a table depends on besides the settings.
 #[derive(Clone, Copy)]
@@ -15,6 +18,8 @@ pub(super) struct Shape {
     pub pull: Option<Transport>,
     pub crowded: bool,
     pub has_network: bool,
+    /// The ranks of this host fall into cache or NUMA domains.
+    pub has_domains: bool,
 }
 
 /// The bytes that a rank stages at a time. It is the same on all ranks of a call.
@@ -42,6 +47,16 @@ pub(super) fn in_place_from(crowded: bool, operation: Operation) -> usize {
     }
 }
 
+/// One in how many of its bytes a sender writes into a receiver's shared buffer, or 0. It evens out their work.
+#[inline]
+pub(super) fn pushed(ranks: usize, operation: Operation) -> usize {
+    match operation {
+        Broadcast => ranks,
+        Operation::Gather | Operation::GatherV => 1,
+        _ => 0,
+    }
+}
+
 /// The size from which a reduction is better split, and a broadcast too if it is ever.
 fn split_from(shape: Shape, over_network: bool) -> usize {
     match (shape.ranks, over_network) {
@@ -56,6 +71,9 @@ fn split_from(shape: Shape, over_network: bool) -> usize {
 /// The algorithm that suits a flat team.
 fn algorithm(shape: Shape, over_network: bool, operation: Operation, bytes: usize) -> Algorithm {
     match operation {
+        Broadcast | AllGather | AllGatherV if shape.has_domains && !over_network && bytes >= RELAY_FROM => {
+            Algorithm::Split
+        }
         Broadcast if !over_network => Algorithm::Direct,
         Broadcast | Reduce if shape.ranks <= 2 => Algorithm::Direct,
         AllReduce | Reduce | Broadcast if shape.ranks > 1 && bytes >= split_from(shape, over_network) => {
@@ -69,7 +87,8 @@ fn algorithm(shape: Shape, over_network: bool, operation: Operation, bytes: usiz
 pub(super) fn rules(shape: Shape) -> Vec<Rule> {
     let from = |operation, bytes, transport| Rule { operation, bytes: bytes..usize::MAX, transport, algorithm: None };
     // A rule that chooses nothing still starts a step, at which `feasible` chooses the algorithm anew.
-    let mut rules = vec![from(None, split_from(shape, false), None), from(None, split_from(shape, true), None)];
+    let mut rules =
+        [split_from(shape, false), split_from(shape, true), RELAY_FROM].map(|bytes| from(None, bytes, None)).to_vec();
     match shape.pull {
         Some(Transport::Threads) => {
             let pulled =

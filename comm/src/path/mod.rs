@@ -161,7 +161,14 @@ impl Tables {
             true => Some(Transport::Threads),
             false => links.local.pull_obstacle().is_none().then_some(Transport::Cma),
         };
-        let shape = Shape { ranks, hosts, pull, crowded: job.crowded, has_network: links.network.is_some() };
+        let shape = Shape {
+            ranks,
+            hosts,
+            pull,
+            crowded: job.crowded,
+            has_network: links.network.is_some(),
+            has_domains: links.local.domains().is_some(),
+        };
         let forced = settings.transport.map(Rule::everything);
         let chosen = (rules.iter().map(|rule| (Reason::Rule, rule)))
             .chain(forced.iter().map(|rule| (Reason::Forced, rule)))
@@ -190,8 +197,9 @@ impl Core {
             in_place_from: builtin::in_place_from(self.job.crowded, operation),
             chunk: builtin::chunk(self.job.crowded, self.links.local.size(), operation, bytes),
             split: self.job.settings.split,
-            passed_on: false,
+            pushed: builtin::pushed(self.links.local.size(), operation),
             bypass_cache: bytes.saturating_mul(self.links.local.size()) >= builtin::BYPASS_CACHE_FROM,
+            ..Route::STAGED
         }
     }
 }

@@ -51,6 +51,7 @@ impl<T, R: sealed::Reduction<T>> Reduction<T> for R {}
 
 mod sealed {
     pub trait Reduction<T> {
+        const IS_CLOSURE: bool;
         fn name(&self) -> &'static str;
         fn is_defined(&self) -> bool;
         /// Whether partial results can be stored as `T` and combined in another grouping.
@@ -60,6 +61,8 @@ mod sealed {
 }
 
 impl<T: Number> sealed::Reduction<T> for Op {
+    const IS_CLOSURE: bool = false;
+
     #[inline]
     fn name(&self) -> &'static str {
         Op::name(*self)
@@ -92,6 +95,8 @@ pub(crate) fn is_in_closure() -> bool {
 }
 
 impl<T: Pod, F: Fn(T, T) -> T> sealed::Reduction<T> for F {
+    const IS_CLOSURE: bool = true;
+
     fn name(&self) -> &'static str {
         "a closure"
     }
@@ -123,14 +128,15 @@ pub(crate) struct Reducer<'a> {
     pub whole: &'a dyn Fold,
     /// If it can be done in stages: the fold for all stages but the last, and that for the last.
     pub regrouped: Option<[&'a dyn Fold; 2]>,
+    pub is_closure: bool,
 }
 
 impl Reducer<'_> {
     /// The reducer for one stage of a reduction that can be regrouped.
     pub fn stage(self, is_last: bool) -> Self {
         match self.regrouped {
-            Some([early, last]) if is_last => Self { whole: last, regrouped: Some([early, last]) },
-            Some([early, _]) => Self { whole: early, regrouped: Some([early; 2]) },
+            Some([_, last]) if is_last => Self { whole: last, ..self },
+            Some([early, _]) => Self { whole: early, regrouped: Some([early; 2]), ..self },
             None => self,
         }
     }
@@ -183,7 +189,7 @@ impl<'a, T: Pod, R: Reduction<T>> Prepared<'a, T, R> {
                 size_of::<T>()
             ));
         }
-        Ok(Reducer { whole, regrouped: reduction.regroups().then_some([early, last]) })
+        Ok(Reducer { whole, regrouped: reduction.regroups().then_some([early, last]), is_closure: R::IS_CLOSURE })
     }
 }
 

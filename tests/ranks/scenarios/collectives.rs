@@ -19,10 +19,15 @@ pub fn all_forms(comm: &Communicator) {
     let mut turn = 0;
     for len in LENS {
         for &operation in COLLECTIVES {
-            for (form, memory) in
-                [(Form::Plain, 0), (Form::Plain, 1), (Form::InPlace, 0), (Form::InPlace, 2), (Form::NonBlocking, 0)]
-            {
-                turn += 1;
+            for (form, memory) in [
+                (Form::Plain, 0),
+                (Form::Plain, 1),
+                (Form::InPlace, 0),
+                (Form::InPlace, 1),
+                (Form::InPlace, 2),
+                (Form::NonBlocking, 0),
+            ] {
+                turn += 1 + usize::from(memory == 2);
                 let mut arena =
                     match (memory == 1 || (memory == 2 && comm.rank().is_multiple_of(2)), &mut shared, &mut private) {
                         (true, [send, recv], _) => Arena(send, recv),
@@ -47,6 +52,12 @@ pub fn past_the_caches(comm: &Communicator) {
         let case = Case::new(operation, if is_whole { len } else { len / comm.size() });
         case.verify(comm, &mut Arena(&mut send, &mut recv));
         Case { form: Form::InPlace, root: comm.size() - 1, ..case }.verify(comm, &mut Arena(&mut recv, &mut send));
+    }
+    let mut written_by_peers = comm.alloc::<u32>(room).unwrap();
+    for (operation, len) in
+        [(Operation::AllReduce, len), (Operation::Broadcast, len), (Operation::GatherV, len / comm.size())]
+    {
+        Case::new(operation, len).verify(comm, &mut Arena(&mut send, &mut written_by_peers));
     }
     let (next, previous) = ((comm.rank() + 1) % comm.size(), (comm.rank() + comm.size() - 1) % comm.size());
     comm.send_recv(&inputs(comm.rank(), len), next, &mut recv[..len], previous).unwrap();

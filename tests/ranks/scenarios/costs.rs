@@ -2,30 +2,34 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use allhands::{Algorithm, Communicator, Op, Operation, Traffic};
+use allhands::{Algorithm, Communicator, Op, Operation, SharedAllocator, Traffic};
 
 use crate::case::{Arena, Case};
 
 /// Counts each thread's allocations.
 pub struct Counting;
 
+/// Whether memory comes from the shared allocator from now on.
+pub static SHARES_LARGE_BLOCKS: AtomicBool = AtomicBool::new(false);
+
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
 }
 
-// SAFETY: it passes everything on to the system's allocator.
+// SAFETY: it passes everything on. The shared allocator gives the system's blocks back to the system.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         // SAFETY: the contract is the same.
-        unsafe { System.alloc(layout) }
+        unsafe { if SHARES_LARGE_BLOCKS.load(Relaxed) { SharedAllocator.alloc(layout) } else { System.alloc(layout) } }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         // SAFETY: the contract is the same.
-        unsafe { System.dealloc(pointer, layout) }
+        unsafe { SharedAllocator.dealloc(pointer, layout) }
     }
 }
 
@@ -106,6 +110,22 @@ pub fn are_as_stated(comm: &Communicator, algorithm: Algorithm) {
         assert_eq!(most(operation, part), [1, others, others]);
     }
     assert_eq!(most(Operation::Scan, n), [1, (p - 1) * n, (p - 1) * n]);
+}
+
+/// Compares with the manual's costs on a host of `count` domains, which all have the same size.
+pub fn cross_each_domain_once(comm: &Communicator, count: usize) {
+    let (p, g) = (comm.size(), comm.size() / count);
+    let n = (64 * p).max(32 << 10).next_multiple_of(64 * p);
+    let (held, piece) = (n / g, n / p);
+    let most = |operation, bytes: usize| {
+        let mut most = traffic_of(comm, Case::new(operation, bytes / size_of::<u32>()));
+        comm.all_reduce_in_place(&mut most, Op::Max).unwrap();
+        [most[0], most[2]]
+    };
+    assert_eq!(most(Operation::AllReduce, n), [4, 2 * (n - held) + 2 * (held - piece)]);
+    assert_eq!(most(Operation::Reduce, n), [4, 2 * (n - held) + 2 * (held - piece)]);
+    assert_eq!(most(Operation::Broadcast, n), [2, n]);
+    assert_eq!(most(Operation::AllGather, piece), [2, n]);
 }
 
 /// The bytes that this host's network interface has sent.

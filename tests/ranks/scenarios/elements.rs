@@ -42,6 +42,9 @@ macro_rules! integers {
         // The sum of these overflows the narrow types, but their average must not.
         let mean = |values: Vec<$type>| (values.iter().map(|&v| v as i128).sum::<i128>() / values.len() as i128) as $type;
         check($comm, Op::Average, |rank, index| (80 + (rank + index) % 40) as $type, mean);
+        if <$type>::BITS <= 64 {
+            check($comm, Op::Average, value, mean);
+        }
     })*};
 }
 

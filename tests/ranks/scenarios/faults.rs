@@ -19,6 +19,7 @@ pub fn churn(comm: &Communicator, seed: u64, between: &dyn Fn()) -> Error {
     let (next, previous, room) = ((rank + 1) % size, (rank + size - 1) % size, Arena::len_for(100_000, size));
     let mut run = || -> Result<()> {
         let (mut shared, mut private) = (comm.alloc::<u32>(room)?, vec![0; room]);
+        let mut other = comm.alloc::<u32>(room)?;
         loop {
             between();
             let len = rng.choice([1, 500, 100_000]).unwrap();
@@ -36,8 +37,11 @@ pub fn churn(comm: &Communicator, seed: u64, between: &dyn Fn()) -> Error {
                 5 => drop(comm.all_reduce_vec(&private[..len.max(size * 16)], |a: u32, _: u32| (between(), a).1)?),
                 _ => {
                     let form = rng.choice([Form::Plain, Form::InPlace, Form::NonBlocking]).unwrap();
-                    let (send, recv) =
-                        if rng.bool() { (&mut *shared, &mut *private) } else { (&mut *private, &mut *shared) };
+                    let (send, recv) = match rng.u8(..3) {
+                        0 => (&mut *shared, &mut *private),
+                        1 => (&mut *private, &mut *shared),
+                        _ => (&mut *shared, &mut *other),
+                    };
                     let case = Case { form, ..Case::new(*rng.choice(COLLECTIVES).unwrap(), len) };
                     let outcome = case.perform(comm, &mut Arena(send, recv));
                     outcome.result?;

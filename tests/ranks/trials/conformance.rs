@@ -70,5 +70,27 @@ pub fn trials() -> Vec<Trial> {
             }
         }));
     }
+    // Three domains of eight ranks are uneven, so that some ranks hold no share.
+    for (ranks, domains, scenario) in [(8, "3", "conformance"), (5, "2", "mistakes"), (4, "2", "past-the-caches")] {
+        trials.push(trial(format!("domains::{scenario}"), move || {
+            Job::local(ranks).env("ALLHANDS_DOMAINS", domains).passes(scenario, "7");
+        }));
+    }
+    trials.push(trial("costs_are_as_stated::domains", || {
+        for (ranks, domains) in [(4, "2"), (24, "3"), (128, "8")] {
+            Job::local(ranks).env("ALLHANDS_DOMAINS", domains).passes("domains", domains);
+        }
+        Job::local(2).env("ALLHANDS_DOMAINS", "0").run("describe", "").failed().says("a number from 1", 2);
+    }));
+    trials.push(trial("shared_allocator", || {
+        let job = || Job::local(3).env("SHARED_ALLOCATOR", "yes");
+        job().passes("conformance", "");
+        job().passes("arenas", "true");
+        // One rank does without, or has no room for the others' arenas.
+        for obstacle in ["SHARED_ALLOCATOR=", "ulimit -v 400000000"] {
+            let script = format!(r#"[ $ALLHANDS_RANK = 1 ] && {obstacle}; exec "$@""#);
+            job().wrapped(&["sh", "-c", &script, "sh"]).passes("arenas", "false");
+        }
+    }));
     trials
 }

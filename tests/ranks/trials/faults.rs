@@ -26,14 +26,14 @@ fn hostname() -> String {
     std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap().trim().into()
 }
 
-fn killed_at_random_moments(transport: &str) {
+fn killed_at_random_moments(transport: &str, domains: usize) {
     let mut rng = fastrand::Rng::with_seed(transport.len() as u64 + u64::from(transport.as_bytes()[0]));
     let mut delays = Vec::new();
     for seed in 0..6 {
-        let ranks = rng.usize(2..=5);
+        let ranks = rng.usize(2 * domains..=5);
         let lost = rng.usize(..ranks);
-        let job =
-            Job::keeping_going(ranks).env("ALLHANDS_TRANSPORT", transport).start("victim", &format!("{seed},{lost}"));
+        let job = Job::keeping_going(ranks).env("ALLHANDS_TRANSPORT", transport);
+        let job = job.env("ALLHANDS_DOMAINS", &domains.to_string()).start("victim", &format!("{seed},{lost}"));
         let pids = job.pids(ranks);
         std::thread::sleep(Duration::from_micros(rng.u64(..60_000)));
         signal(pids[lost], libc::SIGKILL);
@@ -170,6 +170,7 @@ fn signals_reach_the_ranks() {
 pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         trial("faults::threads_panic_at_random_moments", threads_panic_at_random_moments),
+        trial("faults::killed_at_random_moments::in_domains", || killed_at_random_moments("shm", 2)),
         trial("faults::a_thread_that_leaves_is_named", a_thread_that_leaves_is_named),
         trial("faults::a_forgotten_send_is_still_delivered", a_forgotten_send_is_still_delivered),
         trial("faults::nothing_outlives_the_launcher", || nothing_outlives_the_launcher(&[])),
@@ -203,7 +204,7 @@ pub fn trials() -> Vec<Trial> {
     ];
     for transport in ["shm", "cma", "auto"] {
         trials.push(trial(format!("faults::killed_at_random_moments::{transport}"), || {
-            killed_at_random_moments(transport)
+            killed_at_random_moments(transport, 1)
         }));
     }
     for (how, words, code) in

@@ -100,6 +100,11 @@ impl Group {
         Ok(Buffer { site: site.clone(), allocation, range, detached: None })
     }
 
+    /// Whether `data` lies in a buffer that all ranks of this group map.
+    pub fn maps(&self, data: &[u8]) -> bool {
+        self.end.shared(data).is_some()
+    }
+
     /// Whether `buffer` belongs to this rank and is shared with all ranks of this group.
     pub fn shares(&self, buffer: &Buffer) -> bool {
         Arc::ptr_eq(&buffer.site, &self.end.site)

@@ -238,7 +238,7 @@ impl Mailbox for Channels {
         }
         // The peer may have its own copying to do, and must not sleep through ours.
         self.flush(from)?;
-        let remote = self.end.find(place, 0, &mut self.kept)?;
+        let remote = self.end.find(from, place, 0, &mut self.kept)?;
         // SAFETY: the caller vouches for the buffer and the length, and `reading` guards the peer's memory.
         self.end.reading(|| unsafe { self.end.fetch(from, remote, 0, data, route) })?;
         self.kept.clear();

@@ -3,6 +3,7 @@
 //! Each group has a segment of its own, so groups never see each other's messages. A *member* is a rank's number in
 //! the host's first group, which stays the same in all subgroups.
 
+mod domains;
 mod heap;
 mod mailbox;
 mod place;
@@ -11,9 +12,11 @@ mod segment;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+pub use domains::Domains;
+use domains::Home;
 pub use heap::Buffer;
 use heap::Heap;
 use segment::{Layout, Segment};
@@ -56,6 +59,14 @@ pub(crate) trait Host: Send + Sync {
     fn receive(&self, from: usize, key: u64, nap: Duration) -> io::Result<Option<Parcel>>;
     fn has_ended(&self, member: usize) -> bool;
     fn reach(&self) -> Reach<'_>;
+    /// Where `address` is in this process's arena, if all members map that.
+    fn arena_offset(&self, _address: *const u8) -> Option<usize> {
+        None
+    }
+    /// The arena of another member.
+    fn arena(&self, _member: usize) -> Option<&Mapping> {
+        None
+    }
     /// The fault that names `member` by its rank in the job.
     fn gone(&self, member: usize, how: Departure) -> Fault;
 }
@@ -67,6 +78,8 @@ struct Site {
     /// The segment of the first group, which carries announcements.
     first: Arc<Segment>,
     next_key: AtomicU64,
+    /// By member, once the first group has met.
+    homes: OnceLock<Vec<Home>>,
 }
 
 /// One rank's view of a group, shared with its mailbox.
@@ -77,6 +90,7 @@ struct Endpoint {
     members: Vec<usize>,
     /// Tells this group from the host's others.
     key: u64,
+    domains: OnceLock<Option<Domains>>,
 }
 
 /// One rank's end of a group of ranks that share memory.
@@ -90,7 +104,7 @@ const VERSION_KEY: u64 = 0;
 const FIRST_KEY: u64 = 1;
 
 /// Waits for the parcel that rank `from` of `members` sends under `key`.
-fn collect(
+pub(crate) fn collect(
     host: &dyn Host,
     members: &[usize],
     from: usize,
@@ -161,8 +175,13 @@ impl Group {
         let layout = Layout::new(size);
         let mapping = hand_round(&*host, (rank, &members), FIRST_KEY, layout.len, check)?;
         let segment = Arc::new(Segment::new(mapping, layout));
-        let site = Site { host, heap: Heap::default(), first: segment.clone(), next_key: (FIRST_KEY + 1).into() };
-        Ok(Self::new(Endpoint { site: Arc::new(site), segment, rank, members, key: FIRST_KEY }))
+        let (first, next_key) = (segment.clone(), (FIRST_KEY + 1).into());
+        let site = Arc::new(Site { host, heap: Heap::default(), first, next_key, homes: OnceLock::new() });
+        let group = Self::new(Endpoint { site, segment, rank, members, key: FIRST_KEY, domains: OnceLock::new() });
+        let home = Home::find(rank, size).map_err(|fault| group.fail(fault))?;
+        let homes = all_gather(&group, home, watch)?;
+        group.end.domains.get_or_init(|| Domains::of(group.end.site.homes.get_or_init(|| homes)));
+        Ok(group)
     }
 
     fn new(end: Endpoint) -> Self {
@@ -177,7 +196,9 @@ impl Group {
         let layout = Layout::new(ranks.len());
         let mapping = hand_round(&*site.host, (rank, &members), key, layout.len, check)?;
         let key = mix(key) ^ members[0] as u64;
-        Ok(Self::new(Endpoint { site, segment: Arc::new(Segment::new(mapping, layout)), rank, members, key }))
+        let homes = site.homes.get().expect("the first group has met");
+        let domains = Domains::of(&members.iter().map(|&member| homes[member]).collect::<Vec<_>>()).into();
+        Ok(Self::new(Endpoint { site, segment: Arc::new(Segment::new(mapping, layout)), rank, members, key, domains }))
     }
 
     /// [`Transport::subgroup`], keeping the type.
@@ -190,6 +211,12 @@ impl Group {
     /// The same on all ranks, and different for each group of the host.
     pub fn id(&self) -> u64 {
         self.end.key
+    }
+
+    /// How the ranks share caches or NUMA nodes, if there are enough of both for that to matter.
+    #[inline]
+    pub fn domains(&self) -> Option<&Domains> {
+        self.end.domains()
     }
 
     /// Whether the ranks are threads of one process.
@@ -319,6 +346,11 @@ impl Transport for Group {
 }
 
 impl Endpoint {
+    #[inline]
+    fn domains(&self) -> Option<&Domains> {
+        self.domains.get()?.as_ref()
+    }
+
     /// How `rank` went, if it has. Asking the host, which also finds ranks that died, may cost a system call.
     fn departure(&self, rank: usize, ask_host: bool) -> Option<Departure> {
         let ended = ask_host && rank != self.rank && self.site.host.has_ended(self.members[rank]);
@@ -350,9 +382,31 @@ impl Endpoint {
     fn ring_all(&self) {
         self.segment.commons().bell.ring();
         (0..self.members.len()).for_each(|rank| self.segment.seat(rank).bell.ring());
+        for relay in self.domains().into_iter().flat_map(Domains::runs).map(|run| self.segment.relay(run.start)) {
+            relay.arrivals.ring();
+            relay.results.ring();
+        }
     }
 
-    /// Raises the alarm, and returns the first fault once no thread reads another's memory.
+    /// Waits until no rank uses another's memory. A process that is stopped while it writes a peer's may go on at any
+    /// time, and then the buffer cannot be given back.
+    fn await_visitors(&self, fault: &Fault) {
+        const PATIENCE: Duration = Duration::from_secs(10);
+        let (host, start) = (&self.site.host, Instant::now());
+        for (rank, &member) in self.members.iter().enumerate() {
+            while !self.segment.seat(rank).visitors.is_idle() && !host.has_ended(member) {
+                if start.elapsed() > PATIENCE && !matches!(host.reach(), Reach::SameProcess) {
+                    crate::report(format_args!(
+                        "{fault}; aborting: local rank {member} is stuck writing a shared buffer"
+                    ));
+                    std::process::abort();
+                }
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+    }
+
+    /// Raises the alarm, and returns the first fault once no rank uses another's memory.
     #[cold]
     fn fail(&self, fault: Fault) -> Fault {
         /// Two threads of a rank may fail at once, and must not mix their texts.
@@ -364,9 +418,7 @@ impl Endpoint {
         self.segment.commons().alarm.raise(self.rank);
         drop(writing);
         self.ring_all();
-        while !(0..self.members.len()).all(|rank| self.segment.seat(rank).readers.is_idle()) {
-            std::thread::sleep(Duration::from_micros(100));
-        }
+        self.await_visitors(&fault);
         match self.alarm() {
             Err(first) if self.segment.commons().alarm.raised_by() != Some(self.rank) => first,
             _ => fault,

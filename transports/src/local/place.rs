@@ -8,6 +8,9 @@ use crate::copy::copy;
 use crate::os::Mapping;
 use crate::{Fault, Route};
 
+/// The bytes from which two cores at one copy are worth the wait for both.
+pub(super) const PUSH_FROM: usize = 64 << 10;
+
 /// Where a rank tells peers to find its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Place {
@@ -17,6 +20,8 @@ pub(super) enum Place {
     Private(usize),
     /// At an offset in a shared allocation.
     Shared { allocation: u64, offset: usize },
+    /// At an offset in the arena of its global allocator.
+    Arena(usize),
 }
 
 impl Place {
@@ -25,6 +30,7 @@ impl Place {
             Self::Staged => [0, 0, 0],
             Self::Private(address) => [1, 0, address as u64],
             Self::Shared { allocation, offset } => [2, allocation, offset as u64],
+            Self::Arena(offset) => [3, 0, offset as u64],
         }
     }
 
@@ -32,7 +38,8 @@ impl Place {
         match kind {
             0 => Self::Staged,
             1 => Self::Private(offset as usize),
-            _ => Self::Shared { allocation, offset: offset as usize },
+            2 => Self::Shared { allocation, offset: offset as usize },
+            _ => Self::Arena(offset as usize),
         }
     }
 }
@@ -50,23 +57,43 @@ impl Endpoint {
     /// Chooses how to offer the buffer `data`, of which `len` bytes would have to be staged.
     #[inline]
     pub(super) fn place(&self, data: *const [u8], len: usize, route: Route) -> Place {
-        if len >= route.in_place_from
-            && let Some((allocation, offset)) = self.site.heap.locate(data, &self.members)
+        let is_long = len >= route.in_place_from;
+        if (is_long || (route.pushed > 0 && len >= PUSH_FROM))
+            && let Some(place) = self.shared(data)
         {
-            return Place::Shared { allocation, offset };
+            return place;
+        }
+        if is_long && let Some(offset) = self.site.host.arena_offset(data.cast()) {
+            return Place::Arena(offset);
         }
         let pull = route.pull && len > 0 && !matches!(self.site.host.reach(), Reach::None(_));
         if pull { Place::Private(data.expose_provenance()) } else { Place::Staged }
     }
 
-    /// Finds the byte `start` of the data that a peer offers at `place`. It lasts as long as `kept`.
-    pub(super) fn find(&self, place: Place, start: usize, kept: &mut Vec<Arc<Mapping>>) -> Result<Remote, Fault> {
+    /// Where `data` is, if it is in a buffer that all ranks of the group map.
+    pub(super) fn shared(&self, data: *const [u8]) -> Option<Place> {
+        self.site.heap.locate(data, &self.members).map(|(allocation, offset)| Place::Shared { allocation, offset })
+    }
+
+    /// Finds the byte `start` of the data that `rank` has at `place`. It lasts as long as `kept`.
+    pub(super) fn find(
+        &self,
+        rank: usize,
+        place: Place,
+        start: usize,
+        kept: &mut Vec<Arc<Mapping>>,
+    ) -> Result<Remote, Fault> {
         Ok(match (place, self.site.host.reach()) {
             (Place::Shared { allocation, offset }, _) => {
                 // It can only be missing if its owner gave up and dropped it.
                 let lost = || self.alarm().err().unwrap_or(Fault::System("a shared buffer is no longer mapped".into()));
                 let mapping = self.site.heap.mapping(allocation).ok_or_else(lost)?;
                 Remote::Mapped(kept.push_mut(mapping).base().wrapping_add(offset + start))
+            }
+            (Place::Arena(offset), _) => {
+                let arena =
+                    self.site.host.arena(self.members[rank]).expect("all ranks agree on whether they have arenas");
+                Remote::Mapped(arena.base().wrapping_add(offset + start))
             }
             (Place::Private(address), Reach::SameProcess) => {
                 Remote::Mapped(std::ptr::with_exposed_provenance(address + start))
@@ -78,18 +105,15 @@ impl Endpoint {
 
     /// Runs `read`, which reads peers' memory, and fails unless all owners kept it for us throughout.
     pub(super) fn reading(&self, read: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
-        let alarm = &self.segment.commons().alarm;
-        // A process cannot harm its readers, and must not wait for one that may be dead.
-        let permit = match self.site.host.reach() {
-            Reach::SameProcess => match self.segment.seat(self.rank).readers.enter(alarm) {
-                None => return self.alarm(),
-                permit => permit,
-            },
-            _ => None,
-        };
-        read()?;
-        drop(permit);
-        if alarm.held() { Ok(()) } else { self.alarm() }
+        // A process cannot harm its readers, and so need not wait for one that may be stopped.
+        if matches!(self.site.host.reach(), Reach::SameProcess) { self.visiting(read) } else { read() }?;
+        if self.segment.commons().alarm.held() { Ok(()) } else { self.alarm() }
+    }
+
+    /// Runs `visit` unless the group has failed. No rank returns from a failure until it is over.
+    pub(super) fn visiting(&self, visit: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
+        let permit = self.segment.seat(self.rank).visitors.enter(&self.segment.commons().alarm);
+        if permit.is_some() { visit() } else { self.alarm() }
     }
 
     /// Fills `target` from `offset` bytes into `from`'s data.

@@ -8,7 +8,7 @@ use crossbeam_utils::CachePadded;
 
 use crate::copy::prefetch;
 use crate::os::{Mapping, PAGE};
-use crate::protocol::{Alarm, Bell, Flag, Readers, SLOTS};
+use crate::protocol::{Alarm, Bell, Flag, SLOTS, Visitors};
 use crate::{Header, MAX_FOLD_UNIT, Note};
 
 /// The payload that fits beside a flag: half of the flag's cache line, and the line after it.
@@ -67,14 +67,29 @@ pub(super) struct Commons {
 pub(super) struct Seat {
     /// Rung when there is news in the rank's mailbox.
     pub bell: CachePadded<Bell>,
-    pub readers: CachePadded<Readers>,
+    pub visitors: CachePadded<Visitors>,
     /// Zero, or one more than the rank's [`Departure`](crate::Departure).
     pub departure: Flag,
     /// How many attempts at shrinking the rank has joined.
     pub shrinks: Flag,
+    /// Set once the rank has touched its lines.
+    pub moved_in: Flag,
     pub announcements: Flag,
     pub announcement: Text<256>,
     pub fault: Text<2048>,
+}
+
+/// What the leader of a domain passes on in a meeting. Meetings take turns with the lines.
+#[repr(C)]
+pub(super) struct Relay {
+    /// What its domain said, for the other leaders.
+    pub sums: [Line<Opening>; 2],
+    /// What all said, for its domain.
+    pub totals: [Line<Opening>; 2],
+    /// Rung for the leader by a rank that arrives.
+    pub arrivals: CachePadded<Bell>,
+    /// Rung by the leader when there is a total.
+    pub results: CachePadded<Bell>,
 }
 
 /// The notes from one rank to another.
@@ -94,7 +109,9 @@ pub(super) struct Layout {
     /// The length of a payload block. It falls as ranks are added, which keeps the total about linear.
     pub block_len: usize,
     channels: usize,
-    slots: usize,
+    /// Each rank has a *home* of whole pages, for its slots and its relay.
+    homes: usize,
+    home_len: usize,
     blocks: usize,
     pub len: usize,
 }
@@ -104,9 +121,18 @@ impl Layout {
         let slot_len = (256 << 10).max(size * MAX_FOLD_UNIT);
         let block_len = ((256 << 10) / size.next_power_of_two()).clamp(1 << 10, 64 << 10);
         let channels = size_of::<Commons>() + size * size_of::<Seat>();
-        let slots = (channels + size * size * size_of::<Channel>()).next_multiple_of(PAGE);
-        let blocks = (slots + size * SLOTS * (LINE + slot_len)).next_multiple_of(PAGE);
-        Self { size, slot_len, block_len, channels, slots, blocks, len: blocks + size * size * BLOCKS * block_len }
+        let homes = (channels + size * size * size_of::<Channel>()).next_multiple_of(PAGE);
+        let home_len = (PAGE + SLOTS * (LINE + slot_len) + size_of::<Relay>()).next_multiple_of(PAGE);
+        let blocks = homes + size * home_len;
+        let len = blocks + size * size * BLOCKS * block_len;
+        Self { size, slot_len, block_len, channels, homes, home_len, blocks, len }
+    }
+
+    /// Where slot `index` of `rank` starts. Homes begin at different offsets in their first page, so that the lines of
+    /// one beat fall into different sets of a cache.
+    #[inline]
+    fn slot(&self, rank: usize, index: usize) -> usize {
+        self.homes + rank * self.home_len + rank * SLOTS * LINE % PAGE + index * (LINE + self.slot_len)
     }
 }
 
@@ -149,13 +175,25 @@ impl Segment {
     /// The offset of the slot that `rank` writes in `beat`: a line, and then the staging space. Lines are this far apart
     /// so that fetching one never fetches another, which is about to be written, with it.
     ///
-    /// Reading a line that another core has written tends to move it into the reader's cache. So two ranks swap their
+    /// Visit a line that another core has written tends to move it into the reader's cache. So two ranks swap their
     /// slots after each use: each then writes lines that it already has, which nearly halves a small exchange.
     #[inline]
     fn slot(&self, rank: usize, beat: u32) -> usize {
         assert!(rank < self.layout.size);
         let holder = if self.layout.size == 2 { rank ^ (beat as usize / SLOTS % 2) } else { rank };
-        self.layout.slots + (holder * SLOTS + beat as usize % SLOTS) * (LINE + self.layout.slot_len)
+        self.layout.slot(holder, beat as usize % SLOTS)
+    }
+
+    pub fn relay(&self, leader: usize) -> &Relay {
+        assert!(leader < self.layout.size);
+        self.entry(self.layout.slot(leader, SLOTS), 0, 1)
+    }
+
+    /// Backs the pages of the lines of `rank`, before its first beat.
+    pub fn touch_lines(&self, rank: usize) {
+        let relay = self.relay(rank);
+        let slots = (0..SLOTS as u32).map(|beat| self.line(rank, beat));
+        slots.chain(&relay.sums).chain(&relay.totals).for_each(|line| line.flag.set(0));
     }
 
     #[inline]
@@ -188,5 +226,21 @@ impl<T> Line<T> {
     pub fn poll(&self) -> u32 {
         prefetch(std::ptr::from_ref(self).wrapping_byte_add(64));
         self.flag.get()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_page_holds_the_slots_of_two_ranks() {
+        for size in [3, 8, 129, 1000] {
+            let layout = Layout::new(size);
+            let pages =
+                |rank| layout.slot(rank, 0) / PAGE..(layout.slot(rank, SLOTS) + size_of::<Relay>()).div_ceil(PAGE);
+            assert!((1..size).all(|rank| pages(rank - 1).end <= pages(rank).start));
+            assert!(pages(size - 1).end * PAGE <= layout.blocks);
+        }
     }
 }

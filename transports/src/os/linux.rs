@@ -2,9 +2,10 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 
+use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::{HUGE_PAGE, PAGE};
@@ -22,6 +23,23 @@ pub fn kernel_id() -> String {
 pub(crate) fn allowed_cpus() -> Vec<usize> {
     use rustix::thread::{CpuSet, sched_getaffinity};
     sched_getaffinity(None).map_or(Vec::new(), |set| (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
+}
+
+/// Equal for threads that are confined to the same cache or NUMA node.
+pub(crate) fn own_domain() -> u64 {
+    super::machine::domain(&super::machine::allowed())
+}
+
+/// A nameless file of `len` zeros, which nobody can shrink under those who map it.
+pub(crate) fn sealed_file(len: usize) -> io::Result<OwnedFd> {
+    // Beyond this limit, the signal SIGXFSZ would end the process.
+    if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    let file = rustix::fs::memfd_create(c"allhands", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::ftruncate(&file, len as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
 }
 
 /// Futexes without the private flag, which work between processes.
@@ -78,6 +96,18 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// A file that is far larger than memory. It is left out of core dumps, which would fill its holes.
+    pub fn sparse(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<Self> {
+        let access = if writable { Self::ACCESS } else { ProtFlags::READ };
+        // SAFETY: the kernel picks a free address, and the advice changes no contents.
+        unsafe {
+            let start = mm::mmap(null_mut(), len, access, MapFlags::SHARED | MapFlags::NORESERVE, file, 0)?;
+            let mapping = Self { reserved: (start, len), base: start.cast(), len, shared: true };
+            mm::madvise(start, len, Advice::LinuxDontDump)?;
+            Ok(mapping)
+        }
+    }
+
     pub fn base(&self) -> *mut u8 {
         self.base
     }
@@ -110,16 +140,17 @@ impl Mapping {
         }
     }
 
-    /// Gives the whole pages of `range` back to the system, in every process that maps them.
+    /// Gives the whole pages of `range` back to the system, in every process that maps them. Tells
+    /// whether that worked, and so whether they now hold zeros.
     ///
     /// # Safety
     /// The range is inside the mapping, and nobody relies on its contents.
-    pub unsafe fn release(&self, range: Range<usize>) {
+    pub unsafe fn release(&self, range: Range<usize>) -> bool {
         let page = rustix::param::page_size();
         let pages = range.start.next_multiple_of(page)..range.end / page * page;
         let advice = if self.shared { Advice::LinuxRemove } else { Advice::LinuxDontNeed };
         // SAFETY: the caller gives up the contents, and the addresses stay mapped.
-        let _best_effort = unsafe { mm::madvise(self.base.wrapping_add(pages.start).cast(), pages.len(), advice) };
+        unsafe { mm::madvise(self.base.wrapping_add(pages.start).cast(), pages.len(), advice) }.is_ok()
     }
 }
 

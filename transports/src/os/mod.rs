@@ -1,7 +1,11 @@
 //! What the threads transport needs from the operating system, for Linux and, more simply, for the rest.
 
 #[cfg(target_os = "linux")]
+mod arena;
+#[cfg(target_os = "linux")]
 mod linux;
+#[cfg(target_os = "linux")]
+pub(crate) mod machine;
 #[cfg(target_os = "linux")]
 mod memory;
 #[cfg(not(target_os = "linux"))]
@@ -10,7 +14,7 @@ mod portable;
 #[cfg(not(target_os = "linux"))]
 pub use portable::*;
 #[cfg(target_os = "linux")]
-pub use {linux::*, memory::available_memory};
+pub use {arena::*, linux::*, memory::available_memory};
 
 /// The alignment of every mapping.
 pub(crate) const PAGE: usize = 4096;
@@ -27,11 +31,7 @@ impl Cpus {
 
     /// Those that the calling thread may run on.
     pub fn allowed() -> Self {
-        let mut cpus = Self::default();
-        for cpu in allowed_cpus().into_iter().filter(|&cpu| cpu < Self::LIMIT) {
-            cpus.0[cpu / 64] |= 1 << (cpu % 64);
-        }
-        cpus
+        allowed_cpus().into_iter().collect()
     }
 
     /// Whether `cpu` is in the set.
@@ -42,5 +42,13 @@ impl Cpus {
     /// The members, in rising order.
     pub fn iter(&self) -> impl Iterator<Item = usize> {
         (0..Self::LIMIT).filter(|&cpu| self.contains(cpu))
+    }
+}
+
+impl FromIterator<usize> for Cpus {
+    fn from_iter<I: IntoIterator<Item = usize>>(members: I) -> Self {
+        let mut cpus = Self::default();
+        members.into_iter().filter(|&cpu| cpu < Self::LIMIT).for_each(|cpu| cpus.0[cpu / 64] |= 1 << (cpu % 64));
+        cpus
     }
 }

@@ -23,6 +23,10 @@ pub(crate) fn allowed_cpus() -> Vec<usize> {
     (0..std::thread::available_parallelism().map_or(1, usize::from)).collect()
 }
 
+pub(crate) fn own_domain() -> u64 {
+    0
+}
+
 pub(crate) mod futex {
     use std::sync::atomic::AtomicU32;
     use std::time::Duration;
@@ -60,7 +64,9 @@ impl Mapping {
 
     pub unsafe fn populate(&self, _range: Range<usize>) {}
 
-    pub unsafe fn release(&self, _range: Range<usize>) {}
+    pub unsafe fn release(&self, _range: Range<usize>) -> bool {
+        false
+    }
 }
 
 impl Drop for Mapping {

@@ -19,12 +19,14 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::{inherit, socket};
 use crate::lock;
-use crate::os::allowed_cpus;
+use crate::os::machine::{self, Cpu};
 
 /// How long the other ranks may go on after one has failed, and again after they were asked to stop.
 const GRACE: Duration = Duration::from_secs(2);
 
 const PASSED_ON: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+/// A signal that can be caught, and that nothing else sends to a job.
+const PARENT_DIED: Signal = Signal::POWER;
 
 /// How to start a job.
 #[derive(Clone, Debug)]
@@ -37,6 +39,8 @@ pub struct Launch {
     pub keep_going: bool,
     /// Adopt the ranks' orphans, and kill them at the end.
     pub kill_orphans: bool,
+    /// Kill the ranks and return if the parent of this process dies.
+    pub end_with_parent: bool,
 }
 
 impl Launch {
@@ -55,6 +59,10 @@ impl Launch {
         let passed_on = PASSED_ON.into_iter().filter(|&signal| disposition(signal) != libc::SIG_IGN);
         let _supervising = Supervising::begin()?;
         let mut signals = SignalsInfo::<WithRawSiginfo>::new(passed_on.chain([SIGCHLD]))?;
+        if self.end_with_parent {
+            signals.add_signal(PARENT_DIED.as_raw())?;
+            process::set_parent_process_death_signal(Some(PARENT_DIED))?;
+        }
         // It hangs up on the ranks if we die, and they tell us through it which rank they have lost.
         let (losses, lifeline) = socket::inbox()?;
         let mut job = Job { running: Vec::new(), failures: Vec::new() };
@@ -81,14 +89,14 @@ impl Launch {
     fn start(&self, program: &OsStr, args: &[OsString], lifeline: &OwnedFd, job: &mut Job) -> io::Result<()> {
         let inboxes = (0..self.ranks).map(|_| socket::inbox()).collect::<io::Result<Vec<_>>>()?;
         let (inboxes, writing_ends): (Vec<_>, Vec<_>) = inboxes.into_iter().unzip();
-        let cpus = if self.pin { cpus_to_deal(self.ranks) } else { Vec::new() };
+        let shares = if self.pin && self.ranks > 1 { shares(self.ranks) } else { Vec::new() };
         for (rank, inbox) in inboxes.into_iter().enumerate() {
             let mut command = Command::new(program);
             command.args(args).stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
             let files: Vec<&OwnedFd> = [lifeline, &inbox].into_iter().chain(&writing_ends).collect();
             inherit::hand_down(&mut command, rank, &files)?;
             let numbers: Vec<RawFd> = files.iter().map(|file| file.as_raw_fd()).collect();
-            let share = (!cpus.is_empty()).then(|| share_of(&cpus, rank, self.ranks));
+            let share = shares.get(rank).copied();
             let prepare = move || {
                 process::set_parent_process_death_signal(Some(Signal::KILL))?;
                 let _best_effort = share.as_ref().map(|share| sched_setaffinity(None, share));
@@ -140,26 +148,19 @@ impl Drop for Supervising {
     }
 }
 
-/// The allowed CPUs with those of one socket and one core together, or none if pinning would be unfair.
-fn cpus_to_deal(ranks: usize) -> Vec<usize> {
-    let mut cpus = allowed_cpus();
+/// The CPUs of each rank, or none if pinning would be unfair.
+fn shares(ranks: usize) -> Vec<CpuSet> {
+    let cpus = machine::allowed();
     let has_quota = std::thread::available_parallelism().is_ok_and(|usable| usable.get() < cpus.len());
-    if has_quota || ranks == 1 || (ranks > cpus.len() && !ranks.is_multiple_of(cpus.len())) {
+    if has_quota || (ranks > cpus.len() && !ranks.is_multiple_of(cpus.len())) {
         return Vec::new();
     }
-    let topology = |cpu: usize, name| {
-        let text = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}"));
-        text.ok().and_then(|text| text.trim().parse::<i64>().ok())
+    let set = |share: &[Cpu]| {
+        let mut set = CpuSet::new();
+        share.iter().for_each(|cpu| set.set(cpu.number));
+        set
     };
-    cpus.sort_by_cached_key(|&cpu| (topology(cpu, "physical_package_id"), topology(cpu, "core_id")));
-    cpus
-}
-
-fn share_of(cpus: &[usize], rank: usize, ranks: usize) -> CpuSet {
-    let first = rank * cpus.len() / ranks;
-    let mut share = CpuSet::new();
-    cpus[first..((rank + 1) * cpus.len() / ranks).max(first + 1)].iter().for_each(|&cpu| share.set(cpu));
-    share
+    machine::deal(&cpus, ranks).into_iter().map(set).collect()
 }
 
 fn children() -> Vec<Pid> {
@@ -239,6 +240,10 @@ impl Job {
                 deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
             match events.recv_timeout(patience) {
                 Ok((SIGCHLD, _)) => {}
+                Ok((signal, _)) if signal == PARENT_DIED.as_raw() => {
+                    interrupted = true;
+                    self.signal(Signal::KILL);
+                }
                 Ok((signal, from_process)) => {
                     interrupted |= ![SIGUSR1, SIGUSR2].contains(&signal);
                     Signal::from_named_raw(signal).filter(|_| from_process).into_iter().for_each(|s| self.signal(s));

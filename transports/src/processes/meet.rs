@@ -5,7 +5,7 @@
 //! the other's user id.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
@@ -102,7 +102,7 @@ impl Meeting {
         if !is_same_user(&self.socket) {
             return Err(trouble(io::Error::other("another user holds this job's socket")));
         }
-        socket::send(&self.socket, bytemuck::bytes_of(&self.rank), Some(&self.inbox.1)).map_err(trouble)
+        socket::send(&self.socket, bytemuck::bytes_of(&self.rank), Some(self.inbox.1.as_fd())).map_err(trouble)
     }
 
     /// Waits until `expected` ranks have met or, without a number, takes those that have already knocked.
@@ -129,7 +129,7 @@ impl Meeting {
             }
             for guest in &guests {
                 for (rank, inbox) in &entries {
-                    socket::send(guest, bytemuck::bytes_of(rank), Some(inbox)).map_err(trouble)?;
+                    socket::send(guest, bytemuck::bytes_of(rank), Some(inbox.as_fd())).map_err(trouble)?;
                 }
                 socket::send(guest, b".", None).map_err(trouble)?;
             }

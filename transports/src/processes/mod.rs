@@ -12,21 +12,20 @@ mod socket;
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use rustix::event::PollFlags;
-use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::SendFlags;
 
 pub use inherit::{inherited, is_launched};
 pub use launcher::Launch;
 pub use meet::{Meeting, parent_identity};
 
-use crate::local::{Group, Host, Parcel, Reach};
-use crate::os::Mapping;
-use crate::{Departure, Fault, Watch, lock};
+use crate::local::{Group, Host, Parcel, Reach, collect};
+use crate::os::{self, ARENA_LEN, Mapping};
+use crate::{Departure, Fault, Watch, all_gather, lock};
 
 /// One process's connections to the others of its host.
 pub struct Sockets {
@@ -55,12 +54,18 @@ impl Sockets {
     /// None will, unless all `try_cma`.
     pub fn join(self, try_cma: bool, watch: &dyn Watch) -> Result<Group, Fault> {
         let (rank, size) = (self.rank, self.peers.len());
-        let host = Arc::new(Processes { sockets: self, early: Mutex::default(), cma: OnceLock::new() });
+        let host = Arc::new(Processes {
+            sockets: self,
+            early: Mutex::default(),
+            cma: OnceLock::new(),
+            arenas: OnceLock::new(),
+        });
         #[cfg(feature = "mpi")]
         lock(&JOINED).push(Arc::downgrade(&host));
         let group = Group::first(host.clone(), rank, size, watch)?;
         let proven = cma::prove(&group, try_cma, watch)?;
         host.cma.get_or_init(|| proven);
+        host.exchange_arenas(&group, watch)?;
         Ok(group)
     }
 }
@@ -98,10 +103,40 @@ struct Processes {
     /// Parcels that came before they were asked for, by sender and key.
     early: Mutex<HashMap<(usize, u64), io::Result<Parcel>>>,
     cma: OnceLock<Result<cma::Cma, String>>,
+    /// By member, if all have one and all map all.
+    arenas: OnceLock<Vec<Arc<Mapping>>>,
 }
 
+/// Reserved keys count up from zero, and those of shrinking have the top bit.
+const ARENA_KEY: u64 = 1 << 62;
+
 impl Processes {
-    fn send(&self, to: usize, key: u64, len: usize, text: &str, file: Option<&OwnedFd>) -> io::Result<()> {
+    /// Has all members map each other's arenas, if all use the shared allocator.
+    fn exchange_arenas(&self, group: &Group, watch: &dyn Watch) -> Result<(), Fault> {
+        let (rank, size, file) = (self.sockets.rank, self.sockets.peers.len(), os::arena_file());
+        let all = |holds: bool| all_gather(group, u8::from(holds), watch).map(|all| !all.contains(&0));
+        if !all(file.is_some())? {
+            return Ok(());
+        }
+        let (members, mut arenas): (Vec<usize>, _) = ((0..size).collect(), Vec::new());
+        // Sending one for each that is received keeps few descriptors in flight, which the kernel limits.
+        for step in 0..size {
+            let (to, from) = ((rank + size - step) % size, (rank + step) % size);
+            if self.send(to, ARENA_KEY, ARENA_LEN, "", file).is_err() {
+                self.tell(to, ARENA_KEY, "");
+            }
+            if let Parcel::Memory(arena) = collect(self, &members, from, ARENA_KEY, |waited| watch.check(waited))? {
+                arenas.push(arena);
+            }
+        }
+        if all(arenas.len() == size)? {
+            arenas.rotate_right(rank);
+            self.arenas.get_or_init(|| arenas);
+        }
+        Ok(())
+    }
+
+    fn send(&self, to: usize, key: u64, len: usize, text: &str, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let label = Label { from: self.sockets.rank, key, len };
         let text = &text.as_bytes()[..text.len().min(socket::MAX_MESSAGE - size_of::<Label>())];
         let sent = socket::send(&self.sockets.peers[to], &[bytemuck::bytes_of(&label), text].concat(), file);
@@ -115,11 +150,9 @@ impl Host for Processes {
         if to.is_empty() {
             return Mapping::private(len).map(Arc::new);
         }
-        let file = rustix::fs::memfd_create("allhands", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::fs::ftruncate(&file, len as u64)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let file = os::sealed_file(len)?;
         let mapping = Mapping::of_file(file.as_fd(), len)?;
-        to.iter().try_for_each(|&to| self.send(to, key, len, "", Some(&file)))?;
+        to.iter().try_for_each(|&to| self.send(to, key, len, "", Some(file.as_fd())))?;
         Ok(Arc::new(mapping))
     }
 
@@ -141,6 +174,9 @@ impl Host for Processes {
             let (label, text) = message.split_at_checked(size_of::<Label>()).ok_or(io::ErrorKind::InvalidData)?;
             let label: Label = bytemuck::pod_read_unaligned(label);
             let parcel = match file {
+                // Without room for a peer's arena, the job does without.
+                Some(file) if label.key == ARENA_KEY => Ok(Mapping::sparse(file.as_fd(), label.len, false)
+                    .map_or(Parcel::Text(String::new()), |arena| Parcel::Memory(arena.into()))),
                 Some(file) => Mapping::of_file(file.as_fd(), label.len).map(|mapping| Parcel::Memory(mapping.into())),
                 None if label.len > 0 => Err(io::Error::other("this process has too many open files")),
                 None => Ok(Parcel::Text(String::from_utf8_lossy(text).into_owned())),
@@ -159,6 +195,14 @@ impl Host for Processes {
             Some(Err(reason)) => Reach::None(reason),
             None => Reach::None("it has not been tried yet"),
         }
+    }
+
+    fn arena_offset(&self, address: *const u8) -> Option<usize> {
+        self.arenas.get().and_then(|_| os::arena_offset(address))
+    }
+
+    fn arena(&self, member: usize) -> Option<&Mapping> {
+        Some(&self.arenas.get()?[member])
     }
 
     fn gone(&self, member: usize, how: Departure) -> Fault {

@@ -145,6 +145,46 @@ mod tests {
         });
     }
 
+    /// Two leaders, and one more rank in the domain of the first.
+    #[derive(Default)]
+    struct Relays {
+        alarm: Alarm,
+        bell: Bell,
+        arrivals: Bell,
+        results: Bell,
+        arrived: Flag,
+        sums: [[(Flag, Data); 2]; 2],
+        totals: [(Flag, Data); 2],
+    }
+
+    #[test]
+    fn leaders_reuse_their_lines_every_other_meeting() {
+        model::<Relays>(3, 1, |relays, rank| {
+            for meeting in 1..=3 {
+                let turn = meeting as usize % 2;
+                let publish = |line: &(Flag, Data)| (line.1.write(meeting), line.0.set(meeting));
+                let read = |bell, line: &(Flag, Data)| {
+                    until(bell, &relays.alarm, || line.0.get() >= meeting).unwrap();
+                    assert_eq!(line.1.read(), meeting);
+                };
+                if rank == 2 {
+                    relays.arrived.set(meeting);
+                    relays.arrivals.ring();
+                    read(&relays.results, &relays.totals[turn]);
+                    continue;
+                }
+                until(&relays.arrivals, &relays.alarm, || rank == 1 || relays.arrived.get() == meeting).unwrap();
+                publish(&relays.sums[rank][turn]);
+                read(&relays.bell, &relays.sums[1 - rank][turn]);
+                relays.bell.ring();
+                if rank == 0 {
+                    publish(&relays.totals[turn]);
+                    relays.results.ring();
+                }
+            }
+        });
+    }
+
     #[derive(Default)]
     struct Channel {
         bells: [Bell; 2],
@@ -175,7 +215,7 @@ mod tests {
     struct Failure {
         bell: Bell,
         alarm: Alarm,
-        readers: Readers,
+        visitors: Visitors,
         data: Data,
         racy: AtomicU32,
     }
@@ -199,11 +239,11 @@ mod tests {
         model::<Failure>(2, 4, |group, rank| {
             if rank == 0 {
                 group.alarm.raise(rank);
-                while !group.readers.is_idle() {
+                while !group.visitors.is_idle() {
                     loom::thread::yield_now();
                 }
                 group.data.write(1);
-            } else if let Some(_reading) = group.readers.enter(&group.alarm) {
+            } else if let Some(_reading) = group.visitors.enter(&group.alarm) {
                 assert_eq!(group.data.read(), 0);
             }
         });

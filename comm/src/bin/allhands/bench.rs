@@ -4,6 +4,8 @@ use allhands::Operation::{self, *};
 use allhands::{Communicator, Result};
 use serde_json::json;
 
+use crate::block::Block;
+use crate::trip::Probe;
 use crate::workload::{Buffers, Workload};
 
 const BATCHES: usize = 7;
@@ -20,6 +22,16 @@ pub struct Options {
     /// Use buffers from `alloc` instead of ordinary ones.
     #[arg(long)]
     shared: bool,
+    /// Use ordinary buffers from `SharedAllocator`.
+    #[arg(long, conflicts_with = "shared")]
+    pub allocator: bool,
+    /// Start each call in its non-blocking form, and wait for it at once.
+    #[arg(long)]
+    non_blocking: bool,
+    /// Give the time that a cache line takes between ranks 0 and 1, before and after each row. It shows when a
+    /// hypervisor moves their cores.
+    #[arg(long, requires = "json")]
+    trips: bool,
     /// Print one JSON object per line instead of a table.
     #[arg(long)]
     json: bool,
@@ -41,8 +53,23 @@ pub fn parse_size(text: &str) -> Result<usize, String> {
     usize::try_from(bytes).map_err(|error| error.to_string())
 }
 
-/// The median time of a verified call in seconds, with each batch cut down by `haste`.
-pub fn measure(mut workload: Workload<'_>, bytes: usize, haste: u64) -> Result<f64> {
+/// Makes the call as a request.
+fn start_and_wait(workload: &mut Workload<'_>) -> Result<()> {
+    let (comm, address) = (workload.comm, std::ptr::from_mut(workload).expose_provenance());
+    // SAFETY: the workload stays borrowed, and unused by this thread, until the request has ended.
+    let call = move |_: &Communicator, _: &mut ()| unsafe {
+        (*std::ptr::with_exposed_provenance_mut::<Workload<'_>>(address)).call()
+    };
+    Ok(comm.start((), call).wait()?)
+}
+
+/// The median time of a verified `call` in seconds, with each batch cut down by `haste`.
+pub fn measure<'a>(
+    mut workload: Workload<'a>,
+    call: impl Fn(&mut Workload<'a>) -> Result<()>,
+    bytes: usize,
+    haste: u64,
+) -> Result<f64> {
     let rounds = match bytes {
         ..=0x400 => 2000,
         0x401..=0x4_0000 => 200,
@@ -50,8 +77,8 @@ pub fn measure(mut workload: Workload<'_>, bytes: usize, haste: u64) -> Result<f
         _ => 2u64,
     };
     let rounds = rounds.div_ceil(haste).max(2);
-    workload.time(rounds, Workload::call)?;
-    let mut times = (0..BATCHES).map(|_| workload.time(rounds, Workload::call)).collect::<Result<Vec<_>>>()?;
+    workload.time(rounds, &call)?;
+    let mut times = (0..BATCHES).map(|_| workload.time(rounds, &call)).collect::<Result<Vec<_>>>()?;
     workload.verify()?;
     times.sort();
     Ok(times[BATCHES / 2].as_secs_f64() / rounds as f64)
@@ -68,22 +95,35 @@ fn bus_factor(operation: Operation, ranks: usize) -> f64 {
 }
 
 pub fn run(comm: &Communicator, options: &Options) -> Result<()> {
-    let (ranks, hosts, memory) = (comm.size(), comm.hosts(), if options.shared { "shared" } else { "private" });
-    let mut buffers = Buffers::new(comm, options.sizes.iter().copied().max().unwrap_or(0), options.shared)?;
+    let (ranks, hosts, ordinary) = (comm.size(), comm.hosts(), if options.allocator { "allocator" } else { "private" });
+    let memory = if options.shared { "shared" } else { ordinary };
+    let largest = options.sizes.iter().copied().max().unwrap_or(0);
+    let mut buffers = match options.allocator {
+        true => Buffers::of(comm, largest, Block::zeroed)?,
+        false => Buffers::new(comm, largest, options.shared)?,
+    };
+    let mut probe = options.trips.then(|| Probe::new(comm)).transpose()?;
+    let mut trip = || probe.as_mut().map(Probe::nanoseconds).transpose();
     if comm.rank() == 0 && !options.json {
         println!("# {ranks} ranks on {hosts} host(s), {memory} f32 buffers, results verified");
         println!("{:<17}{:>11}{:>14}{:>10}{:>10}  path", "operation", "bytes", "time (µs)", "GB/s", "bus GB/s");
     }
     for &operation in options.operations.iter().copied().flatten() {
         for &bytes in if operation == Barrier { &[0] } else { &options.sizes[..] } {
-            let seconds = measure(Workload::new(comm, operation, bytes, &mut buffers), bytes, 1)?;
+            let (workload, before) = (Workload::new(comm, operation, bytes, &mut buffers), trip()?);
+            let seconds = match options.non_blocking {
+                true => measure(workload, start_and_wait, bytes, 1)?,
+                false => measure(workload, Workload::call, bytes, 1)?,
+            };
+            let trips = before.zip(trip()?);
             let (microseconds, rate, path) = (seconds * 1e6, bytes as f64 / seconds / 1e9, comm.path(operation, bytes));
             let (bus_rate, path) =
                 (rate * bus_factor(operation, ranks), format!("{}/{}", path.transport, path.algorithm));
             if comm.rank() == 0 && options.json {
-                let row = json!({"operation": operation.name(), "bytes": bytes, "ranks": ranks, "hosts": hosts,
+                let mut row = json!({"operation": operation.name(), "bytes": bytes, "ranks": ranks, "hosts": hosts,
                     "memory": memory, "microseconds": microseconds, "gb_per_second": rate,
                     "bus_gb_per_second": bus_rate, "path": path});
+                trips.into_iter().for_each(|trips| row["trip_nanoseconds"] = json!(trips));
                 println!("{row}");
             } else if comm.rank() == 0 {
                 println!("{operation:<17}{bytes:>11}{microseconds:>14.3}{rate:>10.2}{bus_rate:>10.2}  {path}");

@@ -1,11 +1,14 @@
 //! The `allhands` command.
 
 mod bench;
+mod block;
+mod trip;
 mod tune;
 mod workload;
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use allhands::{Builder, Communicator, Error, Launcher, Result};
@@ -32,6 +35,9 @@ enum Command {
         /// Do not pin each rank to its share of the cores.
         #[arg(long)]
         no_pin: bool,
+        /// This is the copy that the command launches, so that the job ends whichever of the two is killed.
+        #[arg(long, hide = true)]
+        supervised: bool,
         /// The program and its arguments.
         #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
         command: Vec<OsString>,
@@ -78,20 +84,32 @@ impl Ranks {
         } else if self.threads {
             builder.spawn(self.ranks.get(), rank)?.swap_remove(0)
         } else {
-            let this = std::env::current_exe().map_err(|error| Error::Startup(error.to_string()))?;
-            Launcher::new(self.ranks.get()).run(this, std::env::args_os().skip(1))
+            Launcher::new(self.ranks.get()).run(this_program()?, std::env::args_os().skip(1))
         }
     }
 }
 
+fn this_program() -> Result<PathBuf> {
+    std::env::current_exe().map_err(|error| Error::Startup(error.to_string()))
+}
+
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
-        Command::Run { ranks, keep_going, no_pin, command } => Launcher::new(ranks.get())
+        Command::Run { supervised: false, .. } => this_program().and_then(|this| {
+            let args = ["run", "--supervised"].map(OsString::from).into_iter().chain(std::env::args_os().skip(2));
+            Launcher::new(1).kill_orphans(true).run(this, args)
+        }),
+        Command::Run { ranks, keep_going, no_pin, command, .. } => Launcher::new(ranks.get())
             .keep_going(keep_going)
             .pin(!no_pin)
             .kill_orphans(true)
+            .end_with_parent(true)
             .run(&command[0], &command[1..]),
-        Command::Bench { ranks, options } => ranks.run(Builder::new(), |comm| bench::run(comm, &options)),
+        Command::Bench { ranks, options } => {
+            // Ranks share their arenas only if they have used the allocator before they join.
+            drop(options.allocator.then(|| block::Block::zeroed(1)));
+            ranks.run(Builder::new(), |comm| bench::run(comm, &options))
+        }
         Command::Tune { ranks, options, mpi } => {
             // A rule that names MPI starts it. This one matches no size that is measured.
             let builder = if mpi { Builder::new().paths("barrier:1G..=mpi") } else { Builder::new() };

@@ -51,7 +51,7 @@ fn winner(candidates: &[Communicator], operation: Operation, bytes: usize, buffe
     }
     for _ in 0..if distinct.len() > 1 { PASSES } else { 0 } {
         for (comm, _, best) in &mut distinct {
-            *best = best.min(measure(Workload::new(comm, operation, bytes, buffers), bytes, 10)?);
+            *best = best.min(measure(Workload::new(comm, operation, bytes, buffers), Workload::call, bytes, 10)?);
         }
     }
     let fastest = distinct.into_iter().reduce(|best, next| if next.2 * MARGIN < best.2 { next } else { best });

@@ -18,14 +18,21 @@ pub struct Buffers([Box<dyn DerefMut<Target = [f32]>>; 2]);
 impl Buffers {
     /// Room for calls of up to `bytes`, from `alloc` if `shared`.
     pub fn new(comm: &Communicator, bytes: usize, shared: bool) -> Result<Self> {
+        if !shared {
+            return Self::of(comm, bytes, |len| vec![0f32; len]);
+        }
         let len = bytes / size_of::<f32>() + comm.size();
-        // Private buffers must fit too, and a refusal is better than being killed.
-        let [send, recv] = [comm.alloc::<f32>(len)?, comm.alloc(len)?];
-        Ok(Self(if shared {
-            [Box::new(send), Box::new(recv)]
-        } else {
-            [send, recv].map(|_| Box::new(vec![0f32; len]) as _)
-        }))
+        Ok(Self([Box::new(comm.alloc::<f32>(len)?), Box::new(comm.alloc::<f32>(len)?)]))
+    }
+
+    /// Room for calls of up to `bytes`, in buffers that `make` gives for a length.
+    pub fn of<B: DerefMut<Target = [f32]> + 'static>(
+        comm: &Communicator,
+        bytes: usize,
+        make: fn(usize) -> B,
+    ) -> Result<Self> {
+        // They must fit too, and a refusal is better than being killed.
+        Ok(Self(Self::new(comm, bytes, true)?.0.map(|shared| Box::new(make(shared.len())) as _)))
     }
 }
 

@@ -7,23 +7,25 @@
 //! into the slots a *chunk* per beat, with a *lane* for each receiver, or one lane if all get the same. Other data is
 //! read where it lies: the lanes then hold its spans, and one more beat tells the owner that all have finished.
 
-use std::sync::Arc;
-use std::time::Duration;
+mod beats;
+mod push;
 
-use super::Endpoint;
+use std::sync::Arc;
+
+use beats::Tally;
+
 use super::place::{Place, Remote};
 use super::segment::{INLINE, Opening};
-use crate::copy::{copy, settle};
+use super::{Domains, Endpoint};
+use crate::copy::{copy, copy_unfenced, fence};
 use crate::os::Mapping;
-use crate::protocol::MAX_LEAD;
 use crate::round::{RawBuffers, clip};
-use crate::wait::wait;
-use crate::{Departure, Fault, Fold, Header, Progress, Round, Shape, Span, Watch};
+use crate::{Departure, Fault, Fold, Header, Lanes, Round, Route, Shape, Span, Watch};
 
 /// How much of each foreign source a fold pulls at once: enough to hide the system call, little enough to stay in L2.
 const PULL_PIECE: usize = 128 << 10;
-/// How much a fold that goes through scratch memory does at once, in L1.
-const STREAM_PIECE: usize = 8 << 10;
+/// From this length, a result that peers will read is worth writing in whole lines.
+const PASSED_ON_FROM: usize = 32 << 10;
 
 /// What a lane holds when the data is not staged: its place, and the span that the receiver gets.
 type Directions = ([u64; 3], [usize; 2]);
@@ -31,6 +33,7 @@ type Directions = ([u64; 3], [usize; 2]);
 /// The values of a line's `kind`.
 const STAGED: u32 = 0;
 const IN_PLACE: u32 = 1;
+const INVITING: u32 = 2;
 
 /// Where one rank's data for this rank is.
 #[derive(Clone, Copy)]
@@ -46,9 +49,13 @@ pub(super) struct State {
     beat: u32,
     /// The last beat that all ranks are known to have published.
     common: u32,
+    /// How many meetings have gone through leaders.
+    meetings: u32,
+    is_new: bool,
     sources: Vec<Source>,
     kept: Vec<Arc<Mapping>>,
     operands: Vec<*const u8>,
+    targets: Vec<*mut u8>,
     scratch: Vec<u8>,
 }
 
@@ -64,14 +71,41 @@ impl Drop for FailOnUnwind<'_> {
     }
 }
 
+fn domains(end: &Endpoint) -> &Domains {
+    end.domains().expect("only a group with domains has lanes for them")
+}
+
+/// How much a fold that goes through scratch memory does at once. With short pieces, the reads of one overlap the
+/// streamed writes of the last. A string copy takes longer ones to get going.
+fn scratch_piece(route: Route) -> usize {
+    if route.bypass_cache { 2 << 10 } else { 8 << 10 }
+}
+
+/// Shortens a `piece` for `target` so that the next starts on a cache line, where whole elements allow that.
+#[inline]
+fn to_line_end(target: *mut u8, piece: usize, unit: usize) -> usize {
+    let excess = (target.addr() + piece) % 64;
+    if excess.is_multiple_of(unit) { piece - excess } else { piece }
+}
+
 impl State {
+    /// The scratch memory, which has 64 bytes to spare for this.
+    #[inline]
+    fn aligned_scratch(&mut self) -> *mut u8 {
+        self.scratch.as_mut_ptr().map_addr(|address| address.next_multiple_of(64))
+    }
+
     pub fn new(size: usize) -> Self {
         Self {
             beat: 0,
             common: 0,
+            meetings: 0,
+            // Two ranks swap their slots, so neither is at home in any.
+            is_new: size > 2,
             sources: vec![Source::Nothing; size],
             kept: Vec::new(),
             operands: Vec::with_capacity(size),
+            targets: Vec::with_capacity(size),
             scratch: Vec::new(),
         }
     }
@@ -79,14 +113,19 @@ impl State {
     pub fn run(&mut self, end: &Endpoint, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
         let size = end.members.len();
         let raw = round.checked(end.rank, size);
-        let lanes = if round.shape == Shape::Whole { 1 } else { (size - 1).max(1) };
+        let lanes = match (round.shape, round.route.lanes) {
+            (Shape::Whole, _) => 1,
+            (Shape::Pieces, Lanes::Ranks) => (size - 1).max(1),
+            (Shape::Pieces, Lanes::Positions) => domains(end).largest(),
+            (Shape::Pieces, Lanes::Domains) => domains(end).runs().len(),
+        };
         let unit = round.fold.map_or(1, Fold::unit);
         let room = end.segment.layout.slot_len.min(round.route.chunk);
         let lane_len = if lanes == 1 { room } else { room / lanes };
         let lane_len = if lane_len >= 64 { lane_len & !63 } else { lane_len };
         let chunk = if unit.is_power_of_two() { lane_len & !(unit - 1) } else { lane_len / unit * unit }.max(unit);
-        let guard = FailOnUnwind(end);
-        let outcome = end.alarm().and_then(|()| Run { state: self, end, round, raw, lanes, chunk, watch }.run());
+        let (target_len, guard) = (round.buffers.target().len(), FailOnUnwind(end));
+        let outcome = Run { state: self, end, round, raw, target_len, lanes, chunk, invites: false, watch }.run();
         std::mem::forget(guard);
         self.kept.clear();
         outcome.map_err(|fault| end.fail(fault))
@@ -99,9 +138,11 @@ struct Run<'a> {
     end: &'a Endpoint,
     round: &'a Round<'a>,
     raw: RawBuffers,
+    target_len: usize,
     lanes: usize,
     /// The bytes of one lane in one beat.
     chunk: usize,
+    invites: bool,
     watch: &'a dyn Watch,
 }
 
@@ -110,9 +151,14 @@ impl Run<'_> {
     fn run(&mut self) -> Result<Header, Fault> {
         let (end, header) = (self.end, self.round.header.unwrap_or_default());
         end.alarm()?;
+        if std::mem::take(&mut self.state.is_new) {
+            self.move_in()?;
+        }
         let longest = self.lanes().map(|(_, span)| span.len()).max().unwrap_or(0);
         let source = std::ptr::slice_from_raw_parts(self.raw.source, self.raw.source_len);
-        let place = if self.raw.overwrites_sends {
+        let place = if self.round.route.spreads {
+            end.shared(source).filter(|_| !self.raw.overwrites_sends).expect("only shared buffers are spread from")
+        } else if self.raw.overwrites_sends {
             Place::Staged
         } else {
             end.place(source, longest * self.lanes, self.round.route)
@@ -125,29 +171,31 @@ impl Run<'_> {
             // SAFETY: the slot is ours to write until we set its flag.
             unsafe { line.inline.get().cast::<u8>().add(INLINE - 1).write_volatile(0) };
         }
-        if place == Place::Staged {
-            self.stage(first, 0, staging);
-        } else {
+        let kind = if place != Place::Staged {
             self.direct(first, place);
-        }
+            assert!(!self.round.route.spreads || self.invite(first, self.round.sends));
+            IN_PLACE
+        } else if longest == 0 && self.wants_help() && self.invite(first, self.round.receives) {
+            self.invites = true;
+            INVITING
+        } else {
+            self.stage(first, 0, staging);
+            STAGED
+        };
         // SAFETY: the slot is ours to write until we set its flag.
         unsafe {
-            line.kind.get().write(if place == Place::Staged { STAGED } else { IN_PLACE });
+            line.kind.get().write(kind);
             line.body.get().write(Opening { header, longest: longest as u64 });
         }
-        self.meet()?;
-
-        let (mut merged, mut staged, mut in_place) = (header, staging, place != Place::Staged);
-        for peer in (0..end.members.len()).filter(|&peer| peer != end.rank) {
-            let (kind, opening) = self.opening(peer, first);
-            merged = merged.merge(opening.header);
-            in_place |= kind == IN_PLACE;
-            staged = staged.max(if kind == STAGED { opening.longest as usize } else { 0 });
-        }
+        let own = Tally { header, staged: staging, in_place: kind == IN_PLACE };
+        let Tally { header: merged, staged, in_place } = self.meet(Some(own))?;
         if !merged.agrees() {
             return Ok(merged);
         }
         self.find_sources(first)?;
+        if kind == IN_PLACE && self.round.route.pushed > 0 {
+            self.push(first)?;
+        }
 
         let (mut beat, mut done) = (first, 0);
         while done + self.chunk < staged {
@@ -167,7 +215,7 @@ impl Run<'_> {
         self.consume(beat, done..usize::MAX, in_place)?;
         if in_place {
             self.claim_slot()?;
-            self.meet()?;
+            self.meet(None)?;
         }
         Ok(merged)
     }
@@ -175,12 +223,26 @@ impl Run<'_> {
     /// The lanes that this rank fills, with the span of the source that each carries.
     #[inline]
     fn lanes(&self) -> impl Iterator<Item = (usize, Span)> {
-        (0..self.lanes).map(|lane| match self.round.shape {
-            Shape::Whole => (lane, self.round.whole(self.end.rank)),
-            Shape::Pieces => {
+        (0..self.lanes).map(|lane| match (self.round.shape, self.round.route.lanes) {
+            (Shape::Whole, _) => (lane, self.round.whole(self.end.rank)),
+            (Shape::Pieces, Lanes::Ranks) => {
                 (lane, self.round.sends.get(lane + usize::from(lane >= self.end.rank)).cloned().unwrap_or_default())
             }
+            (Shape::Pieces, _) => (lane, self.common_lane(lane)),
         })
+    }
+
+    /// The span of a lane that several ranks may read.
+    #[inline(never)]
+    fn common_lane(&self, lane: usize) -> Span {
+        let runs = domains(self.end).runs();
+        let span =
+            |to: usize| Some(self.round.sends[to].clone()).filter(|span| to != self.end.rank && !span.is_empty());
+        match self.round.route.lanes {
+            Lanes::Positions => runs.iter().find_map(|run| span(run.clone().nth(lane)?)),
+            _ => runs[lane].clone().find_map(span),
+        }
+        .unwrap_or_default()
     }
 
     /// Where lane `lane` of `rank` starts in `beat`, when each lane holds up to `len` bytes.
@@ -194,7 +256,12 @@ impl Run<'_> {
     /// This rank's lane among those of `from`.
     #[inline]
     fn incoming(&self, from: usize, beat: u32, len: usize) -> *const u8 {
-        let lane = if self.lanes == 1 { 0 } else { self.end.rank - usize::from(self.end.rank > from) };
+        let lane = match self.round.route.lanes {
+            _ if self.lanes == 1 => 0,
+            Lanes::Ranks => self.end.rank - usize::from(self.end.rank > from),
+            Lanes::Positions => domains(self.end).place(self.end.rank).1,
+            Lanes::Domains => domains(self.end).place(self.end.rank).0,
+        };
         self.lane(from, beat, lane, len)
     }
 
@@ -222,61 +289,6 @@ impl Run<'_> {
     }
 
     #[inline]
-    fn publish(&mut self) {
-        self.state.beat = self.state.beat.wrapping_add(1);
-        self.end.segment.line(self.end.rank, self.state.beat).flag.set(self.state.beat);
-    }
-
-    /// Waits until all have finished with the slot of this rank's next beat, and returns that beat.
-    #[inline]
-    fn claim_slot(&mut self) -> Result<u32, Fault> {
-        if self.state.beat.wrapping_sub(self.state.common) > MAX_LEAD {
-            self.state.common = self.state.beat.wrapping_sub(MAX_LEAD);
-            self.await_flags(self.state.common, |_| true, false)?;
-        }
-        Ok(self.state.beat.wrapping_add(1))
-    }
-
-    /// Publishes a beat and waits until all have.
-    #[inline(always)]
-    fn meet(&mut self) -> Result<(), Fault> {
-        let bell = &self.end.segment.commons().bell;
-        self.publish();
-        // Of many ranks only the last to arrive should wake the sleepers. One of two can ring at once.
-        let is_pair = self.end.members.len() == 2;
-        if is_pair {
-            settle();
-            bell.ring();
-        }
-        self.await_flags(self.state.beat, |_| true, true)?;
-        if !is_pair {
-            bell.ring();
-        }
-        self.state.common = self.state.beat;
-        Ok(())
-    }
-
-    /// Waits until the `needed` ranks have published `beat`. If all `meet` there, any that is gone left too early.
-    #[inline]
-    fn await_flags(&self, beat: u32, needed: impl Fn(usize) -> bool, meet: bool) -> Result<(), Fault> {
-        let (end, size) = (self.end, self.end.members.len());
-        let is_missing = |rank: usize| rank != end.rank && needed(rank) && end.segment.line(rank, beat).poll() != beat;
-        let mut arrived = 0;
-        let poll = || {
-            // Looking at all flags, not only up to the first that is missing, overlaps their cache misses.
-            arrived = (arrived..size).rev().fold(size, |first, rank| if is_missing(rank) { rank } else { first });
-            Ok(if arrived == size { Progress::Done } else { Progress::Idle })
-        };
-        let check = |waited| {
-            let ask_host = waited > Duration::from_millis(10);
-            // A rank that has gone can publish no more, so its flag is read after its departure.
-            let went_early = |&rank: &usize| end.departure(rank, ask_host).is_some() && (meet || is_missing(rank));
-            end.check((0..size).filter(went_early), ask_host)
-        };
-        wait(&end.segment.commons().bell, self.watch, poll, check)
-    }
-
-    #[inline]
     fn opening(&self, rank: usize, beat: u32) -> (u32, Opening) {
         let line = self.end.segment.line(rank, beat);
         // SAFETY: the rank has published the beat, and reuses the slot only after this rank has moved on.
@@ -290,7 +302,7 @@ impl Run<'_> {
                 Source::Nothing
             } else if from == self.end.rank {
                 Source::Remote(Remote::Mapped(self.raw.source.wrapping_add(self.round.sends[from].start)))
-            } else if let (STAGED, opening) = self.opening(from, beat) {
+            } else if let (STAGED | INVITING, opening) = self.opening(from, beat) {
                 assert!(span.len() as u64 <= opening.longest, "a receive is longer than its send");
                 Source::Staged { longest: opening.longest as usize }
             } else {
@@ -298,7 +310,7 @@ impl Run<'_> {
                 // SAFETY: the rank wrote its directions there before it published the beat.
                 let (place, [start, len]) = unsafe { lane.cast::<Directions>().read_unaligned() };
                 assert_eq!(len, span.len(), "a receive differs from its send");
-                Source::Remote(self.end.find(Place::decode(place), start, &mut self.state.kept)?)
+                Source::Remote(self.end.find(from, Place::decode(place), start, &mut self.state.kept)?)
             };
         }
         Ok(())
@@ -309,6 +321,7 @@ impl Run<'_> {
     fn consume(&mut self, beat: u32, window: Span, in_place: bool) -> Result<(), Fault> {
         let end = self.end;
         let mut consume = || match self.round.fold {
+            Some(fold) if self.round.route.spreads => self.spread(fold, beat),
             Some(fold) => self.fold(fold, beat, window.clone()),
             None => self.copy(beat, window.clone()),
         };
@@ -320,7 +333,11 @@ impl Run<'_> {
         let (rank, size, route) = (self.end.rank, self.end.members.len(), self.round.route);
         // Each rank starts with itself, so that no source is read by all at once.
         for from in (rank..size).chain(0..rank) {
-            let part = clip(&self.round.receives[from], &window);
+            let mut span = self.round.receives[from].clone();
+            if self.invites && from != rank && matches!(self.state.sources[from], Source::Remote(_)) {
+                span.end = span.start + self.unpushed(span.len());
+            }
+            let part = clip(&span, &window);
             let target = self.raw.target.wrapping_add(part.start);
             match self.state.sources[from] {
                 _ if part.is_empty() => {}
@@ -347,15 +364,16 @@ impl Run<'_> {
         let foreign = self.state.sources.iter().filter(is_foreign).count();
         let mut piece = usize::MAX;
         // Only the copy loops write whole lines without fetching them first.
-        let via_scratch = route.bypass_cache || (route.passed_on && folded.len() >= 4 * STREAM_PIECE);
+        let via_scratch = route.bypass_cache || (route.passed_on && folded.len() >= PASSED_ON_FROM);
         if foreign > 0 || via_scratch {
-            piece = if foreign > 0 { PULL_PIECE } else { STREAM_PIECE } / fold.unit() * fold.unit();
-            self.state.scratch.resize(self.state.scratch.len().max((foreign + 1) * piece), 0);
+            piece = if foreign > 0 { PULL_PIECE } else { scratch_piece(route) } / fold.unit() * fold.unit();
+            self.state.scratch.resize(self.state.scratch.len().max((foreign + 1) * piece + 64), 0);
         }
         let (mut at, stop) = (window.start, window.end.min(folded.len()));
         while at < stop {
-            let len = piece.min(stop - at);
-            let mut spare = self.state.scratch.as_mut_ptr();
+            let target = self.raw.target.wrapping_add(folded.start + at);
+            let len = if via_scratch { to_line_end(target, piece, fold.unit()) } else { piece }.min(stop - at);
+            let mut spare = self.state.aligned_scratch();
             self.state.operands.clear();
             for (from, &source) in self.state.sources.iter().enumerate() {
                 let operand = match source {
@@ -374,19 +392,19 @@ impl Run<'_> {
                 };
                 self.state.operands.push(operand);
             }
-            let target = self.raw.target.wrapping_add(folded.start + at);
             // SAFETY: each operand holds `len` bytes, only our own can meet the target, and then it equals it. One
             // piece of the scratch is still spare.
             unsafe {
                 if via_scratch {
                     fold.apply(spare, &self.state.operands, len);
-                    copy(spare, target, len, route.bypass_cache);
+                    copy_unfenced(spare, target, len, route.bypass_cache);
                 } else {
                     fold.apply(target, &self.state.operands, len);
                 }
             }
             at += len;
         }
+        fence(route.bypass_cache);
         Ok(())
     }
 }

@@ -1,0 +1,123 @@
+//! The split algorithms on a host whose ranks fall into cache or NUMA [`Domains`].
+//!
+//! The first ranks of each domain are its *holders*, as many as the smallest domain has ranks. Each holder looks after
+//! one share of the data for its domain, and deals with the holders of the same share elsewhere. So data enters a
+//! domain once, and all its holders share the work of fetching it.
+
+use allhands_transports::local::Domains;
+use allhands_transports::{Buffers, Lanes, Shape, Span};
+
+use super::super::Parts;
+use super::super::team::{Step, Team, room};
+use super::{SHARE_IN_CACHE, only, own_part, segments, share};
+use crate::reduction::Reducer;
+
+#[derive(Clone, Copy)]
+struct Holders<'a> {
+    domains: &'a Domains,
+    count: usize,
+}
+
+impl<'a> Holders<'a> {
+    fn new(domains: &'a Domains) -> Self {
+        Self { domains, count: domains.smallest() }
+    }
+
+    fn domain(self, rank: usize) -> usize {
+        self.domains.place(rank).0
+    }
+
+    /// Which share `rank` holds, if any.
+    fn held_by(self, rank: usize) -> Option<usize> {
+        Some(self.domains.place(rank).1).filter(|&position| position < self.count)
+    }
+
+    fn share(self, segment: &Span, rank: usize, unit: usize) -> Span {
+        self.held_by(rank).map_or(0..0, |held| share(segment, held, self.count, unit))
+    }
+
+    /// Has each holder pass its `share` of `data` to the rest of its domain, except to a rank that `has_all`.
+    fn pass_on(
+        self,
+        team: &mut Team<'_>,
+        data: &mut [u8],
+        share: impl Fn(usize) -> Span,
+        has_all: Option<usize>,
+    ) -> Step {
+        let (me, own) = (team.rank, share(team.rank));
+        let passes = |from, to| from != to && Some(to) != has_all && self.domain(from) == self.domain(to);
+        let receives = |from| if passes(from, me) { share(from) } else { 0..0 };
+        team.copy(Buffers::InPlace(data), Shape::Whole, |to| only(passes(me, to), &own), receives)
+    }
+}
+
+/// Takes a step in which the staging space is divided among positions or domains, and not among all ranks.
+fn by(lanes: Lanes, team: &mut Team<'_>, step: impl FnOnce(&mut Team<'_>) -> Step) -> Step {
+    team.route.lanes = lanes;
+    let outcome = step(team);
+    team.route.lanes = Lanes::Ranks;
+    outcome
+}
+
+pub(super) fn broadcast(team: &mut Team<'_>, domains: &Domains, data: &mut [u8], root: usize) -> Step {
+    let (me, holders) = (team.rank, Holders::new(domains));
+    segments(data.len(), holders.count * SHARE_IN_CACHE, 1).try_for_each(|segment| {
+        let share = |rank| holders.share(&segment, rank, 1);
+        let dealt = |from, to| only(from == root && to != root, &share(to));
+        by(Lanes::Positions, team, |team| {
+            team.copy(Buffers::InPlace(data), Shape::Pieces, |to| dealt(me, to), |from| dealt(from, me))
+        })?;
+        holders.pass_on(team, data, share, Some(root))
+    })
+}
+
+/// A holder's share is the parts of a run of ranks.
+pub(super) fn all_gather(team: &mut Team<'_>, domains: &Domains, mut buffers: Buffers<'_>, parts: Parts<'_>) -> Step {
+    let (me, size, holders) = (team.rank, team.size, Holders::new(domains));
+    let fetches = |holder, from: usize| holders.held_by(holder) == Some(from * holders.count / size);
+    let (own, mut spans) = (own_part(&buffers, parts, me, buffers.source().len()), parts.spans());
+    team.copy(
+        buffers.lend(),
+        Shape::Whole,
+        |to| only(fetches(to, me), &own),
+        |from| only(fetches(me, from), &spans(from)),
+    )?;
+    let first = |held: usize| (held * size).div_ceil(holders.count);
+    let run = |held| parts.span(first(held)).start..parts.span(first(held + 1) - 1).end;
+    holders.pass_on(team, buffers.target(), |rank| holders.held_by(rank).map_or(0..0, run), None)
+}
+
+/// Holders reduce their share within the domain. Those of one share split it again, reduce it across the domains and
+/// exchange the results, which then go to the ranks that get them.
+pub(super) fn reduce(
+    team: &mut Team<'_>,
+    domains: &Domains,
+    mut buffers: Buffers<'_>,
+    (reducer, root): (Reducer<'_>, Option<usize>),
+    scratch: &mut Vec<u8>,
+) -> Step {
+    let (me, holders, unit) = (team.rank, Holders::new(domains), reducer.whole.unit());
+    let is_near = |rank| holders.domain(rank) == holders.domain(me);
+    let is_twin = |rank| holders.held_by(rank) == holders.held_by(me);
+    let gets = |rank| root.is_none_or(|root| root == rank);
+    let needs = |rank| root.is_none_or(|root| holders.domain(root) == holders.domain(rank));
+    for segment in segments(buffers.source().len(), holders.count * SHARE_IN_CACHE, unit) {
+        let held = |rank| only(is_near(rank), &holders.share(&segment, rank, unit));
+        let all = 0..held(me).len();
+        let partial = room(scratch, all.len());
+        by(Lanes::Positions, team, |team| {
+            let (buffers, fold) = (Buffers::Apart(buffers.source(), partial), reducer.stage(false).whole);
+            team.fold(buffers, Shape::Pieces, held, |from| only(is_near(from), &all), fold)
+        })?;
+        let piece = |rank| only(is_twin(rank), &share(&all, holders.domain(rank), domains.runs().len(), unit));
+        let (own, fold) = (piece(me), reducer.stage(true).whole);
+        by(Lanes::Domains, team, |team| {
+            team.fold(Buffers::InPlace(partial), Shape::Pieces, piece, |from| only(is_twin(from), &own), fold)
+        })?;
+        let sends = |to| only(to != me && is_twin(to) && needs(to), &own);
+        team.copy(Buffers::InPlace(partial), Shape::Whole, sends, |from| only(from != me && needs(me), &piece(from)))?;
+        let sends = |to| only(is_near(to) && gets(to), &all);
+        team.copy(Buffers::Apart(partial, buffers.target()), Shape::Whole, sends, |from| only(gets(me), &held(from)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,105 @@
+//! The ranks of a host that share a last-level cache or a NUMA node.
+//!
+//! A *domain* is a run of consecutive ranks, so that folding within domains and then across them keeps rank order.
+//! Its first rank is its *leader*.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Cpus, Fault};
+
+/// Below this, looking at every rank's flag costs less than the two more trips through leaders.
+const WORTHWHILE_FROM: usize = 16;
+/// Splits the host's ranks into so many domains, for machines that hide their layout.
+const VARIABLE: &str = "ALLHANDS_DOMAINS";
+
+/// Where a rank runs.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Home {
+    domain: u64,
+    /// None if the domain was set by hand.
+    cpus: Cpus,
+}
+
+impl Home {
+    /// That of the calling thread, which is one of `size` on its host.
+    pub fn find(rank: usize, size: usize) -> Result<Self, Fault> {
+        let text = std::env::var_os(VARIABLE).unwrap_or_default();
+        match text.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+            "" | "auto" if size < WORTHWHILE_FROM => Ok(Self::default()),
+            "" | "auto" => Ok(Self { domain: crate::os::own_domain(), cpus: Cpus::allowed() }),
+            count => match count.parse::<usize>() {
+                Ok(count @ 1..) => Ok(Self { domain: (rank * count.min(size) / size) as u64, ..Self::default() }),
+                _ => Err(Fault::System(format!("{VARIABLE} is {text:?}; use `auto` or a number from 1"))),
+            },
+        }
+    }
+}
+
+/// At least two domains of about the same size.
+#[derive(Debug)]
+pub struct Domains {
+    runs: Vec<Range<usize>>,
+    /// By rank.
+    numbers: Vec<usize>,
+}
+
+impl Domains {
+    /// The domains of ranks with these homes, if going through them pays.
+    pub(super) fn of(homes: &[Home]) -> Option<Self> {
+        let (mut runs, mut numbers) = (Vec::new(), Vec::new());
+        for run in homes.chunk_by(|a, b| a.domain == b.domain) {
+            // Where ranks share cores, each further trip is a context switch.
+            let cpus: std::collections::HashSet<usize> = run.iter().flat_map(|home| home.cpus.iter()).collect();
+            (cpus.is_empty() || (cpus.len() >= run.len() && homes.len() >= WORTHWHILE_FROM)).then_some(())?;
+            numbers.extend(std::iter::repeat_n(runs.len(), run.len()));
+            runs.push(numbers.len() - run.len()..numbers.len());
+        }
+        let domains = Self { runs, numbers };
+        (domains.runs.len() > 1 && domains.smallest() >= domains.largest().div_ceil(2).max(2)).then_some(domains)
+    }
+
+    /// The ranks of each domain.
+    pub fn runs(&self) -> &[Range<usize>] {
+        &self.runs
+    }
+
+    /// The domain of `rank`, and its position there.
+    #[inline]
+    pub fn place(&self, rank: usize) -> (usize, usize) {
+        (self.numbers[rank], rank - self.runs[self.numbers[rank]].start)
+    }
+
+    /// How many ranks the smallest domain has.
+    pub fn smallest(&self) -> usize {
+        self.runs.iter().map(Range::len).min().unwrap_or(0)
+    }
+
+    pub(super) fn largest(&self) -> usize {
+        self.runs.iter().map(Range::len).max().unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The domain sizes of ranks in the given domains, `per_cpu` of which share a CPU.
+    fn sizes(domains: impl Iterator<Item = u64>, per_cpu: usize) -> Option<Vec<usize>> {
+        let home = |(rank, domain)| Home { domain, cpus: [rank / per_cpu].into_iter().collect() };
+        let homes: Vec<Home> = domains.enumerate().map(home).collect();
+        Domains::of(&homes).map(|domains| domains.runs.iter().map(Range::len).collect())
+    }
+
+    #[test]
+    fn domains_are_used_only_where_they_pay() {
+        assert_eq!(sizes((0..22).map(|rank| rank / 8), 1), Some(vec![8, 8, 6]));
+        assert_eq!(sizes((0..8).map(|rank| rank / 4), 1), None, "few ranks");
+        assert_eq!(sizes((0..32).map(|_| 7), 1), None, "one domain");
+        assert_eq!(sizes((0..32).map(|rank| rank % 2), 1), None, "ranks dealt round the sockets");
+        assert_eq!(sizes((0..18).map(|rank| rank / 16), 1), None, "lopsided");
+        assert_eq!(sizes((0..32).map(|rank| rank / 8), 2), None, "crowded");
+    }
+}
