@@ -28,18 +28,21 @@ pub(super) fn chunk(crowded: bool, ranks: usize, operation: Operation, bytes: us
     match operation {
         // Every beat costs a context switch.
         _ if crowded => usize::MAX,
-        // Data that goes one way is read only once its first chunk is there.
-        Broadcast | Reduce | Operation::ExclusiveScan => (bytes / 4).clamp(16 << 10, 64 << 10),
-        _ => ranks * (32 << 10),
+        // Data that goes one way is read only once its first chunk is there, but each beat costs two trips.
+        Broadcast | Reduce | Operation::ExclusiveScan if bytes <= 1 << 20 => (bytes / 2).clamp(32 << 10, 128 << 10),
+        Broadcast | Reduce | Operation::ExclusiveScan => usize::MAX,
+        _ => ranks * (64 << 10),
     }
 }
 
 /// The bytes from which reading data where it lies is worth the wait that tells its owner when all have finished.
 #[inline]
-pub(super) fn in_place_from(crowded: bool, operation: Operation) -> usize {
+pub(super) fn in_place_from(crowded: bool, ranks: usize, operation: Operation) -> usize {
     match operation {
         // Staging puts the root's core to work too, which pays for as long as the data is in cache.
         Broadcast if !crowded => 8 << 20,
+        // Both ranks would read the same lines at once, and take them from each other.
+        AllReduce if !crowded && ranks == 2 => 8 << 20,
         // A sender that receives nothing is free at once if all that it stages fits its slots.
         Broadcast | Reduce | Operation::ExclusiveScan => (256 << 10) + 1,
         _ if crowded => 128 << 10,
@@ -91,8 +94,9 @@ pub(super) fn rules(shape: Shape) -> Vec<Rule> {
         [split_from(shape, false), split_from(shape, true), RELAY_FROM].map(|bytes| from(None, bytes, None)).to_vec();
     match shape.pull {
         Some(Transport::Threads) => {
-            let pulled =
-                |&operation: &Operation| from(Some(operation), in_place_from(shape.crowded, operation), shape.pull);
+            let pulled = |&operation: &Operation| {
+                from(Some(operation), in_place_from(shape.crowded, shape.ranks / shape.hosts, operation), shape.pull)
+            };
             rules.extend(Operation::WITH_PATHS.iter().map(pulled));
         }
         // Two copies through the caches beat the kernel's one, which pins each page, until there are so many ranks

@@ -194,7 +194,7 @@ impl Core {
     pub(crate) fn route(&self, operation: Operation, path: Path, bytes: usize) -> Route {
         Route {
             pull: matches!(path.transport, Transport::Cma | Transport::Threads),
-            in_place_from: builtin::in_place_from(self.job.crowded, operation),
+            in_place_from: builtin::in_place_from(self.job.crowded, self.links.local.size(), operation),
             chunk: builtin::chunk(self.job.crowded, self.links.local.size(), operation, bytes),
             split: self.job.settings.split,
             pushed: builtin::pushed(self.links.local.size(), operation),

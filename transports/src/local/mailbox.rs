@@ -26,10 +26,14 @@ const LEN_SHIFT: u32 = 8;
 /// The blocks that a rank does not give away, so that it can always keep a stream going.
 const KEPT_BLOCKS: usize = 2;
 
+/// The first piece of a stream whose receiver has nothing else to do. Each later one is as long as all before it.
+const FIRST_PIECE: usize = 32 << 10;
+
 /// The rest of a streamed transfer.
 struct Stream {
     serial: u64,
     next: *mut u8,
+    done: usize,
     left: usize,
     bypass_cache: bool,
 }
@@ -146,8 +150,11 @@ impl Channels {
             }
             return posted.then_some(Event::Moved);
         }
-        let &Stream { serial, next, left, .. } = self.pairs[to].sending.front()?;
-        let len = left.min(self.end.segment.layout.block_len);
+        let &Stream { serial, next, done, left, .. } = self.pairs[to].sending.front()?;
+        // In an exchange all ranks stage and then read, and fewer pieces are faster.
+        let is_exchange = left > FIRST_PIECE && self.pairs.iter().any(|pair| !pair.receiving.is_empty());
+        let len =
+            left.min(self.end.segment.layout.block_len).min(if is_exchange { left } else { done.max(FIRST_PIECE) });
         // SAFETY: the sender lends us the data until we report it sent.
         let chunk = unsafe { std::slice::from_raw_parts(next, len) };
         self.try_post(to, DATA, [serial, 0, 0], chunk).then_some(())?;
@@ -156,7 +163,7 @@ impl Channels {
             return Some(Event::Sent(serial));
         }
         let stream = &mut self.pairs[to].sending[0];
-        (stream.next, stream.left) = (next.wrapping_add(len), left - len);
+        (stream.next, stream.done, stream.left) = (next.wrapping_add(len), done + len, left - len);
         Some(Event::Moved)
     }
 
@@ -222,6 +229,7 @@ impl Mailbox for Channels {
             self.pairs[to].sending.push_back(Stream {
                 serial: ticket.serial,
                 next,
+                done: 0,
                 left: data.len(),
                 bypass_cache: false,
             });
@@ -232,7 +240,8 @@ impl Mailbox for Channels {
     unsafe fn receive(&mut self, from: usize, ticket: Ticket, data: *mut [u8], route: Route) -> Result<(), Fault> {
         let (serial, place) = (ticket.serial, Place::decode(ticket.place));
         if place == Place::Staged {
-            let stream = Stream { serial, next: data.cast(), left: data.len(), bypass_cache: route.bypass_cache };
+            let stream =
+                Stream { serial, next: data.cast(), done: 0, left: data.len(), bypass_cache: route.bypass_cache };
             self.pairs[from].receiving.push(stream);
             return Ok(());
         }

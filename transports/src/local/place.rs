@@ -8,8 +8,8 @@ use crate::copy::copy;
 use crate::os::Mapping;
 use crate::{Fault, Route};
 
-/// The bytes from which two cores at one copy are worth the wait for both.
-pub(super) const PUSH_FROM: usize = 64 << 10;
+/// The bytes from which two cores at one copy beat one that stages while the other reads.
+const PUSH_FROM: usize = 512 << 10;
 
 /// Where a rank tells peers to find its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

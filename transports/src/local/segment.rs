@@ -119,7 +119,7 @@ pub(super) struct Layout {
 impl Layout {
     pub fn new(size: usize) -> Self {
         let slot_len = (256 << 10).max(size * MAX_FOLD_UNIT);
-        let block_len = ((256 << 10) / size.next_power_of_two()).clamp(1 << 10, 64 << 10);
+        let block_len = ((512 << 10) / size.next_power_of_two()).clamp(1 << 10, 256 << 10);
         let channels = size_of::<Commons>() + size * size_of::<Seat>();
         let homes = (channels + size * size * size_of::<Channel>()).next_multiple_of(PAGE);
         let home_len = (PAGE + SLOTS * (LINE + slot_len) + size_of::<Relay>()).next_multiple_of(PAGE);

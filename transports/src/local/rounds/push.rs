@@ -5,9 +5,11 @@
 
 use super::{Directions, INVITING, Run, Source, scratch_piece, to_line_end};
 use crate::copy::{copy, copy_unfenced, fence};
-use crate::local::place::{PUSH_FROM, Place, Remote};
+use crate::local::place::{Place, Remote};
 use crate::{Fault, Fold, Span};
 
+/// No sender leaves less than this where it lies.
+const INVITE_FROM: usize = 64 << 10;
 /// How much a rank writes before it looks again whether the group has failed.
 const VISIT: usize = 1 << 20;
 
@@ -21,7 +23,7 @@ impl Run<'_> {
     /// Whether a rank that sends nothing should invite its senders.
     #[inline]
     pub(super) fn wants_help(&self) -> bool {
-        let is_long = |span: &Span| span.len() >= PUSH_FROM;
+        let is_long = |span: &Span| span.len() >= INVITE_FROM;
         self.round.route.pushed > 0 && self.round.fold.is_none() && self.round.receives.iter().any(is_long)
     }
 
