@@ -61,19 +61,6 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// Holds back later loads, speculative ones too, until earlier stores are done.
-///
-/// A rank that polls its peer's line before the peer has written it takes the line away, and both pay a second trip.
-/// Waiting here keeps two ranks in step, so that neither polls early.
-#[inline(always)]
-pub(crate) fn settle() {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has it, and it only orders accesses.
-    unsafe {
-        std::arch::x86_64::_mm_mfence();
-    }
-}
-
 /// Copies at least a cache line with non-temporal stores, which spare memory the reading of the target.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]

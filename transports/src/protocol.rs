@@ -63,6 +63,27 @@ impl Bell {
     #[inline]
     pub fn ring(&self) {
         fence(SeqCst);
+        self.wake();
+    }
+
+    /// As [`Self::ring`], with a fence that holds back speculative loads too.
+    ///
+    /// A rank that polls its peer's line before the peer has written it takes the line away, and both pay a second
+    /// trip. Waiting here keeps two ranks in step, so that neither polls early.
+    #[inline]
+    pub fn settle_and_ring(&self) {
+        #[cfg(all(target_arch = "x86_64", not(loom)))]
+        // SAFETY: every x86-64 processor has it. It orders all accesses, for the compiler too.
+        unsafe {
+            std::arch::asm!("mfence", options(nostack, preserves_flags));
+        }
+        #[cfg(not(all(target_arch = "x86_64", not(loom))))]
+        fence(SeqCst);
+        self.wake();
+    }
+
+    #[inline]
+    fn wake(&self) {
         let state = self.0.load(Relaxed);
         if state & 1 == 1 && self.0.compare_exchange(state, state.wrapping_add(1), Relaxed, Relaxed).is_ok() {
             futex::wake(&self.0);

@@ -9,10 +9,14 @@ use std::sync::Arc;
 
 use super::Endpoint;
 use super::place::Place;
-use super::segment::{BLOCKS, CELLS, INLINE};
+use super::segment::{self, BLOCKS, CELLS};
 use crate::copy::{copy, prefetch};
 use crate::os::Mapping;
 use crate::{Event, Fault, Mailbox, Note, Route, Ticket};
+
+/// The payload that fits in a cell. The word after it says how many cells its sender has finished with, which spares
+/// two ranks that talk to each other the trips for the channel's own count.
+const INLINE: usize = segment::INLINE - size_of::<u32>();
 
 /// What a cell holds. The bits above say which block has its payload, whether that is a gift, and its length.
 const NOTE: u32 = 0;
@@ -64,6 +68,17 @@ struct Pair {
     has_news: bool,
 }
 
+impl Pair {
+    /// Takes back what the peer has finished with, now that it is known to have `taken` so many cells, or more.
+    #[inline]
+    fn free(&mut self, taken: u32) {
+        while taken.wrapping_sub(self.freed).cast_signed() > 0 && self.freed != self.posted {
+            self.blocks.extend(self.loans[self.freed as usize % CELLS].take());
+            self.freed = self.freed.wrapping_add(1);
+        }
+    }
+}
+
 pub(super) struct Channels {
     end: Arc<Endpoint>,
     pairs: Vec<Pair>,
@@ -93,11 +108,7 @@ impl Channels {
             pair.posted.wrapping_sub(pair.freed) as usize == CELLS || (payload.len() > INLINE && pair.blocks.is_empty())
         };
         if is_full(pair) {
-            let taken = channel.taken.get();
-            while pair.freed != taken {
-                pair.blocks.extend(pair.loans[pair.freed as usize % CELLS].take());
-                pair.freed = pair.freed.wrapping_add(1);
-            }
+            pair.free(channel.taken.get());
             if is_full(pair) {
                 return false;
             }
@@ -115,6 +126,7 @@ impl Channels {
             copy(payload.as_ptr(), target, payload.len(), false);
             cell.kind.get().write(kind | (payload.len() as u32) << LEN_SHIFT);
             cell.body.get().write(note);
+            cell.inline.get().byte_add(INLINE).cast::<u32>().write(pair.released);
         }
         pair.posted = pair.posted.wrapping_add(1);
         cell.flag.set(pair.posted);
@@ -181,6 +193,7 @@ impl Channels {
         let (kind, note, payload) = unsafe {
             let (kind, note) = (cell.kind.get().read(), cell.body.get().read());
             let len = (kind >> LEN_SHIFT) as usize;
+            pair.free(cell.inline.get().byte_add(INLINE).cast::<u32>().read());
             let mut data = cell.inline.get().cast::<u8>();
             if len > INLINE {
                 let block = ((kind & (GIFT - 1)) >> BLOCK_SHIFT) as u8;

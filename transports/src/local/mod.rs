@@ -9,6 +9,7 @@ mod mailbox;
 mod place;
 mod rounds;
 mod segment;
+mod spaces;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -185,7 +186,7 @@ impl Group {
     }
 
     fn new(end: Endpoint) -> Self {
-        Self { rounds: Mutex::new(rounds::State::new(end.members.len())), end: Arc::new(end) }
+        Self { rounds: Mutex::new(rounds::State::new(end.rank, end.members.len())), end: Arc::new(end) }
     }
 
     /// Makes a group of `ranks`, of which this rank is one.

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
 
+use super::spaces::Space;
 use crate::copy::prefetch;
 use crate::os::{Mapping, PAGE};
 use crate::protocol::{Alarm, Bell, Flag, SLOTS, Visitors};
@@ -176,7 +177,8 @@ impl Segment {
     /// so that fetching one never fetches another, which is about to be written, with it.
     ///
     /// Visit a line that another core has written tends to move it into the reader's cache. So two ranks swap their
-    /// slots after each use: each then writes lines that it already has, which nearly halves a small exchange.
+    /// lines after each use: each then writes lines that it already has, which nearly halves a small exchange.
+    /// They pass their staging [spaces](super::spaces) on separately.
     #[inline]
     fn slot(&self, rank: usize, beat: u32) -> usize {
         assert!(rank < self.layout.size);
@@ -208,7 +210,13 @@ impl Segment {
             return self.line(rank, beat).inline.get().cast();
         }
         assert!(len <= self.layout.slot_len);
-        self.mapping.base().wrapping_add(self.slot(rank, beat) + LINE)
+        let mut slot = self.slot(rank, beat);
+        if self.layout.size == 2 {
+            // SAFETY: the rank names its space before it fills it, and peers ask only about published beats.
+            let space = Space::of(unsafe { self.line(rank, beat).kind.get().read() }).index();
+            slot = self.layout.slot(space / SLOTS, space % SLOTS);
+        }
+        self.mapping.base().wrapping_add(slot + LINE)
     }
 
     /// One of the `2 * BLOCKS` payload blocks of two ranks. The lower rank starts with the first half.

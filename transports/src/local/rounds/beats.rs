@@ -7,10 +7,10 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::{IN_PLACE, Run, STAGED};
-use crate::copy::settle;
+use super::{IN_PLACE, KIND_MASK, Run, STAGED};
 use crate::local::Domains;
 use crate::local::segment::{Line, Opening};
+use crate::local::spaces::Space;
 use crate::protocol::{Bell, MAX_LEAD};
 use crate::wait::wait;
 use crate::{Fault, Header, Progress};
@@ -33,11 +33,11 @@ impl Tally {
     fn add(self, line: &Line<Opening>) -> Self {
         // SAFETY: the line has been published, and is reused only after this rank has moved on.
         let (kind, opening) = unsafe { (line.kind.get().read(), line.body.get().read()) };
-        let staged = if kind & !SOME_IN_PLACE == STAGED { opening.longest as usize } else { 0 };
+        let staged = if kind & KIND_MASK == STAGED { opening.longest as usize } else { 0 };
         Self {
             header: self.header.merge(opening.header),
             staged: self.staged.max(staged),
-            in_place: self.in_place | (kind == IN_PLACE) | (kind & SOME_IN_PLACE != 0),
+            in_place: self.in_place | (kind & KIND_MASK == IN_PLACE) | (kind & SOME_IN_PLACE != 0),
         }
     }
 
@@ -58,14 +58,33 @@ impl Run<'_> {
         self.end.segment.line(self.end.rank, self.state.beat).flag.set(self.state.beat);
     }
 
-    /// Waits until all have finished with the slot of this rank's next beat, and returns that beat.
-    #[inline]
-    pub(super) fn claim_slot(&mut self) -> Result<u32, Fault> {
+    /// Waits until all have finished with the slot of this rank's next beat, and returns that beat. It is told whether
+    /// the slot's staging space will be `filled`, and how many of the last beats this rank has left `unread`.
+    #[inline(always)]
+    pub(super) fn claim_slot(&mut self, filled: bool, unread: u32) -> Result<u32, Fault> {
+        let (end, next) = (self.end, self.state.beat.wrapping_add(1));
         if self.state.beat.wrapping_sub(self.state.common) > MAX_LEAD {
-            self.state.common = self.state.beat.wrapping_sub(MAX_LEAD);
-            self.await_flags(self.state.common, |_| true, false)?;
+            self.catch_up()?;
         }
-        Ok(self.state.beat.wrapping_add(1))
+        let (state, mut kind) = (&mut *self.state, 0);
+        if end.members.len() == 2 {
+            let last = state.beat.wrapping_sub(unread.max(state.beat.wrapping_sub(state.common)));
+            while state.gifts != last {
+                state.gifts = state.gifts.wrapping_add(1);
+                // SAFETY: the peer has published the beat, and the next to write its line is this rank.
+                state.spaces.take(Space::of(unsafe { end.segment.line(1 - end.rank, state.gifts).kind.get().read() }));
+            }
+            kind = state.spaces.give(filled).bits();
+        }
+        // SAFETY: the slot is ours to write until we set its flag.
+        unsafe { end.segment.line(end.rank, next).kind.get().write(kind) };
+        Ok(next)
+    }
+
+    #[inline(never)]
+    fn catch_up(&mut self) -> Result<(), Fault> {
+        self.state.common = self.state.beat.wrapping_sub(MAX_LEAD);
+        self.await_flags(self.state.common, |_| true, false)
     }
 
     /// Touches this rank's lines, and waits until all have. A page comes from the NUMA node that touches it first, and
@@ -89,18 +108,26 @@ impl Run<'_> {
         self.publish();
         let beat = self.state.beat;
         self.state.common = beat;
-        // Of many ranks only the last to arrive should wake the sleepers. One of two can ring at once.
-        let is_pair = end.members.len() == 2;
-        if is_pair {
-            settle();
-            bell.ring();
-        } else if let Some(domains) = end.domains() {
+        if end.members.len() == 2 {
+            bell.settle_and_ring();
+            let line = end.segment.line(1 - end.rank, beat);
+            if line.poll() != beat {
+                self.await_ranks(bell, 0..1, |_| line.poll() != beat, |_| true)?;
+            }
+            return Ok(if let Some(own) = own { own.add(line) } else { Tally::default() });
+        }
+        if let Some(domains) = end.domains() {
             return self.meet_through_leaders(domains, own);
         }
+        self.meet_all(own)
+    }
+
+    #[inline(never)]
+    fn meet_all(&self, own: Option<Tally>) -> Result<Tally, Fault> {
+        let (end, beat) = (self.end, self.state.beat);
         self.await_flags(beat, |_| true, true)?;
-        if !is_pair {
-            bell.ring();
-        }
+        // Only the last to arrive should wake the sleepers.
+        end.segment.commons().bell.ring();
         let peers = (0..end.members.len()).filter(|&peer| peer != end.rank);
         Ok(own.map_or(Tally::default(), |own| peers.fold(own, |tally, peer| tally.add(end.segment.line(peer, beat)))))
     }

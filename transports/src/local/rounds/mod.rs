@@ -16,6 +16,7 @@ use beats::Tally;
 
 use super::place::{Place, Remote};
 use super::segment::{INLINE, Opening};
+use super::spaces::Spaces;
 use super::{Domains, Endpoint};
 use crate::copy::{copy, copy_unfenced, fence};
 use crate::os::Mapping;
@@ -30,7 +31,8 @@ const PASSED_ON_FROM: usize = 32 << 10;
 /// What a lane holds when the data is not staged: its place, and the span that the receiver gets.
 type Directions = ([u64; 3], [usize; 2]);
 
-/// The values of a line's `kind`.
+/// The values of the low byte of a line's `kind`.
+const KIND_MASK: u32 = 0xff;
 const STAGED: u32 = 0;
 const IN_PLACE: u32 = 1;
 const INVITING: u32 = 2;
@@ -52,6 +54,9 @@ pub(super) struct State {
     /// How many meetings have gone through leaders.
     meetings: u32,
     is_new: bool,
+    /// Of two ranks: this one's staging spaces, and the last beat of the other whose space is among them.
+    spaces: Spaces,
+    gifts: u32,
     sources: Vec<Source>,
     kept: Vec<Arc<Mapping>>,
     operands: Vec<*const u8>,
@@ -95,13 +100,15 @@ impl State {
         self.scratch.as_mut_ptr().map_addr(|address| address.next_multiple_of(64))
     }
 
-    pub fn new(size: usize) -> Self {
+    pub fn new(rank: usize, size: usize) -> Self {
         Self {
             beat: 0,
             common: 0,
             meetings: 0,
             // Two ranks swap their slots, so neither is at home in any.
             is_new: size > 2,
+            spaces: Spaces::new(rank),
+            gifts: 0,
             sources: vec![Source::Nothing; size],
             kept: Vec::new(),
             operands: Vec::with_capacity(size),
@@ -164,7 +171,7 @@ impl Run<'_> {
             end.place(source, longest * self.lanes, self.round.route)
         };
         let staging = if place == Place::Staged { longest } else { 0 };
-        let first = self.claim_slot()?;
+        let first = self.claim_slot(staging * self.lanes > INLINE, 0)?;
         let line = end.segment.line(end.rank, first);
         if end.members.len() == 2 {
             // Writing the second cache line too, needed or not, makes it move to the peer as the first does.
@@ -184,7 +191,7 @@ impl Run<'_> {
         };
         // SAFETY: the slot is ours to write until we set its flag.
         unsafe {
-            line.kind.get().write(kind);
+            *line.kind.get() |= kind;
             line.body.get().write(Opening { header, longest: longest as u64 });
         }
         let own = Tally { header, staged: staging, in_place: kind == IN_PLACE };
@@ -200,7 +207,7 @@ impl Run<'_> {
         let (mut beat, mut done) = (first, 0);
         while done + self.chunk < staged {
             // Staging ahead keeps peers busy while this rank reads.
-            let next = self.claim_slot()?;
+            let next = self.claim_slot(done + self.chunk < staging, 1)?;
             self.stage(next, done + self.chunk, staging);
             self.publish();
             end.segment.commons().bell.ring();
@@ -214,7 +221,7 @@ impl Run<'_> {
         }
         self.consume(beat, done..usize::MAX, in_place)?;
         if in_place {
-            self.claim_slot()?;
+            self.claim_slot(false, 0)?;
             self.meet(None)?;
         }
         Ok(merged)
@@ -292,7 +299,7 @@ impl Run<'_> {
     fn opening(&self, rank: usize, beat: u32) -> (u32, Opening) {
         let line = self.end.segment.line(rank, beat);
         // SAFETY: the rank has published the beat, and reuses the slot only after this rank has moved on.
-        unsafe { (line.kind.get().read(), line.body.get().read()) }
+        unsafe { (line.kind.get().read() & KIND_MASK, line.body.get().read()) }
     }
 
     #[inline]
@@ -317,15 +324,19 @@ impl Run<'_> {
     }
 
     /// Writes the bytes at offsets `window` of each receive. Staged ones are in the slots of `beat`.
-    #[inline]
+    #[inline(always)]
     fn consume(&mut self, beat: u32, window: Span, in_place: bool) -> Result<(), Fault> {
         let end = self.end;
-        let mut consume = || match self.round.fold {
+        if in_place { end.reading(|| self.write(beat, window)) } else { self.write(beat, window) }
+    }
+
+    #[inline(always)]
+    fn write(&mut self, beat: u32, window: Span) -> Result<(), Fault> {
+        match self.round.fold {
             Some(fold) if self.round.route.spreads => self.spread(fold, beat),
-            Some(fold) => self.fold(fold, beat, window.clone()),
-            None => self.copy(beat, window.clone()),
-        };
-        if in_place { end.reading(consume) } else { consume() }
+            Some(fold) => self.fold(fold, beat, window),
+            None => self.copy(beat, window),
+        }
     }
 
     #[inline]

@@ -1,0 +1,84 @@
+//! How two ranks pass their staging spaces back and forth.
+//!
+//! Reading a space moves it into the reader's cache, where the next write costs no trip. So each beat gives one space
+//! away, and a rank stages in the one that it has read last. A beat with nothing to stage gives the least recent.
+
+use crate::protocol::SLOTS;
+
+/// One of the `2 * SLOTS` spaces, and whether it is filled, as the second byte of a line's `kind` tells.
+#[derive(Clone, Copy)]
+pub(super) struct Space(u8);
+
+const FILLED: u8 = 0x80;
+
+impl Space {
+    #[inline]
+    pub fn of(kind: u32) -> Self {
+        Self((kind >> 8) as u8)
+    }
+
+    #[inline]
+    pub fn bits(self) -> u32 {
+        u32::from(self.0) << 8
+    }
+
+    #[inline]
+    pub fn index(self) -> usize {
+        usize::from(self.0) % (2 * SLOTS)
+    }
+}
+
+/// The spaces that a rank owns. It is at most three beats ahead of its gifts, so one is always left.
+pub(super) struct Spaces {
+    /// One per byte, the most recently read lowest.
+    stack: u64,
+    len: u32,
+}
+
+impl Spaces {
+    pub fn new(rank: usize) -> Self {
+        let stack = (0..SLOTS).fold(0, |stack, index| stack << 8 | (rank % 2 * SLOTS + index) as u64);
+        Self { stack, len: SLOTS as u32 }
+    }
+
+    #[inline]
+    pub fn give(&mut self, filled: bool) -> Space {
+        self.len = self.len.checked_sub(1).expect("a rank has a space for each beat that it may be ahead");
+        let space = if filled { self.stack as u8 | FILLED } else { (self.stack >> (8 * self.len)) as u8 };
+        self.stack = if filled { self.stack >> 8 } else { self.stack & !(0xff << (8 * self.len)) };
+        Space(space)
+    }
+
+    /// Takes the space of a peer's beat that this rank has finished with.
+    #[inline]
+    pub fn take(&mut self, space: Space) {
+        let index = space.index() as u64;
+        self.stack = if space.0 & FILLED != 0 { self.stack << 8 | index } else { self.stack | index << (8 * self.len) };
+        self.len += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_stages_where_it_has_just_read_and_no_space_has_two_owners() {
+        let mut ranks = [0, 1].map(Spaces::new);
+        let mut last_read = [None; 2];
+        for pattern in 0..1000 {
+            let filled = [0, 1].map(|rank| crate::mix(pattern) >> rank & 1 == 1);
+            let given = [0, 1].map(|rank| ranks[rank].give(filled[rank]));
+            for rank in 0..2 {
+                let wanted = last_read[rank].take_if(|_| filled[rank]);
+                assert!(wanted.is_none_or(|space| space == given[rank].index()));
+                ranks[rank].take(Space::of(given[1 - rank].bits()));
+                last_read[rank] = if filled[1 - rank] { Some(given[1 - rank].index()) } else { last_read[rank] };
+            }
+            let mut owned: Vec<u8> =
+                ranks.iter().flat_map(|rank| rank.stack.to_le_bytes().into_iter().take(SLOTS)).collect();
+            owned.sort_unstable();
+            assert!(owned.into_iter().eq(0..2 * SLOTS as u8));
+        }
+    }
+}
