@@ -64,19 +64,19 @@ impl Accumulate<f32> for f16 {
     fn widen<const N: usize>(elements: [Self; N], vectors: Vectors) -> [f32; N] {
         #[cfg(target_arch = "x86_64")]
         match (vectors.bits(), N % 16) {
-            // SAFETY: the processor has these vectors.
             (512, 0) => {
                 return in_vectors(
                     elements,
                     #[inline(always)]
+                    // SAFETY: the processor has these vectors.
                     |half| unsafe { _mm512_cvtph_ps(half) },
                 );
             }
-            // SAFETY: as above.
             (256, 0) => {
                 return in_vectors(
                     elements,
                     #[inline(always)]
+                    // SAFETY: as above.
                     |half| unsafe { _mm256_cvtph_ps(half) },
                 );
             }
@@ -89,19 +89,19 @@ impl Accumulate<f32> for f16 {
     fn narrow<const N: usize>(results: [f32; N], vectors: Vectors) -> [Self; N] {
         #[cfg(target_arch = "x86_64")]
         match (vectors.bits(), N % 16) {
-            // SAFETY: the processor has these vectors.
             (512, 0) => {
                 return in_vectors(
                     results,
                     #[inline(always)]
+                    // SAFETY: the processor has these vectors.
                     |wide| unsafe { _mm512_cvtps_ph::<NEAREST>(wide) },
                 );
             }
-            // SAFETY: as above.
             (256, 0) => {
                 return in_vectors(
                     results,
                     #[inline(always)]
+                    // SAFETY: as above.
                     |wide| unsafe { _mm256_cvtps_ph::<NEAREST>(wide) },
                 );
             }
