@@ -6,7 +6,8 @@
     benches/simulators/compare.py circuits --qubits 24 26 --plot docs/simulator-speed.svg
 
 Each figure is the best of `--rounds` runs. A peer is timed inside this process, without imports, parsing or building
-its circuit. allhands-sim is timed as a whole process, except under `small` and `features`, which use its library.
+its circuit. allhands-sim is timed as a whole process, except under `small`, `features` and `gpu`, which use its
+library. `gpu` needs a build with `--features cuda`.
 """
 
 import argparse
@@ -44,6 +45,7 @@ def written(folder: Path, text: str) -> str:
 def command(folder: Path, task: Task) -> list[str]:
     """The arguments that give allhands-sim the task."""
     circuit, options = task.circuit, ["--precision", task.precision, "--shots", str(task.shots), "--json"]
+    options += ["--device", task.device]
     if task.gradient:
         circuit = circuit.copy_empty_like()
         for number, (gate, qubits) in enumerate(task.gates()):
@@ -110,6 +112,10 @@ def rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
         return
     for name, circuit in circuits(args):
         task = Task(circuit, args.precision)
+        if args.comparison == "gpu":
+            task.device = "gpu"
+            yield name, race({"allhands": library(command(folder, task))}, task, ["custatevec"], args.rounds)
+            continue
         if args.comparison == "small":
             yield name, race({"allhands": library(command(folder, task))}, task, peers, args.rounds, repeats=3)
             continue
@@ -143,7 +149,7 @@ def plot(table: list[Row], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("comparison", choices=["circuits", "small", "variants", "features"])
+    parser.add_argument("comparison", choices=["circuits", "small", "variants", "features", "gpu"])
     parser.add_argument("--qubits", type=int, nargs="+", default=[24])
     parser.add_argument("--files", type=Path, nargs="+", default=[], help="OpenQASM 2 files in place of our circuits")
     parser.add_argument("--precision", choices=["f32", "f64"], default="f32")

@@ -23,6 +23,7 @@ class Task:
     shots: int = 1000
     hamiltonian: SparsePauliOp | None = None
     gradient: bool = False
+    device: str = "cpu"
     depolarizing: float = 0
     """The probability of a depolarizing error after each CX."""
 
@@ -74,6 +75,21 @@ def aer(task: Task) -> Calls:
         return lambda: simulator.run(circuit, shots=max(task.shots, 1)).result().data()
 
     return [sharing(False), sharing(True)] if task.branches() or task.depolarizing else [sharing(False)]
+
+
+def custatevec(task: Task) -> Calls:
+    """NVIDIA's cuStateVec, behind Aer's gate fusion. It needs qiskit-aer-gpu, and has never been run."""
+    from qiskit_aer import AerSimulator
+
+    circuit, precision = task.measured(), "single" if task.precision == "f32" else "double"
+
+    def fusing(width: int) -> Callable[[], object]:
+        simulator = AerSimulator(
+            method="statevector", device="GPU", cuStateVec_enable=True, precision=precision, fusion_max_qubit=width
+        )
+        return lambda: simulator.run(circuit, shots=task.shots).result().data()
+
+    return [fusing(4), fusing(5)]
 
 
 def lightning(task: Task) -> Calls:
@@ -151,4 +167,6 @@ def prism(task: Task) -> Calls:
     return [run]
 
 
-PEERS: dict[str, Callable[[Task], Calls]] = {peer.__name__: peer for peer in (qsim, aer, lightning, qulacs, prism)}
+PEERS: dict[str, Callable[[Task], Calls]] = {
+    peer.__name__: peer for peer in (qsim, aer, lightning, qulacs, prism, custatevec)
+}

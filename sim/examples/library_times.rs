@@ -1,5 +1,5 @@
-//! Prints the best time, in seconds, of repeated runs of a parsed circuit through the library, planning included. It takes the arguments
-//! of `allhands-sim`, whose code for reading them it borrows.
+//! Prints the best time, in seconds, of repeated runs of a parsed circuit through the library, planning included.
+//! It takes the arguments of `allhands-sim`, whose code for reading them it borrows.
 
 #![expect(dead_code, reason = "the command uses the rest of its modules")]
 
@@ -22,6 +22,8 @@ fn main() -> anyhow::Result<()> {
     let comm = allhands::init()?;
     let circuit = input::circuit(&comm, &job.file)?;
     let parameters = input::parameters(&circuit, &job.param, |_| None)?;
+    // The first run on a GPU starts the driver, which takes longer than all that is timed.
+    input::simulator(&comm, &job)?.0.parameters(&parameters).run(&circuit)?;
     let (first, mut best) = (Instant::now(), Duration::MAX);
     while first.elapsed() < TIME {
         // A fresh simulator has no threads and remembers no schedule.

@@ -4,8 +4,8 @@ use std::fmt;
 
 use bytesize::ByteSize;
 
-use crate::Precision;
 use crate::circuit::CircuitError;
+use crate::{Device, Precision};
 
 /// A failed simulation. Unless communication itself failed, every rank gets an error.
 #[derive(Debug, thiserror::Error)]
@@ -14,9 +14,12 @@ pub enum Error {
     /// The circuit is malformed, or failed while it ran.
     #[error(transparent)]
     Circuit(#[from] CircuitError),
-    /// A rank died, stalled or disagreed.
+    /// A rank died, stalled or disagreed, or this rank's GPU failed.
     #[error(transparent)]
     Communication(#[from] allhands::Error),
+    /// There is no GPU to use: a driver, a library or the feature `cuda` is missing, or the kernels do not compile.
+    #[error("{0}")]
+    NoGpu(String),
     /// The state does not fit in memory. It was not allocated.
     #[error(transparent)]
     TooLarge(#[from] TooLarge),
@@ -60,9 +63,11 @@ pub struct TooLarge {
     pub qubits: u32,
     /// The precision that was asked for.
     pub precision: Precision,
+    /// Whose memory it is.
+    pub device: Device,
     /// How many states are needed at once: two for a gradient.
     pub states: u32,
-    /// The bytes available on all hosts together.
+    /// The bytes available on all hosts, or all GPUs, together.
     pub available: u64,
     /// The most qubits that fit in that precision.
     pub fitting: u32,
@@ -70,7 +75,7 @@ pub struct TooLarge {
 
 impl fmt::Display for TooLarge {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let Self { qubits, precision, states, available, fitting } = *self;
+        let Self { qubits, precision, device, states, available, fitting } = *self;
         let exponent = qubits + precision.amplitude_bytes().ilog2();
         write!(formatter, "a state of {qubits} qubits in {precision} needs ")?;
         match 1_u64.checked_shl(exponent) {
@@ -80,7 +85,8 @@ impl fmt::Display for TooLarge {
         if states > 1 {
             write!(formatter, ", and a gradient needs {states} of them")?;
         }
-        write!(formatter, ", but the memory available is {}: {fitting} qubits would fit", ByteSize(available))?;
+        let memory = if device == Device::Gpu { "GPU memory" } else { "memory" };
+        write!(formatter, ", but the {memory} available is {}: {fitting} qubits would fit", ByteSize(available))?;
         if precision == Precision::F64 {
             write!(formatter, ", or {} in f32", fitting + 1)?;
         }

@@ -17,24 +17,30 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod agree;
 mod bits;
 pub mod circuit;
+mod cpu;
+mod device;
 mod error;
-mod kernels;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod lower;
 mod matrix;
 mod noise;
 pub mod observable;
 mod plan;
+mod precision;
 mod qasm;
 mod run;
 mod state;
 
 pub use circuit::Circuit;
+pub use device::Device;
 pub use error::{Error, TooLarge};
-pub use kernels::Precision;
 pub use noise::{Noise, NoiseError};
 pub use observable::{Hamiltonian, PauliString};
+pub use precision::Precision;
 pub use run::{Counts, Forecast, Outcome, Simulator, StandardErrors, Tuning};
 
 #[cfg(doctest)]

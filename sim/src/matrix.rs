@@ -92,3 +92,11 @@ pub(crate) fn then_swap(pair: &Matrix4) -> Matrix4 {
 pub(crate) fn mirrored(pair: &Matrix4) -> Matrix4 {
     then_swap(pair).map(|[a, b, c, d]| [a, c, b, d])
 }
+
+/// Each entry `a + ib`, row by row, as `a`, `-a - b` and `b - a`, with which a complex product takes three real ones.
+/// The numbers are paired up for storing.
+pub(crate) fn three_product_form(matrix: &Matrix4) -> [Complex64; 24] {
+    let numbers = matrix.map(|row| row.map(|Complex64 { re, im }| [re, -re - im, im - re]));
+    let numbers = numbers.as_flattened().as_flattened();
+    std::array::from_fn(|pair| Complex64::new(numbers[2 * pair], numbers[2 * pair + 1]))
+}

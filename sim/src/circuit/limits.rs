@@ -61,3 +61,12 @@ impl Budget {
         self.work(count.saturating_mul(WORK_PER_ELEMENT))
     }
 }
+
+/// Reads `source` to its end, unless it has more than [`SOURCE_BYTES`].
+#[doc(hidden)]
+pub fn read_limited(source: impl std::io::Read) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::io::Read::read_to_end(&mut source.take(SOURCE_BYTES as u64 + 1), &mut bytes)?;
+    let too_long = || std::io::Error::other(format!("it is longer than the limit of {SOURCE_BYTES} bytes"));
+    (bytes.len() <= SOURCE_BYTES).then_some(bytes).ok_or_else(too_long)
+}

@@ -25,6 +25,12 @@ pub(crate) struct Overlap {
     pub weights: SmallVec<[(usize, Complex64); 2]>,
 }
 
+impl Overlap {
+    pub fn add_derivatives(&self, sum: Complex64, gradient: &mut [f64]) {
+        self.weights.iter().for_each(|&(parameter, weight)| gradient[parameter] += 2.0 * (weight * sum).re);
+    }
+}
+
 impl Generators<2> {
     pub fn of(gate: &Gate) -> Self {
         let generator = |derivative: &Matrix2| product(derivative, &adjoint(&gate.matrix));

@@ -8,6 +8,7 @@
 //! for hosts, tiles and lanes, and `nearness` answers it for all three.
 
 mod bind;
+mod costs;
 mod geometry;
 mod growth;
 mod layout;
@@ -24,13 +25,15 @@ use std::hash::{Hash, Hasher};
 use num_complex::Complex64;
 use smallvec::SmallVec;
 
-pub(crate) use geometry::{Geometry, MAX_REGISTER_BITS, MAX_TABLES};
+#[cfg(feature = "cuda")]
+pub(crate) use geometry::GPU_REGISTER_BITS;
+pub(crate) use geometry::{GPU_TILE_BYTES, Geometry, MAX_REGISTER_BITS, MAX_TABLES};
 pub(crate) use layout::Layout;
 use layout::Positions;
 pub(crate) use reverse::reverse;
 pub(crate) use schedule::Planner;
 
-use crate::bits::{Condition, bit, mask_of, subsets};
+use crate::bits::{Condition, bit, low, mask_of, subsets};
 use crate::lower::{Op, Overlap, Phase};
 use crate::matrix::Matrix4;
 
@@ -162,4 +165,28 @@ impl Table {
         }
         entries
     }
+}
+
+/// What a run of flips and phases does to 2^`bits` places: for each, the place whose amplitude comes to be there; and,
+/// if there are phases, the factor of the amplitude that starts there. `digits` turns positions into bits of a place.
+pub(crate) fn permutation(ops: &[Op], bits: u32, digits: impl Fn(u64) -> u64) -> (Vec<u32>, Vec<Complex64>) {
+    let all = low(bits);
+    let mut sources: Vec<u32> = (0..=all as u32).collect();
+    let mut factors = Vec::new();
+    for op in ops {
+        match op.clone().map(&digits) {
+            Op::Flip { slot, when } => {
+                for place in subsets(all & !(when.mask | bit(slot))).map(|rest| (rest | when.value) as usize) {
+                    sources.swap(place, place | 1 << slot);
+                }
+            }
+            Op::Phase(Phase { when, factor }) => {
+                factors.resize(sources.len(), Complex64::ONE);
+                subsets(all & !when.mask)
+                    .for_each(|rest| factors[sources[(rest | when.value) as usize] as usize] *= factor);
+            }
+            _ => unreachable!("a permutation holds only flips and phases"),
+        }
+    }
+    (sources, factors)
 }

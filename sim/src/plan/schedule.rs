@@ -116,7 +116,7 @@ impl Planner {
 mod tests {
     use super::*;
     use crate::Precision;
-    use crate::kernels::Kernels;
+    use crate::cpu::Kernels;
     use crate::plan::{Action, Mixing};
 
     #[test]

@@ -11,6 +11,7 @@ use super::nearness::{Blocked, Room, cones, dispensable};
 use super::schedule::{Draft, Kind, Node, OpList, Task};
 use super::tables::{Budget, Packing};
 use super::{Geometry, Layout, MAX_REGISTER_BITS};
+use crate::Device;
 use crate::bits::{bit, ones};
 
 /// A search for work gives up after passing over this many operations, in a careful plan and in a quick one.
@@ -114,10 +115,14 @@ impl<'a> Sweeper<'a> {
 
     /// Tables are computed once per pass and used on every tile, so a larger state affords larger ones.
     fn budget(&self) -> Budget {
-        let Geometry { lane_bits, .. } = *self.geometry;
-        let floor = lane_bits + MAX_REGISTER_BITS + 1;
-        let total = (self.layout.stored | self.span).count_ones().saturating_sub(10).clamp(floor, 14);
-        Budget { lanes: self.geometry.lanes(), lane_bits, tile: self.tile, per_tile: total.min(11), total }
+        let Geometry { lane_bits, device, .. } = *self.geometry;
+        let bits = (self.layout.stored | self.span).count_ones();
+        let (total, per_tile) = match device {
+            Device::Cpu => (bits.saturating_sub(10).clamp(lane_bits + MAX_REGISTER_BITS + 1, 14), 11),
+            // The host computes the tables, and must keep ahead of a GPU that is a hundred times as fast.
+            Device::Gpu => (bits.saturating_sub(16).clamp(7, 13), 9),
+        };
+        Budget { lanes: self.geometry.lanes(), lane_bits, tile: self.tile, per_tile: total.min(per_tile), total }
     }
 
     /// Finds what can run on the `joined` slots, and moves the phases that wait for nothing to `phases`.

@@ -1,7 +1,6 @@
 //! The state of a compilation, and the token stream of the file being read.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use logos::{Lexer, Logos};
@@ -78,9 +77,8 @@ impl Compiler {
 
 /// Bytes that are not UTF-8, as in a Latin-1 comment, become replacement characters.
 pub(super) fn read_source(path: &Path) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limits::SOURCE_BYTES as u64).read_to_end(&mut bytes))
+    let bytes = File::open(path)
+        .and_then(limits::read_limited)
         .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

@@ -53,7 +53,9 @@ pub(super) struct Branch<'c> {
     channels_done: usize,
     /// The outcome, and perhaps its weight, that a split gave the next piece of noise.
     verdict: Option<(u64, Option<f64>)>,
-    pub readings: Vec<Reading>,
+    /// The readings whose qubits have yet to collapse, and those that have a value.
+    pending: Vec<Reading>,
+    settled: Vec<Reading>,
     pub watch: Vec<Watch>,
     pub has_measured: bool,
     pub shots: u64,
@@ -92,7 +94,8 @@ impl<'c> Branch<'c> {
             next: 0,
             channels_done: 0,
             verdict: None,
-            readings: Vec::new(),
+            pending: Vec::new(),
+            settled: Vec::new(),
             has_measured: false,
             shots,
             stream: Stream::new(0),
@@ -207,21 +210,28 @@ impl<'c> Branch<'c> {
     }
 
     fn record(&mut self, reading: Reading) {
-        match reading.value.filter(|_| self.noise.misreading(reading.qubit).is_none()) {
-            Some(value) => self.cursor.resolve(reading.id, value),
-            None => self.readings.push(reading),
+        match (reading.value, self.noise.misreading(reading.qubit)) {
+            (Some(value), None) => self.cursor.resolve(reading.id, value),
+            (Some(_), Some(_)) => self.settled.push(reading),
+            (None, _) => self.pending.push(reading),
         }
+    }
+
+    pub fn readings(&self) -> Vec<Reading> {
+        [&self.pending[..], &self.settled].concat()
     }
 
     /// Tells the cursor the result that it waits for.
     fn report(&mut self, id: usize, dice: &mut Dice) -> Result<(), Split<'c>> {
-        let Some(index) = self.readings.iter().rposition(|reading| reading.id == id) else { return Ok(()) };
-        let Reading { qubit, value, .. } = self.readings[index];
-        let value = value.ok_or_else(|| Split::Measure(vec![qubit]))?;
+        if let Some(reading) = self.pending.iter().rfind(|reading| reading.id == id) {
+            return Err(Split::Measure(vec![reading.qubit]));
+        }
+        let Some(index) = self.settled.iter().rposition(|reading| reading.id == id) else { return Ok(()) };
+        let (qubit, value) = (self.settled[index].qubit, self.settled[index].value == Some(true));
         let chance = self.noise.misreading(qubit).map_or(0.0, |chances| chances[usize::from(value)]);
         let (misread, _) = self.decide(dice, chance, |_| 1)?;
         self.cursor.resolve(id, value ^ (misread == 1));
-        self.readings.swap_remove(index);
+        self.settled.swap_remove(index);
         Ok(())
     }
 
@@ -289,8 +299,7 @@ impl<'c> Branch<'c> {
                 value
             });
             self.watch[qubit as usize] = Watch::Unmeasured;
-            let decided: Vec<_> =
-                self.readings.extract_if(.., |reading| reading.qubit == qubit && reading.value.is_none()).collect();
+            let decided: Vec<_> = self.pending.extract_if(.., |reading| reading.qubit == qubit).collect();
             decided.into_iter().for_each(|reading| self.record(Reading { value: Some(value), ..reading }));
         }
         self.lowering.wires.collapse(&collapsed, weight.sqrt().recip());

@@ -1,21 +1,23 @@
-//! What the hosts have memory for. Every rank reaches the same verdict, from figures that were shared.
+//! What the hosts, or their GPUs, have memory for. Every rank reaches the same verdict, from figures that were shared.
 
 use crate::error::TooLarge;
-use crate::kernels::Precision;
 use crate::lower::MAX_SLOTS;
 use crate::plan::Geometry;
 use crate::state::Deal;
+use crate::{Device, Precision};
 
 /// What a rank needs beside the state: tiles, tables and parcels.
 const OVERHEAD: u64 = 32 << 20;
+/// The same on a GPU: parcels, partial sums, and the buffers that NCCL allocates for each new peer.
+const GPU_OVERHEAD: u64 = 1 << 30;
 
 pub(super) struct Capacity {
     pub precision: Precision,
     pub geometry: Geometry,
-    /// Each rank's group and host.
+    /// Each rank's group, and its pool of memory: a host's, or its own share of a GPU's.
     pub group_of: Vec<usize>,
-    pub host_of: Vec<usize>,
-    /// The bytes that each rank found available on its host, and the most that the caller allows states there.
+    pub pool_of: Vec<usize>,
+    /// The bytes that each rank found available in its pool, and the most that the caller allows states there.
     pub available: Vec<u64>,
     pub limit: u64,
     /// What each rank needs for sampling.
@@ -35,7 +37,14 @@ impl Capacity {
         }
         let fitting = (0..qubits.min(MAX_SLOTS)).rev().find(|&qubits| spare(&deal(qubits)).is_some()).unwrap_or(0);
         let available = self.budgets().iter().fold(0_u64, |sum, &bytes| sum.saturating_add(bytes));
-        Err(TooLarge { qubits, precision: self.precision, states: needed, available, fitting })
+        Err(TooLarge {
+            qubits,
+            precision: self.precision,
+            device: self.geometry.device,
+            states: needed,
+            available,
+            fitting,
+        })
     }
 
     /// How many whole states each thread of each rank could have.
@@ -43,21 +52,26 @@ impl Capacity {
         self.states(|_| threads.saturating_mul(1 << qubits.min(63)))
     }
 
-    /// The bytes that states may take on each host.
+    /// The bytes that states may take in each pool.
     fn budgets(&self) -> Vec<u64> {
-        let mut hosts = vec![(u64::MAX, 0_u64); self.host_of.iter().max().map_or(0, |last| last + 1)];
-        for (&host, &available) in self.host_of.iter().zip(&self.available) {
-            hosts[host] = (hosts[host].0.min(available), hosts[host].1.saturating_add(OVERHEAD + self.sampling));
+        let overhead = |available: u64| match self.geometry.device {
+            Device::Cpu => OVERHEAD + self.sampling,
+            // A small state has small buffers.
+            Device::Gpu => GPU_OVERHEAD.min(available / 4 * 3),
+        };
+        let mut pools = vec![(u64::MAX, 0_u64); self.pool_of.iter().max().map_or(0, |last| last + 1)];
+        for (&pool, &available) in self.pool_of.iter().zip(&self.available) {
+            pools[pool] = (pools[pool].0.min(available), pools[pool].1.saturating_add(overhead(available)));
         }
-        hosts.into_iter().map(|(available, overhead)| available.saturating_sub(overhead).min(self.limit)).collect()
+        pools.into_iter().map(|(available, overhead)| available.saturating_sub(overhead).min(self.limit)).collect()
     }
 
-    /// How many times the fullest host can give each of its ranks `amplitudes`.
+    /// How many times the fullest pool can give each of its ranks `amplitudes`.
     fn states(&self, amplitudes: impl Fn(usize) -> u64) -> usize {
         let budgets = self.budgets();
         let mut needs = vec![0_u128; budgets.len()];
-        for (rank, &host) in self.host_of.iter().enumerate() {
-            needs[host] += u128::from(amplitudes(rank)) * self.precision.amplitude_bytes() as u128;
+        for (rank, &pool) in self.pool_of.iter().enumerate() {
+            needs[pool] += u128::from(amplitudes(rank)) * self.precision.amplitude_bytes() as u128;
         }
         budgets
             .into_iter()

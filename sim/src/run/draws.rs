@@ -7,7 +7,7 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 
 use crate::Error;
 use crate::bits::low;
-use crate::state::{Machine, Sample, State};
+use crate::state::{Engine, Machine, Sample, State};
 
 /// Shots are drawn in batches of this many, which bounds their memory.
 const BATCH: u64 = 1 << 22;
@@ -45,7 +45,13 @@ impl Stream {
     }
 
     /// Measures `slots` in each of `shots`. The outcomes are distinct and ascending.
-    pub fn sample(self, machine: &Machine, state: &mut State, slots: &[u32], shots: u64) -> Result<Vec<Sample>, Error> {
+    pub fn sample<E: Engine>(
+        self,
+        machine: &Machine<E>,
+        state: &mut State<E>,
+        slots: &[u32],
+        shots: u64,
+    ) -> Result<Vec<Sample>, Error> {
         if slots.is_empty() {
             return Ok(Vec::from_iter((shots > 0).then_some(Sample { outcome: 0, shots, weight: 1.0 })));
         }

@@ -8,7 +8,7 @@ use super::readout::{Findings, Requests, divide};
 use super::start::Start;
 use crate::Error;
 use crate::lower::{Batch, drop_final_phases};
-use crate::state::{Machine, Sample, State};
+use crate::state::{Engine, Machine, Sample, State};
 
 /// Why a walk ended early.
 pub(super) enum Halt {
@@ -46,9 +46,10 @@ pub(super) struct Task<'a> {
     pub parameters: usize,
 }
 
-pub(super) struct Explorer<'a> {
+/// One walk through the tree.
+#[derive(Clone, Copy)]
+pub(super) struct Walk<'a> {
     pub task: &'a Task<'a>,
-    pub machine: &'a Machine<'a>,
     /// The most slots that a state may have.
     pub width: u32,
     /// How many states there is memory for beside the one in use.
@@ -58,53 +59,64 @@ pub(super) struct Explorer<'a> {
     pub progress: &'a dyn Fn(f64),
 }
 
+impl Walk<'_> {
+    pub fn explore<E: Engine>(self, machine: &Machine<E>) -> Result<Findings, Halt> {
+        Explorer { task: self.task, machine }.explore(self)
+    }
+}
+
+struct Explorer<'a, E> {
+    task: &'a Task<'a>,
+    machine: &'a Machine<E>,
+}
+
 /// A split with ways still to take.
-struct Fork<'c> {
+struct Fork<'c, E: Engine> {
     branch: Branch<'c>,
     split: Split<'c>,
     /// Each way, and whether this walk alone follows it. The way with the most shots is taken last, and needs no copy
     /// of the state while it is explored, so at most log2(shots) forks are open at once.
     ways: Vec<(Sample, bool)>,
     /// The state at the split, if there was memory for it.
-    saved: Option<State>,
+    saved: Option<State<E>>,
     /// The length of the log at the split.
     depth: usize,
 }
 
 /// The states of a walk.
-struct Stock {
-    current: State,
-    spare: Vec<State>,
+struct Stock<E: Engine> {
+    current: State<E>,
+    spare: Vec<State<E>>,
     /// How many more may be allocated.
     credit: usize,
     /// The batches from the start to `current`, for rebuilding a state that was not saved.
     log: Option<Vec<Batch>>,
 }
 
-impl Explorer<'_> {
-    pub fn explore(&self) -> Result<Findings, Halt> {
+impl<E: Engine> Explorer<'_, E> {
+    fn explore(&self, Walk { width, copies, turns, progress, .. }: Walk) -> Result<Findings, Halt> {
         let (mut branch, mut segment) = (self.task.start.root.clone(), self.task.start.first.clone());
         let (machine, total) = (self.machine, branch.shots);
-        let scarce = segment.split.is_some() && self.copies <= total.max(1).ilog2() as usize;
+        let scarce = segment.split.is_some() && copies <= total.max(1).ilog2() as usize;
         let mut stock =
-            Stock { current: machine.allocate()?, spare: Vec::new(), credit: self.copies, log: scarce.then(Vec::new) };
+            Stock { current: machine.allocate()?, spare: Vec::new(), credit: copies, log: scarce.then(Vec::new) };
         self.task.files.load(machine, &mut stock.current)?;
-        let (mut findings, mut forks) = (Findings::new(self.task.requests), Vec::<Fork>::new());
-        let mut turn = (0..).map(|turn| turn % self.turns.period == self.turns.own);
+        let (mut findings, mut forks) = (Findings::new(self.task.requests), Vec::<Fork<E>>::new());
+        let mut turn = (0..).map(|turn| turn % turns.period == turns.own);
         let (mut alone, mut done) = (false, 0.0);
         loop {
             let Segment { batch, split } = segment;
-            if batch.slots > self.width {
+            if batch.slots > width {
                 return Err(Halt::Wider(batch.slots));
             }
             let open = forks.len();
             if let Some(split) = split {
-                machine.apply(&mut stock.current, &batch, &|_| (self.progress)(f64::min(done, 1.0)))?;
+                machine.apply(&mut stock.current, &batch, &|_| progress(f64::min(done, 1.0)))?;
                 if let Some(log) = &mut stock.log {
                     log.push(batch);
                 }
                 let ways = divide(machine, &mut stock.current, &branch, &split)?.into_iter().filter_map(|way| {
-                    let handed_out = !alone && way.shots <= self.turns.few;
+                    let handed_out = !alone && way.shots <= turns.few;
                     (!handed_out || turn.next() == Some(true)).then_some((way, alone || handed_out))
                 });
                 let mut ways: Vec<_> = ways.collect();
@@ -114,8 +126,8 @@ impl Explorer<'_> {
                 forks.extend((!ways.is_empty()).then_some(Fork { branch, split, ways, saved, depth }));
             } else if alone || turn.next() == Some(true) {
                 let share = if total == 0 { 1.0 } else { branch.shots as f64 / total as f64 };
-                let part = share * self.turns.period as f64;
-                let progress = |fraction: f64| (self.progress)(f64::min(done + fraction * part, 1.0));
+                let part = share * turns.period as f64;
+                let progress = |fraction: f64| progress(f64::min(done + fraction * part, 1.0));
                 self.finish(&branch, batch, &mut stock.current, share, &mut findings, &progress)?;
                 done += part;
             }
@@ -143,7 +155,7 @@ impl Explorer<'_> {
         &self,
         branch: &Branch,
         mut batch: Batch,
-        state: &mut State,
+        state: &mut State<E>,
         share: f64,
         findings: &mut Findings,
         progress: &dyn Fn(f64),
@@ -162,18 +174,18 @@ impl Explorer<'_> {
         Ok(())
     }
 
-    fn save(&self, stock: &mut Stock) -> Result<Option<State>, Error> {
+    fn save(&self, stock: &mut Stock<E>) -> Result<Option<State<E>>, Error> {
         if stock.spare.is_empty() && stock.credit > 0 {
             stock.credit -= 1;
             stock.spare.push(self.machine.allocate()?);
         }
         let mut saved = stock.spare.pop();
-        saved.iter_mut().for_each(|saved| self.machine.copy(&mut stock.current, saved));
+        saved.iter_mut().try_for_each(|saved| self.machine.copy(&stock.current, saved))?;
         Ok(saved)
     }
 
     /// Makes the state of the latest fork the current one, from the nearest copy or else from the start.
-    fn restore(&self, forks: &mut [Fork], stock: &mut Stock) -> Result<(), Error> {
+    fn restore(&self, forks: &mut [Fork<E>], stock: &mut Stock<E>) -> Result<(), Error> {
         let Some(Fork { branch, split, ways, saved, depth }) = forks.last_mut() else { return Ok(()) };
         stock.log.iter_mut().for_each(|log| log.truncate(*depth));
         if branch.restarts_at(split) {
@@ -184,11 +196,11 @@ impl Explorer<'_> {
             return Ok(());
         }
         let mut from = 0;
-        if let Some((saved, depth)) = forks.iter_mut().rev().find_map(|fork| Some((fork.saved.as_mut()?, fork.depth))) {
-            self.machine.copy(saved, &mut stock.current);
+        if let Some((saved, depth)) = forks.iter().rev().find_map(|fork| Some((fork.saved.as_ref()?, fork.depth))) {
+            self.machine.copy(saved, &mut stock.current)?;
             from = depth;
         } else {
-            self.machine.reset(&mut stock.current);
+            self.machine.reset(&mut stock.current)?;
             self.task.files.load(self.machine, &mut stock.current)?;
         }
         if let Some(log) = &stock.log {

@@ -10,10 +10,10 @@ use npyz::{DType, Endianness, NpyHeader, TypeChar};
 use num_complex::Complex64;
 use tempfile::NamedTempFile;
 
-use super::agree::{all_succeed, concatenate};
+use crate::agree::{all_succeed, concatenate};
 use crate::lower::{MAX_SLOTS, Wires};
 use crate::plan::Stage;
-use crate::state::{Machine, State};
+use crate::state::{Engine, Machine, State};
 use crate::{Error, Precision};
 
 /// How far the squared length of a loaded state may be from 1. Deep circuits in `f32` drift by a tenth of this.
@@ -66,7 +66,7 @@ impl Files {
     }
 
     /// Replaces a fresh state by the initial one, if there is one.
-    pub fn load(&self, machine: &Machine, state: &mut State) -> Result<(), Error> {
+    pub fn load<E: Engine>(&self, machine: &Machine<E>, state: &mut State<E>) -> Result<(), Error> {
         let Some(source) = &self.source else { return Ok(()) };
         let loaded =
             machine.load(state, source.qubits, &|first, amplitudes, bytes| source.read(first, amplitudes, bytes))?;
@@ -83,7 +83,12 @@ impl Files {
     }
 
     /// Writes this rank's part, if the state is to be saved. Returns what that did to the layout.
-    pub fn save(&self, machine: &Machine, state: &mut State, wires: &Wires) -> Result<Option<Stage>, Error> {
+    pub fn save<E: Engine>(
+        &self,
+        machine: &Machine<E>,
+        state: &mut State<E>,
+        wires: &Wires,
+    ) -> Result<Option<Stage>, Error> {
         // Where every rank has the whole state, rank 0 writes it.
         let Some(sink) = self.sink.as_ref().filter(|sink| machine.comm().is_some() || sink.temporary.is_some()) else {
             return Ok(None);
@@ -105,7 +110,7 @@ impl Files {
     }
 }
 
-fn together(machine: &Machine, result: Result<(), Error>) -> Result<(), Error> {
+fn together<E: Engine>(machine: &Machine<E>, result: Result<(), Error>) -> Result<(), Error> {
     match machine.comm() {
         Some(comm) => all_succeed(comm, result),
         None => result,

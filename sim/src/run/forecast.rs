@@ -3,12 +3,12 @@
 use super::Simulator;
 use super::branch::{Branch, Segment, Split};
 use super::draws::sampling_bytes;
+use super::hardware::Limits;
 use super::start::Start;
 use crate::bits::low;
-use crate::kernels::Kernels;
 use crate::lower::{MAX_SLOTS, drop_final_phases};
-use crate::plan::{Layout, Stage, reverse};
-use crate::state::{Crew, Deal, Machine, Sample, Team, share};
+use crate::plan::{Layout, Planner, Stage, reverse};
+use crate::state::{Deal, Frame, Sample, Team, share};
 use crate::{Circuit, Error};
 
 /// A loop that repeats until some outcome is followed for this many splits.
@@ -29,7 +29,7 @@ pub struct Forecast {
     pub bytes_per_rank: u64,
     /// Passes through memory that apply gates.
     pub passes: u64,
-    /// Times that qubits are swapped between hosts.
+    /// Times that qubits are swapped between hosts, or between GPUs.
     pub exchanges: u64,
     /// As in [`Outcome::bytes_exchanged`](super::Outcome::bytes_exchanged).
     pub bytes_exchanged: u64,
@@ -42,7 +42,7 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
             "a plan takes 1 to {MAX_RANKS} ranks on 1 to as many hosts, not {ranks} on {hosts}"
         )));
     }
-    let Simulator { comm, precision, shots, ref requests, ref tuning, .. } = *settings;
+    let Simulator { comm, precision, shots, ref requests, .. } = *settings;
     let start = Start::new(settings, Start::root(settings, circuit)?, settings.seed.unwrap_or(0))?;
     let (root, segments) = follow(&start, 0)?;
     // The branch in which every measurement gives 1 may be wider. It may also be impossible, and so fail.
@@ -55,15 +55,14 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
         )));
     }
 
-    let kernels = Kernels::new(precision, tuning.register_width);
-    let geometry = kernels.geometry(tuning.tile_bytes >> u32::from(requests.gradient));
+    let geometry = Limits::of(settings).geometry(settings);
     let dealt = settings.replicated_width(ranks, splits > 0).is_none_or(|limit| qubits > limit);
-    let groups = if tuning.share_memory { hosts } else { ranks };
+    let groups = if settings.shares_memory() { hosts } else { ranks };
     let group_of = (0..groups).flat_map(|group| share(ranks as u64, group, groups).map(move |_| group));
     let group_of: Vec<_> = if dealt { group_of.collect() } else { vec![0] };
-    let (deal, crew) = (Deal::new(qubits.max(geometry.min_width()), &group_of, &geometry), Crew::new(1));
-    // The machine only does sums here, so it does not matter that the deal is for other ranks than its own.
-    let machine = Machine::new(kernels, geometry, &crew, Some(Team { comm, deal: &deal }));
+    let (deal, planner) = (Deal::new(qubits.max(geometry.min_width()), &group_of, &geometry), Planner::default());
+    // The frame only does sums here, so it does not matter that the deal is for other ranks than its own.
+    let frame = Frame::new(precision, geometry, &planner, Some(Team { comm, deal: &deal }));
 
     let mut layout = Layout::new(deal.width, &geometry);
     if settings.initial_state.is_some() {
@@ -77,27 +76,23 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
         if segment.batch.restart {
             layout = Layout::new(deal.width, &geometry);
         }
-        stages.extend(machine.plan(&segment.batch, &mut layout, &mut 1.0));
+        stages.extend(frame.plan(&segment.batch, &mut layout, &mut 1.0));
     }
     let mut forecast = Forecast { stored_qubits: qubits, ..Forecast::default() };
-    forecast.bytes_exchanged = machine.bytes_to_traverse(&layout, &requests.terms(&root).0);
+    forecast.bytes_exchanged = frame.bytes_to_traverse(&layout, &requests.terms(&root).0);
     stages.extend(
-        requests
-            .save
-            .as_ref()
-            .and_then(|_| machine.exchange_for_storing(&mut layout, root.wires()))
-            .map(Stage::Exchange),
+        requests.save.as_ref().and_then(|_| frame.exchange_for_storing(&mut layout, root.wires())).map(Stage::Exchange),
     );
-    stages.iter().for_each(|stage| forecast.count(&machine, stage, 1));
+    stages.iter().for_each(|stage| forecast.count(&frame, stage, 1));
     if requests.gradient {
-        let bytes = machine.bytes_to_traverse(&layout, &requests.objective(&root).0);
+        let bytes = frame.bytes_to_traverse(&layout, &requests.objective(&root).0);
         forecast.bytes_exchanged = forecast.bytes_exchanged.saturating_add(bytes);
-        reverse(stages, 1.0).for_each(|stage| forecast.count(&machine, &stage, 2));
+        reverse(stages, 1.0).for_each(|stage| forecast.count(&frame, &stage, 2));
     }
 
     forecast.states = 1 + u32::from(requests.gradient) + splits.min(shots.max(1).ilog2());
     let fullest = (0..group_of.len()).map(|rank| deal.amplitudes(rank)).max().unwrap_or(0);
-    let buffers = machine
+    let buffers = frame
         .buffer_bytes(settings.threads.unwrap_or(1), requests.gradient)
         .saturating_add(sampling_bytes(shots, qubits));
     forecast.bytes_per_rank =
@@ -123,13 +118,12 @@ fn follow<'c>(start: &Start<'c>, bit: u64) -> Result<(Branch<'c>, Vec<Segment<'c
 }
 
 impl Forecast {
-    fn count(&mut self, machine: &Machine, stage: &Stage, states: u64) {
+    fn count(&mut self, frame: &Frame, stage: &Stage, states: u64) {
         match stage {
             Stage::Pass(_) => self.passes += states,
             Stage::Exchange(exchange) => {
                 self.exchanges += states;
-                self.bytes_exchanged =
-                    self.bytes_exchanged.saturating_add(states * machine.bytes_to_exchange(exchange));
+                self.bytes_exchanged = self.bytes_exchanged.saturating_add(states * frame.bytes_to_exchange(exchange));
             }
         }
     }

@@ -4,19 +4,20 @@ use std::hash::{BuildHasher, RandomState};
 
 use allhands::{Communicator, Op as Reduction};
 
-use super::agree::{all_succeed, concatenate};
 use super::capacity::Capacity;
 use super::draws::sampling_bytes;
-use super::explore::{Explorer, Halt, Task, Turns};
+use super::explore::{Halt, Task, Turns, Walk};
 use super::files::Files;
+use super::hardware::Hardware;
 use super::readout::Findings;
 use super::start::{Start, fingerprint};
 use super::{Counts, Outcome, Simulator};
 use crate::Error;
+use crate::agree::{all_succeed, concatenate};
 use crate::circuit::Circuit;
-use crate::kernels::Kernels;
+use crate::cpu::Crew;
 use crate::plan::Geometry;
-use crate::state::{Crew, Machine, Team};
+use crate::state::{Frame, Team};
 
 /// Each thread gets about this many turns or more at a circuit's branches, which evens out their sizes.
 const TURNS_EACH: u64 = 4;
@@ -24,7 +25,7 @@ const TURNS_EACH: u64 = 4;
 pub(super) struct Job<'a> {
     settings: &'a Simulator<'a>,
     seed: u64,
-    kernels: Kernels,
+    hardware: Hardware,
     geometry: Geometry,
     /// The most threads that any rank has.
     threads: u64,
@@ -39,24 +40,19 @@ impl<'a> Job<'a> {
         circuit: &'a Circuit,
         progress: &'a (dyn Fn(f64) + Sync),
     ) -> Result<Self, Error> {
-        let Simulator { comm, precision, ref tuning, ref requests, .. } = *settings;
+        let Simulator { comm, precision, ref requests, .. } = *settings;
         let root = all_succeed(comm, Start::root(settings, circuit))?;
         let all = comm.all_gather_one([
             if comm.size() > 1 { fingerprint(settings, &root) } else { 0 },
             // Fresh seeds stay below 2^53, so that any JSON reader returns them whole.
             settings.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 11),
-            Kernels::new(precision, tuning.register_width).register_width().into(),
-            tuning.tile_bytes as u64,
             settings.crew().threads() as u64,
         ])?;
         if let Some(rank) = all.iter().position(|other| other[0] != all[0][0]) {
             return Err(Error::DifferentJobs { rank });
         }
-        let column = |index: usize| all.iter().map(move |row| row[index]);
-        let (seed, threads) = (all[0][1], column(4).fold(1, u64::max));
-        let kernels = Kernels::new(precision, column(2).fold(u64::MAX, u64::min) as u32);
-        // A gradient works on two tiles at once.
-        let geometry = kernels.geometry(column(3).fold(u64::MAX, u64::min) as usize >> u32::from(requests.gradient));
+        let (seed, threads) = (all[0][1], all.iter().fold(1, |most, row| most.max(row[2])));
+        let (hardware, geometry) = Hardware::open(settings)?;
         let start = all_succeed(comm, Start::new(settings, root, seed))?;
         let files = Files::open(
             comm,
@@ -66,7 +62,7 @@ impl<'a> Job<'a> {
             precision,
         )?;
         let task = Task { start, requests, files, parameters: settings.parameters.len() };
-        Ok(Self { settings, seed, kernels, geometry, threads, task, progress })
+        Ok(Self { settings, seed, hardware, geometry, threads, task, progress })
     }
 
     /// A branch can turn out wider than the start of the circuit. The run then begins again with that much room.
@@ -90,14 +86,13 @@ impl<'a> Job<'a> {
         if let Some(limit) = self.settings.replicated_width(comm.size(), branches).filter(|&limit| width <= limit) {
             return Ok((self.replicated(limit, usize::MAX)?, 0));
         }
-        let host_of: Vec<_> = (0..comm.size()).map(|rank| comm.host_of(rank)).collect();
-        let group_of = if tuning.share_memory { host_of.clone() } else { (0..comm.size()).collect() };
-        let available = comm.all_gather_one(allhands::available_memory())?;
+        let (pool_of, available) = self.hardware.pools(comm)?;
+        let group_of = if self.settings.shares_memory() { pool_of.clone() } else { (0..comm.size()).collect() };
         let capacity = Capacity {
             precision,
             geometry: self.geometry,
             group_of,
-            host_of,
+            pool_of,
             available,
             limit: tuning.memory_limit,
             sampling: sampling_bytes(shots, width),
@@ -117,21 +112,21 @@ impl<'a> Job<'a> {
             block_qubits = deal.block_bits,
             "the state is dealt out to the ranks"
         );
-        let machine = Machine::new(self.kernels, self.geometry, self.settings.crew(), Some(Team { comm, deal: &deal }));
-        let Self { ref task, progress, .. } = *self;
-        let findings =
-            Explorer { task, machine: &machine, width: deal.width, copies, turns: Turns::ALL, progress }.explore()?;
-        Ok((findings, comm.all_reduce_one(machine.bytes_sent(), Reduction::Sum)?))
+        let (task, progress, crew) = (&self.task, self.progress, self.settings.crew());
+        let frame = Frame::new(precision, self.geometry, &crew.planner, Some(Team { comm, deal: &deal }));
+        let walk = Walk { task, width: deal.width, copies, turns: Turns::ALL, progress };
+        let findings = self.hardware.explore(&frame, crew, walk)?;
+        Ok((findings, comm.all_reduce_one(frame.bytes_sent.get(), Reduction::Sum)?))
     }
 
     /// Runs with whole states on every rank. If the circuit branches, ranks and threads each take some of its branches.
     fn replicated(&self, width: u32, copies: usize) -> Result<Findings, Halt> {
-        let Simulator { comm, shots, ref requests, .. } = *self.settings;
-        let Self { kernels, geometry, progress, ref task, .. } = *self;
+        let Simulator { comm, shots, precision, ref requests, .. } = *self.settings;
+        let Self { ref hardware, geometry, progress, ref task, .. } = *self;
         let crew = self.settings.crew();
         let explore = |crew: &Crew, turns, progress: &dyn Fn(f64)| {
-            Explorer { task, machine: &Machine::new(kernels, geometry, crew, None), width, copies, turns, progress }
-                .explore()
+            let frame = Frame::new(precision, geometry, &crew.planner, None);
+            hardware.explore(&frame, crew, Walk { task, width, copies, turns, progress })
         };
         let branches = self.task.start.first.split.is_some();
         let (rank, ranks) = (comm.rank() as u64, comm.size() as u64);

@@ -25,7 +25,7 @@ impl KeyFormat {
         let mut characters: Vec<Result<Reading, u8>> = Vec::new();
         let registers = branch.cursor.registers();
         if branch.has_measured && registers.iter().any(|register| !register.is_empty()) {
-            let mut readings = branch.readings.clone();
+            let mut readings = branch.readings();
             readings.sort_unstable_by_key(|reading| reading.id);
             for register in registers.iter().rev() {
                 characters.extend((!characters.is_empty()).then_some(Err(b' ')));

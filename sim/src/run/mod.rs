@@ -1,6 +1,5 @@
 //! Running a circuit: from settings to results, on all ranks alike.
 
-mod agree;
 mod branch;
 mod capacity;
 mod counts;
@@ -8,6 +7,7 @@ mod draws;
 mod explore;
 mod files;
 mod forecast;
+mod hardware;
 mod job;
 mod keys;
 mod outcome;

@@ -13,7 +13,7 @@ use crate::bits::{bit, deposit, mask_of};
 use crate::lower::Place;
 use crate::noise::pick;
 use crate::observable::{Hamiltonian, Pauli, PauliString};
-use crate::state::{Machine, Sample, State, Term};
+use crate::state::{Engine, Machine, Sample, State, Term};
 
 /// What is wanted besides counts.
 #[derive(Clone, Debug, Default)]
@@ -84,10 +84,10 @@ impl Findings {
     }
 
     /// Reads a finished branch, which has `share` of the shots.
-    pub fn read(
+    pub fn read<E: Engine>(
         &mut self,
-        machine: &Machine,
-        state: &mut State,
+        machine: &Machine<E>,
+        state: &mut State<E>,
         branch: &Branch,
         requests: &Requests,
         share: f64,
@@ -150,9 +150,9 @@ impl Findings {
 }
 
 /// Divides a branch's shots among the outcomes of its split.
-pub(super) fn divide(
-    machine: &Machine,
-    state: &mut State,
+pub(super) fn divide<E: Engine>(
+    machine: &Machine<E>,
+    state: &mut State<E>,
     branch: &Branch,
     split: &Split,
 ) -> Result<Vec<Sample>, Error> {

@@ -9,8 +9,8 @@ use super::forecast::forecast;
 use super::job::Job;
 use super::readout::Requests;
 use super::{Forecast, Outcome, Tuning};
-use crate::state::Crew;
-use crate::{Circuit, Error, Hamiltonian, Noise, PauliString, Precision};
+use crate::cpu::Crew;
+use crate::{Circuit, Device, Error, Hamiltonian, Noise, PauliString, Precision};
 
 /// Runs circuits on the ranks of a communicator. Every rank makes the same calls and gets the same [`Outcome`].
 ///
@@ -29,6 +29,7 @@ use crate::{Circuit, Error, Hamiltonian, Noise, PauliString, Precision};
 pub struct Simulator<'a> {
     pub(super) comm: &'a Communicator,
     pub(super) precision: Precision,
+    pub(super) device: Device,
     pub(super) shots: u64,
     pub(super) seed: Option<u64>,
     pub(super) threads: Option<usize>,
@@ -50,6 +51,7 @@ impl<'a> Simulator<'a> {
         Self {
             comm,
             precision: Precision::default(),
+            device: Device::default(),
             shots: Self::DEFAULT_SHOTS,
             seed: None,
             threads: None,
@@ -65,6 +67,11 @@ impl<'a> Simulator<'a> {
     /// Sets the type of the amplitudes.
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
+    }
+
+    /// Sets where the state is kept. With [`Device::Gpu`], the ranks of a host take its GPUs in turn.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
     }
 
     /// Sets how often the circuit is sampled. Only a circuit that branches needs any shots.
@@ -164,6 +171,11 @@ impl<'a> Simulator<'a> {
 
     pub(super) fn crew(&self) -> &Crew {
         self.crew.get_or_init(|| Crew::new(self.threads.unwrap_or_else(|| self.comm.cores())))
+    }
+
+    /// Whether the ranks of a host work in each other's memory.
+    pub(super) fn shares_memory(&self) -> bool {
+        self.tuning.share_memory && self.device == Device::Cpu
     }
 
     /// The most slots of a state that every rank keeps whole; see [`Tuning::replicate_bytes`].

@@ -98,8 +98,9 @@ impl<'c> Start<'c> {
 /// Covers the settings and the start of the circuit. Matrices are rounded, since maths libraries differ in last bits.
 pub(super) fn fingerprint(settings: &Simulator, root: &Branch) -> u64 {
     let mut hasher = DefaultHasher::new();
-    let Simulator { precision, shots, seed, requests, tuning, parameters, noise, initial_state, .. } = settings;
-    (root.wires().qubits(), precision, shots, seed, initial_state.is_some(), requests.save.is_some()).hash(&mut hasher);
+    let Simulator { precision, device, shots, seed, requests, tuning, parameters, noise, initial_state, .. } = settings;
+    (root.wires().qubits(), precision, device, shots, seed, initial_state.is_some(), requests.save.is_some())
+        .hash(&mut hasher);
     (tuning.replicate_bytes, tuning.share_memory, tuning.memory_limit, format!("{noise:?}")).hash(&mut hasher);
     (&requests.amplitudes, &requests.marginal, requests.most_likely, requests.gradient, requests.observables.len())
         .hash(&mut hasher);

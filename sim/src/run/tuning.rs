@@ -8,14 +8,15 @@ use std::sync::LazyLock;
 pub struct Tuning {
     /// The widest SIMD registers to use, in bits: 512, 256 or 128.
     pub register_width: u32,
-    /// How much of the state is worked on at a time. The default is half the second-level cache.
+    /// How much of the state is worked on at a time. The default is half the second-level cache. A GPU takes at
+    /// most 64 KiB.
     pub tile_bytes: usize,
     /// States of up to this size are kept whole by every rank, which is quicker than sharing them. A circuit that
     /// branches may go to 16 times this, as the ranks then share out its branches, and so may a lone rank.
     pub replicate_bytes: usize,
     /// Whether the ranks of a host work in each other's memory. Otherwise they exchange messages, as hosts do.
     pub share_memory: bool,
-    /// The most memory that states above `replicate_bytes` may take on each host, if less than is available.
+    /// The most memory that states above `replicate_bytes` may take on each host, or on a GPU for each rank, if less than is available.
     pub memory_limit: u64,
 }
 

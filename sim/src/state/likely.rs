@@ -1,8 +1,7 @@
 //! Exact probabilities: of every outcome of a few qubits, and of the most likely outcomes of many.
 
-use super::marginals::Question;
 use super::sample::{TABLE_BITS, placed};
-use super::{Machine, State};
+use super::{Engine, Machine, Question, State};
 use crate::bits::mask_of;
 use crate::{Error, Precision};
 
@@ -14,9 +13,9 @@ const STEP: usize = 10;
 /// A prefix of outcomes: its bits, the same bits at their positions, and its weight.
 type Prefix = (u64, u64, f64);
 
-struct Search<'a> {
-    machine: &'a Machine<'a>,
-    state: &'a mut State,
+struct Search<'a, E: Engine> {
+    machine: &'a Machine<E>,
+    state: &'a mut State<E>,
     positions: Vec<u32>,
     wanted: usize,
     best: Vec<Prefix>,
@@ -25,9 +24,9 @@ struct Search<'a> {
     total: f64,
 }
 
-impl Machine<'_> {
+impl<E: Engine> Machine<E> {
     /// The probability of each outcome of `slots`, the first of which is the most significant.
-    pub fn probabilities(&self, state: &mut State, slots: &[u32]) -> Result<Vec<f64>, Error> {
+    pub fn probabilities(&self, state: &mut State<E>, slots: &[u32]) -> Result<Vec<f64>, Error> {
         let asked: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
         let weights = self.weigh(state, &Question { given: 0, cases: &[0], asked: &asked })?;
         let total: f64 = weights.iter().sum();
@@ -36,7 +35,7 @@ impl Machine<'_> {
 
     /// Up to `wanted` outcomes of `slots` with their probabilities, descending. A prefix that weighs less than the
     /// outcomes already found is not looked into.
-    pub fn most_likely(&self, state: &mut State, slots: &[u32], wanted: usize) -> Result<Vec<(u64, f64)>, Error> {
+    pub fn most_likely(&self, state: &mut State<E>, slots: &[u32], wanted: usize) -> Result<Vec<(u64, f64)>, Error> {
         if wanted == 0 {
             return Ok(Vec::new());
         }
@@ -46,7 +45,7 @@ impl Machine<'_> {
         search.prune();
         let Search { best, total, .. } = search;
         // What is left of an impossible outcome is the square of the rounding in its amplitude.
-        let rounding = if self.kernels.precision == Precision::F32 { 1e-12 } else { 1e-26 };
+        let rounding = if self.frame().precision == Precision::F32 { 1e-12 } else { 1e-26 };
         let least = best.first().map_or(0.0, |first| first.2 * rounding);
         Ok(best
             .into_iter()
@@ -56,7 +55,7 @@ impl Machine<'_> {
     }
 }
 
-impl Search<'_> {
+impl<E: Engine> Search<'_, E> {
     fn descend(&mut self, done: usize, prefixes: &[Prefix]) -> Result<(), Error> {
         let asked = self.positions[done..]
             .iter()

@@ -4,8 +4,7 @@
 
 use std::ops::Range;
 
-use super::marginals::{Question, marginals};
-use super::{Machine, State};
+use super::{Engine, Machine, State};
 use crate::Error;
 use crate::bits::{mask_of, ones};
 
@@ -14,6 +13,22 @@ pub(super) const TABLE_BITS: u32 = 20;
 /// Later rounds ask for about this many weights in all, unless that leaves under [`MIN_STEP`] qubits a round.
 const ROUND_BITS: u32 = 16;
 const MIN_STEP: u32 = 6;
+
+pub(crate) struct Question<'a> {
+    /// The positions whose values are given.
+    pub given: u64,
+    /// The values that they are given, one case each.
+    pub cases: &'a [u64],
+    /// The positions asked about, most significant first.
+    pub asked: &'a [u32],
+}
+
+impl Question<'_> {
+    /// The values at the positions asked about.
+    pub fn answer(&self, index: u64) -> usize {
+        self.asked.iter().fold(0, |answer, position| answer << 1 | (index >> position & 1) as usize)
+    }
+}
 
 /// An outcome that was drawn.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,22 +51,20 @@ struct Node {
     weight: f64,
 }
 
-impl Machine<'_> {
+impl<E: Engine> Machine<E> {
     /// The outcomes, ascending, of measuring `slots`, for `draws` that are sorted and in [0, 1).
-    pub fn sample(&self, state: &mut State, slots: &[u32], draws: &[f64]) -> Result<Vec<Sample>, Error> {
+    pub fn sample(&self, state: &mut State<E>, slots: &[u32], draws: &[f64]) -> Result<Vec<Sample>, Error> {
         let (stored, gain) = (state.layout.stored, state.gain);
         let positions: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
-        let mut samples =
-            descend(&positions, self.kernels.lane_bits, stored, draws, |question| self.weigh(state, question))?;
+        let mut samples = descend(&positions, self.frame().geometry.lane_bits, stored, draws, |question| {
+            self.weigh(state, question)
+        })?;
         samples.iter_mut().for_each(|sample| sample.weight /= gain * gain);
         Ok(samples)
     }
 
-    pub(super) fn weigh(&self, state: &mut State, question: &Question) -> Result<Vec<f64>, Error> {
-        let stored = state.layout.stored;
-        self.add_up(
-            self.visit(&mut state.memory, 0, |view| marginals(&self.kernels, self.crew, view, stored, question))?,
-        )
+    pub(super) fn weigh(&self, state: &mut State<E>, question: &Question) -> Result<Vec<f64>, Error> {
+        self.add_up(self.engine.weigh(&mut state.memory, state.layout.stored, question)?)
     }
 }
 
@@ -60,7 +73,7 @@ pub(super) fn placed(asked: &[u32], answer: usize) -> u64 {
     mask_of(ones(answer as u64).map(|digit| asked[asked.len() - 1 - digit as usize]))
 }
 
-pub(super) fn descend(
+pub(crate) fn descend(
     positions: &[u32],
     lane_bits: u32,
     stored: u64,

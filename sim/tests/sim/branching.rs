@@ -46,7 +46,7 @@ fn random_dynamic_circuits_follow_the_exact_distribution_with_the_same_counts_ho
         let mut setup = Setup::random(rng);
         if rng.random() {
             // Room for one to three states, so that some branches are rebuilt from the start or from an ancestor.
-            setup.tuning.memory_limit = rng.random_range(1..=3) * (16 << qubits.max(8));
+            setup.tuning.memory_limit = rng.random_range(1..=3) * (16 << qubits.max(setup.least_qubits()));
         }
         assert_eq!(setup.run(&circuit, |run| run.seed(3).shots(SHOTS)).counts, expected, "{setup:?}");
     });

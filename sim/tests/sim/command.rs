@@ -154,3 +154,18 @@ fn a_plan_needs_no_memory_for_the_state() {
     assert_eq!((plan["bytes_per_rank"].as_u64().unwrap() >> 24, &plan["hosts"]), (1 << 11, &json!(512)));
     assert!(plan["bytes_exchanged"].as_u64().unwrap() > 0);
 }
+
+#[test]
+fn a_gpu_that_is_not_there_is_one_plain_error() {
+    let mut command = command(&ghz(3), &["--device", "GPU", "--ranks", "2"]);
+    let output = command.env_remove("LD_LIBRARY_PATH").env("CUDA_VISIBLE_DEVICES", "").assert().code(1).stdout("");
+    let message = String::from_utf8_lossy(&output.get_output().stderr).into_owned();
+    let cause = if cfg!(feature = "cuda") { "driver" } else { "the feature `cuda`" };
+    assert!(message.matches("error:").count() == 1 && message.contains(cause), "{message}");
+}
+
+#[test]
+fn shots_may_have_an_exponent_but_no_fraction() {
+    assert_eq!(report("qubit q;", &["--shots", "2.5e3"])["counts"]["0"], 2500);
+    assert!(failure("qubit q;", &["--shots", "2.5"]).contains("whole number"));
+}

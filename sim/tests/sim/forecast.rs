@@ -41,8 +41,9 @@ fn the_forecast_bytes_are_those_that_the_run_exchanges() {
             if save { run.save_state(folder.path().join("state.npy")) } else { run }
         };
         let comm = allhands::init().unwrap();
-        let forecast =
-            configure(Simulator::new(&comm).tuning(setup.tuning.clone())).forecast(&circuit, setup.ranks, 1).unwrap();
+        let forecast = configure(Simulator::new(&comm).device(setup.device).tuning(setup.tuning.clone()))
+            .forecast(&circuit, setup.ranks, 1)
+            .unwrap();
         assert_eq!(forecast.bytes_exchanged, setup.run(&circuit, configure).bytes_exchanged, "{setup:?}");
         assert_eq!(forecast.states, 1 + u32::from(gradient));
         some_exchange.set(some_exchange.get() || forecast.bytes_exchanged > 0);

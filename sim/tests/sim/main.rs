@@ -6,6 +6,8 @@ mod builder;
 mod command;
 mod forecast;
 mod gates;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod gradient;
 #[cfg(all(feature = "cli", feature = "mpi"))]
 mod hosts;

@@ -147,7 +147,8 @@ fn random_channel(rng: &mut StdRng) -> (String, [Vec<Operator>; 2]) {
 #[test]
 fn noisy_circuits_match_the_density_matrix() {
     const SHOTS: u64 = 3000;
-    for_seeds(30, |rng| {
+    // Emulation takes seconds for each circuit's thousands of trajectories.
+    for_seeds(if random::device() == allhands_sim::Device::Gpu { 4 } else { 30 }, |rng| {
         let qubits = rng.random_range(2..=4);
         let mut circuit = Circuit::new(qubits);
         for qubit in (0..3).flat_map(|_| 0..qubits) {

@@ -3,7 +3,7 @@
 use std::f64::consts::PI;
 
 use allhands_sim::observable::Pauli;
-use allhands_sim::{Circuit, Outcome, PauliString, Simulator, Tuning};
+use allhands_sim::{Circuit, Device, Outcome, PauliString, Simulator, Tuning};
 use rand::prelude::*;
 
 /// Angles at which lowering takes its special paths, or just misses them.
@@ -79,17 +79,23 @@ pub fn pauli_string(qubits: usize, rng: &mut StdRng) -> PauliString {
     PauliString::new((0..qubits as u32).filter_map(factor)).unwrap()
 }
 
+/// With `ALLHANDS_TEST_DEVICE=gpu`, every random [`Setup`] runs on a GPU or its double.
+pub fn device() -> Device {
+    if std::env::var("ALLHANDS_TEST_DEVICE").is_ok_and(|device| device == "gpu") { Device::Gpu } else { Device::Cpu }
+}
+
 /// A way of running that makes small circuits meet everything that large ones do.
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub ranks: usize,
     pub threads: usize,
+    pub device: Device,
     pub tuning: Tuning,
 }
 
 impl Setup {
     pub fn plain(ranks: usize) -> Self {
-        Self { ranks, threads: 1, tuning: Tuning::default() }
+        Self { ranks, threads: 1, device: Device::Cpu, tuning: Tuning::default() }
     }
 
     pub fn random(rng: &mut StdRng) -> Self {
@@ -98,13 +104,25 @@ impl Setup {
         tuning.tile_bytes = 1 << rng.random_range(8..19);
         tuning.replicate_bytes = if rng.random_bool(0.8) { 0 } else { 1 << rng.random_range(4..20) };
         tuning.share_memory = rng.random_bool(0.4);
-        Self { ranks: *[1, 2, 3, 4, 6, 8].choose(rng).unwrap(), threads: rng.random_range(1..=3), tuning }
+        Self {
+            ranks: *[1, 2, 3, 4, 6, 8].choose(rng).unwrap(),
+            threads: rng.random_range(1..=3),
+            device: device(),
+            tuning,
+        }
+    }
+
+    /// The fewest qubits that a state has room for, at most.
+    pub fn least_qubits(&self) -> usize {
+        if self.device == Device::Gpu { 9 } else { 8 }
     }
 
     /// Runs on every rank, and checks that all get the same.
     pub fn run(&self, circuit: &Circuit, configure: impl Fn(Simulator) -> Simulator + Sync) -> Outcome {
-        let run =
-            |comm| configure(Simulator::new(&comm).threads(self.threads).tuning(self.tuning.clone())).run(circuit);
+        let run = |comm| {
+            configure(Simulator::new(&comm).device(self.device).threads(self.threads).tuning(self.tuning.clone()))
+                .run(circuit)
+        };
         let mut outcomes: Vec<_> = allhands::spawn(self.ranks, run).unwrap().into_iter().map(Result::unwrap).collect();
         assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]), "ranks disagree under {self:?}");
         outcomes.remove(0)

@@ -1,11 +1,10 @@
 //! The files of a run. Rank 0 reads them for all, so pipes work and other hosts need no copy.
 
-use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 
 use allhands::Communicator;
-use allhands_sim::circuit::limits::SOURCE_BYTES;
+use allhands_sim::circuit::limits::read_limited;
 use allhands_sim::{Circuit, Noise, Simulator};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use indexmap::IndexMap;
@@ -23,6 +22,7 @@ pub fn simulator<'a>(comm: &'a Communicator, job: &Job) -> Result<(Simulator<'a>
     let noise: Noise = job.noise.as_deref().map_or(Ok(Noise::default()), |path| parse(comm, path))?;
     let mut simulator = Simulator::new(comm)
         .precision(job.precision)
+        .device(job.device)
         .shots(job.shots)
         .observe(job.observe.iter().map(|(_, string)| string.clone()))
         .gradient(job.gradient)
@@ -78,11 +78,6 @@ pub fn text(comm: &Communicator, path: &Path) -> Result<String> {
     if comm.all_reduce_one(u8::from(failed), allhands::Op::Max)? == 0 { Ok(text) } else { Err(anyhow!(text)) }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
-    let source: Box<dyn Read> =
-        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
-    let mut bytes = Vec::new();
-    source.take(SOURCE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= SOURCE_BYTES, "it is longer than the limit of {SOURCE_BYTES} bytes");
-    Ok(bytes)
+fn read(path: &Path) -> std::io::Result<Vec<u8>> {
+    if path == "-" { read_limited(std::io::stdin()) } else { read_limited(std::fs::File::open(path)?) }
 }

@@ -32,13 +32,16 @@ fn start(command: &Command) -> Result<ExitCode> {
     }
     let comm = allhands::init()?;
     let outcome = work(&comm, command);
-    // All ranks get the same errors and rank 0 speaks for them, unless ranks cannot reach each other.
-    if let Err(error) = &outcome
-        && (comm.rank() == 0
-            || error.is::<allhands::Error>()
-            || matches!(error.downcast_ref(), Some(Error::Communication(_))))
-    {
-        eprintln!("error: {error:#}");
+    match outcome {
+        // Other ranks may be waiting for this one, and learn of the failure when it leaves.
+        Err(error)
+            if error.is::<allhands::Error>() || matches!(error.downcast_ref(), Some(Error::Communication(_))) =>
+        {
+            return Err(error);
+        }
+        // All ranks get the same other errors, and rank 0 speaks for them.
+        Err(ref error) if comm.rank() == 0 => eprintln!("error: {error:#}"),
+        _ => {}
     }
     // A launcher may end the job at the first failure, which must not come before the message. If this barrier fails,
     // the cause has just been reported, or the results are already out.

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use allhands_sim::{PauliString, Precision, Simulator};
+use allhands_sim::{Device, PauliString, Precision, Simulator};
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 
@@ -51,7 +51,7 @@ pub struct Job {
     #[arg(long, value_name = "T")]
     pub threads: Option<NonZeroUsize>,
     /// How often to sample the circuit
-    #[arg(long, value_name = "S", default_value_t = Simulator::DEFAULT_SHOTS)]
+    #[arg(long, value_name = "S", default_value_t = Simulator::DEFAULT_SHOTS, value_parser = shots)]
     pub shots: u64,
     /// Repeat the random numbers of an earlier run [default: a fresh one]
     #[arg(long, value_name = "S")]
@@ -60,8 +60,8 @@ pub struct Job {
     #[arg(long, value_name = "f64|f32", default_value_t, value_parser = precision)]
     pub precision: Precision,
     /// Where the state is kept
-    #[arg(long = "device", value_name = "cpu", value_parser = device)]
-    _device: Option<()>,
+    #[arg(long, value_name = "cpu|gpu", default_value_t, value_parser = device)]
+    pub device: Device,
     /// Report the expectation value of a Pauli string, such as "X0 Z3"
     #[arg(long, value_name = "PAULIS", value_parser = observable)]
     pub observe: Vec<(String, PauliString)>,
@@ -102,8 +102,15 @@ fn precision(text: &str) -> Result<Precision> {
     [Precision::F64, Precision::F32].into_iter().find(named).context("the precisions are f64 and f32")
 }
 
-fn device(text: &str) -> Result<()> {
-    text.trim().eq_ignore_ascii_case("cpu").then_some(()).context("there are no GPU kernels, so the only device is cpu")
+fn shots(text: &str) -> Result<u64> {
+    let whole = |number: &f64| number.fract() == 0.0 && (0.0..1e15).contains(number);
+    let spelt = || Some(text.trim().parse().ok().filter(whole)? as u64);
+    text.trim().parse().ok().or_else(spelt).context("give a whole number, such as 1000 or 1e6")
+}
+
+fn device(text: &str) -> Result<Device> {
+    let named = |device: &Device| device.to_string().eq_ignore_ascii_case(text.trim());
+    [Device::Cpu, Device::Gpu].into_iter().find(named).context("the devices are cpu and gpu")
 }
 
 /// Keeps the text, because results are keyed as typed.

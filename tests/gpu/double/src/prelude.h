@@ -106,6 +106,15 @@ template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned by) {
     unsigned lane = emulation::running->linear_thread & 31;
     return emulation::shuffle(mask, value, lane >= by ? lane - by : lane);
 }
+inline int __any_sync(unsigned mask, int predicate) {
+    unsigned long long* lanes = emulation::running->lanes + (emulation::running->linear_thread & ~31u);
+    lanes[emulation::running->linear_thread & 31] = predicate != 0;
+    emulation::warp_barrier(mask);
+    int any = 0;
+    for (int lane = 0; lane < 32; lane++) any |= lanes[lane];
+    emulation::warp_barrier(mask);
+    return any;
+}
 
 // A launch runs on one thread of the host.
 template <class T, class U> T atomicAdd(T* at, U value) { T old = *at; *at = old + value; return old; }

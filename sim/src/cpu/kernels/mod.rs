@@ -3,7 +3,6 @@
 //! [`Kernels`] hides both choices, so that everything above it deals in bytes and positions.
 
 mod moves;
-mod precision;
 mod prefetch;
 mod program;
 mod sweep;
@@ -13,23 +12,14 @@ mod vector;
 
 use fearless_simd::{Level, dispatch};
 
-pub use precision::Precision;
 pub(crate) use program::Program;
 pub(crate) use tally::{Operands, Tally};
 pub(crate) use tile::Tile;
 
+use crate::Device;
 use crate::bits::low;
 use crate::plan::{Geometry, MAX_REGISTER_BITS};
-
-/// A cache line, the unit in which amplitudes are allocated.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-pub(crate) struct Line([u8; 64]);
-
-impl Line {
-    pub const BYTES: usize = 64;
-    pub const ZERO: Self = Self([0; 64]);
-}
+use crate::precision::{Line, Precision};
 
 /// Where the blocks of a state are in this process. Those out of reach are null.
 pub(crate) struct Blocks {
@@ -55,6 +45,8 @@ impl Blocks {
 const MAX_TILE_BYTES: usize = 16 << 20;
 /// Shorter runs waste memory bandwidth; longer ones leave a tile less choice of qubits.
 const RUN_BYTES: usize = 1 << 10;
+/// Large enough that a message runs at full bandwidth, and small enough that both buffers stay in cache.
+const PARCEL_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Kernels {
@@ -99,6 +91,8 @@ impl Kernels {
             run_bits,
             tile_bits,
             far_bits: 0,
+            parcel_bits: bits(PARCEL_BYTES),
+            device: Device::Cpu,
         }
     }
 

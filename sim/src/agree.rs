@@ -5,12 +5,12 @@ use allhands::{Communicator, Op};
 use crate::Error;
 
 /// Everyone's `own`, end to end.
-pub(super) fn concatenate(comm: &Communicator, own: &str) -> Result<String, Error> {
+pub(crate) fn concatenate(comm: &Communicator, own: &str) -> Result<String, Error> {
     Ok(String::from_utf8_lossy(&comm.all_gather_vec(own.as_bytes())?).into_owned())
 }
 
 /// Fails on every rank if `result` failed on any.
-pub(super) fn all_succeed<T>(comm: &Communicator, result: Result<T, Error>) -> Result<T, Error> {
+pub(crate) fn all_succeed<T>(comm: &Communicator, result: Result<T, Error>) -> Result<T, Error> {
     let rank = comm.all_reduce_one(if result.is_err() { comm.rank() as u64 } else { u64::MAX }, Op::Min)? as usize;
     if rank >= comm.size() {
         return result;

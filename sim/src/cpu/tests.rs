@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 
-use super::marginals::{Question, marginals};
-use super::sample::descend;
+use super::marginals::marginals;
 use super::view::View;
-use super::{Crew, Deal};
-use crate::Precision;
+use super::{Crew, Kernels};
 use crate::bits::{bit, low, mask_of, subsets};
-use crate::kernels::{Kernels, Line};
+use crate::precision::{Line, Precision};
+use crate::state::{Deal, Question, descend};
 
 const WIDTH: u32 = 40;
 

@@ -1,29 +1,21 @@
 //! Marginal probabilities of a few positions, given the values at others.
 
+use super::kernels::{Kernels, Operands, Tally};
 use super::view::View;
 use super::{Crew, THREADED_BITS};
 use crate::bits::{bit, deposit, extract, low, lowest, mask_of, subsets};
-use crate::kernels::{Kernels, Operands, Tally};
+use crate::state::Question;
 
 /// A job keeps sums for at most this many positions above the lanes, so that they stay in the first-level cache.
 const BIN_BITS: u32 = 5;
 /// With this many jobs or more, a fixed split among the workers is even.
 const JOB_BITS: u32 = 9;
 
-pub(super) struct Question<'a> {
-    /// The positions whose values are given.
-    pub given: u64,
-    /// The values that they are given, one case each.
-    pub cases: &'a [u64],
-    /// The positions asked about, most significant first.
-    pub asked: &'a [u32],
-}
-
 /// This rank's part of the weight of each answer in each case, the answers varying fastest.
 pub(super) fn marginals(kernels: &Kernels, crew: &Crew, view: &View, stored: u64, question: &Question) -> Vec<f64> {
     let Question { given, cases, asked } = *question;
     let (lanes, lane_count) = (low(kernels.lane_bits), 1 << kernels.lane_bits);
-    let answer = |index: u64| asked.iter().fold(0, |answer, position| answer << 1 | (index >> position & 1) as usize);
+    let answer = |index: u64| question.answer(index);
 
     // Cases that differ only in lanes read the same vectors, and those that are near in memory are read together.
     let mut order: Vec<usize> = (0..cases.len()).filter(|&case| cases[case] & !stored == 0).collect();

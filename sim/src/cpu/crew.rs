@@ -4,8 +4,8 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::kernels::Line;
 use crate::plan::Planner;
+use crate::precision::Line;
 
 /// Starts its threads when they are first needed, since that takes longer than a small circuit does.
 pub(crate) struct Crew {

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
 use super::crew::Hand;
-use super::deal::{Deal, share};
+use super::kernels::Blocks;
 use crate::bits::{deposit, low};
-use crate::kernels::Blocks;
+use crate::state::{Deal, share};
 
 pub(super) struct View<'a> {
     pub blocks: Blocks,

@@ -2,8 +2,15 @@
 
 use num_complex::Complex64;
 
-use super::Line;
-use super::vector::Real;
+/// A cache line, the unit in which amplitudes are allocated.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Line([u8; 64]);
+
+impl Line {
+    pub const BYTES: usize = 64;
+    pub const ZERO: Self = Self([0; 64]);
+}
 
 /// The floating-point type of the amplitudes. Sums of probabilities are always in `f64`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -24,23 +31,28 @@ impl Precision {
         }
     }
 
+    /// How many lines hold `amplitudes`.
+    pub(crate) const fn lines(self, amplitudes: u64) -> usize {
+        (amplitudes as usize * self.amplitude_bytes()).div_ceil(Line::BYTES)
+    }
+
     /// Stores `amplitudes` at the start of `lines`, as vectors of 2^`lane_bits` lanes.
     pub(crate) fn write(self, amplitudes: &[Complex64], lane_bits: u32, lines: &mut [Line]) {
-        fn write<T: Real>(amplitudes: &[Complex64], lanes: usize, numbers: &mut [T]) {
+        fn write<T>(amplitudes: &[Complex64], lanes: usize, numbers: &mut [T], narrow: impl Fn(f64) -> T) {
             if lanes == 1 {
                 let pairs = numbers.as_chunks_mut().0.iter_mut().zip(amplitudes);
-                return pairs.for_each(|(pair, amplitude)| *pair = [amplitude.re, amplitude.im].map(T::narrow));
+                return pairs.for_each(|(pair, amplitude)| *pair = [amplitude.re, amplitude.im].map(&narrow));
             }
             for (amplitudes, vector) in amplitudes.chunks(lanes).zip(numbers.chunks_mut(2 * lanes)) {
                 let (re, im) = vector.split_at_mut(lanes);
                 for (amplitude, (re, im)) in amplitudes.iter().zip(re.iter_mut().zip(im)) {
-                    (*re, *im) = (T::narrow(amplitude.re), T::narrow(amplitude.im));
+                    (*re, *im) = (narrow(amplitude.re), narrow(amplitude.im));
                 }
             }
         }
         match self {
-            Self::F32 => write::<f32>(amplitudes, 1 << lane_bits, bytemuck::cast_slice_mut(lines)),
-            Self::F64 => write::<f64>(amplitudes, 1 << lane_bits, bytemuck::cast_slice_mut(lines)),
+            Self::F32 => write(amplitudes, 1 << lane_bits, bytemuck::cast_slice_mut(lines), |number| number as f32),
+            Self::F64 => write(amplitudes, 1 << lane_bits, bytemuck::cast_slice_mut(lines), |number| number),
         }
     }
 

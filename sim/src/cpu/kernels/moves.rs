@@ -3,34 +3,16 @@
 use num_complex::Complex64;
 
 use super::program::{Moves, Numbers, Work, subset_sums};
-use crate::bits::{bit, extract, low, ones, subsets};
-use crate::lower::{Op, Phase};
+use crate::bits::{extract, ones};
+use crate::lower::Op;
+use crate::plan::permutation;
 
 /// `inside` holds the positions of `ops` that are in the tile, and `strides` their strides in the scratch.
 pub(super) fn moves(ops: &[Op], inside: u64, strides: &[usize; 64], numbers: &mut Numbers) -> Work {
     let selectors = ops.iter().fold(0, |mask, op| mask | op.reads()) & !inside;
     let inside_bits = inside.count_ones();
     let digits = |mask| extract(mask, inside) | extract(mask, selectors) << inside_bits;
-    let all = low(inside_bits + selectors.count_ones());
-
-    // For each place, the amplitude that has come to be there, and its factor.
-    let mut sources: Vec<u32> = (0..=all as u32).collect();
-    let mut factors = Vec::new();
-    for op in ops {
-        match op.clone().map(digits) {
-            Op::Flip { slot, when } => {
-                for place in subsets(all & !(when.mask | bit(slot))).map(|rest| (rest | when.value) as usize) {
-                    sources.swap(place, place | 1 << slot);
-                }
-            }
-            Op::Phase(Phase { when, factor }) => {
-                factors.resize(sources.len(), Complex64::ONE);
-                subsets(all & !when.mask)
-                    .for_each(|rest| factors[sources[(rest | when.value) as usize] as usize] *= factor);
-            }
-            _ => unreachable!("a permutation holds only flips and phases"),
-        }
-    }
+    let (sources, factors) = permutation(ops, inside_bits + selectors.count_ones(), digits);
     let mut targets = vec![0; sources.len()];
     sources.iter().enumerate().for_each(|(place, &source)| targets[source as usize] = place);
 

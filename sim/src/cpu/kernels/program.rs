@@ -10,7 +10,7 @@ use super::moves::moves;
 use super::{Kernels, Line, Precision};
 use crate::bits::{Condition, bit, low, lowest, mask_of, ones, subsets};
 use crate::lower::Overlap;
-use crate::matrix::Matrix4;
+use crate::matrix::{Matrix4, three_product_form};
 use crate::plan::{Action, MAX_REGISTER_BITS, MAX_TABLES, Mixing, Pass, Sweep, Table};
 
 /// Byte offsets into the scratch, and then into the numbers for each table.
@@ -79,7 +79,7 @@ pub(super) enum Lookup {
 pub(super) enum Work {
     /// The tangent for each register bit and for each lane bit in the mask `lanes`.
     Rotate { tans: [f64; MAX_REGISTER_BITS as usize], lane_tans: [f64; 4], lanes: u64 },
-    /// The offset of 16 entries `a + ib`, row by row, each as `a`, `-a - b`, `b - a`.
+    /// The offset of the matrix, in its [`three_product_form`].
     Dense(usize),
     /// The lane bit that each register bit trades with.
     Transpose([u32; MAX_REGISTER_BITS as usize]),
@@ -189,7 +189,7 @@ impl Program {
                 subsets(lanes).filter(|&lane| overlap.when.within(lanes).holds(lane)).map(|lane| lane as usize);
             let sum: Complex64 =
                 counted.map(|lane| Complex64::new(sums[lane], sums[lane + (1 << self.lane_bits)])).sum();
-            overlap.weights.iter().for_each(|&(parameter, weight)| gradient[parameter] += 2.0 * (weight * sum).re);
+            overlap.add_derivatives(sum, gradient);
         }
     }
 }
@@ -340,10 +340,7 @@ impl Compiler<'_> {
     }
 
     fn dense(&mut self, matrix: &Matrix4) -> Work {
-        let numbers: Vec<_> =
-            matrix.as_flattened().iter().flat_map(|&Complex64 { re, im }| [re, -re - im, im - re]).collect();
-        let pairs: Vec<_> = numbers.chunks(2).map(|pair| Complex64::new(pair[0], pair[1])).collect();
-        Work::Dense(self.numbers.push(&pairs, 0))
+        Work::Dense(self.numbers.push(&three_product_form(matrix), 0))
     }
 
     /// Appends a table and returns its offset. A turn's entries are contiguous, and so are a tile's.

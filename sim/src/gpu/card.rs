@@ -1,0 +1,74 @@
+//! A rank's GPU, with the kernels loaded.
+
+use std::sync::Arc;
+
+use allhands::Communicator;
+use allhands::cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute};
+use allhands::cudarc::driver::{CudaContext, CudaFunction};
+
+use super::abi::{self, SELECTED_BYTES};
+use crate::agree::all_succeed;
+use crate::plan::GPU_TILE_BYTES;
+use crate::{Error, Precision};
+
+/// What the driver keeps for itself of the shared memory, for each block.
+const RESERVED_BYTES: usize = 1 << 10;
+
+pub(crate) struct Card {
+    pub(super) context: Arc<CudaContext>,
+    /// How many ranks use this GPU.
+    sharers: usize,
+    /// How many blocks of a kernel that works on tiles run at once.
+    pub(super) resident_blocks: u64,
+    /// The largest tile of which two fit a multiprocessor.
+    pub tile_bytes: usize,
+    pub(super) pass: CudaFunction,
+    pub(super) expect: CudaFunction,
+    pub(super) act: CudaFunction,
+    pub(super) weigh: CudaFunction,
+    pub(super) fold: CudaFunction,
+    pub(super) copy: CudaFunction,
+    pub(super) pick: CudaFunction,
+}
+
+impl Card {
+    /// It is collective, and fails on all ranks if it fails on one.
+    pub fn open(comm: &Communicator, precision: Precision) -> Result<Self, Error> {
+        let missing = |error: allhands::Error| Error::NoGpu(error.to_string());
+        let context = all_succeed(comm, allhands::gpu::context(comm).map_err(missing))?;
+        let sharers = allhands::gpu::ranks_sharing(comm)?;
+        all_succeed(comm, Self::load(context, sharers, precision).map_err(missing))
+    }
+
+    fn load(context: Arc<CudaContext>, sharers: usize, precision: Precision) -> allhands::Result<Self> {
+        let multiprocessors = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let shared = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
+        let tile_bytes = GPU_TILE_BYTES.min(1 << (shared as usize / 2 - RESERVED_BYTES - SELECTED_BYTES).ilog2());
+        let module = allhands::gpu::load_kernels(&context, abi::SOURCE, &abi::options(precision))?;
+        let with_shared_memory = |name, bytes: usize| {
+            let function = module.load_function(name)?;
+            function
+                .set_attribute(CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as i32)?;
+            Ok::<_, allhands::Error>(function)
+        };
+        let trip_bytes = precision.amplitude_bytes() << abi::PLAIN_DIGITS;
+        Ok(Self {
+            pass: with_shared_memory("pass", tile_bytes + SELECTED_BYTES)?,
+            expect: with_shared_memory("expect", trip_bytes)?,
+            act: with_shared_memory("act", trip_bytes)?,
+            weigh: module.load_function("weigh")?,
+            fold: module.load_function("fold")?,
+            copy: module.load_function("copy")?,
+            pick: module.load_function("pick")?,
+            resident_blocks: 2 * multiprocessors as u64,
+            context,
+            sharers,
+            tile_bytes,
+        })
+    }
+
+    /// This rank's share of the free memory.
+    pub fn available(&self) -> Result<u64, Error> {
+        Ok((self.context.mem_get_info()?.0 / self.sharers) as u64)
+    }
+}

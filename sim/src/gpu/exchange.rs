@@ -1,0 +1,108 @@
+//! Carries out trades, on a queue of their own so that passes can run beside them.
+
+use num_complex::Complex64;
+
+use super::Gpu;
+use super::moves::Digits;
+use super::queue::{Buffer, Queue};
+use crate::Error;
+use crate::bits::{Condition, bit, ones, subsets};
+use crate::plan::Exchange;
+use crate::state::{Errand, Trade};
+
+/// Lower numbers come first. Messages then get multiprocessors as a pass's blocks end, and not after the last of them.
+const PRIORITY: i32 = -1;
+/// The host waits after this many messages. With a full queue it would block in the driver, where no timeout reaches.
+const MESSAGES_AHEAD: usize = 16;
+
+/// The second queue. It starts after all that is in the first, and the first goes on after all that is in it.
+pub(super) struct Courier<'a> {
+    gpu: &'a Gpu<'a>,
+    pub queue: Queue,
+    buffers: [Buffer; 2],
+    unconfirmed: usize,
+}
+
+impl Drop for Courier<'_> {
+    fn drop(&mut self) {
+        self.gpu.card.context.record_err(self.gpu.queue.0.join(&self.queue.0));
+    }
+}
+
+impl<'a> Courier<'a> {
+    /// For parcels with the positions `inside`.
+    pub fn new(gpu: &'a Gpu<'a>, inside: u64) -> Result<Self, Error> {
+        let queue = Queue(gpu.card.context.new_stream_with_priority(PRIORITY)?);
+        let bytes = gpu.bytes(1 << inside.count_ones());
+        let buffers = [queue.allocate(bytes)?, queue.allocate(bytes)?];
+        queue.0.join(&gpu.queue.0)?;
+        Ok(Self { gpu, queue, buffers, unconfirmed: 0 })
+    }
+
+    /// Calls `receive` with the queue, the index of each of this rank's parcels, and the address of its partner as that
+    /// was before any call.
+    pub fn trade(
+        &mut self,
+        memory: &Buffer,
+        trade: &Trade<impl Fn(u64) -> u64>,
+        mut receive: impl FnMut(&Queue, u64, u64) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (gpu, packing) = (self.gpu, packing(trade.inside));
+        let Some(team) = gpu.frame.team else { return Ok(()) };
+        for errand in gpu.frame.errands(trade) {
+            match errand {
+                Errand::Pack { index, buffer } => {
+                    let ends = [gpu.address(memory, index), self.buffers[buffer].address];
+                    // SAFETY: the parcel is within a slab and fills the buffer. Passes meanwhile are at other slices.
+                    unsafe { gpu.gather(&self.queue, &packing, ends, Complex64::ONE) }?;
+                }
+                Errand::Swap { peer, sent, received } => {
+                    let [outgoing, incoming] = &mut self.buffers;
+                    let mut incoming = incoming.bytes.slice_mut(..gpu.bytes(received));
+                    team.comm.send_recv(&outgoing.bytes.slice(..gpu.bytes(sent)), peer, &mut incoming, peer)?;
+                    self.unconfirmed += 1;
+                    if self.unconfirmed == MESSAGES_AHEAD {
+                        self.confirm()?;
+                    }
+                }
+                Errand::Deliver { index, buffer } => receive(&self.queue, index, self.buffers[buffer].address)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the messages so far, or for a peer's death or the timeout. Other waits then cannot hang.
+    pub fn confirm(&mut self) -> Result<(), Error> {
+        self.unconfirmed = 0;
+        Ok(self.gpu.frame.team.map_or(Ok(()), |team| allhands::gpu::wait(team.comm, &self.queue.0))?)
+    }
+}
+
+/// From the positions `inside` to a contiguous buffer.
+fn packing(inside: u64) -> Digits {
+    [ones(inside).map(bit).collect(), (0..inside.count_ones()).map(bit).collect()]
+}
+
+impl Gpu<'_> {
+    /// Exchanges a slice at a time, and lets `arrived` queue work on each that runs while the next is in flight.
+    pub(super) fn swap(
+        &self,
+        memory: &mut Buffer,
+        exchange: &Exchange,
+        mask: u64,
+        arrived: impl Fn(&mut Buffer, Condition) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let inside = self.frame.swapping(exchange, Condition { mask, value: 0 }).inside;
+        let (mut courier, mut unpacking) = (Courier::new(self, inside)?, packing(inside));
+        unpacking.reverse();
+        for slice in subsets(mask).map(|value| Condition { mask, value }) {
+            courier.trade(memory, &self.frame.swapping(exchange, slice), |queue, index, parcel| {
+                // SAFETY: the parcel is within a slab and fills the buffer. Passes meanwhile are at other slices.
+                unsafe { self.gather(queue, &unpacking, [parcel, self.address(memory, index)], Complex64::ONE) }
+            })?;
+            self.queue.0.join(&courier.queue.0)?;
+            arrived(memory, slice)?;
+        }
+        courier.confirm()
+    }
+}

@@ -1,0 +1,98 @@
+// Pauli strings. A tile holds the partner of each of its amplitudes under every string of a trip, so one reading of
+// the memory serves them all. Here the thread digits are the lowest, and shared memory is in the order of the digits.
+
+struct Term {
+    // The positions whose parity in a tile's first index negates the term, and the digits that do so.
+    u64 signs;
+    u32 thread_signs, register_signs;
+    // The offset in shared memory from an amplitude to its partner.
+    u32 partner;
+    u32 imaginary;
+    double coefficient;
+};
+
+struct Trip {
+    Spread spread;
+    u64 term_count;
+    Term terms[MAX_TERMS];
+};
+
+static_assert(sizeof(Trip) == TRIP_BYTES, "the host has another layout");
+
+INLINE u32 own_place(int r) { return (r * PLAIN_THREADS + threadIdx.x) * sizeof(Amplitude); }
+
+INLINE void spill_partners(const Amplitude (&partners)[REGISTERS]) {
+    __syncthreads();
+    FOR_REGISTERS(r) in_shared(own_place(r)) = partners[r];
+    __syncthreads();
+}
+
+INLINE bool is_negated(const Term &term, u64 index) {
+    return (__popcll(index & term.signs) + __popc(threadIdx.x & term.thread_signs)) & 1;
+}
+
+// Adds each term's sum of conj(partner) times amplitude to the warp's row of `sums`. The tiles start at the subsets of
+// `outer`, and their indices have `common` besides.
+extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 2)
+expect(const __grid_constant__ Trip trip, const Amplitude *amplitudes, const Amplitude *partners, double *sums,
+       u64 outer, u64 common) {
+    u64 tiles = 1ull << __popcll(outer);
+    for (u64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+        u64 first = deposit(tile, outer);
+        Amplitude a[REGISTERS];
+        gather(a, partners, first, trip.spread);
+        spill_partners(a);
+        if (amplitudes != partners) gather(a, amplitudes, first, trip.spread);
+        real products[REGISTERS];
+        for (u32 number = 0; number < trip.term_count; number++) {
+            const Term &term = trip.terms[number];
+            const Term &previous = trip.terms[number - (number > 0)];
+            if (number == 0 || term.partner != previous.partner || term.imaginary != previous.imaginary) {
+                FOR_REGISTERS(r) {
+                    Amplitude product = times(conjugate(in_shared(own_place(r) ^ term.partner)), a[r]);
+                    products[r] = term.imaginary ? product.im : product.re;
+                }
+            }
+            // One digit at a time, so that each step takes one multiply-add.
+            real folded[REGISTERS];
+            FOR_REGISTERS(r) folded[r] = products[r];
+            _Pragma("unroll") for (int digit = REGISTER_BITS - 1; digit >= 0; digit--) {
+                real sign = term.register_signs >> digit & 1 ? -1 : 1;
+                FOR_REGISTERS(r) if (r < 1 << digit) folded[r] += sign * folded[r | 1 << digit];
+            }
+            double sum = warp_sum(is_negated(term, common | first) ? -folded[0] : folded[0], 1);
+            if ((threadIdx.x & 31) == 0) atomicAdd(sums + warp_in_grid() * trip.term_count + number, sum);
+        }
+    }
+}
+
+// Adds the terms, times the partners, to `image`.
+extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 2)
+act(const __grid_constant__ Trip trip, Amplitude *image, const Amplitude *partners, u64 outer, u64 common) {
+    u64 tiles = 1ull << __popcll(outer);
+    for (u64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+        u64 first = deposit(tile, outer);
+        Amplitude a[REGISTERS];
+        gather(a, partners, first, trip.spread);
+        spill_partners(a);
+        gather(a, image, first, trip.spread);
+        for (u32 number = 0; number < trip.term_count; number++) {
+            const Term &term = trip.terms[number];
+            real coefficient = is_negated(term, common | first) ? -term.coefficient : term.coefficient;
+            real factors[REGISTERS];
+            FOR_REGISTERS(r) factors[r] = __popc(r & term.register_signs) & 1 ? -coefficient : coefficient;
+            if (term.imaginary) {
+                FOR_REGISTERS(r) {
+                    Amplitude partner = in_shared(own_place(r) ^ term.partner);
+                    a[r] = {a[r].re - factors[r] * partner.im, a[r].im + factors[r] * partner.re};
+                }
+            } else {
+                FOR_REGISTERS(r) {
+                    Amplitude partner = in_shared(own_place(r) ^ term.partner);
+                    a[r] = {a[r].re + factors[r] * partner.re, a[r].im + factors[r] * partner.im};
+                }
+            }
+        }
+        scatter(a, image, first, trip.spread);
+    }
+}

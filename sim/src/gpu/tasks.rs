@@ -1,0 +1,62 @@
+//! A pass's sweeps, taken apart into the pieces that the kernel has steps for.
+
+use num_complex::Complex64;
+
+use crate::bits::{Condition, bit, mask_of};
+use crate::lower::{Op, Overlap};
+use crate::matrix::Matrix4;
+use crate::plan::{Action, Mixing, Pass, Table};
+
+#[derive(Clone, Copy)]
+pub(super) enum Task<'a> {
+    /// A table, times a scale, by the positions that its phases read.
+    Table(&'a Table, f64, u64),
+    Phase(Condition, Complex64),
+    Rotate(u32, f64),
+    Dense([u32; 2], &'a Matrix4),
+    Permute(&'a [Op]),
+    Probe(&'a Overlap),
+}
+
+impl Task<'_> {
+    /// The positions that must be among a thread's registers.
+    pub fn needs(&self) -> u64 {
+        match *self {
+            Self::Rotate(position, _) => bit(position),
+            Self::Dense(positions, _) => mask_of(positions),
+            _ => 0,
+        }
+    }
+}
+
+/// Spans are ignored, since a thread that skipped its zeros would only wait for the others.
+pub(super) fn tasks(pass: &Pass) -> Vec<Task<'_>> {
+    let mut tasks = Vec::new();
+    for sweep in &pass.sweeps {
+        match &sweep.action {
+            Action::Mix { when, scale, tables, mixing } => {
+                let phases = tables.iter().enumerate().map(|(number, table)| {
+                    let scale = if number == 0 { *scale } else { 1.0 };
+                    // Without lanes, a sweep that has a condition has one table without keys.
+                    match table.phases.iter().fold(0, |keys, phase| keys | phase.when.mask) {
+                        0 => Task::Phase(*when, table.entries(scale, 0, |_| 0)[0]),
+                        keys => Task::Table(table, scale, keys),
+                    }
+                });
+                let mixes = match mixing {
+                    Mixing::Rotations(rotations) => rotations.iter().map(|&(at, tan)| Task::Rotate(at, tan)).collect(),
+                    Mixing::Dense(positions, matrix) => vec![Task::Dense(*positions, matrix)],
+                };
+                if pass.backward {
+                    tasks.extend(mixes.into_iter().chain(phases))
+                } else {
+                    tasks.extend(phases.chain(mixes))
+                }
+            }
+            Action::Permute(ops) => tasks.push(Task::Permute(ops)),
+            Action::Probe(overlaps) => tasks.extend(overlaps.iter().filter(|_| pass.backward).map(Task::Probe)),
+            Action::Transpose(_) => unreachable!("a plan for a GPU has no lanes"),
+        }
+    }
+    tasks
+}
