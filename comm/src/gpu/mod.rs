@@ -104,7 +104,7 @@ pub fn wait(comm: &Communicator, stream: &CudaStream) -> Result<()> {
     let (core, call) =
         (&comm.core, Call { operation: Operation::Wait, sequence: 0, site: crate::request::call_site() });
     let wait = || {
-        core.await_event(call, &stream.record_event(None)?)?;
+        core.await_stream(call, stream)?;
         // A peer that gives up says so first, and only then aborts its kernels, which may let ours end on garbage.
         core.links.all().try_for_each(|link| link.tend())
     };

@@ -11,7 +11,7 @@ use allhands_transports::{Departure, Fault, Pace, Progress, Watch, lock, report}
 
 use super::Connection;
 use crate::communicator::Core;
-use crate::cudarc::driver::CudaEvent;
+use crate::cudarc::driver::{CudaEvent, CudaStream};
 use crate::watch::Vigil;
 use crate::{Call, Error};
 
@@ -44,6 +44,20 @@ impl<D: Display> Watch for Polling<'_, D> {
     }
 }
 
+/// The watch over a wait for a whole stream. The program's own kernels may take as long as they like.
+struct Patient<'a>(Polling<'a, OnGpu>);
+
+impl Watch for Patient<'_> {
+    fn pace(&self) -> Pace {
+        self.0.pace()
+    }
+
+    fn check(&self, waited: Duration) -> Result<(), Fault> {
+        let needs_peers = self.0.0.core.gpus.get().is_some_and(|connection| connection.last_work().is_some());
+        self.0.check(if needs_peers { waited } else { Duration::ZERO })
+    }
+}
+
 /// A call whose work is on a GPU, for the report on a stall.
 struct OnGpu(Call);
 
@@ -54,14 +68,31 @@ impl Display for OnGpu {
 }
 
 impl Core {
+    fn poll(&self, watch: &dyn Watch, is_done: impl Fn() -> Result<bool, Fault>) -> Result<(), Fault> {
+        self.links.local.wait_for_mail(
+            watch,
+            || Ok(if is_done()? { Progress::Done } else { Progress::Idle }),
+            || Ok(()),
+        )
+    }
+
+    fn polling(&self, call: Call) -> Polling<'_, OnGpu> {
+        Polling(Vigil { core: self, call: OnGpu(call) })
+    }
+
     /// Polls until `is_done`, or until a peer dies, NCCL fails or the timeout passes.
     pub(super) fn await_device(&self, call: Call, is_done: impl Fn() -> Result<bool, Fault>) -> Result<(), Fault> {
-        let poll = || Ok(if is_done()? { Progress::Done } else { Progress::Idle });
-        self.links.local.wait_for_mail(&Polling(Vigil { core: self, call: OnGpu(call) }), poll, || Ok(()))
+        self.poll(&self.polling(call), is_done)
     }
 
     pub(super) fn await_event(&self, call: Call, event: &CudaEvent) -> Result<(), Fault> {
         self.await_device(call, || Ok(event.try_is_complete()?))
+    }
+
+    /// Waits for `stream`, with a deadline only for as long as a call of this communicator is unfinished.
+    pub(super) fn await_stream(&self, call: Call, stream: &CudaStream) -> Result<(), Fault> {
+        let end = stream.record_event(None)?;
+        self.poll(&Patient(self.polling(call)), || Ok(end.try_is_complete()?))
     }
 
     /// Fails the communicator, and gives its first error. If the watchdog was first, `fault` only says that it aborted.
@@ -125,16 +156,19 @@ fn patrol(core: &Weak<Core>) -> Option<()> {
             watched = core.gpus.get()?.last_work().map(|(call, work)| (call, work, Instant::now()));
             continue;
         };
-        let verdict = Polling(Vigil { core: &core, call: OnGpu(*call) }).check(since.elapsed());
+        let verdict = core.polling(*call).check(since.elapsed());
         // Work that has ended meanwhile is not at fault, and NCCL may have been closed after it.
         if let Err(fault) =
             work.try_is_complete().map_err(Fault::from).and_then(|ended| if ended { Ok(()) } else { verdict })
         {
-            let is_news = core.poison.get().is_none();
-            let error = core.fail(*call, fault);
-            if is_news {
-                report(format_args!("{error}; NCCL has been aborted, so the call's results are not valid"));
+            // The abort releases a program that may be about to exit, so this is said first.
+            if core.poison.get().is_none() {
+                report(format_args!(
+                    "{}; NCCL is aborted, so the call's results are not valid",
+                    core.error(*call, fault.clone())
+                ));
             }
+            core.fail(*call, fault);
         }
     }
 }

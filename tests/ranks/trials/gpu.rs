@@ -102,20 +102,45 @@ fn what_cannot_be_had_says_why() {
 fn stuck_kernels_are_aborted() {
     // Work starts only when it is waited for, so a rank that dies has not done its part.
     let job = || on_one_gpu(Job::keeping_going(3), "nccl").env("GPU_DOUBLE_LAG", "60000000");
-    job().run("gpu", "stuck:dies").says("reported: ", 2).says("rank 2 (host ", 3);
-    let reports = |ended: crate::job::Ended, cause: &str| {
+    let reports = |ended: crate::job::Ended, cause: &str, ranks: usize| {
+        assert!(ended.output.contains("NCCL is aborted"), "{}", ended.output);
         let reports = ended.output.lines().filter(|line| line.starts_with("reported: ") && line.contains(cause));
-        assert_eq!(reports.count(), 3, "{}", ended.output);
+        assert_eq!(reports.count(), ranks, "{}", ended.output);
     };
-    reports(job().env("GPU_DOUBLE_NCCL_FAULT", "error,2").passes("gpu", "stuck"), "NCCL reports remote process exited");
+    reports(job().run("gpu", "stuck:dies"), "rank 2 (host ", 2);
+    reports(
+        job().env("GPU_DOUBLE_NCCL_FAULT", "error,2").passes("gpu", "stuck"),
+        "NCCL reports remote process exited",
+        3,
+    );
     let stalled = job().env("GPU_DOUBLE_NCCL_FAULT", "stall,2").env("ALLHANDS_TIMEOUT", "2");
-    reports(stalled.passes("gpu", "stuck"), "no progress for 2");
+    reports(stalled.passes("gpu", "stuck"), "no progress for 2", 3);
+}
+
+/// The double is worth only what it catches.
+fn the_double_catches_planted_mistakes() {
+    for (mistake, finding) in [
+        ("barrier_not_reached", "has returned"),
+        ("barrier_left_out", "the sums differ"),
+        ("shared_memory_not_set", "the sums differ"),
+        ("just_past_the_end", "wrote past the end of an allocation"),
+        ("misaligned_vector", "misaligned address"),
+        ("read_before_the_stream_is_done", "the sums differ"),
+    ] {
+        let ended = Job::local(1).env("GPU_DOUBLE_LAG", "60000000").run("gpu", &format!("planted:{mistake}")).failed();
+        assert!(ended.output.contains(finding), "{mistake}: {}", ended.output);
+    }
+    Job::local(1).passes("gpu", "planted:none");
 }
 
 fn on_the_double() -> Vec<Trial> {
     let mut trials = vec![
         trial("emulated::paths_follow_the_machine", paths_follow_the_machine),
         trial("emulated::what_cannot_be_had_says_why", what_cannot_be_had_says_why),
+        trial("emulated::the_double_catches_planted_mistakes", the_double_catches_planted_mistakes),
+        trial("emulated::a_programs_own_kernels_have_no_deadline", || {
+            ranks(1, "nccl").env("ALLHANDS_TIMEOUT", "0.3").passes("gpu", "slow");
+        }),
         trial("emulated::stuck_kernels_are_aborted", stuck_kernels_are_aborted),
         trial("emulated::a_rank_that_leaves_first_does_its_part", || {
             ranks(2, "nccl").env("GPU_DOUBLE_LAG", "60000000").passes("gpu", "hasty");
@@ -144,7 +169,7 @@ fn on_the_double() -> Vec<Trial> {
 pub fn trials() -> Vec<Trial> {
     // It opens no context here, which would take memory from the ranks.
     let has_gpu = is_emulated() || std::path::Path::new("/dev/nvidiactl").exists();
-    let without = trial("without_a_gpu_there_is_a_plain_error", || {
+    let without = trial("gpu::without_a_gpu_there_is_a_plain_error", || {
         let job = Job::local(2).env("LD_LIBRARY_PATH", "").env("CUDA_VISIBLE_DEVICES", "");
         job.passes("gpu", "absent").says("no GPU can be used: the ", 4);
     });

@@ -48,6 +48,8 @@ pub fn run(comm: Communicator, argument: &str) {
         "another-gpu" => another_gpu(&comm),
         "long" => long(&comm, argument.parse().unwrap()),
         "victim" => return super::faults::victim(comm, argument),
+        "planted" => return kernels::planted(&comm, argument).unwrap(),
+        "slow" => return kernels::slow(&comm).unwrap(),
         "stuck" => return faults::stuck(&comm, argument),
         "hasty" => return faults::hasty(comm),
         _ => panic!("no scenario on a GPU is called {name}"),
