@@ -33,6 +33,7 @@ pub fn run(comm: Communicator, argument: &str) {
             reductions_that_nccl_has(&comm);
             collectives::sub_communicators(&comm);
             streams(&comm);
+            calls_on_two_streams(&comm);
         }
         "elements" => {
             elements::all(&comm);
@@ -117,6 +118,17 @@ fn streams(comm: &Communicator) {
         .unwrap();
         drop(total);
         assert!(all.fetch(comm).unwrap().iter().all(|&got| got == if comm.rank() == 0 { size.pow(3) } else { 0 }));
+    }
+}
+
+/// Two calls need the library's device memory, and the later one is waited for first.
+fn calls_on_two_streams(comm: &Communicator) {
+    let streams = [(); 2].map(|()| gpu::context(comm).unwrap().new_stream().unwrap());
+    let mut buffers = [0, 1].map(|call| streams[call].clone_htod(&[1u32 << (comm.rank() + 8 * call); 100]).unwrap());
+    buffers.iter_mut().for_each(|data| comm.all_reduce_in_place(data, Op::BitOr).unwrap());
+    for call in [1, 0] {
+        gpu::wait(comm, &streams[call]).unwrap();
+        assert_eq!(streams[call].clone_dtoh(&buffers[call]).unwrap(), [((1 << comm.size()) - 1) << (8 * call); 100]);
     }
 }
 
