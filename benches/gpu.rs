@@ -145,7 +145,7 @@ impl Bench {
         self.samples.values_mut().for_each(|samples| samples.sort_by(f64::total_cmp));
         let median =
             |group: &str, bytes, name| self.samples.get(&(group.into(), bytes, name)).map(|all| all[all.len() / 2]);
-        println!("\n{ranks} ranks on {device}");
+        println!("\nMedians with {ranks} rank{} on {device}", if ranks == 1 { "" } else { "s" });
         for (group, bytes, name) in self.samples.keys() {
             let time = median(group, *bytes, name).unwrap_or_default();
             let verdict = match (group.as_str(), *name) {

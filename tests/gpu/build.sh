@@ -9,13 +9,14 @@ directory=$(realpath -m "${1:?usage: build.sh DIRECTORY}")
 cd "$(dirname "$0")/../.."
 mkdir -p "$directory"
 
-# Builds with these arguments of cargo, and keeps each executable as NAME, NAME-test or NAME-bench.
+# Builds with these arguments of cargo, and keeps each executable as NAME or NAME-KIND, such as ranks-test.
 build() {
     cargo build --quiet --profile "${PROFILE:-release}" --message-format json-render-diagnostics "$@" |
         jq -r 'select(.executable) | "\(.executable) \(.target.name)\(.target.kind[0] | if . == "bin" then "" else "-" + . end)"' |
         while read -r executable name; do strip -o "$directory/$name" "$executable"; done
 }
 
-build -p allhands -p allhands-tests -p allhands-benches --features allhands-tests/nccl,allhands-benches/nccl \
-    --bin allhands --test ranks --bench gpu
+build -p allhands -p allhands-tests -p allhands-benches -p allhands-sim \
+    --features allhands-tests/nccl,allhands-benches/nccl,allhands-sim/cuda \
+    --bin allhands --test ranks --bench gpu --bin allhands-sim --test sim --example gpu_times
 du -sh "$directory"/*

@@ -27,10 +27,9 @@ step() {
     timeout --kill-after 2 "$2" "${@:3}" >"$work/step" 2>&1 || { verdict="FAILED with code $?" && failed+=("$1"); }
     { echo "== $1" && cat "$work/step"; } >>"$log"
     echo "== $1: $verdict after $((SECONDS - start)) s"
-    # A benchmark's summary starts with the number of ranks.
     if [ "$verdict" != passed ]; then
         tail -n 15 "$work/step" | cut -c -200
-    elif ! sed -n '/^[0-9]* ranks on /,$p' "$work/step" | grep -v ' raw-nccl ' | tr -s ' ' | grep .; then
+    elif ! sed -n '/^Medians /,$p' "$work/step" | grep -v ' raw-nccl ' | tr -s ' ' | grep .; then
         tail -n "${LINES_SHOWN:-2}" "$work/step" | grep .
     fi
 }
@@ -45,12 +44,12 @@ fi
 
 # With a host name each, NCCL lets two ranks share the GPU, and joins them by a socket.
 two_ranks=("$bin/allhands" run -n 2 --no-pin sh -c 'NCCL_HOSTID=rank$ALLHANDS_RANK exec "$@"' sh)
-# The limits add up to 270 s.
+# The limits add up to 270 s, with the 5 above.
 step "suites on one rank and on two" 65 "$bin/ranks-test" --include-ignored --test-threads 3 gpu::suites
 step "element types and our kernels" 35 "$bin/ranks-test" --include-ignored --test-threads 3 gpu::elements
 step "threads, and ranks that are killed" 30 "$bin/ranks-test" --include-ignored --test-threads 4 gpu:: \
     --skip gpu::suites --skip gpu::elements --skip gpu::long
-step "counts beyond 32 bits" 40 "$bin/ranks-test" --include-ignored --test-threads 1 gpu::long
+step "counts beyond 32 bits" 40 "$bin/ranks-test" --include-ignored --test-threads 2 gpu::long
 step "benchmarks on one rank" 15 "$bin/gpu-bench" --bench --noplot 'host_time|reduce_local'
 step "benchmarks on two ranks" 70 "${two_ranks[@]}" "$bin/gpu-bench" --bench --noplot
 step "host time with a blocking NCCL" 10 env NCCL_COMM_BLOCKING=1 "${two_ranks[@]}" "$bin/gpu-bench" --bench --noplot host_time
