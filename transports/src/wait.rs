@@ -67,7 +67,7 @@ thread_local! {
 }
 
 /// Polls until done. `check` looks for a reason to stop, given the time since the last progress.
-#[inline]
+#[inline(always)]
 pub(crate) fn wait(
     bell: &Bell,
     watch: &dyn Watch,
@@ -77,22 +77,28 @@ pub(crate) fn wait(
     let pace = watch.pace();
     let mut spins = 0;
     loop {
-        let mut progress = poll()?;
-        if progress == Progress::Idle && spins >= pace.spins {
-            progress = linger(bell, pace, &mut poll, &mut |waited| check(waited).and_then(|()| watch.check(waited)))?;
-        }
-        match progress {
-            Progress::Done => return Ok(()),
-            Progress::Moved => spins = 0,
-            Progress::Idle => {
+        // Each outcome is looked at where it lies: moving a result that might hold a fault stalls the core.
+        match poll() {
+            Ok(Progress::Done) => return Ok(()),
+            Ok(Progress::Moved) => spins = 0,
+            Ok(Progress::Idle) if spins < pace.spins => {
                 spins += 1;
                 std::hint::spin_loop();
             }
+            Ok(Progress::Idle) => {
+                let check = &mut |waited| check(waited).and_then(|()| watch.check(waited));
+                if linger(bell, pace, &mut poll, check)? == Progress::Done {
+                    return Ok(());
+                }
+                spins = 0;
+            }
+            Err(fault) => return Err(fault),
         }
     }
 }
 
 /// Yields and then sleeps until a poll achieves something.
+#[cold]
 fn linger(
     bell: &Bell,
     pace: Pace,

@@ -125,7 +125,8 @@ impl Channels {
         unsafe {
             copy(payload.as_ptr(), target, payload.len(), false);
             cell.kind.get().write(kind | (payload.len() as u32) << LEN_SHIFT);
-            cell.body.get().write(note);
+            // A wide load of the note would wait for all earlier stores, among them the last cell's trip.
+            (0..note.len()).for_each(|word| cell.body.get().cast::<u64>().add(word).write_volatile(note[word]));
             cell.inline.get().byte_add(INLINE).cast::<u32>().write(pair.released);
         }
         pair.posted = pair.posted.wrapping_add(1);

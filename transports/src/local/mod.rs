@@ -251,6 +251,7 @@ impl Group {
     }
 
     /// Polls until done, sleeping until there is news in this rank's mailbox. `check` looks for a reason to stop.
+    #[inline]
     pub fn wait_for_mail(
         &self,
         watch: &dyn Watch,

@@ -204,7 +204,7 @@ impl Segment {
     }
 
     /// Where `rank` puts a payload of `len` bytes in `beat`.
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self, rank: usize, beat: u32, len: usize) -> *mut u8 {
         if len <= INLINE {
             return self.line(rank, beat).inline.get().cast();

@@ -111,9 +111,7 @@ impl Run<'_> {
         if end.members.len() == 2 {
             bell.settle_and_ring();
             let line = end.segment.line(1 - end.rank, beat);
-            if line.poll() != beat {
-                self.await_ranks(bell, 0..1, |_| line.poll() != beat, |_| true)?;
-            }
+            self.await_ranks(bell, 0..1, |_| line.poll() != beat, |_| true)?;
             return Ok(if let Some(own) = own { own.add(line) } else { Tally::default() });
         }
         if let Some(domains) = end.domains() {
@@ -177,7 +175,7 @@ impl Run<'_> {
     }
 
     /// Waits until none of `all` is missing. A rank that is gone ends the wait if it `went_early`.
-    #[inline]
+    #[inline(always)]
     fn await_ranks(
         &self,
         bell: &Bell,

@@ -132,10 +132,15 @@ impl State {
         let lane_len = if lane_len >= 64 { lane_len & !63 } else { lane_len };
         let chunk = if unit.is_power_of_two() { lane_len & !(unit - 1) } else { lane_len / unit * unit }.max(unit);
         let (target_len, guard) = (round.buffers.target().len(), FailOnUnwind(end));
-        let outcome = Run { state: self, end, round, raw, target_len, lanes, chunk, invites: false, watch }.run();
+        let mut merged = Header::default();
+        let run = &mut Run { state: self, end, round, raw, target_len, lanes, chunk, invites: false, watch };
+        let outcome = run.run(&mut merged);
         std::mem::forget(guard);
         self.kept.clear();
-        outcome.map_err(|fault| end.fail(fault))
+        match outcome {
+            Ok(()) => Ok(merged),
+            Err(fault) => Err(end.fail(fault)),
+        }
     }
 }
 
@@ -155,7 +160,7 @@ struct Run<'a> {
 
 impl Run<'_> {
     #[inline]
-    fn run(&mut self) -> Result<Header, Fault> {
+    fn run(&mut self, merged: &mut Header) -> Result<(), Fault> {
         let (end, header) = (self.end, self.round.header.unwrap_or_default());
         end.alarm()?;
         if std::mem::take(&mut self.state.is_new) {
@@ -195,9 +200,10 @@ impl Run<'_> {
             line.body.get().write(Opening { header, longest: longest as u64 });
         }
         let own = Tally { header, staged: staging, in_place: kind == IN_PLACE };
-        let Tally { header: merged, staged, in_place } = self.meet(Some(own))?;
-        if !merged.agrees() {
-            return Ok(merged);
+        let Tally { header, staged, in_place } = self.meet(Some(own))?;
+        *merged = header;
+        if !header.agrees() {
+            return Ok(());
         }
         self.find_sources(first)?;
         if kind == IN_PLACE && self.round.route.pushed > 0 {
@@ -224,7 +230,7 @@ impl Run<'_> {
             self.claim_slot(false, 0)?;
             self.meet(None)?;
         }
-        Ok(merged)
+        Ok(())
     }
 
     /// The lanes that this rank fills, with the span of the source that each carries.
