@@ -22,6 +22,8 @@ pub(super) struct Label {
     pub element: Element,
     /// Its number on its directed pair.
     pub sequence: u64,
+    /// The shortcut has numbered it and posted its notice.
+    pub is_posted: bool,
 }
 
 pub(super) trait Labelled {
@@ -104,13 +106,22 @@ impl Core {
         for Message { label, data, .. } in messages {
             let Some(peer) = label.peer.filter(|&peer| peer < self.size() && engine.fault.is_none()) else { continue };
             label.notice.invalid = batch.refusal.is_some();
-            label.sequence = engine.number(peer, label.notice.is_send);
+            if !label.is_posted {
+                label.sequence = engine.number(peer, label.notice.is_send);
+            }
             if batch.call.sequence == 0 {
                 batch.call.sequence = label.sequence;
             }
             let bytes = label.notice.count * label.element.size;
             let route = self.route(Operation::SendRecv, self.tables.all.choose(Operation::SendRecv, bytes), bytes);
-            let half = Half { peer, notice: label.notice, data: *data, unit: label.element.size, route };
+            let half = Half {
+                peer,
+                notice: label.notice,
+                data: *data,
+                unit: label.element.size,
+                route,
+                is_posted: label.is_posted,
+            };
             // SAFETY: the caller vouches for the buffer.
             if let Err(fault) = unsafe { engine.begin(half) } {
                 engine.abandon(&fault);

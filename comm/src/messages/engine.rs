@@ -4,6 +4,8 @@
 //! per tag. So both reach the same verdict after one trip, and neither waits for an acknowledgement. A short message
 //! rides with its notice; a longer one is transferred once it has been matched.
 
+mod shortcut;
+
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::ops::Range;
@@ -78,6 +80,8 @@ pub(super) struct Half {
     /// The size of an element.
     pub unit: usize,
     pub route: Route,
+    /// The shortcut has posted its notice.
+    pub is_posted: bool,
 }
 
 struct Entry {
@@ -111,6 +115,13 @@ struct Peer {
 }
 
 impl Peer {
+    /// Keeps a notice that has come before our end was begun.
+    fn keep(&mut self, theirs: Notice, payload: &[u8], spares: &mut Vec<Vec<u8>>) {
+        let mut kept = spares.pop().unwrap_or_default();
+        payload.clone_into(&mut kept);
+        self.early[usize::from(!theirs.is_send)].push_back((theirs, kept));
+    }
+
     #[inline]
     fn awaits_events(&self) -> bool {
         self.unmatched.iter().any(|queue| !queue.is_empty()) || self.moving.iter().any(|queue| !queue.is_empty())
@@ -278,7 +289,9 @@ impl Engine {
                 payload = bytemuck::bytes_of(&entry.ticket);
             }
         }
-        mailbox.post(peer.number, notice.encode(), payload)?;
+        if !entry.half.is_posted {
+            mailbox.post(peer.number, notice.encode(), payload)?;
+        }
         entry.mark = mailbox.queued(peer.number);
         let Some((theirs, payload)) = take_first(&mut peer.early[side], |early| early.0.tag == notice.tag) else {
             peer.unmatched[side].push_back((id, notice.tag));
@@ -308,9 +321,7 @@ impl Engine {
                     let has_transfer = entry.settle(theirs, payload, limit);
                     entry.proceed(has_transfer, peer, mailbox)?;
                 } else {
-                    let mut kept = self.spare_payloads.pop().unwrap_or_default();
-                    payload.clone_into(&mut kept);
-                    peer.early[side].push_back((theirs, kept));
+                    peer.keep(theirs, payload, &mut self.spare_payloads);
                 }
                 return Ok(true);
             }

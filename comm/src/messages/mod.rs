@@ -38,7 +38,7 @@ impl<'a> Message<'a> {
         let element = Element { size: if on_device { 0 } else { size_of::<T>() }, ..Element::of::<T>() };
         let notice =
             Notice { is_send, at_most: false, invalid: false, on_device, call: 0, tag, element: element.id, count };
-        let label = Label { peer, notice, element, sequence: 0 };
+        let label = Label { peer, notice, element, sequence: 0, is_posted: false };
         Self { label, data: data.host, device: (data.device, size_of::<T>()), buffer: PhantomData }
     }
 
@@ -98,7 +98,15 @@ impl Communicator {
         match messages.iter().any(|message| message.device.0.is_used()) {
             #[cfg(feature = "nccl")]
             true => self.deliver_with_devices(call, messages),
-            _ => self.transfer(lock(&self.core.messages), call, messages),
+            _ => {
+                let (core, mut engine) = (&*self.core, lock(&self.core.messages));
+                let polls = core.pace().spins;
+                // Only `recv_at_most` asks for the count, and it takes no shortcut.
+                match polls > 0 && core.poison.get().is_none() && engine.shortcut(messages, polls) {
+                    true => Ok(0),
+                    false => self.transfer(engine, call, messages),
+                }
+            }
         }
     }
 
