@@ -17,6 +17,8 @@ pub struct Traffic {
     pub received: u64,
     /// The part of `sent` that went through the network library.
     pub sent_over_network: u64,
+    /// The part of `received` that came from another cache or NUMA domain of its host.
+    pub received_across_domains: u64,
 }
 
 /// The spans of the current round.
@@ -107,6 +109,7 @@ impl<'a> Team<'a> {
         total.sent += more.sent;
         total.received += more.received;
         total.sent_over_network += more.sent_over_network;
+        total.received_across_domains += more.received_across_domains;
     }
 
     /// Turns to all ranks, over the network or, if `mixed`, over shared memory where that serves.
@@ -195,10 +198,16 @@ impl<'a> Team<'a> {
                 return Err(Stop::Disagreed);
             }
         }
-        let foreign = |spans: &[Span]| (spans.iter().map(Span::len).sum::<usize>() - spans[self.rank].len()) as u64;
-        let sent = foreign(sends);
-        traffic.sent += sent;
-        traffic.received += foreign(receives);
+        let total = |spans: &[Span]| spans.iter().map(Span::len).sum::<usize>();
+        let foreign = |spans: &[Span]| (total(spans) - spans[self.rank].len()) as u64;
+        let (sent, received) = (foreign(sends), foreign(receives));
+        // Results that are spread go back the way that their operands came.
+        traffic.sent += sent + if self.route.spreads { received } else { 0 };
+        traffic.received += received + if self.route.spreads { sent } else { 0 };
+        if let Some(domains) = self.core.links.local.domains().filter(|_| !self.is_network) {
+            let near = &receives[domains.runs()[domains.place(self.rank).0].clone()];
+            traffic.received_across_domains += (total(receives) - total(near)) as u64;
+        }
         traffic.sent_over_network += if self.is_network { sent } else { 0 };
         Ok(())
     }

@@ -116,16 +116,36 @@ pub fn are_as_stated(comm: &Communicator, algorithm: Algorithm) {
 pub fn cross_each_domain_once(comm: &Communicator, count: usize) {
     let (p, g) = (comm.size(), comm.size() / count);
     let n = (64 * p).max(32 << 10).next_multiple_of(64 * p);
-    let (held, piece) = (n / g, n / p);
+    let piece = n / p;
+    let domain = comm.split(comm.rank() / g, 0).unwrap();
+    // The steps, the most that a rank receives, and the most that enters a domain.
     let most = |operation, bytes: usize| {
-        let mut most = traffic_of(comm, Case::new(operation, bytes / size_of::<u32>()));
-        comm.all_reduce_in_place(&mut most, Op::Max).unwrap();
-        [most[0], most[2]]
+        let before = comm.traffic().received_across_domains;
+        let [steps, _, received, _] = traffic_of(comm, Case::new(operation, bytes / size_of::<u32>()));
+        let entered = domain.all_reduce_one(comm.traffic().received_across_domains - before, Op::Sum).unwrap();
+        comm.all_reduce_vec(&[steps, received, entered as usize], Op::Max).unwrap()
     };
-    assert_eq!(most(Operation::AllReduce, n), [4, 2 * (n - held) + 2 * (held - piece)]);
-    assert_eq!(most(Operation::Reduce, n), [4, 2 * (n - held) + 2 * (held - piece)]);
-    assert_eq!(most(Operation::Broadcast, n), [2, n]);
-    assert_eq!(most(Operation::AllGather, piece), [2, n]);
+    let others = n - n / count;
+    assert_eq!(most(Operation::AllReduce, n), [4, 2 * (n - piece), 2 * others]);
+    assert_eq!(most(Operation::Reduce, n), [4, 2 * (n - piece), 2 * others]);
+    assert_eq!(most(Operation::Broadcast, n), [2, n, n]);
+    assert_eq!(most(Operation::AllGather, piece), [2, n, others]);
+}
+
+/// An `all_reduce` of shared buffers takes two steps however long it is, and goes by segments if any is private.
+pub fn shared_buffers_are_reduced_in_one_pass(comm: &Communicator) {
+    let (p, n) = (comm.size(), comm.size() * (3 << 20));
+    let [mut send, mut recv] = [(); 2].map(|()| comm.alloc::<u32>(n / 4 + 1).unwrap());
+    let mut private = vec![0; recv.len()];
+    let mut cost = |recv: &mut [u32]| {
+        let before = comm.traffic();
+        Case::new(Operation::AllReduce, n / 4).verify(comm, &mut Arena(&mut send, recv));
+        (comm.traffic().steps - before.steps, (comm.traffic().received - before.received) as usize)
+    };
+    let bytes = 2 * (n - n / p) + (p - 1);
+    assert_eq!(cost(&mut recv), (2, bytes));
+    let (steps, received) = cost(if comm.rank() == 1 { &mut private } else { &mut recv });
+    assert!(steps > 2 && received == bytes);
 }
 
 /// The bytes that this host's network interface has sent.

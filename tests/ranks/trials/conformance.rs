@@ -82,6 +82,9 @@ pub fn trials() -> Vec<Trial> {
         }
         Job::local(2).env("ALLHANDS_DOMAINS", "0").run("describe", "").failed().says("a number from 1", 2);
     }));
+    trials.push(trial("costs_are_as_stated::shared", || {
+        allhands::spawn(3, |comm| costs::shared_buffers_are_reduced_in_one_pass(&comm)).unwrap();
+    }));
     trials.push(trial("shared_allocator", || {
         let job = || Job::local(3).env("SHARED_ALLOCATOR", "yes");
         job().passes("conformance", "");

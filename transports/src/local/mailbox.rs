@@ -9,14 +9,24 @@ use std::sync::Arc;
 
 use super::Endpoint;
 use super::place::Place;
-use super::segment::{self, BLOCKS, CELLS};
+use super::segment::{self, BLOCKS, CELLS, Line};
 use crate::copy::{copy, prefetch};
 use crate::os::Mapping;
 use crate::{Event, Fault, Mailbox, Note, Route, Ticket};
 
-/// The payload that fits in a cell. The word after it says how many cells its sender has finished with, which spares
-/// two ranks that talk to each other the trips for the channel's own count.
+/// The payload that fits in a cell, beside its acknowledgement.
 const INLINE: usize = segment::INLINE - size_of::<u32>();
+
+/// Where a cell with a payload of `len` says how many cells its sender has finished with. That spares two ranks that
+/// talk to each other the trips for the channel's own count. It is in the flag's cache line if there is room.
+#[inline]
+fn acknowledgement(cell: &Line<Note>, len: usize) -> *mut u32 {
+    const BESIDE_FLAG: usize = INLINE - 64;
+    cell.inline
+        .get()
+        .wrapping_byte_add(if (BESIDE_FLAG + 1..=INLINE).contains(&len) { INLINE } else { BESIDE_FLAG })
+        .cast()
+}
 
 /// What a cell holds. The bits above say which block has its payload, whether that is a gift, and its length.
 const NOTE: u32 = 0;
@@ -127,7 +137,7 @@ impl Channels {
             cell.kind.get().write(kind | (payload.len() as u32) << LEN_SHIFT);
             // A wide load of the note would wait for all earlier stores, among them the last cell's trip.
             (0..note.len()).for_each(|word| cell.body.get().cast::<u64>().add(word).write_volatile(note[word]));
-            cell.inline.get().byte_add(INLINE).cast::<u32>().write(pair.released);
+            acknowledgement(cell, payload.len()).write(pair.released);
         }
         pair.posted = pair.posted.wrapping_add(1);
         cell.flag.set(pair.posted);
@@ -194,7 +204,7 @@ impl Channels {
         let (kind, note, payload) = unsafe {
             let (kind, note) = (cell.kind.get().read(), cell.body.get().read());
             let len = (kind >> LEN_SHIFT) as usize;
-            pair.free(cell.inline.get().byte_add(INLINE).cast::<u32>().read());
+            pair.free(acknowledgement(cell, len).read());
             let mut data = cell.inline.get().cast::<u8>();
             if len > INLINE {
                 let block = ((kind & (GIFT - 1)) >> BLOCK_SHIFT) as u8;
