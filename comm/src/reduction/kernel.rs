@@ -15,7 +15,7 @@ pub struct Vectors(usize);
 impl Vectors {
     /// 512 with AVX-512, 256 with AVX2 and F16C, and else 0.
     #[inline(always)]
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub fn bits(self) -> usize {
         self.0
     }
