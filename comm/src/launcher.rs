@@ -49,6 +49,7 @@ impl Launcher {
     ///
     /// No process can clean up after its own SIGKILL. So `allhands run` launches one copy of itself, which launches the
     /// ranks with this set. Both [kill orphans](Self::kill_orphans), and either does so if the other is killed.
+    #[doc(hidden)]
     pub fn end_with_parent(self, end_with_parent: bool) -> Self {
         Self(Launch { end_with_parent, ..self.0 })
     }

@@ -82,6 +82,7 @@ named_enum! {
 
 impl Operation {
     /// The operations that have paths of their own.
+    #[doc(hidden)]
     pub const WITH_PATHS: &[Self] = Self::ALL.split_at(Self::SendRecv as usize + 1).0;
 
     /// Whether ranks may rightly know different sizes for one call.

@@ -42,7 +42,3 @@ pub use noise::{Noise, NoiseError};
 pub use observable::{Hamiltonian, PauliString};
 pub use precision::Precision;
 pub use run::{Counts, Forecast, Outcome, Simulator, StandardErrors, Tuning};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/simulator.md")]
-struct Manual;

@@ -38,6 +38,7 @@ named_enum! {
 
 impl Transport {
     /// Whether it carries device buffers and not host buffers.
+    #[doc(hidden)]
     pub fn is_for_gpus(self) -> bool {
         matches!(self, Self::Nccl | Self::Ipc | Self::Pinned)
     }

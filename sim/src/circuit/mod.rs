@@ -1,8 +1,8 @@
-//! Circuits: building them, and walking them as a sequence of [`Step`]s.
-//!
-//! A [`Circuit`] is a program for a small stack machine, so that it can hold loops, subroutines and decisions on
-//! measurement outcomes. A [`Cursor`] runs that program. It does all the classical work and hands out the quantum work
-//! as controlled 2×2 unitaries, measurements and resets.
+//! Circuits, built in code or read from OpenQASM.
+
+// A circuit is a program for a small stack machine, so that it can hold loops, subroutines and decisions on measurement
+// outcomes. A cursor runs that program. It does all the classical work and hands out the quantum work as steps:
+// controlled 2×2 unitaries, measurements and resets. Those are public only for the tests' reference simulator.
 
 mod angle;
 mod builder;
@@ -20,28 +20,28 @@ mod step;
 
 pub use angle::{Angle, Parameter};
 pub use builder::{Register, RegisterBit};
+#[doc(hidden)]
 pub use cursor::Cursor;
 pub use error::{CircuitError, Location};
 pub(crate) use error::{Fault, Source, Span, invalid, plural};
-pub use step::{Bit, Control, Gate, Matrix2, Step, Stop, Wanted};
+pub use step::Matrix2;
+#[doc(hidden)]
+pub use step::{Bit, Control, Gate, Step, Stop, Wanted};
 
 use program::Program;
 
 /// A quantum circuit, built in code or read from OpenQASM.
 ///
 /// The building methods chain. The first mistake among them is kept, and [`check`](Self::check) and
-/// [`cursor`](Self::cursor) return it.
+/// [`Simulator::run`](crate::Simulator::run) return it.
 ///
 /// ```
-/// use allhands_sim::circuit::{Circuit, Stop, Wanted};
+/// use allhands_sim::Circuit;
 ///
 /// let mut circuit = Circuit::new(2);
 /// let theta = circuit.parameter("theta");
 /// circuit.h(0).cx(0, 1).rz(2.0 * theta, 1).measure_all();
-///
-/// let mut steps = Vec::new();
-/// assert_eq!(circuit.cursor(&[0.25], Wanted::default())?.advance(&mut steps)?, Stop::End);
-/// assert_eq!(steps.len(), 5);
+/// circuit.check()?;
 /// # Ok::<(), allhands_sim::circuit::CircuitError>(())
 /// ```
 #[derive(Clone, Debug)]
@@ -60,7 +60,8 @@ impl Circuit {
         self.program.qubits
     }
 
-    /// The names of the free parameters, in the order in which [`cursor`](Self::cursor) takes their values.
+    /// The names of the free parameters, in the order in which
+    /// [`Simulator::parameters`](crate::Simulator::parameters) takes their values.
     pub fn parameters(&self) -> &[String] {
         &self.program.parameters
     }
@@ -76,6 +77,7 @@ impl Circuit {
     }
 
     /// Starts a walk through the circuit, with one value for each of its [`parameters`](Self::parameters).
+    #[doc(hidden)]
     pub fn cursor(&self, values: &[f64], wanted: Wanted) -> Result<Cursor<'_>, CircuitError> {
         self.check()?;
         let names = self.parameters();

@@ -30,7 +30,7 @@ fn deep_circuits_in_full_tiles_give_the_results_of_the_cpu() {
         let values: Vec<f64> = (0..60).map(|_| rng.random()).collect();
         for number in 1..values.len() {
             let (angle, qubit) = (circuit.parameter(&format!("p{number}")), rng.random_range(0..qubits));
-            circuit.ry(angle.clone(), qubit).rzz(angle, qubit, (qubit + rng.random_range(1..qubits)) % qubits);
+            circuit.ry(angle, qubit).rzz(angle, qubit, (qubit + rng.random_range(1..qubits)) % qubits);
             random::add_gates(&mut circuit, 8, rng);
         }
         let hamiltonian: Hamiltonian = (0..20).map(|_| (rng.random(), random::pauli_string(qubits, rng))).collect();
