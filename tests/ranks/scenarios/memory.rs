@@ -3,6 +3,7 @@
 use allhands::{Communicator, Error, Op, Region};
 
 use crate::case::inputs;
+use crate::job::say;
 
 pub fn all(comm: &Communicator) {
     let (rank, size) = (comm.rank(), comm.size());
@@ -73,6 +74,15 @@ pub fn ordinary_buffers(comm: &Communicator, all_have_one: bool) {
     let resident = |map: &str| map.split_once("Rss:")?.1.split_whitespace().next()?.parse::<usize>().ok();
     let read: usize = maps.split(" r--s ").skip(1).filter_map(resident).sum();
     assert_eq!(read << 10 >= size_of_val(&all[own.len()..]), all_have_one, "{read} KiB were read in place");
+}
+
+/// Spends nearly all its time writing the other ranks' buffers, until a call fails.
+pub fn keep_writing_peers(comm: &Communicator) {
+    let mut data = comm.alloc::<u32>(16 << 20).unwrap();
+    comm.all_reduce_in_place(&mut data, Op::Sum).unwrap();
+    say(format!("rank {} has pid {}", comm.rank(), std::process::id()));
+    let error = std::iter::repeat_with(|| comm.all_reduce_in_place(&mut data, Op::Sum)).find_map(Result::err);
+    panic!("the call returned: {error:?}");
 }
 
 /// All ranks are refused when the last one asks for `bytes`, and can go on.

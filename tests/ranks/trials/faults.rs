@@ -159,6 +159,18 @@ fn nothing_outlives_the_launcher(wrapper: &[&str]) {
     eventually("the ranks have ended", Duration::from_secs(30), || !pids.iter().copied().any(is_running));
 }
 
+/// The stop may fall between two writes, and then the call returns as usual.
+fn a_buffer_that_a_stopped_peer_is_writing_is_not_handed_back() {
+    let aborts = |_| {
+        let job = Job::local(2).env("ALLHANDS_TIMEOUT", "2").start("writer", "");
+        let pids = job.pids(2);
+        std::thread::sleep(Duration::from_millis(50));
+        signal(pids[1], libc::SIGSTOP);
+        job.wait().failed().output.contains("aborting: local rank 1 is stuck writing a shared buffer")
+    };
+    assert!((0..20).any(aborts));
+}
+
 fn signals_reach_the_ranks() {
     let job = Job::local(2).start("victim", "1,0");
     let pids = job.pids(2);
@@ -189,6 +201,7 @@ pub fn trials() -> Vec<Trial> {
             impatient(job).run("describe", "").failed().says("local rank 1 did not arrive", 2);
         }),
         trial("faults::stall::a_pause_blames_no_waiting_rank", a_pause_blames_no_waiting_rank),
+        trial("faults::a_stopped_writer_is_waited_for", a_buffer_that_a_stopped_peer_is_writing_is_not_handed_back),
         trial("faults::signals_reach_the_ranks", signals_reach_the_ranks),
         trial("faults::ranks_that_do_not_notice_are_stopped", || {
             let ended = Job::local(3).run("leaver", "exits-while-others-compute").says("still running were stopped", 1);
