@@ -130,7 +130,7 @@ def plot(times: Times, file: Path) -> None:
     panel.set(ylabel="speed-up over the fastest MPI", yscale="log", ylim=(0.5, 8))
     panel.set_yticks([0.5, 1, 2, 4, 8], ["0.5×", "1×", "2×", "4×", "8×"])
     panel.minorticks_off()
-    panel.legend()
+    panel.legend(loc="upper left")
     figure.savefig(file, bbox_inches="tight", metadata={"Date": None})
 
 

@@ -41,7 +41,7 @@ fn main() {
     macro_rules! ours {
         ($($type:ty),*) => { $(ours::<$type>(criterion, stringify!($type), &[Op::Sum, Op::Max, Op::Average]);)* };
     }
-    ours!(u8, i32, u64, f16, bf16, f32, f64);
+    ours!(u8, i16, i32, u64, f16, bf16, f32, f64);
     ours::<Complex<f64>>(criterion, "complex-f64", &[Op::Sum, Op::Product]);
     ours::<Located<f64>>(criterion, "located-f64", &[Op::Max]);
     #[cfg(feature = "mpi")]
