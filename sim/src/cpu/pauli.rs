@@ -6,10 +6,10 @@ use super::kernels::{Blocks, Kernels, Operands, Tally};
 use super::view::View;
 use super::{Cpu, Crew, Memory, THREADED_BITS};
 use crate::Error;
-use crate::bits::{bit, low};
+use crate::bits::{bit, extract, low, subsets};
 use crate::plan::Layout;
 use crate::precision::Line;
-use crate::state::{Basis, Group, TRIP_GROUPS, Term};
+use crate::state::{Basis, Group, TRIP_GROUPS, TRIP_WINDOW, Term};
 
 /// A trip takes 2^this chunks at a time, which stay in the second-level cache.
 const TRIP_BITS: usize = 4;
@@ -141,8 +141,10 @@ impl Cpu<'_> {
         let (mut near, far) = self.frame.groups(layout, terms);
         while !near.is_empty() {
             let mut flips = Basis::default();
-            let groups: Vec<_> =
-                near.extract_if(.., |group| flips.admit(group.x & !chunk, TRIP_BITS)).take(TRIP_GROUPS).collect();
+            let groups: Vec<_> = near
+                .extract_if(near.len().saturating_sub(TRIP_WINDOW).., |group| flips.admit(group.x & !chunk, TRIP_BITS))
+                .take(TRIP_GROUPS)
+                .collect();
             let trip = Trip { kernels, stored, chunk, flips, groups: &groups };
             let parts = self.visit(memory, |view| trip.make(self.crew, view, visitor))?;
             for (group, work) in parts.into_iter().flat_map(|works| groups.iter().zip(works)) {
@@ -151,17 +153,21 @@ impl Cpu<'_> {
         }
 
         for (groups, trade) in self.frame.trades(stored, &far) {
-            let work = |group| {
-                (group, Group::tally(group, kernels, trade.inside, trade.inside & !lanes), visitor.prepare(group))
-            };
+            // The partner is packed, but the parcel itself has gaps where qubits have left the state.
+            let stretch = low(trade.inside.trailing_ones());
+            let work = |group| (group, Group::tally(group, kernels, stretch, stretch & !lanes), visitor.prepare(group));
             let mut works: Vec<_> = groups.iter().map(work).collect();
             self.visit(memory, |view| {
-                self.trade(view, &trade, |index, partner| {
-                    let (amplitudes, partners) = (view.blocks.address(index).cast_const(), partner.as_ptr().cast());
-                    for (group, tally, work) in &mut works {
-                        let operands = Operands { amplitudes, partners, bin: group.parities.parities(index) };
-                        // SAFETY: both operands are whole parcels, and nobody writes the state during this visit.
-                        unsafe { visitor.visit(work, tally, index, operands) };
+                self.trade(view, &trade, |first, partner| {
+                    for index in subsets(trade.inside & !stretch).map(|part| first | part) {
+                        for (group, tally, work) in &mut works {
+                            let offset = self.lines(extract((index ^ group.x) & !stretch, trade.inside));
+                            let (amplitudes, partners) =
+                                (view.blocks.address(index).cast_const(), partner[offset..].as_ptr().cast());
+                            let operands = Operands { amplitudes, partners, bin: group.parities.parities(index) };
+                            // SAFETY: both operands are whole stretches, and nobody writes the state during this visit.
+                            unsafe { visitor.visit(work, tally, index, operands) };
+                        }
                     }
                 })
             })??;

@@ -168,6 +168,9 @@ pub struct Term {
 #[repr(C)]
 pub struct Trip {
     pub spread: Spread,
+    pub partner_spread: Spread,
+    pub outer: u64,
+    pub partner_outer: u64,
     pub term_count: u64,
     pub terms: [Term; MAX_TERMS],
 }

@@ -1,6 +1,6 @@
 //! A rank's GPU, with the kernels loaded.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use allhands::Communicator;
 use allhands::cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute};
@@ -16,8 +16,6 @@ const RESERVED_BYTES: usize = 1 << 10;
 
 pub(crate) struct Card {
     pub(super) context: Arc<CudaContext>,
-    /// How many ranks use this GPU.
-    sharers: usize,
     /// How many blocks of a kernel that works on tiles run at once.
     pub(super) resident_blocks: u64,
     /// The largest tile of which two fit a multiprocessor.
@@ -31,16 +29,21 @@ pub(crate) struct Card {
     pub(super) pick: CudaFunction,
 }
 
-impl Card {
-    /// It is collective, and fails on all ranks if it fails on one.
-    pub fn open(comm: &Communicator, precision: Precision) -> Result<Self, Error> {
-        let missing = |error: allhands::Error| Error::NoGpu(error.to_string());
-        let context = all_succeed(comm, allhands::gpu::context(comm).map_err(missing))?;
-        let sharers = allhands::gpu::ranks_sharing(comm)?;
-        all_succeed(comm, Self::load(context, sharers, precision).map_err(missing))
-    }
+/// A rank's card for each precision, which lasts from one run to the next.
+#[derive(Default)]
+pub(crate) struct Cards([OnceLock<allhands::Result<Arc<Card>>>; 2]);
 
-    fn load(context: Arc<CudaContext>, sharers: usize, precision: Precision) -> allhands::Result<Self> {
+impl Cards {
+    /// It is collective, and fails on all ranks if it fails on one.
+    pub fn open(&self, comm: &Communicator, precision: Precision) -> Result<Arc<Card>, Error> {
+        let load = || Card::load(allhands::gpu::context(comm)?, precision).map(Arc::new);
+        let card = self.0[precision as usize].get_or_init(load).clone();
+        all_succeed(comm, card.map_err(|error| Error::NoGpu(error.to_string())))
+    }
+}
+
+impl Card {
+    fn load(context: Arc<CudaContext>, precision: Precision) -> allhands::Result<Self> {
         let multiprocessors = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let shared = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
         let tile_bytes = GPU_TILE_BYTES.min(1 << (shared as usize / 2 - RESERVED_BYTES - SELECTED_BYTES).ilog2());
@@ -62,13 +65,16 @@ impl Card {
             pick: module.load_function("pick")?,
             resident_blocks: 2 * multiprocessors as u64,
             context,
-            sharers,
             tile_bytes,
         })
     }
 
-    /// This rank's share of the free memory.
-    pub fn available(&self) -> Result<u64, Error> {
-        Ok((self.context.mem_get_info()?.0 / self.sharers) as u64)
+    /// This rank's share of the free memory, once the ranks are connected. It is collective.
+    pub fn available(&self, comm: &Communicator) -> Result<u64, Error> {
+        if comm.size() > 1 {
+            allhands::gpu::connect(comm)?;
+        }
+        let sharers = allhands::gpu::ranks_sharing(comm)?;
+        all_succeed(comm, self.context.mem_get_info().map(|(free, _)| (free / sharers) as u64).map_err(Error::from))
     }
 }

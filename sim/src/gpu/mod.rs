@@ -21,7 +21,7 @@ use allhands::cudarc::driver::DriverError;
 use num_complex::Complex64;
 
 use abi::WARP_BITS;
-pub(crate) use card::Card;
+pub(crate) use card::{Card, Cards};
 use queue::{Buffer, Grid, Queue};
 
 use crate::Error;
@@ -50,9 +50,6 @@ pub(crate) struct Gpu<'a> {
 
 impl<'a> Gpu<'a> {
     pub fn new(frame: &'a Frame<'a>, card: &'a Card) -> Result<Self, Error> {
-        if let Some(Team { comm, .. }) = frame.team.filter(|_| frame.geometry.far_bits > 0) {
-            allhands::gpu::connect(comm)?;
-        }
         Ok(Self { frame, card, queue: Queue(card.context.new_stream()?) })
     }
 

@@ -7,15 +7,13 @@ use super::abi::{self, MAX_TERMS, PLAIN_DIGITS, PLAIN_THREAD_BITS, PLAIN_THREADS
 use super::exchange::Courier;
 use super::queue::{Buffer, Grid, Queue};
 use crate::Error;
-use crate::bits::{bit, low, lowest, mask_of, ones};
+use crate::bits::{bit, extract, low, lowest, mask_of, ones};
 use crate::plan::Layout;
-use crate::state::{Basis, Group, Term};
+use crate::state::{Basis, Group, TRIP_WINDOW, Term};
 
 /// One reading of the memory. Its tiles are spanned by a run and by the flips of its terms.
 struct Trip {
     kernel: abi::Trip,
-    /// The positions that tell tiles apart.
-    outer: u64,
     /// The number of each term.
     numbers: Vec<usize>,
 }
@@ -57,7 +55,7 @@ impl Visitor for Expecting<'_> {
     }
 
     unsafe fn visit(&self, queue: &Queue, trip: &Trip, sums: &Buffer, stop: Stop) -> Result<(), Error> {
-        let words = [self.gpu.address(self.state, stop.index), stop.partners, sums.address, trip.outer, stop.index];
+        let words = [self.gpu.address(self.state, stop.index), stop.partners, sums.address, stop.index];
         // SAFETY: the caller's promise is passed on, and each warp has a row of sums.
         unsafe { queue.launch(&self.gpu.card.expect, self.gpu.grid(trip), &trip.kernel, &words) }
     }
@@ -84,7 +82,7 @@ impl Visitor for Acting<'_> {
     }
 
     unsafe fn visit(&self, queue: &Queue, trip: &Trip, (): &(), stop: Stop) -> Result<(), Error> {
-        let words = [self.gpu.address(self.image, stop.index), stop.partners, trip.outer, stop.index];
+        let words = [self.gpu.address(self.image, stop.index), stop.partners, stop.index];
         // SAFETY: the caller's promise is passed on. The image is laid out like the state, and the queues take turns.
         unsafe { queue.launch(&self.gpu.card.act, self.gpu.grid(trip), &trip.kernel, &words) }
     }
@@ -109,7 +107,7 @@ impl Gpu<'_> {
     }
 
     fn grid(&self, trip: &Trip) -> Grid {
-        let blocks = self.card.resident_blocks.min(1 << trip.outer.count_ones());
+        let blocks = self.card.resident_blocks.min(1 << trip.kernel.outer.count_ones());
         Grid { blocks, threads: PLAIN_THREADS, shared_bytes: self.bytes(1 << PLAIN_DIGITS) }
     }
 
@@ -122,7 +120,7 @@ impl Gpu<'_> {
         visitor: &mut impl Visitor,
     ) -> Result<(), Error> {
         let (near, far) = self.frame.groups(layout, terms);
-        for trip in self.trips(&near, layout.stored & self.near(), coefficients) {
+        for trip in self.trips(&near, layout.stored & self.near(), self.near(), coefficients) {
             let work = visitor.prepare(&trip)?;
             for index in self.slabs(layout.stored) {
                 // SAFETY: the trip is for the stored positions of a slab, and the state is only read.
@@ -133,11 +131,13 @@ impl Gpu<'_> {
             visitor.finish(&trip, work)?;
         }
         for (groups, trade) in self.frame.trades(layout.stored, &far) {
-            let trips = self.trips(groups, trade.inside, coefficients).map(|trip| Ok((visitor.prepare(&trip)?, trip)));
+            let trips = self
+                .trips(groups, trade.inside, trade.inside, coefficients)
+                .map(|trip| Ok((visitor.prepare(&trip)?, trip)));
             let trips = trips.collect::<Result<Vec<_>, Error>>()?;
             let mut courier = Courier::new(self, trade.inside)?;
             courier.trade(state, &trade, |queue, index, partners| {
-                // SAFETY: the trips are for a parcel, which is contiguous like its partner, and the state is only read.
+                // SAFETY: the trips are for a parcel, whose partner is packed, and the state is only read.
                 trips
                     .iter()
                     .try_for_each(|(work, trip)| unsafe { visitor.visit(queue, trip, work, Stop { index, partners }) })
@@ -149,16 +149,29 @@ impl Gpu<'_> {
         Ok(())
     }
 
-    /// Divides the terms among trips over the positions `varying`. Their flips outside those are ignored.
-    fn trips(&self, groups: &[Group], varying: u64, coefficients: &[f64]) -> impl Iterator<Item = Trip> {
+    /// Divides the terms among trips over the positions `varying`. Their flips outside those are ignored. The
+    /// partners' memory has only the positions `packed`.
+    fn trips(&self, groups: &[Group], varying: u64, packed: u64, coefficients: &[f64]) -> impl Iterator<Item = Trip> {
         let mut left: Vec<_> = groups.iter().flat_map(|group| &group.terms).copied().collect();
         std::iter::from_fn(move || {
             let mut basis = Basis(ones(lowest(varying, self.frame.geometry.run_bits)).map(bit).collect());
-            let taken: Vec<_> =
-                left.extract_if(.., |(term, _)| basis.admit(term.x & varying, PLAIN_DIGITS)).take(MAX_TERMS).collect();
+            let taken: Vec<_> = left
+                .extract_if(left.len().saturating_sub(TRIP_WINDOW).., |(term, _)| {
+                    basis.admit(term.x & varying, PLAIN_DIGITS)
+                })
+                .take(MAX_TERMS)
+                .collect();
             ones(varying).for_each(|position| _ = basis.admit(bit(position), PLAIN_DIGITS));
-            let mut kernel =
-                abi::Trip { spread: Spread::plain(&basis.0), term_count: taken.len() as u64, ..Zeroable::zeroed() };
+            let outer = varying & !mask_of(basis.0.iter().map(|member| member.ilog2()));
+            let packed_basis: Vec<_> = basis.0.iter().map(|&member| extract(member, packed)).collect();
+            let mut kernel = abi::Trip {
+                spread: Spread::plain(&basis.0),
+                partner_spread: Spread::plain(&packed_basis),
+                outer,
+                partner_outer: extract(outer, packed),
+                term_count: taken.len() as u64,
+                ..Zeroable::zeroed()
+            };
             for (slot, &(term, number)) in kernel.terms.iter_mut().zip(&taken) {
                 let signs = basis.parities(term.z) as u32;
                 *slot = abi::Term {
@@ -170,8 +183,7 @@ impl Gpu<'_> {
                     coefficient: if term.is_negated() { -coefficients[number] } else { coefficients[number] },
                 };
             }
-            let outer = varying & !mask_of(basis.0.iter().map(|member| member.ilog2()));
-            (!taken.is_empty()).then(|| Trip { kernel, outer, numbers: taken.iter().map(|taken| taken.1).collect() })
+            (!taken.is_empty()).then(|| Trip { kernel, numbers: taken.iter().map(|taken| taken.1).collect() })
         })
     }
 }

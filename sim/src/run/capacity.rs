@@ -8,8 +8,10 @@ use crate::{Device, Precision};
 
 /// What a rank needs beside the state: tiles, tables and parcels.
 const OVERHEAD: u64 = 32 << 20;
-/// The same on a GPU: parcels, partial sums, and the buffers that NCCL allocates for each new peer.
-const GPU_OVERHEAD: u64 = 1 << 30;
+/// The same on a GPU, for each rank up to this many: parcels and partial sums, and then what NCCL allocates for each
+/// new peer. On 8 H100s an all-to-all has been reported to take 3.3 GB.
+const GPU_OVERHEAD: u64 = 512 << 20;
+const GPU_PEERS: usize = 8;
 
 pub(super) struct Capacity {
     pub precision: Precision,
@@ -57,7 +59,7 @@ impl Capacity {
         let overhead = |available: u64| match self.geometry.device {
             Device::Cpu => OVERHEAD + self.sampling,
             // A small state has small buffers.
-            Device::Gpu => GPU_OVERHEAD.min(available / 4 * 3),
+            Device::Gpu => (GPU_OVERHEAD * self.pool_of.len().min(GPU_PEERS) as u64).min(available / 4 * 3),
         };
         let mut pools = vec![(u64::MAX, 0_u64); self.pool_of.iter().max().map_or(0, |last| last + 1)];
         for (&pool, &available) in self.pool_of.iter().zip(&self.available) {

@@ -15,7 +15,7 @@ use crate::{Device, Error};
 pub(super) enum Hardware {
     Cpu,
     #[cfg(feature = "cuda")]
-    Gpu(Card),
+    Gpu(std::sync::Arc<Card>),
 }
 
 /// What the ranks' machines may differ in. They all work to the least.
@@ -61,7 +61,7 @@ impl Hardware {
             Device::Cpu => (Self::Cpu, own),
             #[cfg(feature = "cuda")]
             Device::Gpu => {
-                let card = Card::open(settings.comm, settings.precision)?;
+                let card = settings.cards.open(settings.comm, settings.precision)?;
                 let tile_bytes = own.tile_bytes.min(card.tile_bytes as u64);
                 (Self::Gpu(card), Limits { tile_bytes, ..own })
             }
@@ -79,7 +79,7 @@ impl Hardware {
         let (pool_of, available) = match self {
             Self::Cpu => (ranks.map(|rank| comm.host_of(rank)).collect(), allhands::available_memory()),
             #[cfg(feature = "cuda")]
-            Self::Gpu(card) => (ranks.collect(), crate::agree::all_succeed(comm, card.available())?),
+            Self::Gpu(card) => (ranks.collect(), card.available(comm)?),
         };
         Ok((pool_of, comm.all_gather_one(available)?))
     }

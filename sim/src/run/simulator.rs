@@ -40,6 +40,8 @@ pub struct Simulator<'a> {
     pub(super) initial_state: Option<PathBuf>,
     /// Threads and their buffers last from one run to the next, and are shared with clones.
     crew: Arc<OnceLock<Crew>>,
+    #[cfg(feature = "cuda")]
+    pub(super) cards: Arc<crate::gpu::Cards>,
 }
 
 impl<'a> Simulator<'a> {
@@ -61,6 +63,8 @@ impl<'a> Simulator<'a> {
             noise: Noise::default(),
             initial_state: None,
             crew: Arc::default(),
+            #[cfg(feature = "cuda")]
+            cards: Arc::default(),
         }
     }
 

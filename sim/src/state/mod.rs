@@ -18,7 +18,7 @@ pub(crate) use deal::{Deal, share};
 pub(crate) use engine::Engine;
 pub(crate) use frame::{Frame, Team};
 pub(crate) use likely::MAX_MARGINAL;
-pub(crate) use pauli::{Basis, Group, TRIP_GROUPS, Term};
+pub(crate) use pauli::{Basis, Group, TRIP_GROUPS, TRIP_WINDOW, Term};
 #[cfg(test)]
 pub(crate) use sample::descend;
 pub(crate) use sample::{Question, Sample};

@@ -5,6 +5,7 @@
 //! bins by the parities that their signs depend on. Strings whose `x` differ in few ways share a trip through memory.
 
 use super::{Frame, Trade};
+use crate::Device;
 use crate::bits::{bit, low, lowest, ones};
 use crate::plan::Layout;
 
@@ -14,6 +15,9 @@ const CHUNK_BITS: u32 = 7;
 const BIN_BITS: usize = 7;
 /// The most sets of bins in one trip, which bounds their memory.
 pub(crate) const TRIP_GROUPS: usize = 64;
+
+/// A trip is filled from the last this many groups or terms that are left, which keeps the search linear.
+pub(crate) const TRIP_WINDOW: usize = 4096;
 
 /// A Pauli string on slots. Y is in both masks.
 #[derive(Clone, Copy, Debug, Default)]
@@ -122,9 +126,11 @@ impl Frame<'_> {
         stored: u64,
         far: &'g [Group],
     ) -> impl Iterator<Item = (&'g [Group], Trade<impl Fn(u64) -> u64>)> {
-        let inside = self.contiguous(stored, self.geometry.parcel_bits);
+        let inside = lowest(stored & low(self.block_bits()), self.geometry.parcel_bits);
+        // A GPU has no bins, only a few KiB of sums for each term.
+        let most = if self.geometry.device == Device::Gpu { 64 * TRIP_GROUPS } else { TRIP_GROUPS };
         let batches =
-            far.chunk_by(move |a, b| a.x & !inside == b.x & !inside).flat_map(|groups| groups.chunks(TRIP_GROUPS));
+            far.chunk_by(move |a, b| a.x & !inside == b.x & !inside).flat_map(move |groups| groups.chunks(most));
         batches.map(move |groups| {
             let moved = groups[0].x & !inside;
             (

@@ -119,3 +119,24 @@ fn measurements_that_no_register_keeps_leave_all_qubits_to_be_sampled() {
     let circuit = Circuit::from_qasm("qubit[2] q; x q[1]; measure q;").unwrap();
     assert_eq!(Setup::plain(1).run(&circuit, |run| run).counts.get("10"), 1000);
 }
+
+#[test]
+fn strings_across_ranks_are_right_when_a_reset_leaves_a_gap_in_the_state() {
+    for_seeds(12, |rng| {
+        let (mut circuit, gone) = (Circuit::new(14), rng.random_range(0..14));
+        (0..14).for_each(|qubit| _ = circuit.u(rng.random::<f64>(), 1.0, 2.0, qubit));
+        (1..14).for_each(|qubit| _ = circuit.cry(1.0, qubit - 1, qubit));
+        circuit.reset(gone).reset((gone + 3) % 14);
+        let flipping = |rng: &mut StdRng| {
+            let kept = (0..14).filter(|&qubit| qubit != gone && qubit != (gone + 3) % 14);
+            let factors = kept.sample(rng, 3).into_iter().zip(["X", "Y", "X"]);
+            factors.map(|(qubit, pauli)| format!("{pauli}{qubit} ")).collect::<String>().parse().unwrap()
+        };
+        let strings: Vec<_> = (0..30).map(|_| flipping(rng)).collect();
+        let mut setup = Setup::random(rng);
+        (setup.ranks, setup.tuning.share_memory, setup.tuning.replicate_bytes) = (4, false, 0);
+        let [found, expected] = [setup, Setup::plain(1)]
+            .map(|setup| setup.run(&circuit, |run| run.seed(1).observe(strings.clone())).expectations);
+        assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-12), "{found:?}, not {expected:?}");
+    });
+}

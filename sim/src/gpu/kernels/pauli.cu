@@ -12,7 +12,9 @@ struct Term {
 };
 
 struct Trip {
-    Spread spread;
+    Spread spread, partner_spread;
+    // The tiles, and those of their partners, start at the subsets of these.
+    u64 outer, partner_outer;
     u64 term_count;
     Term terms[MAX_TERMS];
 };
@@ -31,16 +33,15 @@ INLINE bool is_negated(const Term &term, u64 index) {
     return (__popcll(index & term.signs) + __popc(threadIdx.x & term.thread_signs)) & 1;
 }
 
-// Adds each term's sum of conj(partner) times amplitude to the warp's row of `sums`. The tiles start at the subsets of
-// `outer`, and their indices have `common` besides.
+// Adds each term's sum of conj(partner) times amplitude to the warp's row of `sums`. All indices have the bits
+// `common`.
 extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 2)
-expect(const __grid_constant__ Trip trip, const Amplitude *amplitudes, const Amplitude *partners, double *sums,
-       u64 outer, u64 common) {
-    u64 tiles = 1ull << __popcll(outer);
+expect(const __grid_constant__ Trip trip, const Amplitude *amplitudes, const Amplitude *partners, double *sums, u64 common) {
+    u64 tiles = 1ull << __popcll(trip.outer);
     for (u64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-        u64 first = deposit(tile, outer);
+        u64 first = deposit(tile, trip.outer);
         Amplitude a[REGISTERS];
-        gather(a, partners, first, trip.spread);
+        gather(a, partners, deposit(tile, trip.partner_outer), trip.partner_spread);
         spill_partners(a);
         if (amplitudes != partners) gather(a, amplitudes, first, trip.spread);
         real products[REGISTERS];
@@ -68,29 +69,21 @@ expect(const __grid_constant__ Trip trip, const Amplitude *amplitudes, const Amp
 
 // Adds the terms, times the partners, to `image`.
 extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 2)
-act(const __grid_constant__ Trip trip, Amplitude *image, const Amplitude *partners, u64 outer, u64 common) {
-    u64 tiles = 1ull << __popcll(outer);
+act(const __grid_constant__ Trip trip, Amplitude *image, const Amplitude *partners, u64 common) {
+    u64 tiles = 1ull << __popcll(trip.outer);
     for (u64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-        u64 first = deposit(tile, outer);
+        u64 first = deposit(tile, trip.outer);
         Amplitude a[REGISTERS];
-        gather(a, partners, first, trip.spread);
+        gather(a, partners, deposit(tile, trip.partner_outer), trip.partner_spread);
         spill_partners(a);
         gather(a, image, first, trip.spread);
         for (u32 number = 0; number < trip.term_count; number++) {
             const Term &term = trip.terms[number];
             real coefficient = is_negated(term, common | first) ? -term.coefficient : term.coefficient;
-            real factors[REGISTERS];
-            FOR_REGISTERS(r) factors[r] = __popc(r & term.register_signs) & 1 ? -coefficient : coefficient;
-            if (term.imaginary) {
-                FOR_REGISTERS(r) {
-                    Amplitude partner = in_shared(own_place(r) ^ term.partner);
-                    a[r] = {a[r].re - factors[r] * partner.im, a[r].im + factors[r] * partner.re};
-                }
-            } else {
-                FOR_REGISTERS(r) {
-                    Amplitude partner = in_shared(own_place(r) ^ term.partner);
-                    a[r] = {a[r].re + factors[r] * partner.re, a[r].im + factors[r] * partner.im};
-                }
+            real re = term.imaginary ? 0 : coefficient, im = term.imaginary ? coefficient : 0;
+            FOR_REGISTERS(r) {
+                Amplitude factor = __popc(r & term.register_signs) & 1 ? Amplitude{-re, -im} : Amplitude{re, im};
+                a[r] = add_product(a[r], factor, in_shared(own_place(r) ^ term.partner));
             }
         }
         scatter(a, image, first, trip.spread);
