@@ -15,9 +15,12 @@ pages! {
     clusters = "../docs/clusters.md",
     collectives = "../docs/collectives.md",
     configuration = "../docs/configuration.md",
+    diagnosing = "../docs/diagnosing.md",
     exact_sums = "../docs/exact-sums.md",
     #[cfg(feature = "nccl")]
     gpu = "../docs/gpu.md",
     grids = "../docs/grids.md",
     simulator = "../docs/simulator.md",
+    #[cfg(target_os = "linux")]
+    testing = "../docs/testing.md",
 }

@@ -1,5 +1,6 @@
 //! The communicator, and the state behind it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
@@ -7,6 +8,7 @@ use allhands_transports::{Fault, Transport, local, lock};
 
 use crate::algorithms::{Traffic, Workspace};
 use crate::messages::Engine;
+use crate::observe::Observer;
 use crate::path::{Rule, Tables};
 use crate::request::Background;
 use crate::start::Settings;
@@ -24,6 +26,9 @@ pub(crate) struct Job {
     /// Some ranks of the job have less than a core each. It is the same on all ranks.
     pub crowded: bool,
     pub roll_call: Mutex<RollCall>,
+    pub observer: Option<Arc<Observer>>,
+    /// Set once one of this rank's calls has failed because another rank was gone.
+    pub has_lost_a_peer: AtomicBool,
     /// The GPU that falls to this rank, once it has been asked for.
     #[cfg(feature = "nccl")]
     pub gpu: OnceLock<Result<Arc<crate::cudarc::driver::CudaContext>>>,
@@ -53,6 +58,8 @@ impl Links {
 /// One rank's state of one communicator, shared with its helper threads.
 pub(crate) struct Core {
     pub job: Arc<Job>,
+    /// The job's, where a call finds it with one load.
+    pub observer: Option<Arc<Observer>>,
     /// The same on all ranks, and different for each communicator of the job.
     pub id: u64,
     pub rank: usize,
@@ -68,6 +75,8 @@ pub(crate) struct Core {
     /// When the drop of the communicator began, while that waits for unfinished calls.
     pub leaving: Mutex<Option<Instant>>,
     pub poison: OnceLock<Error>,
+    /// A test has asked for the traffic, which is not worth counting otherwise.
+    pub counts_traffic: AtomicBool,
     /// What carries device buffers, once the ranks have set that up together.
     #[cfg(feature = "nccl")]
     pub gpus: OnceLock<crate::gpu::Connection>,
@@ -91,7 +100,9 @@ impl Core {
 
     #[inline]
     pub fn ensure_healthy(&self, call: Call) -> Result<()> {
-        self.poison.get().map_or(Ok(()), |cause| Err(Error::Poisoned { call, cause: Box::new(cause.clone()) }))
+        self.poison
+            .get()
+            .map_or(Ok(()), |cause| Err(self.note_error(Error::Poisoned { call, cause: Box::new(cause.clone()) })))
     }
 
     /// Gives the communicator up, on all its transports.
@@ -101,7 +112,10 @@ impl Core {
         self.poison.get_or_init(|| error.clone());
         #[cfg(feature = "nccl")]
         self.abort_nccl();
-        error
+        if matches!(error, Error::RankLost { rank, .. } if rank != self.rank) {
+            self.job.has_lost_a_peer.store(true, Ordering::Relaxed);
+        }
+        self.note_error(error)
     }
 
     pub fn error(&self, call: Call, fault: Fault) -> Error {
@@ -128,6 +142,7 @@ impl Drop for Membership {
         self.0.links.all().for_each(Transport::leave);
         #[cfg(feature = "nccl")]
         self.0.close_nccl();
+        self.0.observer.iter().for_each(|observer| observer.leave());
     }
 }
 
@@ -164,12 +179,15 @@ pub struct Communicator {
 impl Communicator {
     pub(crate) fn new(job: Arc<Job>, id: u64, rank: usize, topology: Topology, links: Links, rules: Vec<Rule>) -> Self {
         let tables = Tables::new(&job, &rules, &topology, &links);
+        job.observer.iter().for_each(|observer| observer.join());
         let core = Arc::new(Core {
+            observer: job.observer.clone(),
             messages: Mutex::new(Engine::new(rank, &topology, &links, &tables)),
             collectives: Mutex::new((0, Workspace::new(topology.job_ranks.len()))),
             background: Background::default(),
             leaving: Mutex::default(),
             poison: OnceLock::new(),
+            counts_traffic: false.into(),
             #[cfg(feature = "nccl")]
             gpus: OnceLock::new(),
             job,
@@ -225,9 +243,15 @@ impl Communicator {
         self.core.tables.all.choose(operation, bytes)
     }
 
-    /// What this rank's collectives on this communicator have moved so far. It waits for the current collective, so a
-    /// reduction closure must not call it.
+    /// For the tests of the algorithms' costs: what this rank's collectives on this communicator have moved. Bytes are
+    /// counted from the first call of this.
+    ///
+    /// # Panics
+    /// Inside a reduction closure, where it would wait for ever for the collective that runs the closure.
+    #[doc(hidden)]
     pub fn traffic(&self) -> Traffic {
+        assert!(!crate::reduction::is_in_closure(), "a reduction closure must not call `traffic`");
+        self.core.counts_traffic.store(true, Ordering::Relaxed);
         lock(&self.core.collectives).1.traffic()
     }
 }

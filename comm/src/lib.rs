@@ -23,6 +23,10 @@ pub mod exact;
 #[cfg(feature = "nccl")]
 pub mod gpu;
 pub mod grid;
+#[cfg(all(feature = "cli", target_os = "linux"))]
+#[doc(hidden)]
+pub mod inside;
+pub mod testing;
 
 mod agreement;
 mod algorithms;
@@ -33,6 +37,7 @@ mod error;
 #[cfg(target_os = "linux")]
 mod launcher;
 mod messages;
+mod observe;
 mod operation;
 mod path;
 mod reduction;
@@ -44,6 +49,7 @@ mod turn;
 mod watch;
 mod window;
 
+#[doc(hidden)]
 pub use algorithms::Traffic;
 #[cfg(target_os = "linux")]
 pub use allhands_transports::SharedAllocator;
@@ -63,6 +69,7 @@ pub use half::{bf16, f16};
 pub use launcher::Launcher;
 pub use messages::Message;
 pub use num_complex::Complex;
+pub use observe::{Counters, Span, Summary};
 pub use operation::Operation;
 pub use path::{Algorithm, Path, Reason, Transport};
 pub use reduction::{Located, Number, Op, Reduction, reduce_local};

@@ -75,8 +75,12 @@ named_enum! {
         ReduceLocal = "reduce_local",
         /// Setting a communicator up for device buffers.
         Connect = "connect",
-        /// Waiting for a GPU's stream.
+        /// Waiting for a GPU's stream or for a non-blocking call.
         Wait = "wait",
+        /// A halo update or its adjoint, in counters and timelines. Its errors name it an exchange.
+        Halo = "halo",
+        /// A reshard or its adjoint, likewise.
+        Reshard = "reshard",
     }
 }
 

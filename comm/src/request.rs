@@ -9,7 +9,7 @@ use std::thread::Thread;
 use std::time::Duration;
 use std::{fmt, io};
 
-use allhands_transports::{Departure, Fault, lock};
+use allhands_transports::{Departure, Fault, Stopwatch, lock};
 
 use crate::communicator::{Core, Membership};
 use crate::messages::InFlight;
@@ -148,9 +148,11 @@ pub(crate) struct Background {
 impl Background {
     /// Sees the collectives that have been started to their end, unless this thread is inside one of them.
     #[inline]
+    #[track_caller]
     pub fn finish(&self, core: &Arc<Core>) {
         let is_idle = || self.unfinished.load(Ordering::Acquire) == 0;
         if !is_idle() && !is_serving(core) {
+            let _probe = core.probe_wait(Location::caller());
             self.run_until(core, &|_| is_idle());
         }
     }
@@ -161,7 +163,7 @@ impl Background {
         while !is_done(&queue) {
             let Some(task) = (!queue.is_running).then(|| queue.tasks.pop_front()).flatten() else {
                 queue.waiters += 1;
-                queue = self.finished_one.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                queue = Stopwatch::during(|| self.finished_one.wait(queue)).unwrap_or_else(PoisonError::into_inner);
                 queue.waiters -= 1;
                 continue;
             };
@@ -306,9 +308,11 @@ impl<B: Send + 'static> Request<B> {
     ///
     /// # Panics
     /// If a closure given to the call panicked.
+    #[track_caller]
     pub fn wait(self) -> Result<B, Failed<B>> {
         let (buffers, outcome) = match self.state {
             State::Collective(core, task) => {
+                let _probe = core.probe_wait(Location::caller());
                 core.background.run_until(&core, &|_| task.has_ended());
                 task.take().expect("the wait ends with an outcome")
             }

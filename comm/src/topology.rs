@@ -63,7 +63,7 @@ impl Topology {
 }
 
 /// Rising ranks as in "rank 3" or "ranks 0-2, 5".
-pub(crate) fn list_ranks(ranks: &[usize]) -> String {
+pub fn list_ranks(ranks: &[usize]) -> String {
     let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
@@ -72,7 +72,7 @@ pub(crate) fn list_ranks(ranks: &[usize]) -> String {
 }
 
 /// The ranks that have each distinct value, in order of first appearance.
-pub(crate) fn group_ranks<V: PartialEq>(values: impl IntoIterator<Item = (usize, V)>) -> Vec<(V, Vec<usize>)> {
+pub fn group_ranks<V: PartialEq>(values: impl IntoIterator<Item = (usize, V)>) -> Vec<(V, Vec<usize>)> {
     let mut groups: Vec<(V, Vec<usize>)> = Vec::new();
     for (rank, value) in values {
         match groups.iter_mut().find(|group| group.0 == value) {

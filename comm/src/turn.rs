@@ -9,6 +9,7 @@ use crate::agreement::{Terms, diagnose};
 use crate::algorithms::{self, Parts, Work, Workspace};
 use crate::buffer::{OnDevice, Place};
 use crate::communicator::Core;
+use crate::observe::Probe;
 use crate::watch::Vigil;
 use crate::{Call, Communicator, Error, Operation, Result};
 
@@ -20,6 +21,7 @@ pub(crate) struct Turn<'a> {
     pub core: &'a Core,
     pub call: Call,
     state: MutexGuard<'a, (u64, Workspace)>,
+    _probe: Probe,
 }
 
 impl Communicator {
@@ -37,8 +39,9 @@ impl Communicator {
         let mut state = lock(&core.collectives);
         state.0 += 1;
         call.sequence = state.0;
+        let _probe = core.probe(|| call);
         core.ensure_healthy(call)?;
-        Ok(Turn { core, call, state })
+        Ok(Turn { core, call, state, _probe })
     }
 
     /// Makes a call that is a single piece of work.
@@ -78,7 +81,7 @@ impl<'a> Turn<'a> {
     #[track_caller]
     pub fn before_all(core: &'a Core, operation: Operation) -> Self {
         let call = Call { operation, sequence: 0, site: crate::request::call_site() };
-        Self { core, call, state: lock(&core.collectives) }
+        Self { core, call, state: lock(&core.collectives), _probe: core.probe(|| call) }
     }
 
     pub fn watch(&self) -> Vigil<'a, Call> {
@@ -117,12 +120,13 @@ impl<'a> Turn<'a> {
 
     #[cold]
     fn explain(&mut self, terms: &Terms<'_>, problem: Option<&str>) -> Result<Error> {
+        self.core.note_disagreement();
         let statement = terms.statement(self.call, self.core.size(), problem);
         let lens = self.share(statement.len())?;
         let bytes = self.share_lists(statement.as_bytes(), &lens)?;
         let text = |span| String::from_utf8_lossy(&bytes[span]).into_owned();
         let statements: Vec<String> = (0..lens.len()).map(Parts::Counts(&lens, 1).spans()).map(text).collect();
-        Ok(diagnose(self.core, self.call, &statements))
+        Ok(self.core.note_error(diagnose(self.core, self.call, &statements)))
     }
 
     /// Does further work of a call that all ranks have agreed on, on the path of `operation`.

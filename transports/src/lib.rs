@@ -27,6 +27,7 @@ pub mod processes;
 mod protocol;
 mod round;
 pub mod threads;
+mod uplink;
 mod wait;
 
 pub use copy::{copy, prefetch};
@@ -36,7 +37,8 @@ pub use mailbox::{Event, Mailbox, Note, Ticket};
 pub use os::SharedAllocator;
 pub use os::{Cpus, available_memory, hostname, kernel_id};
 pub use round::{Buffers, Fold, Header, Lanes, MAX_FOLD_UNIT, Round, Route, Shape, Span, mix};
-pub use wait::{Pace, Progress, Watch};
+pub use uplink::{Sink, Uplink, at_exit};
+pub use wait::{Pace, Progress, Stopwatch, Watch};
 
 /// One rank's end of a group of ranks. Ranks are numbered within the group.
 pub trait Transport: Send + Sync {
@@ -80,6 +82,11 @@ pub trait Transport: Send + Sync {
     /// Whether threads other than the one that joined may use the group.
     fn allows_helper_threads(&self) -> bool {
         true
+    }
+
+    /// The way to rank 0 of the job, if this is a network.
+    fn uplink(&self) -> Option<std::sync::Arc<dyn Uplink>> {
+        None
     }
 }
 

@@ -64,6 +64,43 @@ const WAITS_WITHOUT_YIELD: u32 = 16;
 
 thread_local! {
     static SKIP_YIELDS: Cell<u32> = const { Cell::new(0) };
+    /// How long this thread has waited, while it has a [`Stopwatch`].
+    static WAITED: Cell<Option<Duration>> = const { Cell::new(None) };
+}
+
+/// Adds up the time in which the calling thread waits. Without one, waits do not read the clock for that.
+pub struct Stopwatch {
+    /// What an outer one had read when this one was started.
+    outer: Option<Duration>,
+    thread: std::marker::PhantomData<*const ()>,
+}
+
+impl Stopwatch {
+    /// Starts at zero.
+    pub fn start() -> Self {
+        let outer = WAITED.get();
+        WAITED.set(outer.or(Some(Duration::ZERO)));
+        Self { outer, thread: std::marker::PhantomData }
+    }
+
+    /// The waiting time since the start.
+    pub fn elapsed(&self) -> Duration {
+        WAITED.get().unwrap_or_default().saturating_sub(self.outer.unwrap_or_default())
+    }
+
+    /// Runs `block`, which waits in some other way than by polling.
+    pub fn during<R>(block: impl FnOnce() -> R) -> R {
+        let Some(before) = WAITED.get() else { return block() };
+        let (start, outcome) = (Instant::now(), block());
+        WAITED.set(Some(before + start.elapsed()));
+        outcome
+    }
+}
+
+impl Drop for Stopwatch {
+    fn drop(&mut self) {
+        WAITED.set(self.outer.and(WAITED.get()));
+    }
 }
 
 /// Polls until done. `check` looks for a reason to stop, given the time since the last progress.
@@ -81,7 +118,7 @@ pub(crate) fn wait(
         match poll() {
             Ok(Progress::Done) => return Ok(()),
             Ok(Progress::Moved) => spins = 0,
-            Ok(Progress::Idle) if spins < pace.spins => {
+            Ok(Progress::Idle) if spins < pace.spins && WAITED.get().is_none() => {
                 spins += 1;
                 std::hint::spin_loop();
             }
@@ -97,9 +134,35 @@ pub(crate) fn wait(
     }
 }
 
-/// Yields and then sleeps until a poll achieves something.
+/// Waits until a poll achieves something. A wait that is timed comes here at once, and does its spinning here.
 #[cold]
 fn linger(
+    bell: &Bell,
+    pace: Pace,
+    poll: &mut dyn FnMut() -> Result<Progress, Fault>,
+    check: &mut dyn FnMut(Duration) -> Result<(), Fault>,
+) -> Result<Progress, Fault> {
+    if WAITED.get().is_none() {
+        return rest(bell, pace, poll, check);
+    }
+    // The poll that achieves something is work, and no part of the wait.
+    let mut since = Instant::now();
+    let mut timed_poll = || {
+        let idle = std::mem::replace(&mut since, Instant::now());
+        WAITED.set(WAITED.get().map(|waited| waited + (since - idle)));
+        poll()
+    };
+    for _ in 0..pace.spins {
+        match timed_poll()? {
+            Progress::Idle => std::hint::spin_loop(),
+            progress => return Ok(progress),
+        }
+    }
+    rest(bell, pace, &mut timed_poll, check)
+}
+
+/// Yields and then sleeps until a poll achieves something.
+fn rest(
     bell: &Bell,
     pace: Pace,
     poll: &mut dyn FnMut() -> Result<Progress, Fault>,

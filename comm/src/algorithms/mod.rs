@@ -110,6 +110,7 @@ pub(crate) fn run(
     let bytes = work.bytes(core.size());
     let path = core.tables.all.choose(operation, bytes);
     tracing::debug!("rank {}: {operation} of {bytes} bytes takes {path}", core.rank);
+    core.note_step(path, bytes);
     let route = core.route(operation, path, bytes);
     let Workspace { lists, scratch, spare } = workspace;
     let mut team = Team::local(core, lists, route, watch);

@@ -198,6 +198,9 @@ impl<'a> Team<'a> {
                 return Err(Stop::Disagreed);
             }
         }
+        if !self.core.counts_traffic.load(std::sync::atomic::Ordering::Relaxed) {
+            return Ok(());
+        }
         let total = |spans: &[Span]| spans.iter().map(Span::len).sum::<usize>();
         let foreign = |spans: &[Span]| (total(spans) - spans[self.rank].len()) as u64;
         let (sent, received) = (foreign(sends), foreign(receives));

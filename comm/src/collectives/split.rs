@@ -134,9 +134,10 @@ impl Communicator {
             });
         }
         core.fail(call, Fault::System("a rank has shrunk the communicator".into()));
+        let _probe = core.probe(|| call);
         let _one_at_a_time = lock(&core.collectives);
         let shrunk = core.links.local.shrink(&Vigil { core, call });
-        let (local, ranks) = shrunk.map_err(|fault| core.error(call, fault))?;
+        let (local, ranks) = shrunk.map_err(|fault| core.note_error(core.error(call, fault)))?;
         let (id, rank) = (mix(core.id) ^ local.id(), local.rank());
         Self::new(
             core.job.clone(),

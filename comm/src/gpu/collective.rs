@@ -120,6 +120,7 @@ impl Run<'_, '_> {
         let bytes = work.bytes(size).max(source.len()).max(target.len());
         let Choice { path, names_algorithm } = self.connection.choose(operation, bytes);
         tracing::debug!("rank {rank}: {operation} of {bytes} bytes on a GPU takes {path}");
+        self.turn.core.note_whole(Some(path), bytes, || "on a GPU".into());
         let (arithmetic, transport) = (arithmetic(terms), path.transport);
         let mut plan = Plan::new(work, source, target, rank, size);
         if transport == Transport::Nccl

@@ -103,6 +103,8 @@ pub fn path(comm: &Communicator, operation: Operation, bytes: usize) -> Option<P
 pub fn wait(comm: &Communicator, stream: &CudaStream) -> Result<()> {
     let (core, call) =
         (&comm.core, Call { operation: Operation::Wait, sequence: 0, site: crate::request::call_site() });
+    let _probe = core.probe(|| call);
+    core.note_whole(None, 0, || "for a stream".into());
     let wait = || {
         core.await_stream(call, stream)?;
         // A peer that gives up says so first, and only then aborts its kernels, which may let ours end on garbage.

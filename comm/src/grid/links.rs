@@ -3,6 +3,7 @@
 use super::Grid;
 use super::header::Header;
 use super::slots::{Slots, is_near};
+use crate::observe::Probe;
 use crate::request::call_site;
 use crate::{Call, Message, Operation, Request, Result};
 
@@ -35,6 +36,8 @@ pub(super) struct Links {
     /// How many exchanges have been opened.
     count: u64,
     grid: Grid,
+    /// What counters and timelines call an exchange, its peers, and the bytes of cells that it sends and receives.
+    observed_as: (Operation, Vec<usize>, usize),
 }
 
 impl Links {
@@ -47,12 +50,37 @@ impl Links {
 
     /// Makes a link for each peer and its [`Letters::bytes`]. It is collective.
     #[track_caller]
-    pub fn new(grid: &Grid, peers: &[(usize, [usize; 2])]) -> Result<Self> {
+    pub fn new(grid: &Grid, peers: &[(usize, [usize; 2])], operation: Operation) -> Result<Self> {
+        let observed_as =
+            (operation, peers.iter().map(|peer| peer.0).collect(), peers.iter().flat_map(|peer| peer.1).sum());
         let (near, far) = peers.split_at(peers.partition_point(|&(peer, _)| is_near(&grid.comm, peer)));
         let near: Vec<_> = near.iter().map(|&(peer, bytes)| (peer, bytes[0].max(bytes[1]))).collect();
         let near = Slots::new(&grid.comm, &grid.counters, &near)?;
         let far = far.iter().map(|&(peer, bytes)| Letters { peer, bytes, outgoing: Vec::new(), incoming: Vec::new() });
-        Ok(Self { near, far: far.collect(), request: None, posted: None, count: 0, grid: grid.clone() })
+        Ok(Self { near, far: far.collect(), request: None, posted: None, count: 0, grid: grid.clone(), observed_as })
+    }
+
+    /// Observes the next exchange, or its start if `how` says so.
+    #[inline]
+    #[track_caller]
+    pub fn probe(&self, how: &str) -> Probe {
+        let (core, (operation, peers, bytes), site) =
+            (&*self.grid.comm.core, &self.observed_as, std::panic::Location::caller());
+        let probe = core.probe(|| Call { operation: *operation, sequence: self.count + 1, site });
+        if core.observer.is_some() {
+            let path = core.message_path(peers.iter().copied(), 0);
+            core.note_whole(Some(path), *bytes, || format!("{how}with {} ranks", peers.len()));
+        }
+        probe
+    }
+
+    /// Observes the wait for an exchange that was started.
+    #[inline]
+    #[track_caller]
+    pub fn probe_wait(&self) -> Probe {
+        let (core, probe) = (&self.grid.comm.core, self.grid.comm.core.probe_wait(std::panic::Location::caller()));
+        core.note_whole(None, 0, || format!("for {} #{}", self.observed_as.0, self.count));
+        probe
     }
 
     #[inline]
@@ -126,7 +154,7 @@ impl Links {
         let far = self.far.iter().map(|far| (far.peer, bytemuck::pod_read_unaligned(&far.incoming[..HEADER])));
         let mut headers = [(comm.rank(), own)].into_iter().chain(near).chain(far);
         match headers.find(|(_, theirs)| *theirs != own || theirs.misfit.exists()) {
-            Some((rank, theirs)) => Err(own.explain(comm, call, rank, theirs)),
+            Some((rank, theirs)) => Err(comm.core.note_error(own.explain(comm, call, rank, theirs))),
             None => outcome,
         }
     }

@@ -11,7 +11,7 @@ use super::header::{Header, Misfit};
 use super::links::Links;
 use super::overlap::{Cuboid, Fill, SOURCE, TARGET, cuboids, volume};
 use super::{Sharding, agree};
-use crate::Result;
+use crate::{Operation, Result};
 
 /// The sides of a nest between an array and packed cells.
 const ARRAY: usize = 0;
@@ -131,7 +131,8 @@ impl<T: Pod> Plan<T> {
                 received.push(from_peer);
             }
         }
-        let links = Links::new(grid, &peers[..peers.len() - 1])?;
+        let operation = if matches!(fill, Fill::Shard) { Operation::Reshard } else { Operation::Halo };
+        let links = Links::new(grid, &peers[..peers.len() - 1], operation)?;
         let sides = [Side::new(SOURCE, shardings[SOURCE], sent), Side::new(TARGET, shardings[TARGET], received)];
         Ok(Self { id, sides, direct: None, snapshot: Vec::new(), links })
     }
@@ -171,6 +172,7 @@ impl<T: Pod> Plan<T> {
     /// The array of the side that is not `sending` may be written, and no cell is both read and written.
     #[track_caller]
     unsafe fn run(&mut self, arrays: [&View<'_, T>; 2], sending: usize, action: impl Action<T>) -> Result<()> {
+        let _probe = self.links.probe("");
         let fit = self.bind(1 - sending, arrays[1 - sending]);
         self.send(arrays[sending], sending, fit, false)?;
         self.links.wait()?;
@@ -192,6 +194,7 @@ impl<T: Pod> Plan<T> {
     /// Packs and sends the source's cells, which are not looked at again.
     #[track_caller]
     pub fn start(&mut self, source: &View<'_, T>) -> Pending<'_, T> {
+        let _probe = self.links.probe("started, ");
         let sent = self.send(source, SOURCE, Ok(()), true);
         if sent == Ok(true) {
             let side = &self.sides[SOURCE];
@@ -265,6 +268,7 @@ impl<T: Pod> Pending<'_, T> {
     pub fn finish(self, target: &mut (impl ArrayMut<T> + ?Sized)) -> Result<()> {
         let (plan, target) = (self.plan, target.cells_mut());
         self.sent?;
+        let _probe = plan.links.probe_wait();
         plan.links.wait()?;
         if let Err(misfit) = plan.bind(TARGET, &target) {
             return Err(plan.links.refuse(Header { misfit, ..Header::default() }));

@@ -226,7 +226,7 @@ impl Core {
 
     /// Waits until one of `peers` sends a message with `tag` that no receive has been begun for. The engine is
     /// returned locked, so that no other thread takes that message.
-    pub(super) fn probe(
+    pub(super) fn await_send(
         &self,
         call: Call,
         peers: Range<usize>,
@@ -361,6 +361,10 @@ impl<B: Send + 'static> InFlight<B> {
         let buffers = Lent(Box::into_raw(Box::new(buffers)));
         // SAFETY: nothing else uses the box until the messages have ended.
         let mut messages = describe(unsafe { &mut *buffers.0 });
+        let _probe = core.probe(|| call);
+        if core.observer.is_some() {
+            core.note_messages(&messages, None, "started, ");
+        }
         let mut engine = lock(&core.messages);
         // SAFETY: the box is freed only after `complete`, or as an orphan whose messages have ended.
         let batch = unsafe { core.begin(&mut engine, call, &mut messages) };
@@ -388,8 +392,12 @@ impl<B: Send + 'static> InFlight<B> {
         engine.unfinished(self.batch.ids.clone()).next().is_none()
     }
 
+    #[track_caller]
     pub fn wait(mut self) -> (B, Result<()>) {
+        let _probe = self.core.probe_wait(std::panic::Location::caller());
+        self.core.note_whole(None, 0, || format!("for {}", self.batch.call));
         let outcome = self.core.complete(lock(&self.core.messages), &self.batch, &self.labels);
+        let outcome = outcome.map_err(|error| self.core.note_error(error));
         (self.buffers.take().expect("only `wait` and `drop` take them").take(), outcome.map(|_| ()))
     }
 }

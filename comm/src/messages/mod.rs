@@ -4,6 +4,7 @@ mod batch;
 #[cfg(feature = "nccl")]
 mod device;
 mod engine;
+mod observed;
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
@@ -95,6 +96,22 @@ impl Communicator {
 
     #[inline(always)]
     fn deliver(&self, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
+        if self.core.observer.is_some() { self.deliver_observed(call, messages) } else { self.dispatch(call, messages) }
+    }
+
+    #[cold]
+    fn deliver_observed(&self, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
+        let _probe = self.core.probe(|| call);
+        self.core.note_messages(messages, None, "");
+        let count = self.dispatch(call, messages).map_err(|error| self.core.note_error(error))?;
+        if messages.iter().any(|message| message.label.notice.at_most) {
+            self.core.note_messages(messages, Some(count), "");
+        }
+        Ok(count)
+    }
+
+    #[inline(always)]
+    fn dispatch(&self, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
         match messages.iter().any(|message| message.device.0.is_used()) {
             #[cfg(feature = "nccl")]
             true => self.deliver_with_devices(call, messages),
@@ -189,9 +206,14 @@ impl Communicator {
     }
 
     fn recv_sized<T: Pod>(&self, call: Call, peers: Range<usize>, tag: u32) -> Result<(usize, Vec<T>), Error> {
-        let (engine, from, notice) = self.core.probe(call, peers, tag)?;
+        let _probe = self.core.probe(|| call);
+        let (engine, from, notice) = self.core.await_send(call, peers, tag)?;
         let mut data = bytemuck::zeroed_vec(if notice.element == Element::of::<T>().id { notice.count } else { 0 });
-        self.transfer(engine, call, &mut [Message::recv(&mut data, from, tag)])?;
+        let mut messages = [Message::recv(&mut data, from, tag)];
+        if self.core.observer.is_some() {
+            self.core.note_messages(&messages, None, "");
+        }
+        self.transfer(engine, call, &mut messages).map_err(|error| self.core.note_error(error))?;
         Ok((from, data))
     }
 

@@ -72,6 +72,17 @@ pub enum Reason {
     BuiltIn,
 }
 
+impl Reason {
+    pub(crate) fn words(self) -> &'static str {
+        match self {
+            Self::Rule => "by a rule of ALLHANDS_PATHS",
+            Self::Forced => "by ALLHANDS_TRANSPORT",
+            Self::Tuned => "by the table of ALLHANDS_TUNING",
+            Self::BuiltIn => "built in",
+        }
+    }
+}
+
 /// How a call moves its data. It prints as a rule would name it, with the reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -86,12 +97,7 @@ pub struct Path {
 
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let reason = match self.reason {
-            Reason::Rule => "by a rule of ALLHANDS_PATHS",
-            Reason::Forced => "by ALLHANDS_TRANSPORT",
-            Reason::Tuned => "by the table of ALLHANDS_TUNING",
-            Reason::BuiltIn => "built in",
-        };
+        let reason = self.reason.words();
         write!(f, "{}/{} ({reason})", self.transport, self.algorithm)
     }
 }
@@ -138,9 +144,13 @@ impl Table {
         steps.iter().rfind(|step| step.0 <= bytes).unwrap_or(&steps[0]).1
     }
 
+    pub fn steps(&self, operation: Operation) -> &[(usize, Path)] {
+        &self.0[operation as usize]
+    }
+
     /// The paths of `operation` in one line.
     pub fn describe(&self, operation: Operation) -> String {
-        let steps = self.0[operation as usize].iter().map(|(from, path)| format!("from {from} bytes {path}"));
+        let steps = self.steps(operation).iter().map(|(from, path)| format!("from {from} bytes {path}"));
         steps.collect::<Vec<_>>().join(", ")
     }
 }

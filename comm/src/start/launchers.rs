@@ -8,8 +8,10 @@ pub(super) const OPEN_MPI: &str = "Open MPI's mpirun";
 
 /// What a launcher other than `allhands run` says about the job.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Foreign {
+pub struct Foreign {
+    /// What messages call it.
     pub name: &'static str,
+    /// This process's.
     pub rank: usize,
     /// Unknown if only the MPI library can tell.
     pub size: Option<usize>,
@@ -18,6 +20,7 @@ pub(super) struct Foreign {
 }
 
 impl Foreign {
+    /// The launcher that started this process, if any.
     pub fn detect() -> Option<Self> {
         Self::from_variables(|name| std::env::var(name).ok())
     }

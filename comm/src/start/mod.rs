@@ -11,13 +11,16 @@ mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering;
 
 use allhands_transports::threads::{Seat, seats};
 
+#[cfg(all(feature = "cli", target_os = "linux"))]
+pub use launchers::Foreign;
 pub use settings::Builder;
 pub(crate) use settings::Settings;
-pub(crate) use world::usable_cores;
 use world::{Connections, startup_error};
+pub(crate) use world::{padded, unpadded, usable_cores};
 
 use crate::watch::Deadline;
 use crate::{Communicator, Error, Result};
@@ -56,6 +59,15 @@ impl Builder {
         join_threads(&seats(1)[0], 1, settings)
     }
 
+    /// Joins the processes of this host that give the same `job`, as `rank` of `size`.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn init_among(&self, job: u64, rank: usize, size: usize) -> Result<Communicator> {
+        let settings = self.settings()?;
+        let sockets = processes::meet(job, rank, Some(size), settings.timeout, &settings).map_err(startup_error)?;
+        let connections = processes::join(sockets, None, &settings)?;
+        world::assemble(settings, connections)
+    }
+
     /// [`spawn`] with these settings.
     pub fn spawn<R: Send>(&self, ranks: usize, rank: impl Fn(Communicator) -> R + Sync) -> Result<Vec<R>> {
         let settings = self.settings()?;
@@ -65,12 +77,11 @@ impl Builder {
         let first_panic = OnceLock::new();
         let run = |number: usize, seat: Seat| {
             let comm = join_threads(&seat, ranks, settings.clone())?;
-            let core = comm.core.clone();
+            let job = comm.core.job.clone();
             catch_unwind(AssertUnwindSafe(|| rank(comm))).map_err(|panic| {
-                let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-                let error = Error::Panicked { rank: number, message: text.unwrap_or("(no message)").into() };
+                let error = Error::Panicked { rank: number, message: panic_message(&*panic).into() };
                 // A rank that unwraps the news of another's panic is not the cause.
-                if !matches!(core.poison.get(), Some(Error::RankLost { rank, .. }) if *rank != number) {
+                if !job.has_lost_a_peer.load(Ordering::Relaxed) {
                     first_panic.get_or_init(|| error.clone());
                 }
                 error
@@ -90,6 +101,11 @@ impl Builder {
         });
         first_panic.into_inner().map_or_else(|| results.into_iter().collect(), Err)
     }
+}
+
+pub(crate) fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
+    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+    text.unwrap_or("(no message)")
 }
 
 fn join_threads(seat: &Seat, ranks: usize, settings: Settings) -> Result<Communicator> {

@@ -36,7 +36,8 @@ pub(super) fn connect(settings: &Settings) -> Result<Option<Connections>> {
         return join(processes::inherited().map_err(Error::Startup)?, None, settings).map(Some);
     }
     if let Some(Foreign { rank, local_job: Some(name), .. }) = launcher.as_ref().filter(|_| !wants_mpi) {
-        match meet(*name, *rank, size, settings) {
+        let patience = if cfg!(feature = "mpi") { MEETING_BEFORE_MPI } else { settings.timeout };
+        match meet(*name, *rank, size, patience, settings) {
             Ok(sockets) => return join(sockets, None, settings).map(Some),
             Err(fault) if !cfg!(feature = "mpi") => return Err(startup_error(fault)),
             Err(fault) => tracing::info!(target: "allhands", "rank {rank} turns to MPI: {fault}"),
@@ -51,11 +52,16 @@ pub(super) fn connect(settings: &Settings) -> Result<Option<Connections>> {
     )))
 }
 
-/// Only the hub gives up early, and the others with it, so either all meet or none does.
-fn meet(name: u64, rank: usize, size: Option<usize>, settings: &Settings) -> Result<Sockets, Fault> {
+/// Only the hub gives up early, after `patience`, and the others with it, so either all meet or none does.
+pub(super) fn meet(
+    name: u64,
+    rank: usize,
+    size: Option<usize>,
+    patience: Duration,
+    settings: &Settings,
+) -> Result<Sockets, Fault> {
     let meeting = Meeting::open(name, rank)?;
-    let watch =
-        &Deadline(if cfg!(feature = "mpi") && meeting.is_hub() { MEETING_BEFORE_MPI } else { settings.timeout });
+    let watch = &Deadline(if meeting.is_hub() { patience } else { settings.timeout });
     meeting.knock(watch)?;
     meeting.close(size, watch)
 }

@@ -30,6 +30,8 @@ pub struct Builder {
     tuning: Option<PathBuf>,
     timeout: Option<Duration>,
     split: Option<usize>,
+    trace: Option<PathBuf>,
+    count: bool,
 }
 
 impl Builder {
@@ -58,9 +60,23 @@ impl Builder {
         Self { timeout: Some(timeout), ..self }
     }
 
+    pub(crate) fn or_timeout(self, timeout: Duration) -> Self {
+        Self { timeout: self.timeout.or(Some(timeout)), ..self }
+    }
+
     /// The most bytes handed to the kernel or to MPI, or staged for a GPU, at once, in place of `ALLHANDS_SPLIT`: from 1 KiB to 1 GiB.
     pub fn split(self, bytes: usize) -> Self {
         Self { split: Some(bytes), ..self }
+    }
+
+    /// A file for a Perfetto timeline of all ranks, in place of `ALLHANDS_TRACE`. It is written on the host of rank 0.
+    pub fn trace(self, file: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(file.into()), ..self }
+    }
+
+    /// Whether calls are [counted](crate::Communicator::counters) even if there is no timeline and no printed summary.
+    pub fn count(self, count: bool) -> Self {
+        Self { count, ..self }
     }
 
     pub(super) fn settings(&self) -> Result<Settings> {
@@ -75,6 +91,9 @@ impl Builder {
                 .unwrap_or_default(),
             timeout: setting("ALLHANDS_TIMEOUT", self.timeout.map(Ok), parse_seconds)?.unwrap_or(DEFAULT_TIMEOUT),
             split: setting("ALLHANDS_SPLIT", self.split.map(Ok), |text| parse_size(text, 0))?.unwrap_or(MAX_SPLIT),
+            trace: setting("ALLHANDS_TRACE", self.trace.clone().map(Ok), |file| Ok(file.into()))?,
+            summary: setting("ALLHANDS_SUMMARY", None, parse_switch)?.unwrap_or(false),
+            count: self.count,
         };
         if settings.timeout.is_zero() {
             return Err(Error::Config("ALLHANDS_TIMEOUT: it must be above 0 seconds; `inf` means no limit".into()));
@@ -97,6 +116,14 @@ fn setting<T>(
         (!text.is_empty()).then(|| parse(&text))
     };
     given.or_else(from_environment).transpose().map_err(|error| Error::Config(format!("{name}: {error}")))
+}
+
+fn parse_switch(text: &str) -> Result<bool, String> {
+    match &*text.to_ascii_lowercase() {
+        "1" | "on" | "yes" | "true" => Ok(true),
+        "0" | "off" | "no" | "false" => Ok(false),
+        _ => Err(format!("`{text}` is no switch; use on or off")),
+    }
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, String> {
@@ -140,6 +167,10 @@ pub(crate) struct Settings {
     pub tuning: Tuning,
     pub timeout: Duration,
     pub split: usize,
+    pub trace: Option<PathBuf>,
+    /// The summary is printed at the end.
+    pub summary: bool,
+    pub count: bool,
 }
 
 impl Settings {
@@ -154,17 +185,21 @@ impl Settings {
     }
 
     /// One line for each setting that must be equal on all ranks.
-    pub fn summary(&self) -> String {
+    pub fn listing(&self) -> String {
         let paths: Vec<String> = self.paths.iter().map(Rule::to_string).collect();
         let tuning = match self.tuning == Tuning::default() {
             true => String::new(),
             false => format!("a table with checksum {:016x}", digest(format!("{:?}", self.tuning).as_bytes())),
         };
         format!(
-            "ALLHANDS_TRANSPORT={}\nALLHANDS_TIMEOUT={}\nALLHANDS_SPLIT={}\nALLHANDS_TUNING={tuning}\nALLHANDS_PATHS={}",
+            "ALLHANDS_TRANSPORT={}\nALLHANDS_TIMEOUT={}\nALLHANDS_SPLIT={}\nALLHANDS_TUNING={tuning}\n\
+             ALLHANDS_TRACE is {}\nALLHANDS_SUMMARY={}\nBuilder::count({})\nALLHANDS_PATHS={}",
             self.forced().map_or("auto", Transport::name),
             self.timeout.as_secs_f64(),
             self.split,
+            if self.trace.is_some() { "set" } else { "not set" },
+            if self.summary { "on" } else { "off" },
+            self.count,
             paths.join(","),
         )
     }

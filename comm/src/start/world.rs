@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use super::Settings;
 use crate::agreement::digest;
 use crate::communicator::{Job, Links};
+use crate::observe::Observer;
 use crate::path::Rule;
 use crate::topology::{Placement, Topology, group_ranks, list_ranks};
 use crate::watch::Deadline;
@@ -48,11 +49,11 @@ pub(crate) fn usable_cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-pub(super) fn padded<const N: usize>(text: &str) -> [u8; N] {
+pub(crate) fn padded<const N: usize>(text: &str) -> [u8; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
 }
 
-pub(super) fn unpadded(bytes: &[u8]) -> String {
+pub(crate) fn unpadded(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned()
 }
 
@@ -60,7 +61,7 @@ pub(super) fn assemble(settings: Settings, connections: Connections) -> Result<C
     let Connections { local, local_ranks, network } = connections;
     let mut links = Links { local, network, leaders: None };
     let (watch, widest) = (&Deadline(settings.timeout), links.widest());
-    let (rank, size, summary) = (widest.rank(), widest.size(), settings.summary());
+    let (rank, size, summary) = (widest.rank(), widest.size(), settings.listing());
     let own = Hello {
         settings: digest(summary.as_bytes()),
         host: local_ranks[0],
@@ -88,17 +89,20 @@ pub(super) fn assemble(settings: Settings, connections: Connections) -> Result<C
     }
     let (cores, crowded) = if size == 1 { (OnceLock::new(), false) } else { share_cores(&hellos, rank) };
     let obstacles = crate::Transport::ALL.iter().map(|&transport| obstacle(transport, &links, &hellos)).collect();
-    let job = Job {
+    let mut job = Job {
         settings,
         placements,
         obstacles,
         cores,
         crowded,
         roll_call: Mutex::default(),
+        observer: None,
+        has_lost_a_peer: false.into(),
         #[cfg(feature = "nccl")]
         gpu: OnceLock::new(),
     };
     job.check_settings(topology.hosts.len())?;
+    job.observer = Observer::start(&job.settings, &links, &job.placements, watch).map_err(startup_error)?;
     let rules = job.settings.paths.clone();
     let comm = Communicator::new(Arc::new(job), 0, rank, topology, links, rules);
     if rank == 0 && tracing::enabled!(tracing::Level::INFO) {

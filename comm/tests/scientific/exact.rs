@@ -127,7 +127,7 @@ fn rounding_is_right_at_ties_underflow_and_overflow() {
 fn infinities_and_nan_give_what_ieee_addition_does() {
     let specials = [0.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
     let same = |a: f64, b: f64| a == b || (a.is_nan() && b.is_nan());
-    on_ranks(|comm| {
+    on_ranks(move |comm| {
         for (first, last) in specials.iter().flat_map(|&first| specials.map(|last| (first, last))) {
             for len in [2, 6000] {
                 let mut values = vec![0.0; len];
@@ -149,7 +149,7 @@ fn infinities_and_nan_give_what_ieee_addition_does() {
 #[test]
 fn twelve_numbers_sum_to_21_on_any_number_of_ranks() {
     let values = [1e16, 1.0, 1.0, -1e16, 3.0, 1e17, 5.0, -1e17, 7.0, 1e15, 4.0, -1e15];
-    on_ranks(|comm| {
+    on_ranks(move |comm| {
         let own = &values[12 * comm.rank() / comm.size()..12 * (comm.rank() + 1) / comm.size()];
         assert_eq!(exact::sum(comm, own)?, 21.0);
         assert_eq!(exact::sum(comm, &own.iter().map(|&value| value as f32).collect::<Vec<_>>())?, 21.0);
@@ -177,7 +177,7 @@ fn dot_products_are_correctly_rounded_even_where_products_underflow_or_overflow(
         assert_correct(&sum, &true_dot(&left, right.iter().copied()));
         (left, right, sum.round::<f64>())
     });
-    on_ranks(|comm| {
+    on_ranks(move |comm| {
         for (left, right, expected) in &cases {
             assert_eq!(exact::dot(comm, &share(comm, left), &share(comm, right))?.to_bits(), expected.to_bits());
         }

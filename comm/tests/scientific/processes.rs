@@ -1,4 +1,4 @@
-//! The examples, and all the other tests, with ranks that are processes.
+//! The examples under launchers, and all the other tests over MPI.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -58,10 +58,9 @@ fn training_matches_the_run_on_one_rank_and_finds_the_weights() {
     );
 }
 
+#[cfg(feature = "mpi")]
 #[test]
-fn the_other_tests_pass_on_three_ranks() {
-    for transport in TRANSPORTS {
-        let output = run(&std::env::current_exe().unwrap(), &["--test-threads=1", "--skip=processes"], 3, transport);
-        assert!(output.contains("halos_of_random_shardings"), "{output}");
-    }
+fn the_other_tests_pass_over_mpi() {
+    let output = run(&std::env::current_exe().unwrap(), &["--test-threads=1", "--skip=processes"], 3, "mpi");
+    assert!(output.contains("halos_of_random_shardings"), "{output}");
 }

@@ -62,7 +62,7 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
     let group_of: Vec<_> = if dealt { group_of.collect() } else { vec![0] };
     let (deal, planner) = (Deal::new(qubits.max(geometry.min_width()), &group_of, &geometry), Planner::default());
     // The frame only does sums here, so it does not matter that the deal is for other ranks than its own.
-    let frame = Frame::new(precision, geometry, &planner, Some(Team { comm, deal: &deal }));
+    let frame = Frame::new(comm, precision, geometry, &planner, Some(Team { comm, deal: &deal }));
 
     let mut layout = Layout::new(deal.width, &geometry);
     if settings.initial_state.is_some() {

@@ -113,7 +113,7 @@ impl<'a> Job<'a> {
             "the state is dealt out to the ranks"
         );
         let (task, progress, crew) = (&self.task, self.progress, self.settings.crew());
-        let frame = Frame::new(precision, self.geometry, &crew.planner, Some(Team { comm, deal: &deal }));
+        let frame = Frame::new(comm, precision, self.geometry, &crew.planner, Some(Team { comm, deal: &deal }));
         let walk = Walk { task, width: deal.width, copies, turns: Turns::ALL, progress };
         let findings = self.hardware.explore(&frame, crew, walk)?;
         Ok((findings, comm.all_reduce_one(frame.bytes_sent.get(), Reduction::Sum)?))
@@ -125,7 +125,7 @@ impl<'a> Job<'a> {
         let Self { ref hardware, geometry, progress, ref task, .. } = *self;
         let crew = self.settings.crew();
         let explore = |crew: &Crew, turns, progress: &dyn Fn(f64)| {
-            let frame = Frame::new(precision, geometry, &crew.planner, None);
+            let frame = Frame::new(comm, precision, geometry, &crew.planner, None);
             hardware.explore(&frame, crew, Walk { task, width, copies, turns, progress })
         };
         let branches = self.task.start.first.split.is_some();

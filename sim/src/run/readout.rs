@@ -92,6 +92,7 @@ impl Findings {
         requests: &Requests,
         share: f64,
     ) -> Result<(), Error> {
+        let _span = machine.frame().job.span("read-out").with("shots", branch.shots);
         let [means, squares, marginal] = &mut self.means;
         let (terms, factors) = requests.terms(branch);
         if !terms.is_empty() {
@@ -156,6 +157,7 @@ pub(super) fn divide<E: Engine>(
     branch: &Branch,
     split: &Split,
 ) -> Result<Vec<Sample>, Error> {
+    let _span = machine.frame().job.span("measurement").with("shots", branch.shots);
     match split {
         Split::Measure(qubits) => branch.stream.sample(machine, state, &branch.slots(qubits), branch.shots),
         Split::Chance(outcomes) => Ok(outcomes.clone()),

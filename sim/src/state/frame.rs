@@ -23,6 +23,8 @@ pub(crate) struct Team<'a> {
 }
 
 pub(crate) struct Frame<'a> {
+    /// The job, whether or not its ranks share the states.
+    pub job: &'a Communicator,
     pub precision: Precision,
     pub geometry: Geometry,
     planner: &'a Planner,
@@ -33,9 +35,15 @@ pub(crate) struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    pub fn new(precision: Precision, geometry: Geometry, planner: &'a Planner, team: Option<Team<'a>>) -> Self {
+    pub fn new(
+        job: &'a Communicator,
+        precision: Precision,
+        geometry: Geometry,
+        planner: &'a Planner,
+        team: Option<Team<'a>>,
+    ) -> Self {
         let far_bits = team.map_or(0, |team| team.deal.far_bits);
-        Self { precision, geometry: Geometry { far_bits, ..geometry }, planner, team, bytes_sent: Cell::new(0) }
+        Self { job, precision, geometry: Geometry { far_bits, ..geometry }, planner, team, bytes_sent: Cell::new(0) }
     }
 
     /// The memory of a rank's tiles and parcels. A GPU keeps its tiles on the chip.

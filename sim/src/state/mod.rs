@@ -92,7 +92,9 @@ impl<E: Engine> Machine<E> {
             self.reset(state)?;
         }
         self.widen(state, batch.slots)?;
+        let planning = self.frame().job.span("plan");
         let stages = self.frame().plan(batch, &mut state.layout, &mut state.gain);
+        drop(planning);
         self.confirm(&stages)?;
         let (total, mut done) = (stages.iter().map(Stage::work).sum::<f64>(), 0.0);
         let mut rest = &stages[..];
@@ -111,8 +113,10 @@ impl<E: Engine> Machine<E> {
         let speaker = frame.team.filter(|team| team.comm.rank() == 0);
         match stages {
             [Stage::Pass(pass), ..] => {
+                let stored = pass.stored | pass.tile;
+                let _span =
+                    frame.job.span("pass").with("qubits", stored.count_ones()).with("sweeps", pass.sweeps.len());
                 if let Some(Team { deal, .. }) = speaker {
-                    let stored = pass.stored | pass.tile;
                     let shared = deal.group(0).0.len() > 1 && stored >> deal.block_bits != 0;
                     let path = if shared { "in place, through the shared window" } else { "no communication" };
                     tracing::info!(qubits = stored.count_ones(), sweeps = pass.sweeps.len(), "pass: {path}");
@@ -124,6 +128,8 @@ impl<E: Engine> Machine<E> {
                     [Stage::Pass(pass), ..] => Some((pass, frame.slicing(exchange, pass))).filter(|both| both.1 != 0),
                     _ => None,
                 };
+                let name = if beside.is_some() { "qubit exchange beside a pass" } else { "qubit exchange" };
+                let _span = frame.job.span(name).with("qubits", exchange.pairs.len());
                 if speaker.is_some() {
                     let (qubits, overlaps_next_pass) = (exchange.pairs.len(), beside.is_some());
                     let path = if qubits == 1 { "pairwise" } else { "all-to-all" };

@@ -169,3 +169,19 @@ fn shots_may_have_an_exponent_but_no_fraction() {
     assert_eq!(report("qubit q;", &["--shots", "2.5e3"])["counts"]["0"], 2500);
     assert!(failure("qubit q;", &["--shots", "2.5"]).contains("whole number"));
 }
+
+#[test]
+fn the_timeline_has_each_ranks_passes_and_read_outs() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let source = "qubit[22] q; for int i in [0:2] { ry(0.7) q; for int j in [0:20] cx q[j], q[j + 1]; }";
+    command(source, &["--ranks", "2"]).env("ALLHANDS_TRACE", file.path()).assert().success();
+    let events: Vec<Value> = serde_json::from_reader(file).unwrap();
+    for (process, name) in
+        [1, 2].into_iter().flat_map(|process| ["plan", "pass", "read-out"].map(|name| (process, name)))
+    {
+        assert!(
+            events.iter().any(|event| event["pid"] == process && event["name"].as_str().unwrap().starts_with(name)),
+            "{name}"
+        );
+    }
+}

@@ -43,9 +43,7 @@ pub fn device_count() -> Result<usize, Fault> {
             return Err(absent(&"the NVIDIA driver (libcuda.so.1) was not found"));
         }
         let count = CudaContext::device_count().map_err(|error| absent(&Fault::from(error)))?;
-        let mut version = 0;
-        // SAFETY: the pointer is valid.
-        unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+        let version = driver_version()?;
         match count {
             _ if version < OLDEST_DRIVER => {
                 Err(absent(&format!("the NVIDIA driver is for CUDA {}, but 12 or later is needed", version / 1000)))
@@ -55,6 +53,14 @@ pub fn device_count() -> Result<usize, Fault> {
         }
     };
     COUNT.get_or_init(count).clone()
+}
+
+/// The newest CUDA that the driver supports, such as 13000. The driver must have been [found](device_count).
+pub fn driver_version() -> Result<i32, Fault> {
+    let mut version = 0;
+    // SAFETY: the pointer is valid.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    Ok(version)
 }
 
 /// The primary context of the GPU that falls to the `local_rank`th rank of this machine.

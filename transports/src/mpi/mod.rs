@@ -181,4 +181,8 @@ impl Transport for Group {
     fn allows_helper_threads(&self) -> bool {
         !matches!(self.end.session.tenure, Tenure::Borrowed(Some(_)))
     }
+
+    fn uplink(&self) -> Option<Arc<dyn crate::Uplink>> {
+        Some(self.end.session.clone())
+    }
 }

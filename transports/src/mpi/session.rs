@@ -11,10 +11,16 @@ use mpi::ffi::MPI_Comm;
 use mpi::raw::AsRaw;
 
 use super::library::{Address, Comm, Library, Request, Tenure, abort};
-use crate::{Departure, Fault, lock};
+use crate::{Departure, Fault, Sink, Uplink, lock};
 
 const NEWS_TAG: c_int = 0;
 const MAX_NEWS: usize = 2048;
+/// What is left of it after the context and the kind.
+const MAX_TEXT: usize = MAX_NEWS - 9;
+/// The uplink takes no more lines while so much news is on its way.
+const MAX_OUTBOX: usize = 2048;
+/// How many bytes of lines go to the sink at a time, if there are that many.
+const SINK_BATCH: usize = 1 << 20;
 /// News can overtake data, so a rank that has left is waited for this much longer. Ranks get as long to report an
 /// error before the job is aborted.
 const GRACE: Duration = Duration::from_secs(1);
@@ -30,6 +36,8 @@ pub(super) enum News {
     Panicked,
     Failed,
     Waiting,
+    /// A piece of the lines that go up the uplink.
+    Lines,
     /// The process is ending.
     Exiting,
     /// It is ending, and will not finalise MPI.
@@ -50,6 +58,10 @@ struct Board {
     announcements: HashMap<usize, (u64, String)>,
     exits: HashMap<usize, (Departure, Instant)>,
     outbox: Vec<(Request, Vec<u8>)>,
+    sink: Option<Sink>,
+    /// Whole lines for the sink, and each rank's line that has yet to end.
+    lines: String,
+    begun_lines: HashMap<usize, String>,
     /// Some group has failed, here or on a rank that is exiting, so MPI may hold requests that never complete.
     is_tainted: bool,
 }
@@ -177,7 +189,10 @@ impl Session {
         let mut message = [0; MAX_NEWS];
         while let Some(from) = mpi.take_any(self.comm, NEWS_TAG, &mut message)? {
             board.note(from, &std::mem::replace(&mut message, [0; MAX_NEWS]));
+            board.pass_lines_on(SINK_BATCH);
         }
+        drop(mpi);
+        board.pass_lines_on(1);
         Ok(board.outbox.is_empty())
     }
 
@@ -248,7 +263,37 @@ impl Session {
     }
 }
 
+impl Uplink for Session {
+    fn send(&self, mut lines: &str) -> bool {
+        let mut is_sent = lock(&self.board).outbox.len() < MAX_OUTBOX;
+        while is_sent && !lines.is_empty() {
+            let (piece, rest) = lines.split_at(lines.floor_char_boundary(MAX_TEXT));
+            (is_sent, lines) = (self.tell([(0, 0)].into_iter(), News::Lines, piece).is_ok(), rest);
+        }
+        is_sent
+    }
+
+    fn receive(&self, sink: Sink) {
+        lock(&self.board).sink = Some(sink);
+    }
+
+    fn tend(&self) -> bool {
+        self.listen() == Ok(false)
+    }
+
+    fn is_borrowed(&self) -> bool {
+        self.tenure != Tenure::Own
+    }
+}
+
 impl Board {
+    fn pass_lines_on(&mut self, least: usize) {
+        if self.lines.len() >= least {
+            self.sink.iter().for_each(|sink| sink(&self.lines));
+            self.lines.clear();
+        }
+    }
+
     fn note(&mut self, from: usize, message: &[u8; MAX_NEWS]) {
         let context: u64 = u64::from_le(bytemuck::pod_read_unaligned(&message[..8]));
         let (is, text) = (|news: News| message[8] == news as u8, String::from_utf8_lossy(&message[9..]));
@@ -256,6 +301,10 @@ impl Board {
         if is(News::Waiting) {
             let heard = self.announcements.entry(from).or_default();
             *heard = (heard.0 + 1, text.into());
+        } else if is(News::Lines) {
+            let begun = self.begun_lines.entry(from).or_default();
+            begun.push_str(text);
+            self.lines.push_str(begun.drain(..begun.rfind('\n').map_or(0, |end| end + 1)).as_str());
         } else if is(News::Exiting) || is(News::ExitingTainted) {
             self.is_tainted |= is(News::ExitingTainted);
             self.exits.insert(from, (if text.is_empty() { Departure::Left } else { Departure::Died }, now));

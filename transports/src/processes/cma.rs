@@ -56,6 +56,13 @@ pub(super) fn prove(group: &Group, wanted: bool, watch: &dyn Watch) -> Result<Re
     Ok(Err(format!("local rank {reader} cannot read local rank {peer} with process_vm_readv: {cause}")))
 }
 
+/// Whether this process can read its own memory. The kernel always allows that, so only a filter on the call can fail it.
+pub fn can_read_itself() -> bool {
+    let (own, byte, mut seen) = (Cma(vec![std::process::id() as libc::pid_t]), 1u8, [0]);
+    // SAFETY: `seen` is ours.
+    unsafe { own.pull(0, (&raw const byte).expose_provenance(), &raw mut seen[..], 1) }.is_ok()
+}
+
 impl Puller for Cma {
     unsafe fn pull(&self, member: usize, address: usize, target: *mut [u8], split: usize) -> io::Result<()> {
         let mut done = 0;

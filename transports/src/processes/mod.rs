@@ -19,6 +19,7 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::net::SendFlags;
 
+pub use cma::can_read_itself;
 pub use inherit::{inherited, is_launched};
 pub use launcher::Launch;
 pub use meet::{Meeting, parent_identity};

@@ -2,6 +2,7 @@
 
 mod bench;
 mod block;
+mod doctor;
 mod trip;
 mod tune;
 mod workload;
@@ -14,7 +15,7 @@ use std::process::ExitCode;
 use allhands::{Builder, Communicator, Error, Launcher, Result};
 use clap::{Args, Parser, Subcommand};
 
-/// Starts and measures programs that use the allhands collectives.
+/// Starts, examines and measures programs that use the allhands collectives.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
@@ -42,6 +43,8 @@ enum Command {
         #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
         command: Vec<OsString>,
     },
+    /// Shows the hosts, the transports and the paths, says what does not work and why, and verifies an exchange.
+    Doctor(doctor::Doctor),
     /// Prints the latency and bandwidth of the collectives, and verifies their results.
     Bench {
         #[command(flatten)]
@@ -105,6 +108,7 @@ fn main() -> ExitCode {
             .kill_orphans(true)
             .end_with_parent(true)
             .run(&command[0], &command[1..]),
+        Command::Doctor(doctor) => Ok(doctor.run()),
         Command::Bench { ranks, options } => {
             // Ranks share their arenas only if they have used the allocator before they join.
             drop(options.allocator.then(|| block::Block::zeroed(1)));

@@ -1,0 +1,49 @@
+//! What `allhands doctor` needs to see of the library. It is no part of the API.
+
+pub use crate::start::Foreign;
+pub use crate::topology::{group_ranks, list_ranks};
+use crate::{Communicator, Operation, Transport};
+
+/// A view of a communicator's state.
+#[derive(Clone, Copy, Debug)]
+pub struct Inside<'a>(pub &'a Communicator);
+
+impl<'a> Inside<'a> {
+    /// The name of the host of `rank`.
+    pub fn hostname(self, rank: usize) -> &'a str {
+        &self.0.core.placement(rank).hostname
+    }
+
+    /// The ranks on `host`.
+    pub fn ranks_on(self, host: usize) -> &'a [usize] {
+        self.0.core.topology.ranks_on(host)
+    }
+
+    /// Whether `transport` can be had for host memory.
+    pub fn has(self, transport: Transport) -> bool {
+        self.0.core.job.obstacles[transport as usize].is_none()
+    }
+
+    /// The transport that is forced for host memory.
+    pub fn forced(self) -> Option<Transport> {
+        self.0.core.job.settings.transport
+    }
+
+    /// Why this rank's host does without CMA.
+    pub fn cma_obstacle(self) -> Option<&'a str> {
+        self.0.core.links.local.pull_obstacle()
+    }
+
+    /// Whether some ranks have less than a core each.
+    pub fn is_crowded(self) -> bool {
+        self.0.core.job.crowded
+    }
+
+    /// The sizes from which `operation` takes each path, with who chose it.
+    pub fn paths(self, operation: Operation) -> Vec<(usize, String, String)> {
+        let steps = self.0.core.tables.all.steps(operation).iter();
+        steps
+            .map(|(from, path)| (*from, format!("{}/{}", path.transport, path.algorithm), path.reason.words().into()))
+            .collect()
+    }
+}

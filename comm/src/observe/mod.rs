@@ -1,0 +1,343 @@
+//! Seeing a run: counters, their summary, and the timeline.
+//!
+//! A rank that is observed has an [`Observer`], and each call holds a [`Probe`] from its start to its end. A rank that
+//! is not has none, and a call then only tests for it.
+//!
+//! Nothing is left for the ranks to do together at the end, when some may be dead or stuck. Each [publishes](outlet)
+//! its records as it goes.
+
+mod clock;
+mod event;
+mod outlet;
+mod summary;
+mod timeline;
+
+use std::cell::Cell;
+use std::fmt::Display;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use allhands_transports::{Fault, Stopwatch, Watch, at_exit, lock};
+
+use clock::Clock;
+use event::{Observed, Record, Subject};
+use outlet::Outlet;
+use summary::Ledger;
+pub use summary::{Counters, Summary};
+
+use crate::communicator::{Core, Links};
+use crate::start::Settings;
+use crate::topology::Placement;
+use crate::{Call, Communicator, Error, Operation, Path};
+
+/// How often records are published, and so how much of its timeline a rank takes with it when it is killed.
+const PERIOD: Duration = Duration::from_millis(20);
+/// A thread that finds so many records unpublished publishes them itself, which bounds their memory.
+const BACKLOG: usize = 4096;
+
+/// The observers that have not finished, and the process that made each: a forked child inherits the list.
+static RUNNING: Mutex<Vec<(u32, Weak<Observer>)>> = Mutex::new(Vec::new());
+
+/// What one rank has seen of itself, on all its communicators.
+pub(crate) struct Observer {
+    clock: Clock,
+    has_timeline: bool,
+    /// No thread of ours may publish, so the program's calls do.
+    publishes_in_calls: bool,
+    /// How many communicators the rank is in.
+    memberships: AtomicUsize,
+    notes: Mutex<Notes>,
+    /// It is gone once the observer has finished.
+    outlet: Mutex<Option<Outlet>>,
+}
+
+#[derive(Default)]
+struct Notes {
+    /// In the order begun.
+    open: Vec<Record>,
+    ended: Vec<Record>,
+    next_id: u64,
+    published_at: u64,
+    ledger: Ledger,
+}
+
+/// A number for the calling thread, which no other of this process has had.
+fn this_thread() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    thread_local!(static NUMBER: Cell<u64> = const { Cell::new(0) });
+    if NUMBER.get() == 0 {
+        NUMBER.set(NEXT.fetch_add(1, Ordering::Relaxed));
+    }
+    NUMBER.get()
+}
+
+extern "C" fn finish_all() {
+    let running = std::mem::take(&mut *lock(&RUNNING));
+    let own = running.iter().filter(|(process, _)| *process == std::process::id());
+    own.filter_map(|(_, observer)| observer.upgrade()).for_each(|observer| observer.finish());
+}
+
+impl Observer {
+    /// Starts observing, if the settings ask for it. It is collective.
+    pub fn start(
+        settings: &Settings,
+        links: &Links,
+        placements: &[Placement],
+        watch: &dyn Watch,
+    ) -> Result<Option<Arc<Self>>, Fault> {
+        if !(settings.count || settings.summary || settings.trace.is_some()) {
+            return Ok(None);
+        }
+        let clock = Clock::agree(links.widest(), placements, watch)?;
+        let outlet = Outlet::open(settings, links, placements, &clock, watch)?;
+        let notes = Notes { ledger: Ledger::starting_at(clock.now()), ..Notes::default() };
+        let (has_timeline, publishes_in_calls) = (settings.trace.is_some(), outlet.is_borrowed());
+        let (is_hub, needs_thread) = (outlet.is_hub(), (has_timeline || settings.summary) && !publishes_in_calls);
+        let observer = Arc::new(Self {
+            clock,
+            has_timeline,
+            publishes_in_calls,
+            memberships: 0.into(),
+            notes: notes.into(),
+            outlet: Some(outlet).into(),
+        });
+        if needs_thread {
+            let (observer, uplink) = (observer.clone(), links.widest().uplink().filter(|_| is_hub));
+            let publish = move || {
+                // The hub goes on listening, for the ranks that end later.
+                while observer.publish() || uplink.as_ref().inspect(|uplink| _ = uplink.tend()).is_some() {
+                    std::thread::sleep(PERIOD);
+                }
+            };
+            let thread = std::thread::Builder::new().name("allhands-trace".into()).spawn(publish);
+            thread.map_err(|error| Fault::System(format!("starting a thread: {error}")))?;
+        }
+        lock(&RUNNING).push((std::process::id(), Arc::downgrade(&observer)));
+        // Registering anew puts the handler before the one that ends MPI.
+        at_exit(finish_all);
+        Ok(Some(observer))
+    }
+
+    pub fn join(&self) {
+        self.memberships.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// The observer finishes when the rank has left its last communicator, or else when the process exits.
+    pub fn leave(&self) {
+        if self.memberships.fetch_sub(1, Ordering::AcqRel) == 1 {
+            lock(&RUNNING).retain(|(_, observer)| !std::ptr::eq(observer.as_ptr(), self));
+            self.finish();
+        }
+    }
+
+    fn finish(&self) {
+        self.publish();
+        let ledger = lock(&self.notes).ledger;
+        lock(&self.outlet).take().into_iter().for_each(|outlet| outlet.close(&ledger, self.clock.now()));
+    }
+
+    /// Publishes the calls that have ended and the starts of the others, and tells whether the observer goes on.
+    fn publish(&self) -> bool {
+        let (mut outlet, mut notes) = (lock(&self.outlet), lock(&self.notes));
+        let mut records = std::mem::take(&mut notes.ended);
+        for record in notes.open.iter_mut().filter(|record| self.has_timeline && !record.is_announced) {
+            records.push(record.clone());
+            record.is_announced = true;
+        }
+        notes.published_at = self.clock.now();
+        drop(notes);
+        outlet.as_mut().map(|outlet| outlet.publish(&records)).is_some()
+    }
+
+    fn begin(&self, subject: Subject) -> u64 {
+        let (start, mut notes) = (self.clock.now(), lock(&self.notes));
+        let (id, is_helper) = (notes.next_id, crate::request::is_helper_thread());
+        notes.next_id += 1;
+        notes.open.push(Record {
+            id,
+            thread: this_thread(),
+            is_helper,
+            start,
+            end: None,
+            is_announced: false,
+            subject,
+        });
+        id
+    }
+
+    fn end(&self, id: u64, waiting: Duration) {
+        let (now, mut notes) = (self.clock.now(), lock(&self.notes));
+        let Some(index) = notes.open.iter().rposition(|record| record.id == id) else { return };
+        let mut record = notes.open.remove(index);
+        record.end = Some(now);
+        if let Subject::Call(observed) = &mut record.subject {
+            observed.waiting = waiting;
+            let is_outermost = !record.is_helper && notes.current().is_none();
+            notes.ledger.count(observed, record.start..now, is_outermost);
+        }
+        // The job may be about to be aborted.
+        let is_urgent = record.has_failed();
+        notes.ended.extend(self.has_timeline.then_some(record));
+        let is_due = self.publishes_in_calls && now.saturating_sub(notes.published_at) > PERIOD.as_nanos() as u64;
+        if is_urgent || is_due || notes.ended.len() >= BACKLOG {
+            drop(notes);
+            self.publish();
+        }
+    }
+
+    /// Adds to the record of the innermost call that this thread is in.
+    #[cold]
+    fn note(&self, change: impl FnOnce(&mut Observed)) {
+        if let Some(call) = lock(&self.notes).current() {
+            change(call);
+        }
+    }
+}
+
+impl Notes {
+    fn current(&mut self) -> Option<&mut Observed> {
+        let thread = this_thread();
+        self.open.iter_mut().rev().find_map(|record| match &mut record.subject {
+            Subject::Call(observed) if record.thread == thread => Some(observed),
+            _ => None,
+        })
+    }
+}
+
+/// Observes a call until it is dropped.
+pub(crate) struct Probe(Option<Box<Probing>>);
+
+struct Probing {
+    observer: Arc<Observer>,
+    id: u64,
+    waits: Stopwatch,
+}
+
+impl Drop for Probe {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        #[expect(clippy::boxed_local, reason = "the box is freed here and not in every caller")]
+        fn end(probing: Box<Probing>) {
+            probing.observer.end(probing.id, probing.waits.elapsed());
+        }
+        if let Some(probing) = self.0.take() {
+            end(probing);
+        }
+    }
+}
+
+impl Core {
+    /// Observes `call`, if this rank is observed.
+    #[inline(always)]
+    pub(crate) fn probe(&self, call: impl FnOnce() -> Call) -> Probe {
+        #[cold]
+        fn begin(core: &Core, observer: &Arc<Observer>, call: Call) -> Box<Probing> {
+            let id = observer.begin(Subject::Call(Observed::new(call, core)));
+            Box::new(Probing { observer: observer.clone(), id, waits: Stopwatch::start() })
+        }
+        Probe(self.observer.as_ref().map(|observer| begin(self, observer, call())))
+    }
+
+    /// Notes a step of the current call. Its last step with data stands for it, unless it has been [described](Self::note_whole).
+    #[inline(always)]
+    pub(crate) fn note_step(&self, path: Path, bytes: usize) {
+        if let Some(observer) = &self.observer {
+            observer.note(move |call| {
+                if !call.is_described && (bytes > 0 || call.path.is_none()) {
+                    (call.path, call.bytes) = (Some(path), bytes);
+                }
+            });
+        }
+    }
+
+    /// Notes what the current call moves as a whole, and a `detail` such as its peers.
+    pub(crate) fn note_whole(&self, path: Option<Path>, bytes: usize, detail: impl FnOnce() -> String) {
+        if let Some(observer) = &self.observer {
+            let detail = observer.has_timeline.then(detail).unwrap_or_default();
+            observer.note(|call| (call.path, call.bytes, call.detail, call.is_described) = (path, bytes, detail, true));
+        }
+    }
+
+    /// Notes that the current call has failed, and passes the error on.
+    #[cold]
+    pub(crate) fn note_error(&self, error: Error) -> Error {
+        if let Some(observer) = &self.observer {
+            observer.note(|call| _ = call.error.get_or_insert_with(|| error.to_string()));
+        }
+        error
+    }
+
+    /// Notes that the current call is moving only the words of an error from here on.
+    pub(crate) fn note_disagreement(&self) {
+        if let Some(observer) = &self.observer {
+            observer.note(|call| call.is_described = true);
+        }
+    }
+
+    /// Observes the wait for a call that was started earlier.
+    #[inline(always)]
+    pub(crate) fn probe_wait(&self, site: &'static std::panic::Location<'static>) -> Probe {
+        self.probe(|| Call { operation: Operation::Wait, sequence: 0, site })
+    }
+}
+
+/// A stretch of the program's own work on the timeline. It ends when it is dropped.
+#[must_use = "a span ends when it is dropped"]
+pub struct Span {
+    open: Option<(Arc<Observer>, u64)>,
+    /// It is on the track of the thread that began it.
+    thread: PhantomData<*const ()>,
+}
+
+impl Span {
+    /// Adds a value that Perfetto shows when the span is selected.
+    pub fn with(self, key: &str, value: impl Display) -> Self {
+        if let Some((observer, id)) = &self.open {
+            let detail = (event::clipped(key), event::clipped(value));
+            let mut notes = lock(&observer.notes);
+            let subject = notes.open.iter_mut().rfind(|record| record.id == *id).map(|record| &mut record.subject);
+            if let Some(Subject::Span { details, .. }) = subject {
+                details.push(detail);
+            }
+        }
+        self
+    }
+}
+
+impl Drop for Span {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some((observer, id)) = &self.open {
+            observer.end(*id, Duration::ZERO);
+        }
+    }
+}
+
+impl std::fmt::Debug for Span {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Span").finish_non_exhaustive()
+    }
+}
+
+impl Communicator {
+    /// Begins a span on this rank's timeline. It is a local call, which does nothing unless `ALLHANDS_TRACE` is set.
+    ///
+    /// ```
+    /// # let (comm, step) = (allhands::init()?, 7);
+    /// let _solving = comm.span("solve").with("step", step);
+    /// # Ok::<(), allhands::Error>(())
+    /// ```
+    #[inline]
+    pub fn span(&self, name: impl Display) -> Span {
+        let begin = |observer: &Arc<Observer>| {
+            (observer.clone(), observer.begin(Subject::Span { name: event::clipped(name), details: Vec::new() }))
+        };
+        Span {
+            open: self.core.observer.as_ref().filter(|observer| observer.has_timeline).map(begin),
+            thread: PhantomData,
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Counters, and what all ranks' counters say together.
+
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use allhands_transports::lock;
+use bytemuck::{Pod, Zeroable};
+
+use super::event::Observed;
+use crate::agreement::Terms;
+use crate::{Communicator, Operation, Result};
+
+/// Totals over one rank's calls of one operation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// How many have ended, with or without an error.
+    pub calls: u64,
+    /// For collectives, the sizes of their largest buffers. For messages and halos, what was sent and received.
+    pub bytes: u64,
+    /// The time in them.
+    pub time: Duration,
+    /// The part of that time in which the rank had nothing to do but wait: for peers, the network or a GPU.
+    pub waiting: Duration,
+}
+
+/// One rank's counters. Times are in nanoseconds.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Ledger {
+    /// In the order of the fields of [`Counters`].
+    operations: [[u64; 4]; Operation::ALL.len()],
+    /// When the rank joined, and when its last call ended. Nobody has waited for what it did after that.
+    life: [u64; 2],
+    /// How long the program's threads waited. Calls within calls count once.
+    waiting: u64,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        Self::zeroed()
+    }
+}
+
+impl Ledger {
+    pub fn starting_at(now: u64) -> Self {
+        Self { life: [now; 2], ..Self::zeroed() }
+    }
+
+    pub fn count(&mut self, observed: &Observed, time: Range<u64>, is_outermost: bool) {
+        let waiting = observed.waiting.as_nanos() as u64;
+        let more = [1, observed.bytes as u64, time.end - time.start, waiting];
+        let totals = &mut self.operations[observed.call.operation as usize];
+        totals.iter_mut().zip(more).for_each(|(total, more)| *total = total.saturating_add(more));
+        self.life[1] = self.life[1].max(time.end);
+        self.waiting += if is_outermost { waiting } else { 0 };
+    }
+
+    fn counters(&self, operation: Operation) -> Counters {
+        let [calls, bytes, time, waiting] = self.operations[operation as usize];
+        Counters { calls, bytes, time: Duration::from_nanos(time), waiting: Duration::from_nanos(waiting) }
+    }
+
+    fn busy(&self) -> Duration {
+        Duration::from_nanos((self.life[1] - self.life[0]).saturating_sub(self.waiting))
+    }
+}
+
+/// The counters of all ranks of a communicator. It prints as a table, with a sentence on the slowest rank.
+#[derive(Clone, Debug)]
+pub struct Summary {
+    ledgers: Vec<Ledger>,
+    hosts: Vec<String>,
+}
+
+impl Summary {
+    pub(super) fn new(ledgers: Vec<Ledger>, hosts: Vec<String>) -> Self {
+        Self { ledgers, hosts }
+    }
+
+    /// The rank that the others waited for: the one that has spent the most time not waiting.
+    pub fn slowest_rank(&self) -> usize {
+        (0..self.ledgers.len()).max_by_key(|&rank| self.ledgers[rank].busy()).unwrap_or_default()
+    }
+
+    /// What [`Communicator::counters`] gave on `rank`.
+    ///
+    /// # Panics
+    /// If there is no such rank.
+    pub fn counters(&self, rank: usize, operation: Operation) -> Counters {
+        self.ledgers[rank].counters(operation)
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ranks = self.ledgers.len();
+        writeln!(f, "summary of {ranks} rank{}", if ranks == 1 { "" } else { "s" })?;
+        write!(
+            f,
+            "{:<18}{:>12}{:>16}{:>12}{:>14}{:>14}",
+            "operation", "calls", "bytes", "mean time", "mean waiting", "most waiting"
+        )?;
+        for &operation in Operation::ALL {
+            let all = || self.ledgers.iter().map(|ledger| ledger.counters(operation));
+            let total = |part: fn(Counters) -> u64| all().map(part).fold(0, u64::saturating_add);
+            let mean = |part: fn(Counters) -> Duration| all().map(part).sum::<Duration>() / ranks as u32;
+            let (calls, bytes) = (total(|own| own.calls), total(|own| own.bytes));
+            if calls > 0 {
+                let (time, waiting) = (mean(|own| own.time), mean(|own| own.waiting));
+                let most = all().map(|own| own.waiting).max().unwrap_or_default();
+                write!(f, "\n{operation:<18}{calls:>12}{bytes:>16}{time:>12.1?}{waiting:>14.1?}{most:>14.1?}")?;
+            }
+        }
+        if ranks == 1 {
+            return Ok(());
+        }
+        let slowest = self.slowest_rank();
+        let mean_of_others = |part: fn(&Ledger) -> Duration| {
+            (self.ledgers.iter().map(part).sum::<Duration>() - part(&self.ledgers[slowest])) / (ranks as u32 - 1)
+        };
+        write!(
+            f,
+            "\nThe slowest is rank {slowest} (host {}): it was busy for {:.1?}. On average, the others were busy for {:.1?} \
+             and waited for {:.1?}.",
+            self.hosts[slowest],
+            self.ledgers[slowest].busy(),
+            mean_of_others(Ledger::busy),
+            mean_of_others(|ledger| Duration::from_nanos(ledger.waiting)),
+        )
+    }
+}
+
+impl Communicator {
+    /// This rank's totals for `operation` so far, on all its communicators. It is a local call.
+    ///
+    /// There are none unless [`Builder::count`](crate::Builder::count), `ALLHANDS_SUMMARY` or `ALLHANDS_TRACE` asks
+    /// for them.
+    pub fn counters(&self, operation: Operation) -> Option<Counters> {
+        Some(lock(&self.core.observer.as_ref()?.notes).ledger.counters(operation))
+    }
+
+    /// The [`counters`](Self::counters) of all ranks, if there are any. It is collective.
+    #[track_caller]
+    pub fn summary(&self) -> Result<Option<Summary>> {
+        let Some(observer) = &self.core.observer else { return Ok(None) };
+        let mut own = lock(&observer.notes).ledger;
+        own.life[1] = observer.clock.now();
+        let terms = Terms::NONE.with_value("the question", "what each rank has counted");
+        let ledgers = self.turn(Operation::Agree)?.gather(terms, Ok(own))?;
+        Ok(Some(Summary::new(
+            ledgers,
+            (0..self.size()).map(|rank| self.core.placement(rank).hostname.clone()).collect(),
+        )))
+    }
+}

@@ -1,0 +1,82 @@
+//! Telling the cause of a failed test from its echoes.
+
+use std::time::{Duration, Instant};
+
+use super::Failure;
+use crate::topology::{group_ranks, list_ranks};
+
+/// How long the other ranks get to end after one has failed.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// How a rank ended.
+pub(super) enum Ending {
+    Passed,
+    Failed(String),
+    /// It failed after it had lost another rank.
+    Echo(String),
+}
+
+pub(super) struct Inquest {
+    start: Instant,
+    /// How long after the start it ends.
+    limit: Duration,
+    has_ended: Vec<bool>,
+    /// In the order heard.
+    causes: Vec<(usize, String)>,
+    echoes: Vec<(usize, String)>,
+}
+
+impl Inquest {
+    pub fn new(size: usize, limit: Duration) -> Self {
+        Self { start: Instant::now(), limit, has_ended: vec![false; size], causes: Vec::new(), echoes: Vec::new() }
+    }
+
+    pub fn size(&self) -> usize {
+        self.has_ended.len()
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.limit.saturating_sub(self.start.elapsed())
+    }
+
+    /// Only the first that is heard of a rank counts.
+    pub fn hear(&mut self, rank: usize, ending: Ending) {
+        if self.has_ended.get_mut(rank).is_some_and(|has_ended| std::mem::replace(has_ended, true)) {
+            return;
+        }
+        match ending {
+            Ending::Passed => {}
+            Ending::Failed(message) => {
+                self.limit = self.limit.min(self.start.elapsed() + GRACE);
+                self.causes.push((rank, message));
+            }
+            // It starts no grace: the rank that was lost may be slow to unwind, or to dump its core.
+            Ending::Echo(message) => self.echoes.push((rank, message)),
+        }
+    }
+
+    pub fn verdict(mut self) -> Result<(), Failure> {
+        let late = match self.causes.is_empty() {
+            true => format!("did not end within the deadline of {:?}", self.limit),
+            false => "did not end".into(),
+        };
+        // A rank that returns too early does not fail itself, and then the others' errors are all that there is.
+        if self.causes.is_empty() {
+            self.causes = std::mem::take(&mut self.echoes);
+        }
+        self.causes.extend(
+            (0..self.size()).filter(|&rank| !self.has_ended[rank]).map(|rank| (rank, late.clone())).collect::<Vec<_>>(),
+        );
+        let mut groups = group_ranks(self.causes);
+        groups.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
+        let mut lines: Vec<String> =
+            groups.iter().map(|(message, ranks)| format!("{} {message}", list_ranks(ranks))).collect();
+        let mut echoes: Vec<usize> = self.echoes.iter().map(|echo| echo.0).collect();
+        echoes.sort_unstable();
+        lines.extend(
+            (!echoes.is_empty()).then(|| format!("{} then failed for the loss of a rank", list_ranks(&echoes))),
+        );
+        let first = groups.into_iter().next();
+        first.map_or(Ok(()), |(message, ranks)| Err(Failure { rank: ranks[0], message, report: lines.join("\n") }))
+    }
+}

@@ -1,0 +1,158 @@
+//! Running a closure on several ranks inside an ordinary `#[test]`.
+//!
+//! ```
+//! use allhands::Op;
+//! use allhands::testing::Ranks;
+//!
+//! Ranks::threads(3).run(|comm| {
+//!     assert_eq!(comm.all_reduce_one(comm.rank(), Op::Sum)?, 3);
+//!     Ok(())
+//! });
+//! ```
+
+mod inquest;
+#[cfg(target_os = "linux")]
+mod processes;
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use inquest::{Ending, Inquest};
+
+use crate::start::panic_message;
+use crate::{Builder, Communicator};
+
+/// What a rank's closure returns. `?` converts any error to it.
+type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+/// The ranks of a test.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Ranks {
+    size: usize,
+    #[cfg(target_os = "linux")]
+    are_processes: bool,
+    deadline: Duration,
+    builder: Builder,
+}
+
+/// Why a test's ranks failed. It prints the first cause, and then in short how the other ranks ended.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The first rank to fail, other than for the loss of another.
+    pub rank: usize,
+    /// What it did, such as `panicked: …`, `returned an error: …` or `ended with signal: 6 (SIGABRT)`.
+    pub message: String,
+    report: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.report)
+    }
+}
+
+/// The report itself, since that is what `unwrap` prints.
+impl fmt::Debug for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.report)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl Ranks {
+    /// Ranks that are threads of the test's process.
+    pub fn threads(size: usize) -> Self {
+        Self {
+            size,
+            #[cfg(target_os = "linux")]
+            are_processes: false,
+            deadline: Duration::from_secs(60),
+            builder: Builder::new(),
+        }
+    }
+
+    /// Ranks that are processes, for code that has global state or may crash.
+    ///
+    /// Each rank runs the test's program again, with only this test, up to this call. So the test must come to the same
+    /// calls each time, on the thread that the test harness gave it. Earlier calls are not repeated, but give what they
+    /// gave.
+    #[cfg(target_os = "linux")]
+    pub fn processes(size: usize) -> Self {
+        Self { are_processes: true, ..Self::threads(size) }
+    }
+
+    /// How long the ranks may take. The default is 60 s.
+    ///
+    /// Unless the [settings](Self::settings) have a timeout, a call fails after half of this, and names who is missing.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// The settings that the ranks start with.
+    pub fn settings(self, builder: Builder) -> Self {
+        Self { builder, ..self }
+    }
+
+    /// Runs `rank` on all ranks.
+    ///
+    /// # Panics
+    /// With the report of the [`Failure`], if there is one.
+    #[track_caller]
+    pub fn run(&self, rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static) {
+        if let Err(failure) = self.try_run(rank) {
+            panic!("{failure}");
+        }
+    }
+
+    /// Runs `rank` on all ranks, and fails if one of them panics, returns an error, crashes or misses the deadline.
+    ///
+    /// Ranks that are still running 2 s after a failure are killed. Threads cannot be, and are left behind, which is why
+    /// the closure cannot borrow.
+    pub fn try_run(&self, rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static) -> Result<(), Failure> {
+        let builder = self.builder.clone().or_timeout(self.deadline / 2);
+        let inquest = Inquest::new(self.size, self.deadline);
+        #[cfg(target_os = "linux")]
+        return processes::in_turn(|turn| match (turn, self.are_processes && self.size > 0) {
+            (processes::Turn::Rank(seat), _) => seat.take(self.size, &builder, rank),
+            (processes::Turn::Test, true) => processes::run(inquest),
+            (processes::Turn::Test, false) => on_threads(inquest, builder, rank),
+        });
+        #[cfg(not(target_os = "linux"))]
+        on_threads(inquest, builder, rank)
+    }
+}
+
+/// Runs the closure. The caller reports the ending before it drops `comm`, and so before the others can fail of that.
+fn play(comm: &Communicator, rank: impl Fn(&Communicator) -> Outcome) -> Ending {
+    let message = match catch_unwind(AssertUnwindSafe(|| rank(comm).map_err(|error| error.to_string()))) {
+        Ok(Ok(())) => return Ending::Passed,
+        Ok(Err(error)) => format!("returned an error: {error}"),
+        Err(panic) => format!("panicked: {}", panic_message(&*panic)),
+    };
+    if comm.core.job.has_lost_a_peer.load(Ordering::Relaxed) { Ending::Echo(message) } else { Ending::Failed(message) }
+}
+
+fn on_threads(
+    mut inquest: Inquest,
+    builder: Builder,
+    rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static,
+) -> Result<(), Failure> {
+    let (size, (sender, endings)) = (inquest.size(), mpsc::channel());
+    std::thread::spawn(move || {
+        let report = |number, ending| _ = sender.send((number, ending));
+        if let Err(error) = builder.spawn(size, |comm| report(comm.rank(), play(&comm, &rank))) {
+            (0..size.max(1)).for_each(|number| report(number, Ending::Failed(format!("could not start: {error}"))));
+        }
+    });
+    // The channel closes when all ranks have left, and so have written their timelines.
+    while let Ok((number, ending)) = endings.recv_timeout(inquest.time_left()) {
+        inquest.hear(number, ending);
+    }
+    inquest.verdict()
+}

@@ -1,0 +1,96 @@
+//! `allhands::testing`.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use allhands::Op;
+use allhands::testing::Ranks;
+
+const BOTH: [fn(usize) -> Ranks; 2] = [Ranks::threads, Ranks::processes];
+
+#[test]
+fn each_call_of_a_test_runs_once_on_ranks_with_globals_of_their_own() {
+    static RUNS: AtomicUsize = AtomicUsize::new(0);
+    for size in 1..=3 {
+        Ranks::processes(size).run(move |comm| {
+            assert_eq!(comm.all_reduce_one(RUNS.fetch_add(1, Ordering::Relaxed) + 1, Op::Sum)?, size);
+            Ok(())
+        });
+    }
+    assert_eq!(RUNS.load(Ordering::Relaxed), 0);
+}
+
+#[test]
+fn a_panic_comes_before_its_echoes_even_from_a_sub_communicator() {
+    struct SlowToUnwind;
+    impl Drop for SlowToUnwind {
+        fn drop(&mut self) {
+            std::thread::sleep(Duration::from_millis(300));
+        }
+    }
+    for ranks in BOTH {
+        let outcome = ranks(4).try_run(|comm| {
+            let (_slow, copy) = ((comm.rank() == 2).then(|| SlowToUnwind), comm.duplicate()?);
+            assert!(comm.rank() != 2, "two\nlines");
+            copy.barrier().unwrap();
+            Ok(())
+        });
+        let report = "rank 2 panicked: two\nlines\nranks 0-1, 3 then failed for the loss of a rank";
+        assert_eq!(outcome.unwrap_err().to_string(), report);
+    }
+}
+
+#[test]
+fn an_error_is_reported_with_its_rank() {
+    for ranks in BOTH {
+        let outcome =
+            ranks(3).try_run(|comm| if comm.rank() == 1 { Err("no input".into()) } else { Ok(comm.barrier()?) });
+        let failure = outcome.unwrap_err();
+        assert_eq!((failure.rank, &*failure.message), (1, "returned an error: no input"));
+    }
+}
+
+#[test]
+fn a_mismatch_is_reported_once_and_a_rank_that_returns_early_is_named() {
+    for ranks in BOTH {
+        let outcome = ranks(3).try_run(|comm| Ok(comm.broadcast(&mut vec![0u8; 1 + comm.rank() / 2], 0)?));
+        let report = outcome.unwrap_err().to_string();
+        assert!(report.starts_with("ranks 0-2 returned an error: broadcast #1") && !report.contains('\n'), "{report}");
+        let outcome = ranks(2).try_run(|comm| if comm.rank() == 1 { Ok(()) } else { Ok(comm.barrier()?) });
+        assert!(outcome.unwrap_err().message.contains("rank 1 (host"));
+    }
+}
+
+#[test]
+fn crashes_and_exits_are_failures() {
+    let abort: fn() = || {
+        eprintln!("last words");
+        std::process::abort()
+    };
+    for (end, words) in [(abort, ["SIGABRT", "last words"]), (|| std::process::exit(0), ["exit status", ": 0"])] {
+        let outcome = Ranks::processes(3).try_run(move |comm| {
+            (comm.rank() == 1).then(end);
+            Ok(comm.barrier()?)
+        });
+        let failure = outcome.unwrap_err();
+        assert!(failure.rank == 1 && words.iter().all(|word| failure.message.contains(word)), "{failure}");
+    }
+}
+
+#[test]
+fn a_rank_that_never_ends_meets_the_deadline() {
+    for ranks in BOTH {
+        let outcome = ranks(1).deadline(Duration::from_millis(500)).try_run(|_| {
+            loop {
+                std::thread::park();
+            }
+        });
+        assert_eq!(outcome.unwrap_err().to_string(), "rank 0 did not end within the deadline of 500ms");
+    }
+}
+
+#[test]
+#[should_panic(expected = "could not start: a job needs at least one rank")]
+fn no_ranks_are_no_pass() {
+    Ranks::processes(0).run(|_| Ok(()));
+}

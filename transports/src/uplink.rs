@@ -1,0 +1,28 @@
+//! A side channel to a job's first rank, and the end of the process.
+
+/// What takes the lines that arrive, some at a time.
+pub type Sink = Box<dyn Fn(&str) + Send + Sync>;
+
+/// Carries lines of text to rank 0. It belongs to no group, so it works on after they have all failed or been left.
+pub trait Uplink: Send + Sync {
+    /// Queues whole lines, unless too many are still on their way, and tells whether it did. It does not wait.
+    fn send(&self, lines: &str) -> bool;
+
+    /// Has rank 0 pass all that arrives from now on to `sink`, until the process ends.
+    fn receive(&self, sink: Sink);
+
+    /// Moves lines on, and tells whether more of this rank's have yet to leave.
+    fn tend(&self) -> bool;
+
+    /// Whether the network library is the program's. It may then be shut down at any time, so only the program's own
+    /// threads may use the uplink. Otherwise, any thread may, and all lines arrive before the job ends.
+    fn is_borrowed(&self) -> bool;
+}
+
+/// Has `handler` run when the process exits, before the handlers that were registered earlier.
+pub fn at_exit(handler: extern "C" fn()) {
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+    }
+    let _fails_only_without_memory = atexit(handler);
+}
