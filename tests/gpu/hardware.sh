@@ -47,7 +47,7 @@ two_ranks=("$bin/allhands" run -n 2 --no-pin sh -c 'NCCL_HOSTID=rank$ALLHANDS_RA
 # The limits add up to 270 s, with the 5 above.
 step "suites on one rank and on two" 65 "$bin/ranks-test" --include-ignored --test-threads 3 gpu::suites
 step "element types and our kernels" 35 "$bin/ranks-test" --include-ignored --test-threads 3 gpu::elements
-step "threads, and ranks that are killed" 30 "$bin/ranks-test" --include-ignored --test-threads 4 gpu:: \
+step "threads, message patterns and killed ranks" 30 "$bin/ranks-test" --include-ignored --test-threads 4 gpu:: \
     --skip gpu::suites --skip gpu::elements --skip gpu::long
 step "counts beyond 32 bits" 40 "$bin/ranks-test" --include-ignored --test-threads 2 gpu::long
 step "benchmarks on one rank" 15 "$bin/gpu-bench" --bench --noplot 'host_time|reduce_local'

@@ -2,13 +2,10 @@
 //!
 //! Every step of the set-up succeeds on all ranks or counts as failed on all, so all come to the same paths.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use allhands_transports::gpu::{self, Arena, Import, Kernel, Queue, Region, nccl};
 use allhands_transports::{Fault, lock};
-use bytemuck::Zeroable;
 
 use crate::communicator::Core;
 use crate::cudarc::driver::{CudaContext, CudaEvent};
@@ -32,8 +29,6 @@ pub(crate) struct Connection {
     /// The rules for device buffers. The last one matches every call.
     rules: Vec<(Reason, Rule)>,
     ranks: usize,
-    /// How many point-to-point calls there have been.
-    pub exchanges: AtomicU32,
 }
 
 #[derive(Clone, Copy)]
@@ -80,7 +75,7 @@ impl Connection {
     ) -> Result<(), Fault> {
         let nccl = self.nccl.as_ref().expect("a path names NCCL only if there is one");
         // SAFETY: the last holder of the arena left it ready, and this one leaves it ready or has it aborted.
-        let started = unsafe { nccl.start(queue, calls) }.and_then(|()| core.await_device(call, || nccl.is_ready()));
+        let started = unsafe { nccl.start(queue, calls) }.and_then(|()| core.await_nccl(call, nccl));
         started.inspect_err(|fault| drop(core.fail(call, fault.clone())))
     }
 }
@@ -102,48 +97,15 @@ fn asked(core: &Core) -> Vec<(Reason, Rule)> {
 }
 
 /// What a step of the set-up gave this rank, or why it failed on some rank.
-type Verdict<T> = std::result::Result<T, String>;
+pub(super) type Verdict<T> = std::result::Result<T, String>;
 
 impl Turn<'_> {
-    fn verdict<T>(&mut self, own: std::result::Result<T, impl ToString>) -> Result<Verdict<T>> {
+    pub(super) fn verdict<T>(&mut self, own: std::result::Result<T, impl ToString>) -> Result<Verdict<T>> {
         let problem = own.as_ref().err().map(ToString::to_string).unwrap_or_default();
         let lens = self.share(problem.len())?;
         let Some(first) = lens.iter().position(|&len| len > 0) else { return Ok(own.map_err(|_| problem)) };
         let problems = self.share_lists(problem.as_bytes(), &lens)?;
         Ok(Err(format!("on {}, {}", self.core.name(&[first]), String::from_utf8_lossy(&problems[..lens[first]]))))
-    }
-
-    fn join_nccl(&mut self, context: &Arc<CudaContext>) -> Result<Verdict<nccl::Communicator>> {
-        let core = self.core;
-        let versions = match self.verdict(nccl::version())? {
-            Ok(own) => self.share(own)?,
-            Err(problem) => return Ok(Err(problem)),
-        };
-        if let Some(odd) = versions.iter().position(|version| *version != versions[0]) {
-            return Ok(Err(format!("rank 0 has NCCL {:?} and rank {odd} has {:?}", versions[0], versions[odd])));
-        }
-        let id = match self.verdict(if core.rank == 0 { nccl::Id::new() } else { Ok(nccl::Id::zeroed()) })? {
-            Ok(own) => self.share(own)?[0],
-            Err(problem) => return Ok(Err(problem)),
-        };
-        // Ranks keep comparing notes, since one that fails to join would leave the others waiting for it in NCCL.
-        let (joining, start) = (nccl::Communicator::join(context, id, core.rank, core.size()), Instant::now());
-        loop {
-            let state = match joining.as_ref().map_err(Fault::clone).and_then(nccl::Communicator::is_ready) {
-                Ok(false) if start.elapsed() > core.job.settings.timeout => {
-                    Err(Fault::System("NCCL's ranks did not meet within the timeout".into()))
-                }
-                state => state,
-            };
-            let is_ready = match self.verdict(state)? {
-                Ok(is_ready) => is_ready,
-                Err(problem) => return Ok(Err(problem)),
-            };
-            if !self.share(u8::from(is_ready))?.contains(&0) {
-                return Ok(joining.map_err(|fault| fault.to_string()));
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
     }
 
     fn map_arenas(&mut self, context: &Arc<CudaContext>, arena: &Arena) -> Result<Verdict<Vec<Import>>> {
@@ -239,7 +201,6 @@ impl Communicator {
             has_kernels: compiler.is_ok() && core.size() <= Kernel::MAX_SOURCES,
             rules,
             ranks: core.size(),
-            exchanges: AtomicU32::new(0),
         })
     }
 }

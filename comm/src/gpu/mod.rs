@@ -22,6 +22,7 @@
 mod collective;
 mod connection;
 mod ipc;
+mod joining;
 mod local;
 mod nccl;
 mod pinned;

@@ -7,6 +7,7 @@ use std::fmt::Display;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use allhands_transports::gpu::nccl;
 use allhands_transports::{Departure, Fault, Pace, Progress, Watch, lock, report};
 
 use super::Connection;
@@ -58,6 +59,20 @@ impl Watch for Patient<'_> {
     }
 }
 
+/// The watch over a wait for the thread that NCCL starts for a call. That thread inherits this one's cores, of which
+/// there may be only one, so spinning would keep it from running.
+struct Yielding<'a>(Polling<'a, OnGpu>);
+
+impl Watch for Yielding<'_> {
+    fn pace(&self) -> Pace {
+        Pace { spins: 0, ..self.0.pace() }
+    }
+
+    fn check(&self, waited: Duration) -> Result<(), Fault> {
+        self.0.check(waited)
+    }
+}
+
 /// A call whose work is on a GPU, for the report on a stall.
 struct OnGpu(Call);
 
@@ -80,13 +95,14 @@ impl Core {
         Polling(Vigil { core: self, call: OnGpu(call) })
     }
 
-    /// Polls until `is_done`, or until a peer dies, NCCL fails or the timeout passes.
-    pub(super) fn await_device(&self, call: Call, is_done: impl Fn() -> Result<bool, Fault>) -> Result<(), Fault> {
-        self.poll(&self.polling(call), is_done)
+    /// Waits until NCCL's last call has taken effect.
+    pub(super) fn await_nccl(&self, call: Call, nccl: &nccl::Communicator) -> Result<(), Fault> {
+        self.poll(&Yielding(self.polling(call)), || nccl.is_ready())
     }
 
+    /// Waits for `event`, or until a peer dies, NCCL fails or the timeout passes.
     pub(super) fn await_event(&self, call: Call, event: &CudaEvent) -> Result<(), Fault> {
-        self.await_device(call, || Ok(event.try_is_complete()?))
+        self.poll(&self.polling(call), || Ok(event.try_is_complete()?))
     }
 
     /// Waits for `stream`, with a deadline only for as long as a call of this communicator is unfinished.

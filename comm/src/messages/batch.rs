@@ -41,7 +41,7 @@ pub(super) struct Batch {
     call: Call,
     pub ids: Range<u64>,
     /// What was wrong before anything was matched.
-    refusal: Option<Error>,
+    pub refusal: Option<Error>,
 }
 
 /// Describes a wait for the report on a stall.

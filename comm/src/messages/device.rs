@@ -1,25 +1,25 @@
 //! Messages whose buffers are on a GPU.
 //!
-//! Both ends first compare notices as for any message, with no data. Over NCCL, all messages of the call that fit then
-//! go on the stream as one group. On the other paths the data follows at once, as host messages with the same tag:
-//! pieces of it through pinned memory, or the places of pieces in the sender's arena.
+//! Both ends first compare notices as for any message, with no data. The data then goes through [NCCL](group), or follows
+//! as host messages under a tag of the library's: pieces of it through pinned memory, or the places of pieces in the
+//! sender's arena.
 //!
 //! So the messages of one peer, direction and tag form a *lane* and go one after another. Lanes must not wait for each
 //! other, since a peer may need one to end before it calls for the next: each is a future, and one loop polls them all.
 
-use std::cell::{Cell, RefCell};
-use std::future::poll_fn;
-use std::pin::Pin;
-use std::sync::atomic::Ordering;
-use std::task::{Context, Poll, Waker};
+mod group;
 
-use allhands_transports::gpu::{Pinned, Queue, Region, View, nccl, on_stream};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::future::poll_fn;
+use std::ops::Range;
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use allhands_transports::gpu::{Pinned, Queue, Region, View, on_stream};
 use allhands_transports::{Fault, Progress, lock};
 
 use super::Message;
 use super::batch::Label;
-use super::engine::{CALL_NUMBERS, Notice};
-use crate::buffer::OnDevice;
 use crate::communicator::Core;
 use crate::cudarc::driver::CudaEvent;
 use crate::gpu::{Connection, Polling};
@@ -29,24 +29,26 @@ use crate::{Call, Communicator, Error, Operation, Result, Transport};
 /// The most bytes that pass through pinned memory at a time.
 const PINNED_PIECE: usize = 2 << 20;
 
-/// A message of the call, with a peer.
+/// Added to a message's tag, these give those of what follows it from its sender, and from its receiver.
+const ONWARD: u64 = 1 << 32;
+const BACK: u64 = 2 << 32;
+
+/// A message of the call that has a peer and a device buffer.
 #[derive(Clone, Copy)]
 struct Item<'a> {
-    label: Label,
+    /// The engine's id of its notice.
+    id: u64,
     peer: usize,
-    host: *mut u8,
-    /// For a device buffer, its memory and the size of its elements.
-    device: Option<(Region<'a>, usize)>,
+    is_send: bool,
+    tag: u64,
+    buffer: Region<'a>,
+    /// The size of its elements.
+    unit: usize,
 }
 
-impl<'a> Item<'a> {
-    fn lane(&self) -> (usize, bool, u32) {
-        (self.peer, self.label.notice.is_send, self.label.notice.tag)
-    }
-
-    /// The device memory that the message fills or empties, given the peer's notice.
-    fn data(&self, theirs: Notice) -> Option<Region<'a>> {
-        self.device.map(|(region, unit)| region.slice(0..theirs.count.min(self.label.notice.count) * unit))
+impl Item<'_> {
+    fn lane(&self) -> (usize, bool, u64) {
+        (self.peer, self.is_send, self.tag)
     }
 }
 
@@ -56,9 +58,15 @@ struct Exchange<'a> {
     call: Call,
     queue: &'a Queue,
     transport: Transport,
+    /// In the order of their lanes.
     items: &'a [Item<'a>],
-    /// For each item, the peer's notice or the reason why the two do not fit.
-    answers: RefCell<Vec<Option<Result<Notice>>>>,
+    /// The id of the first message, whether or not it is among the items.
+    first_id: u64,
+    group: RefCell<group::Group<'a>>,
+    /// Until when an item that has been answered waits for the others to be.
+    patience: OnceCell<Instant>,
+    /// How many items from the first on are known to have been answered.
+    answered: Cell<usize>,
     has_moved: Cell<bool>,
 }
 
@@ -69,93 +77,80 @@ impl Communicator {
         // A started collective may be setting the connection up, and its kernels must come first on all ranks.
         core.background.finish(&self.core);
         let connection = core.gpus.get();
-        let number = connection.map_or(0, |connection| connection.exchanges.fetch_add(1, Ordering::Relaxed));
         for Message { label, device, .. } in messages.iter_mut() {
             label.notice.invalid = device.0.view.as_ref().is_some_and(|view| !crate::gpu::is_own(self, view));
-            label.notice.call = number % CALL_NUMBERS;
         }
-        let is_used = |message: &Message<'_>| message.label.peer.is_some() && message.device.0.is_used();
-        let is_valid = core.poison.get().is_none() && messages.iter().all(|m| core.validate(call, &m.label).is_ok());
-        if !is_valid || !messages.iter().any(is_used) {
-            return self.transfer(lock(&core.messages), call, messages);
-        }
-        let mut views: Vec<View<'_>> = Vec::new();
-        let mut wanted = Vec::new();
-        for Message { label, data, device: (device, unit), .. } in messages {
-            let Some(peer) = label.peer else { continue };
-            let view = device.view.as_mut().map(|view| {
+        // SAFETY: the messages borrow their buffers until after `complete`, and no user code runs in between.
+        let batch = unsafe { core.begin(&mut lock(&core.messages), call, messages) };
+        let (mut views, mut wanted): (Vec<View<'_>>, Vec<(u64, Label, usize)>) = Default::default();
+        let with_peers = messages.iter_mut().filter(|message| message.label.peer.is_some() && batch.refusal.is_none());
+        for (id, Message { label, device: (device, unit), .. }) in batch.ids.clone().zip(with_peers) {
+            if let Some(view) = &mut device.view {
                 views.push(view.reborrow());
-                (views.len() - 1, *unit)
-            });
-            wanted.push((Item { label: *label, peer, host: *data, device: None }, view));
+                wanted.push((id, *label, *unit));
+            }
         }
         let run = |queue: &Queue, regions: &[Region<'_>]| {
-            let place = |&(item, view): &(Item<'_>, Option<(usize, usize)>)| Item {
-                device: view.map(|(index, unit)| (regions[index], unit)),
-                ..item
+            let item = |(&(id, Label { peer, notice, .. }, unit), &buffer)| {
+                Some(Item { id, peer: peer?, is_send: notice.is_send, tag: notice.tag, buffer, unit })
             };
-            let items: Vec<Item<'_>> = wanted.iter().map(place).collect();
-            let transport = connection.map_or(Transport::Pinned, |c| c.choose(Operation::SendRecv, 0).path.transport);
-            let answers = RefCell::new(vec![None; items.len()]);
-            let exchange =
-                Exchange { core, call, queue, transport, items: &items, answers, has_moved: Cell::new(false) };
-            exchange.run(connection).map_err(|fault| core.give_up(call, fault))?;
-            let mut counts = exchange.answers.into_inner().into_iter().flatten().zip(&items);
-            counts.try_fold(0, |_, (theirs, item)| Ok(theirs?.count.min(item.label.notice.count)))
+            let mut items: Vec<Item<'_>> = wanted.iter().zip(regions).filter_map(item).collect();
+            items.sort_by_key(Item::lane);
+            let exchange = Exchange {
+                core,
+                call,
+                queue,
+                transport: connection.map_or(Transport::Pinned, |c| c.choose(Operation::SendRecv, 0).path.transport),
+                items: &items,
+                first_id: batch.ids.start,
+                group: RefCell::default(),
+                patience: OnceCell::new(),
+                answered: Cell::new(0),
+                has_moved: Cell::new(false),
+            };
+            exchange.run(connection)
         };
-        on_stream(&mut views, run).map_err(|fault| core.give_up(call, fault))?
+        let moved = if views.is_empty() { Ok(()) } else { on_stream(&mut views, run).flatten() };
+        drop(views);
+        let moved = moved.map_err(|fault| {
+            lock(&core.messages).abandon(&fault);
+            core.give_up(call, fault)
+        });
+        moved.and(core.complete(lock(&core.messages), &batch, messages))
     }
 }
 
-impl Exchange<'_> {
+/// Gives `message` a tag of the library's.
+fn tagged(mut message: Message<'_>, tag: u64) -> Message<'_> {
+    message.label.notice.tag = tag;
+    message
+}
+
+impl<'a> Exchange<'a> {
     fn run(&self, connection: Option<&Connection>) -> Result<(), Fault> {
-        let Some(connection) = connection.filter(|_| self.transport != Transport::Pinned) else {
-            return self.drive(Region::default());
-        };
-        if self.transport == Transport::Ipc {
-            return connection.with_arena(self.call, self.queue, |arena| self.drive(arena))?;
+        match (connection, self.transport) {
+            (Some(connection), Transport::Ipc) => {
+                connection.with_arena(self.call, self.queue, |arena| self.run_lanes(arena.len()))?
+            }
+            (Some(connection), Transport::Nccl) => self.run_lanes(0).and_then(|()| self.start_group(connection)),
+            _ => self.run_lanes(0),
         }
-        self.drive(Region::default())?;
-        // NCCL has no tags, and pairs the messages of two ranks in order. Both ends take the order of the other's
-        // calls first, since a call may wait for only some of the messages, and within a call that of the tags.
-        let answers = self.answers.borrow();
-        let mut fitting: Vec<(&Item<'_>, Notice)> = self
-            .items
-            .iter()
-            .zip(answers.iter())
-            .filter_map(|(item, answer)| Some((item, answer.clone()?.ok()?)))
-            .collect();
-        fitting.retain(|(item, _)| item.device.is_some());
-        fitting.sort_by_key(|(item, _)| item.peer);
-        for pair in fitting.chunk_by_mut(|a, b| a.0.peer == b.0.peer) {
-            // Call numbers wrap, so they are counted from well before one of them.
-            let origin = pair[0].1.call.wrapping_sub(CALL_NUMBERS / 2);
-            pair.sort_by_key(|(_, theirs)| (theirs.call.wrapping_sub(origin) % CALL_NUMBERS, theirs.tag));
-        }
-        let calls =
-            fitting.iter().filter_map(|(item, theirs)| match (item.data(*theirs)?, item.label.notice.is_send) {
-                (data, true) => Some(nccl::Call::Send { data, to: item.peer }),
-                (data, false) => Some(nccl::Call::Receive { data, from: item.peer }),
-            });
-        connection
-            .with_arena(self.call, self.queue, |_| connection.start_nccl(self.core, self.call, self.queue, calls))?
     }
 
-    /// Runs all lanes to their ends. Those that send through IPC share `arena`.
-    fn drive(&self, arena: Region<'_>) -> Result<(), Fault> {
-        let (core, items) = (self.core, self.items);
-        let mut order: Vec<usize> = (0..items.len()).collect();
-        order.sort_by_key(|&index| items[index].lane());
-        let lanes = || order.chunk_by(|&a, &b| items[a].lane() == items[b].lane());
-        let sends = |lane: &&[usize]| items[lane[0]].label.notice.is_send;
-        let share = arena.len() / lanes().filter(sends).count().next_power_of_two();
+    /// Runs all lanes to their ends. Those that send through IPC share the `arena_len` bytes of the arena.
+    fn run_lanes(&self, arena_len: usize) -> Result<(), Fault> {
+        let lanes = || self.items.chunk_by(|a, b| a.lane() == b.lane());
+        let sends = |lane: &&[Item<'_>]| lane[0].is_send;
+        let share = arena_len / lanes().filter(sends).count().next_power_of_two();
         let sending =
             lanes().filter(sends).enumerate().map(|(number, lane)| (lane, number * share..(number + 1) * share));
-        let mut futures: Vec<Pin<Box<_>>> = (sending
-            .chain(lanes().filter(|lane| !sends(lane)).map(|lane| (lane, 0..0))))
-        .map(|(lane, room)| Box::pin(self.lane(lane, room)))
-        .collect();
-        let first = lock(&core.messages).next_id;
+        let receiving = lanes().filter(|lane| !sends(lane)).map(|lane| (lane, 0..0));
+        self.drive(sending.chain(receiving).map(|(lane, room)| self.lane(lane, room)))
+    }
+
+    /// Polls `futures` until all have ended.
+    fn drive(&self, futures: impl IntoIterator<Item = impl Future<Output = Result<(), Fault>>>) -> Result<(), Fault> {
+        let (core, mut futures) = (self.core, futures.into_iter().map(Box::pin).collect::<Vec<_>>());
         let poll = || {
             self.has_moved.set(lock(&core.messages).progress()?);
             for index in (0..futures.len()).rev() {
@@ -170,23 +165,22 @@ impl Exchange<'_> {
                 (false, false) => Progress::Idle,
             })
         };
-        let check = || lock(&core.messages).check_peers(first..u64::MAX, |_| true);
+        let check = || lock(&core.messages).check_peers(self.first_id..u64::MAX, |_| true);
         let outcome = core.links.local.wait_for_mail(&Polling(Vigil { core, call: self.call }), poll, check);
-        // The engine must let go of the lanes' buffers before the futures are dropped.
+        // The engine must let go of the futures' buffers before they are dropped.
         outcome.inspect_err(|fault| lock(&core.messages).abandon(fault))
     }
 
-    /// Sends or receives the items of `lane`. `room` is its span of this rank's arena.
-    async fn lane(&self, lane: &[usize], room: std::ops::Range<usize>) -> Result<(), Fault> {
-        for &index in lane {
-            let item = &self.items[index];
-            let (device, buffer) = ((OnDevice::default(), 0), std::marker::PhantomData);
-            let answer = self.deliver(Message { label: item.label, data: item.host, device, buffer }).await?;
-            let data = answer.as_ref().ok().and_then(|&theirs| item.data(theirs)).filter(|data| !data.is_empty());
-            self.answers.borrow_mut()[index] = Some(answer);
-            let Some(data) = data else { continue };
-            match (self.transport, item.label.notice.is_send) {
-                (Transport::Nccl, _) => {}
+    /// Sends or receives the items of `lane`, or leaves them to the group. `room` is its span of this rank's arena.
+    async fn lane(&self, lane: &[Item<'a>], room: Range<usize>) -> Result<(), Fault> {
+        for item in lane {
+            let agreed = || lock(&self.core.messages).agreed_count(item.id);
+            self.until(|| Ok(agreed().is_some())).await?;
+            let data = item.buffer.slice(0..agreed().unwrap_or(0) * item.unit);
+            if data.is_empty() || (self.transport == Transport::Nccl && self.joins_group(item, data).await?) {
+                continue;
+            }
+            match (self.transport, item.is_send) {
                 (Transport::Ipc, true) => self.send_through_ipc(item, data, room.clone()).await?,
                 (Transport::Ipc, false) => self.receive_through_ipc(item, data).await?,
                 (_, true) => self.send_through_pinned(item, data).await?,
@@ -207,25 +201,20 @@ impl Exchange<'_> {
         self.until(|| Ok(event.try_is_complete()?)).await
     }
 
-    /// Runs one host message. Gives the peer's notice, or the error if the two do not fit.
-    async fn deliver(&self, mut message: Message<'_>) -> Result<Result<Notice>, Fault> {
-        let (core, messages) = (self.core, std::slice::from_mut(&mut message));
-        // SAFETY: the message borrows its buffer until it is complete, or else `drive` abandons it first.
+    /// Runs host messages that both ends have agreed on.
+    async fn deliver(&self, messages: &mut [Message<'_>]) -> Result<(), Fault> {
+        let core = self.core;
+        // SAFETY: the messages borrow their buffers until they are complete, or else `drive` abandons them first.
         let batch = unsafe { core.begin(&mut lock(&core.messages), self.call, messages) };
         self.has_moved.set(true);
         self.until(|| Ok(lock(&core.messages).unfinished(batch.ids.clone()).next().is_none())).await?;
-        let engine = lock(&core.messages);
-        let theirs = engine.answer(batch.ids.start);
-        match core.complete(engine, &batch, messages) {
-            Ok(_) => Ok(Ok(theirs.expect("a message that fits has been answered"))),
-            Err(error) if error.is_recoverable() => Ok(Err(error)),
-            Err(error) => Err(Fault::System(error.to_string())),
-        }
+        let outcome = core.complete(lock(&core.messages), &batch, messages);
+        outcome.map(drop).map_err(|error: Error| Fault::System(error.to_string()))
     }
 
-    /// Runs a host message that both ends have agreed on.
-    async fn follow_with(&self, message: Message<'_>) -> Result<(), Fault> {
-        self.deliver(message).await?.map(drop).map_err(|error: Error| Fault::System(error.to_string()))
+    /// Runs a host message from the sender of `item` to its receiver.
+    async fn follow(&self, item: &Item<'_>, message: Message<'_>) -> Result<(), Fault> {
+        self.deliver(&mut [tagged(message, ONWARD + item.tag)]).await
     }
 
     /// Two blocks for the pieces of `data`, or one if that holds it, and the length of a piece.
@@ -245,7 +234,7 @@ impl Exchange<'_> {
             let block = &mut blocks[index % 2];
             self.after(block.copies()).await?;
             let piece = block.bytes(data.piece(index, step).len())?;
-            self.follow_with(Message::send(piece, item.peer, item.label.notice.tag)).await?;
+            self.follow(item, Message::send(piece, item.peer, 0)).await?;
         }
         Ok(())
     }
@@ -255,7 +244,7 @@ impl Exchange<'_> {
         for index in 0..data.len().div_ceil(step) {
             let (block, piece) = (&mut blocks[index % 2], data.piece(index, step));
             self.after(block.copies()).await?;
-            self.follow_with(Message::recv(block.bytes(piece.len())?, item.peer, item.label.notice.tag)).await?;
+            self.follow(item, Message::recv(block.bytes(piece.len())?, item.peer, 0)).await?;
             block.upload(0, piece)?;
         }
         self.after(&self.queue.mark()?).await
@@ -267,12 +256,7 @@ impl Exchange<'_> {
 
     /// Pieces take turns in the two halves of `room`. The receiver calls for the place of a piece only once it has
     /// copied the one before, so the end of a send frees that one's half. An empty piece ends the message.
-    async fn send_through_ipc(
-        &self,
-        item: &Item<'_>,
-        data: Region<'_>,
-        room: std::ops::Range<usize>,
-    ) -> Result<(), Fault> {
+    async fn send_through_ipc(&self, item: &Item<'_>, data: Region<'_>, room: Range<usize>) -> Result<(), Fault> {
         let step = (room.len() / 2).min(self.core.job.settings.split);
         for index in 0..=data.len().div_ceil(step) {
             let (piece, start) = (data.piece(index, step), room.start + index % 2 * step);
@@ -280,7 +264,7 @@ impl Exchange<'_> {
                 self.queue.copy(self.arena_of(self.core.rank).slice(start..start + piece.len()), piece)?;
                 self.after(&self.queue.mark()?).await?;
             }
-            self.follow_with(Message::send(&[start, piece.len()], item.peer, item.label.notice.tag)).await?;
+            self.follow(item, Message::send(&[start, piece.len()], item.peer, 0)).await?;
         }
         Ok(())
     }
@@ -288,7 +272,7 @@ impl Exchange<'_> {
     async fn receive_through_ipc(&self, item: &Item<'_>, mut rest: Region<'_>) -> Result<(), Fault> {
         loop {
             let mut place = [0usize; 2];
-            self.follow_with(Message::recv(&mut place, item.peer, item.label.notice.tag)).await?;
+            self.follow(item, Message::recv(&mut place, item.peer, 0)).await?;
             let [start, len] = place;
             if len == 0 {
                 return Ok(());

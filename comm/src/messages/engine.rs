@@ -20,9 +20,6 @@ use crate::{Operation, Transport};
 /// The ids of all messages.
 pub(super) const ALL: Range<u64> = 0..u64::MAX;
 
-/// As many as fit a note.
-pub(super) const CALL_NUMBERS: u32 = 1 << 28;
-
 /// What one end says about a message.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Notice {
@@ -33,9 +30,8 @@ pub(super) struct Notice {
     pub invalid: bool,
     /// Its buffer is on a GPU, so the data does not travel with this message.
     pub on_device: bool,
-    /// For one on a GPU, the number of its call among this rank's, modulo [`CALL_NUMBERS`].
-    pub call: u32,
-    pub tag: u32,
+    /// A program's tags have 32 bits. Those above, of up to 60 bits, are the library's own.
+    pub tag: u64,
     pub element: u64,
     pub count: usize,
 }
@@ -43,8 +39,7 @@ pub(super) struct Notice {
 impl Notice {
     fn encode(self) -> Note {
         let flags = u64::from(self.is_send) | u64::from(self.at_most) << 1 | u64::from(self.invalid) << 2;
-        let device = u64::from(self.on_device) << 3 | u64::from(self.call) << 4;
-        [u64::from(self.tag) << 32 | device | flags, self.element, self.count as u64]
+        [self.tag << 4 | u64::from(self.on_device) << 3 | flags, self.element, self.count as u64]
     }
 
     fn decode([first, element, count]: Note) -> Self {
@@ -54,8 +49,7 @@ impl Notice {
             at_most: flag(1),
             invalid: flag(2),
             on_device: flag(3),
-            call: (first >> 4) as u32 % CALL_NUMBERS,
-            tag: (first >> 32) as u32,
+            tag: first >> 4,
             element,
             count: count as usize,
         }
@@ -101,7 +95,7 @@ struct Peer {
     mailbox: usize,
     number: usize,
     /// The ids and tags of our entries that wait for its notices.
-    unmatched: [VecDeque<(u64, u32)>; 2],
+    unmatched: [VecDeque<(u64, u64)>; 2],
     /// Its notices that came before our entries were begun, with their payloads, by our side.
     early: [VecDeque<(Notice, Vec<u8>)>; 2],
     /// The ids and serials of the transfers under way.
@@ -402,15 +396,17 @@ impl Engine {
         theirs
     }
 
-    /// The peer's notice for the finished message `id`.
+    /// How many elements the message `id` moves, once the peer's notice has come. It is 0 if the two do not fit.
     #[cfg(feature = "nccl")]
-    pub(super) fn answer(&self, id: u64) -> Option<Notice> {
-        self.entries.0.get(self.entries.index(id)).filter(|entry| entry.id == id)?.theirs
+    pub(super) fn agreed_count(&self, id: u64) -> Option<usize> {
+        let entry = self.entries.0.get(self.entries.index(id)).filter(|entry| entry.id == id)?;
+        let (own, theirs) = (entry.half.notice, entry.theirs?);
+        Some(if own.fits(theirs) { own.count.min(theirs.count) } else { 0 })
     }
 
     /// The oldest send of `peer` with `tag` that no receive has been begun for.
     pub(super) fn waiting_send(&self, peer: usize, tag: u32) -> Option<Notice> {
-        self.peers[peer].early[0].iter().map(|early| early.0).find(|notice| notice.tag == tag)
+        self.peers[peer].early[0].iter().map(|early| early.0).find(|notice| notice.tag == u64::from(tag))
     }
 
     /// Takes out the orphans whose messages have finished. They must be dropped with the engine unlocked.

@@ -38,7 +38,7 @@ impl<'a> Message<'a> {
         let on_device = data.device.is_used();
         let element = Element { size: if on_device { 0 } else { size_of::<T>() }, ..Element::of::<T>() };
         let notice =
-            Notice { is_send, at_most: false, invalid: false, on_device, call: 0, tag, element: element.id, count };
+            Notice { is_send, at_most: false, invalid: false, on_device, tag: tag.into(), element: element.id, count };
         let label = Label { peer, notice, element, sequence: 0, is_posted: false };
         Self { label, data: data.host, device: (data.device, size_of::<T>()), buffer: PhantomData }
     }

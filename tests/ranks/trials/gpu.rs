@@ -1,5 +1,6 @@
 //! Device buffers. `gpu::` runs on one GPU or on the double, and `emulated::` needs the double's settings.
 
+use std::path::Path;
 use std::time::Duration;
 
 use libtest_mimic::Trial;
@@ -63,6 +64,9 @@ fn on_any_gpu() -> Vec<Trial> {
             let len: usize = if is_emulated() { (17 << 20) + 5 } else { (1 << 32) + (1 << 20) + 5 };
             ranks(2, transport).passes("gpu", &format!("long:{len}"));
         }));
+        trials.push(trial(format!("gpu::patterns::{transport}"), move || {
+            ranks(2, transport).passes("gpu", "patterns:2");
+        }));
         trials.push(trial(format!("gpu::killed::{transport}"), move || killed_at_random_moments(transport)));
     }
     trials.push(trial("gpu::threads", || suites(&Job::threads(2), 2, " on a GPU, by ")));
@@ -99,6 +103,49 @@ fn what_cannot_be_had_says_why() {
     refused(Job::local(2).env("GPU_DOUBLE_MEMORY", "1000"), "ipc", "out of memory");
 }
 
+fn an_nccl_that_moves_no_data_is_not_used() {
+    for (fault, cause) in [
+        ("error,1", "NCCL reports remote process exited"),
+        ("wrong,1", "NCCL gave wrong data"),
+        ("wrong,2", "NCCL gave wrong data"),
+        ("stall,2", "NCCL did not move a first message within 2"),
+    ] {
+        let job = with_gpus(Job::local(2), 2).env("GPU_DOUBLE_NCCL_FAULT", fault).env("ALLHANDS_TIMEOUT", "2");
+        job.clone().env("ALLHANDS_LOG", "info").passes("gpu", "brief").says("on a GPU, by ipc/", 1).says(cause, 1);
+        job.env("ALLHANDS_TRANSPORT", "nccl").run("gpu", "brief").failed().says(cause, 2);
+    }
+}
+
+fn the_compiler_suits_the_driver() {
+    let compiles = |job: Job, text: &str| drop(job.passes("gpu", "compile").says(text, 1));
+    let old_driver = || Job::local(1).env("GPU_DOUBLE_DRIVER_VERSION", "12010");
+    // The double comes before any NVRTC that the machine has.
+    let (directory, path) = (tempfile::tempdir().unwrap(), std::env::var("LD_LIBRARY_PATH").unwrap());
+    let double = Path::new(&std::env::var_os("GPU_DOUBLE_DIRECTORY").unwrap()).join("lib/libnvrtc.so");
+    let both = old_driver().env("LD_LIBRARY_PATH", &format!("{}:{path}", directory.path().display()));
+    let other = directory.path().join("libnvrtc.so.12");
+
+    std::os::unix::fs::symlink(&double, &other).unwrap();
+    let remedy = "cannot load its kernels: put the directory of libnvrtc.so.12 on LD_LIBRARY_PATH; \
+                  `pip install nvidia-cuda-nvrtc-cu12` has it";
+    compiles(both.clone(), remedy);
+    compiles(both.clone().env("GPU_DOUBLE_NVRTC_VERSION", "12010"), "compiled");
+    std::os::unix::fs::symlink(&double, directory.path().join("libnvrtc.so.13")).unwrap();
+    compiles(both.clone().env("GPU_DOUBLE_NVRTC_VERSION", "12000"), "NVRTC 12.0 was found, but 12.1 or later");
+    std::fs::remove_file(&other).and_then(|()| std::fs::copy(double, other)).unwrap();
+    compiles(both, "compiled");
+
+    let too_old = Job::local(1).env("GPU_DOUBLE_DRIVER_VERSION", "12000");
+    too_old.passes("gpu", "absent").says("is for CUDA 12.0, but 12.1 is needed; install driver 530", 2);
+}
+
+/// A rank that spins asks a thousand times before NCCL's thread has run.
+fn nccls_thread_gets_the_core() {
+    let ended = ranks(1, "nccl").env("GPU_DOUBLE_NCCL_TRACE", "1").passes("gpu", "one-core");
+    let polls = ended.output.lines().filter_map(|line| line.split_once("polls: ")?.1.parse::<u32>().ok());
+    assert!(polls.filter(|&polls| polls < 500).count() > 90, "{}", ended.output);
+}
+
 fn stuck_kernels_are_aborted() {
     // Work starts only when it is waited for, so a rank that dies has not done its part.
     let job = || on_one_gpu(Job::keeping_going(3), "nccl").env("GPU_DOUBLE_LAG", "60000000");
@@ -109,11 +156,11 @@ fn stuck_kernels_are_aborted() {
     };
     reports(job().run("gpu", "stuck:dies"), "rank 2 (host ", 2);
     reports(
-        job().env("GPU_DOUBLE_NCCL_FAULT", "error,2").passes("gpu", "stuck"),
+        job().env("GPU_DOUBLE_NCCL_FAULT", "error,4").passes("gpu", "stuck"),
         "NCCL reports remote process exited",
         3,
     );
-    let stalled = job().env("GPU_DOUBLE_NCCL_FAULT", "stall,2").env("ALLHANDS_TIMEOUT", "2");
+    let stalled = job().env("GPU_DOUBLE_NCCL_FAULT", "stall,4").env("ALLHANDS_TIMEOUT", "2");
     reports(stalled.passes("gpu", "stuck"), "no progress for 2", 3);
 }
 
@@ -140,6 +187,24 @@ fn on_the_double() -> Vec<Trial> {
         trial("emulated::the_double_catches_planted_mistakes", the_double_catches_planted_mistakes),
         trial("emulated::a_programs_own_kernels_have_no_deadline", || {
             ranks(1, "nccl").env("ALLHANDS_TIMEOUT", "0.3").passes("gpu", "slow");
+        }),
+        trial("emulated::an_nccl_that_moves_no_data_is_not_used", an_nccl_that_moves_no_data_is_not_used),
+        trial("emulated::the_compiler_suits_the_driver", the_compiler_suits_the_driver),
+        trial("emulated::nccls_thread_gets_the_core", nccls_thread_gets_the_core),
+        trial("emulated::a_pair_stays_on_nccl_when_one_is_late", || {
+            let ended = ranks(2, "nccl").env("GPU_DOUBLE_NCCL_TRACE", "1").passes("gpu", "late");
+            ended.says("group 3 has 2 calls", 2).says("group 4 has 2 calls", 2);
+        }),
+        trial("emulated::patterns::nccl", || {
+            for size in 3..=5 {
+                let ended = ranks(size, "nccl").env("ALLHANDS_LOG", "debug").passes("gpu", &format!("patterns:{size}"));
+                assert!(ended.output.contains("leaves NCCL, since another is late"));
+            }
+        }),
+        trial("emulated::patterns::fallbacks", || {
+            for transport in ["ipc", "pinned"] {
+                ranks(4, transport).passes("gpu", "patterns:4");
+            }
         }),
         trial("emulated::stuck_kernels_are_aborted", stuck_kernels_are_aborted),
         trial("emulated::a_rank_that_leaves_first_does_its_part", || {
@@ -168,7 +233,7 @@ fn on_the_double() -> Vec<Trial> {
 
 pub fn trials() -> Vec<Trial> {
     // It opens no context here, which would take memory from the ranks.
-    let has_gpu = is_emulated() || std::path::Path::new("/dev/nvidiactl").exists();
+    let has_gpu = is_emulated() || Path::new("/dev/nvidiactl").exists();
     let without = trial("gpu::without_a_gpu_there_is_a_plain_error", || {
         let job = Job::local(2).env("LD_LIBRARY_PATH", "").env("CUDA_VISIBLE_DEVICES", "");
         job.passes("gpu", "absent").says("no GPU can be used: the ", 4);

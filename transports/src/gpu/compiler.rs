@@ -1,18 +1,22 @@
 //! Compiling kernels with NVRTC, and keeping the results.
 //!
-//! Kernels go straight to a cubin, since a driver refuses PTX from an NVRTC that is newer than itself.
+//! Kernels go straight to a cubin, since a driver refuses PTX from an NVRTC that is newer than itself. The library is
+//! loaded here and not by cudarc, which takes the first that it finds whether or not the driver can load its cubins.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
+use std::ffi::{CString, c_char, c_int};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::{CudaContext, CudaModule};
-use cudarc::nvrtc::result::{self, NvrtcError};
-use cudarc::nvrtc::{Ptx, sys};
+use cudarc::nvrtc::Ptx;
+use cudarc::nvrtc::result::NvrtcError;
+use cudarc::nvrtc::sys::{nvrtcProgram as Handle, nvrtcResult as Code};
 use sha2::{Digest, Sha256};
 
+use super::library::library;
+use super::{OLDEST_CUDA, device_count, driver_version};
 use crate::{Fault, lock};
 
 impl From<NvrtcError> for Fault {
@@ -21,60 +25,105 @@ impl From<NvrtcError> for Fault {
     }
 }
 
-/// NVRTC's major and minor version.
-pub fn compiler_version() -> Result<(i32, i32), Fault> {
-    static VERSION: OnceLock<Result<(i32, i32), Fault>> = OnceLock::new();
-    let ask = || {
-        // SAFETY: loading NVRTC runs only its own initialisers. Without this probe, cudarc panics.
-        if !unsafe { sys::is_culib_present() } {
-            let remedy =
-                "put the directory of libnvrtc.so.13 on LD_LIBRARY_PATH; `pip install nvidia-cuda-nvrtc` has it";
-            return Err(Fault::system("NVRTC, which compiles GPU kernels, was not found", remedy));
-        }
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: the pointers are valid.
-        unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
-        match major {
-            ..12 => Err(Fault::System(format!("NVRTC {major}.{minor} was found, but 12 or later is needed"))),
-            _ => Ok((major, minor)),
-        }
-    };
-    VERSION.get_or_init(ask).clone()
+library! {
+    version = nvrtcVersion(&mut c_int, &mut c_int) -> Code;
+    create = nvrtcCreateProgram(&mut Handle, *const c_char, *const c_char, c_int, Texts, Texts) -> Code;
+    destroy = nvrtcDestroyProgram(&mut Handle) -> Code;
+    compile = nvrtcCompileProgram(Handle, c_int, Texts) -> Code;
+    log_len = nvrtcGetProgramLogSize(Handle, &mut usize) -> Code;
+    log = nvrtcGetProgramLog(Handle, *mut u8) -> Code;
+    cubin_len = nvrtcGetCUBINSize(Handle, &mut usize) -> Code;
+    cubin = nvrtcGetCUBIN(Handle, *mut u8) -> Code;
 }
 
-struct Program(sys::nvrtcProgram);
+type Texts = *const *const c_char;
+/// A library, with its major and minor version.
+type Nvrtc = (Library, (i32, i32));
+
+/// The first NVRTC whose cubins the driver can load. Without a driver, any that is recent will do.
+fn find() -> Result<Nvrtc, Fault> {
+    let newest = device_count().and_then(|_| driver_version()).map_or(i32::MAX, |version| version / 1000);
+    let mut problem = None;
+    for library in ["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"].into_iter().flat_map(Library::load) {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: it only writes the numbers.
+        unsafe { (library.version)(&mut major, &mut minor) }.result()?;
+        let objection = match (major, minor) {
+            version if version < OLDEST_CUDA => "12.1 or later is needed".into(),
+            _ if major > newest => format!("the NVIDIA driver is for CUDA {newest} and cannot load its kernels"),
+            version => return Ok((library, version)),
+        };
+        problem.get_or_insert(format!("NVRTC {major}.{minor} was found, but {objection}"));
+    }
+    let (major, package) = if newest == 12 { (12, "nvidia-cuda-nvrtc-cu12") } else { (13, "nvidia-cuda-nvrtc") };
+    Err(Fault::system(
+        problem.as_deref().unwrap_or("NVRTC, which compiles GPU kernels, was not found"),
+        format!("put the directory of libnvrtc.so.{major} on LD_LIBRARY_PATH; `pip install {package}` has it"),
+    ))
+}
+
+fn nvrtc() -> Result<&'static Nvrtc, Fault> {
+    static NVRTC: OnceLock<Result<Nvrtc, Fault>> = OnceLock::new();
+    NVRTC.get_or_init(find).as_ref().map_err(Fault::clone)
+}
+
+/// The major and minor version of NVRTC, if there is one that will do.
+pub fn compiler_version() -> Result<(i32, i32), Fault> {
+    Ok(nvrtc()?.1)
+}
+
+struct Program(&'static Library, Handle);
+
+impl Program {
+    /// What `read` gives, whose length `measure` tells.
+    fn output(
+        &self,
+        measure: unsafe extern "C" fn(Handle, &mut usize) -> Code,
+        read: unsafe extern "C" fn(Handle, *mut u8) -> Code,
+    ) -> Result<Vec<u8>, Fault> {
+        let mut len = 0;
+        // SAFETY: the program lives.
+        unsafe { measure(self.1, &mut len) }.result()?;
+        let mut output = vec![0; len];
+        if len > 0 {
+            // SAFETY: there is the room that NVRTC asks for.
+            unsafe { read(self.1, output.as_mut_ptr()) }.result()?;
+        }
+        Ok(output)
+    }
+}
 
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: the program is ours, and is not used again.
-        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        unsafe { (self.0.destroy)(&mut self.1) };
     }
 }
 
 /// Compiles CUDA C++ to a cubin for an `architecture` such as `sm_90`. It needs no GPU and no driver.
 pub fn compile(source: &str, options: &[String], architecture: &str) -> Result<Vec<u8>, Fault> {
-    compiler_version()?;
+    let library = &nvrtc()?.0;
     let text = |text: &str| CString::new(text).map_err(|error| Fault::system("a kernel's source or option", error));
     let target = format!("--gpu-architecture={architecture}");
     let options = options.iter().chain([&target]).map(|option| text(option)).collect::<Result<Vec<_>, _>>()?;
-    let source = text(source)?;
-    let program = Program(result::create_program(&source, Some(c"kernels.cu"))?);
-    // SAFETY: the program and its source live, and the cubin gets the room that NVRTC asks for.
-    unsafe {
-        if let Err(error) = result::compile_program(program.0, &options) {
-            let log = result::get_program_log(program.0)?;
-            let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
-            let log = log.trim_end_matches(['\0', '\n']);
-            return Err(Fault::System(format!("a kernel does not compile for {architecture} ({:?}): {log}", error.0)));
+    let pointers: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
+    let (source, mut handle, no_headers) = (text(source)?, std::ptr::null_mut(), std::ptr::null());
+    // SAFETY: the source and the name are C strings that outlive the program.
+    unsafe { (library.create)(&mut handle, source.as_ptr(), c"kernels.cu".as_ptr(), 0, no_headers, no_headers) }
+        .result()?;
+    let program = Program(library, handle);
+    // SAFETY: the program lives, and there are so many C strings.
+    if let Err(error) = unsafe { (library.compile)(handle, pointers.len() as c_int, pointers.as_ptr()) }.result() {
+        let log = program.output(library.log_len, library.log)?;
+        let log = String::from_utf8_lossy(&log);
+        let log = log.trim_end_matches(['\0', '\n']);
+        return Err(Fault::System(format!("a kernel does not compile for {architecture} ({:?}): {log}", error.0)));
+    }
+    match program.output(library.cubin_len, library.cubin)? {
+        cubin if cubin.is_empty() => {
+            Err(Fault::System(format!("NVRTC makes no cubin for {architecture} with these options")))
         }
-        let mut len = 0;
-        sys::nvrtcGetCUBINSize(program.0, &mut len).result()?;
-        if len == 0 {
-            return Err(Fault::System(format!("NVRTC makes no cubin for {architecture} with these options")));
-        }
-        let mut cubin = vec![0u8; len];
-        sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()).result()?;
-        Ok(cubin)
+        cubin => Ok(cubin),
     }
 }
 

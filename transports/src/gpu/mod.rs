@@ -6,6 +6,7 @@
 
 mod arena;
 mod compiler;
+mod library;
 pub mod nccl;
 mod pinned;
 mod queue;
@@ -23,8 +24,8 @@ pub use reduce::{Arithmetic, Kernel, Number};
 
 use crate::Fault;
 
-/// The oldest driver that has every function that is called here, as `cuDriverGetVersion` gives it.
-const OLDEST_DRIVER: i32 = 12_000;
+/// The oldest version of the driver and of NVRTC. Kernel parameters of more than 4 KiB came with it.
+const OLDEST_CUDA: (i32, i32) = (12, 1);
 
 impl From<DriverError> for Fault {
     fn from(error: DriverError) -> Self {
@@ -43,11 +44,11 @@ pub fn device_count() -> Result<usize, Fault> {
             return Err(absent(&"the NVIDIA driver (libcuda.so.1) was not found"));
         }
         let count = CudaContext::device_count().map_err(|error| absent(&Fault::from(error)))?;
-        let version = driver_version()?;
+        let (major, minor) = driver_version().map(|version| (version / 1000, version % 1000 / 10))?;
         match count {
-            _ if version < OLDEST_DRIVER => {
-                Err(absent(&format!("the NVIDIA driver is for CUDA {}, but 12 or later is needed", version / 1000)))
-            }
+            _ if (major, minor) < OLDEST_CUDA => Err(absent(&format!(
+                "the NVIDIA driver is for CUDA {major}.{minor}, but 12.1 is needed; install driver 530 or later"
+            ))),
             ..=0 => Err(absent(&"the NVIDIA driver sees no device")),
             _ => Ok(count as usize),
         }
@@ -71,4 +72,33 @@ pub fn open(local_rank: usize) -> Result<Arc<CudaContext>, Fault> {
 /// What tells the GPU of `context` from all others, whichever of them a process is allowed to see.
 pub fn identity(context: &CudaContext) -> Result<[u8; 16], Fault> {
     Ok(bytemuck::cast(context.uuid()?.bytes))
+}
+
+/// Lets the GPUs `peers` of this process use the stream-ordered memory of `context`, old and new, if they can reach it.
+///
+/// Within a process NCCL reads and writes a peer's buffer directly, and enabling peer access does not cover a pool.
+pub fn open_pool_to(context: &CudaContext, peers: &[sys::CUdevice]) -> Result<(), Fault> {
+    let own = context.cu_device();
+    for &peer in peers.iter().filter(|&&peer| peer != own && context.has_async_alloc()) {
+        let access = sys::CUmemAccessDesc {
+            // SAFETY: a location is a type and a number. How cudarc names the number depends on its features.
+            location: unsafe {
+                std::mem::transmute::<[i32; 2], sys::CUmemLocation>([
+                    sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
+                    peer,
+                ])
+            },
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        let (mut can_reach, mut pool) = (0, std::ptr::null_mut());
+        // SAFETY: the pointers are valid, and there is one description.
+        unsafe {
+            sys::cuDeviceCanAccessPeer(&mut can_reach, peer, own).result()?;
+            if can_reach != 0 {
+                sys::cuDeviceGetMemPool(&mut pool, own).result()?;
+                sys::cuMemPoolSetAccess(pool, &access, 1).result()?;
+            }
+        }
+    }
+    Ok(())
 }

@@ -10,10 +10,12 @@ use std::time::Duration;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUstream;
 
+use super::library::library;
 use super::{Arithmetic, Number, Queue, Region};
 use crate::{Fault, lock};
 
-/// The oldest version that is accepted, as `ncclGetVersion` gives it.
+/// The oldest version that is accepted, as `ncclGetVersion` gives it. Earlier ones keep the address of the new handle
+/// after a non-blocking `ncclCommInitRankConfig` has returned.
 const OLDEST: c_int = 21_800;
 /// An abort can wait for peers, or for the program's own kernels. After this long it goes on in the background.
 const ABORT_PATIENCE: Duration = Duration::from_secs(5);
@@ -47,24 +49,6 @@ struct Handle(*mut c_void);
 // SAFETY: any thread may use a communicator, one at a time.
 unsafe impl Send for Handle {}
 
-macro_rules! library {
-    ($($field:ident = $symbol:ident($($parameter:ty),*) -> $result:ty;)*) => {
-        struct Library {
-            $($field: unsafe extern "C" fn($($parameter),*) -> $result,)*
-        }
-
-        impl Library {
-            fn load() -> Result<Self, libloading::Error> {
-                // SAFETY: loading runs only NCCL's initialisers, the types are those of nccl.h, and it stays loaded.
-                unsafe {
-                    let library = Box::leak(Box::new(libloading::Library::new("libnccl.so.2")?));
-                    Ok(Self { $($field: *library.get(stringify!($symbol))?,)* })
-                }
-            }
-        }
-    };
-}
-
 library! {
     version = ncclGetVersion(&mut c_int) -> Code;
     error_string = ncclGetErrorString(Code) -> *const c_char;
@@ -88,11 +72,8 @@ library! {
 
 fn library() -> Result<&'static Library, Fault> {
     static LIBRARY: OnceLock<Result<Library, Fault>> = OnceLock::new();
-    let describe = |error: libloading::Error| {
-        let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
-        Fault::system("NCCL cannot be loaded", cause)
-    };
-    LIBRARY.get_or_init(|| Library::load().map_err(describe)).as_ref().map_err(Fault::clone)
+    let load = || Library::load("libnccl.so.2").map_err(|cause| Fault::system("NCCL cannot be loaded", cause));
+    LIBRARY.get_or_init(load).as_ref().map_err(Fault::clone)
 }
 
 impl Library {

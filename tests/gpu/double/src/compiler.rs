@@ -8,7 +8,7 @@ use std::process::Command;
 
 use regex_lite::{Captures, Regex};
 
-use crate::{Code, directory};
+use crate::{Code, directory, setting};
 
 const PRELUDE: &str = include_str!("prelude.h");
 const INVALID_OPTION: Code = 5;
@@ -79,10 +79,25 @@ struct Program {
     image: Vec<u8>,
 }
 
-/// The minor version is no real one, so that no cache mixes these images up with real ones or with older ones.
+/// Whether this library was loaded from a file called `name`.
+fn is_called(name: &str) -> bool {
+    // SAFETY: the description is plain data, and the address is in this library, whose name is a C string.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(PRELUDE.as_ptr().cast(), &mut found) != 0
+            && CStr::from_ptr(found.dli_fname).to_bytes().ends_with(name.as_bytes())
+    }
+}
+
+/// Unless it is set, the minor version is no real one, so that no cache mixes these images up with real ones or with older ones.
 #[unsafe(no_mangle)]
 extern "C" fn nvrtcVersion(major: &mut i32, minor: &mut i32) -> Code {
-    (*major, *minor) = (13, 1000 + (digest(()) % 1_000_000) as i32);
+    let own = 1000 + (digest(()) % 1_000_000) as i32;
+    (*major, *minor) = match setting("GPU_DOUBLE_NVRTC_VERSION", 0) {
+        _ if is_called("libnvrtc.so.12") => (12, own),
+        0 => (13, own),
+        version => (version / 1000, version % 1000 / 10),
+    };
     0
 }
 

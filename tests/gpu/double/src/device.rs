@@ -28,6 +28,8 @@ pub const SHARED_BY_OPT_IN: usize = 227 << 10;
 static COUNT: LazyLock<usize> = LazyLock::new(|| setting("GPU_DOUBLE_DEVICES", 1));
 pub static MEMORY: LazyLock<usize> = LazyLock::new(|| setting("GPU_DOUBLE_MEMORY", 4 << 30));
 static INITIALISED: AtomicBool = AtomicBool::new(false);
+/// The pairs of a device and another that may use its pool.
+pub static POOL_ACCESS: Mutex<BTreeSet<(usize, usize)>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
     /// The handle of the current context, which is its device plus 1.
@@ -64,7 +66,7 @@ extern "C" fn cuInit(_flags: u32) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDriverGetVersion(version: &mut i32) -> Code {
-    *version = 13_000;
+    *version = setting("GPU_DOUBLE_DRIVER_VERSION", 13_000);
     0
 }
 
@@ -176,4 +178,23 @@ extern "C" fn cuCtxEnablePeerAccess(peer: usize) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> Code {
     code(|| current().map(crate::stream::finish_all))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceCanAccessPeer(can: &mut i32, device: i32, peer: i32) -> Code {
+    answer(can, device.max(peer), i32::from(device != peer))
+}
+
+/// The handle of a pool is its device plus 1.
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetMemPool(pool: &mut usize, device: i32) -> Code {
+    answer(pool, device, device as usize + 1)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemPoolSetAccess(pool: usize, access: &[u32; 3], count: usize) -> Code {
+    // A location of the type "device", and the flags for reading and writing.
+    let (&[1, peer, 3], 1) = (access, count) else { return INVALID_VALUE };
+    lock(&POOL_ACCESS).insert((pool - 1, peer as usize));
+    0
 }

@@ -3,6 +3,7 @@
 mod faults;
 mod kernels;
 mod messages;
+mod patterns;
 
 use allhands::{
     Communicator, Complex, Disagreement, Error, Located, Number, Op, Operation, bf16, f16, gpu, reduce_local,
@@ -46,6 +47,12 @@ pub fn run(comm: Communicator, argument: &str) {
             messages::mistakes(&comm);
         }
         "brief" => mixed_forms(&comm),
+        "patterns" => patterns::all(&comm, argument.parse().unwrap()),
+        "late" => return patterns::late_peer(&comm),
+        "one-core" => return on_one_core(&comm),
+        "compile" => {
+            return say(gpu::compile("", &[], "sm_90").map_or_else(|error| error.to_string(), |_| "compiled".into()));
+        }
         "another-gpu" => another_gpu(&comm),
         "long" => long(&comm, argument.parse().unwrap()),
         "victim" => return super::faults::victim(comm, argument),
@@ -58,6 +65,20 @@ pub fn run(comm: Communicator, argument: &str) {
     let sharing = gpu::ranks_sharing(&comm).unwrap();
     if comm.rank() == 0 {
         say(format!("{sharing} on a GPU, by {}", gpu::path(&comm, Operation::AllReduce, 4 << 20).unwrap()));
+    }
+}
+
+/// Makes calls from a thread that has one core, as have the threads that it starts.
+fn on_one_core(comm: &Communicator) {
+    // SAFETY: the set is plain data, and is as long as is said.
+    unsafe {
+        let mut cores: libc::cpu_set_t = std::mem::zeroed();
+        libc::CPU_SET(libc::sched_getcpu() as usize, &mut cores);
+        assert_eq!(libc::sched_setaffinity(0, size_of_val(&cores), &cores), 0);
+    }
+    let mut data = OnGpu::new(&[1u32; 4]);
+    for _ in 0..100 {
+        data.with_mut(|data| comm.all_reduce_in_place(data, Op::Sum)).unwrap();
     }
 }
 

@@ -5,6 +5,9 @@
 //! - Calls on one communicator come from one thread at a time, and run in order whatever their streams.
 //! - Buffers are device memory, and are apart or in place as defined. Ranks' calls must match.
 //! - A collective of no elements meets no peer, but a send of none does. A send ends only with its receive.
+//! - A group takes effect only once the peers have begun theirs, if it is the first to use a direction of a pair.
+//! - A group's sends and receives run in the order of the distance from sender to receiver, as on one of NCCL's channels.
+//! - Ranks of one process use each other's buffers directly, so their pools must allow that.
 //! - Two ranks cannot share a GPU unless their `NCCL_HOSTID`s differ.
 //! - A dead peer is never noticed.
 
@@ -15,6 +18,7 @@ use std::cell::RefCell;
 use std::ffi::c_char;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::JoinHandle;
 
 use wire::{Kind, Operation, Wire};
 
@@ -54,6 +58,8 @@ struct State {
     pending: Option<(Pending, u32)>,
     last: Option<Mark>,
     is_finalized: bool,
+    /// With a trace, the thread that the pending group waits for.
+    helper: Option<JoinHandle<()>>,
 }
 
 /// It is never freed, so that a use after its end can be told.
@@ -93,6 +99,7 @@ impl Comm {
         if state.is_finalized || state.pending.replace((pending, 0)).is_some() {
             violation("an NCCL communicator is used while a call is in progress, or after it was finalized");
         }
+        state.helper = std::env::var_os("GPU_DOUBLE_NCCL_TRACE").map(|_| std::thread::spawn(|| ()));
         drop(state);
         loop {
             match self.advance() {
@@ -116,8 +123,19 @@ impl Comm {
                 state.pending = Some((Pending::Finalizing, polls));
             }
             Some((Pending::Finalizing, _)) => state.is_finalized = true,
-            Some((Pending::Group(stream, operations), _)) => {
+            Some((Pending::Group(stream, operations), polls))
+                if state.helper.as_ref().is_some_and(|helper| !helper.is_finished())
+                    || !self.wire.are_connected(&operations) =>
+            {
+                state.pending = Some((Pending::Group(stream, operations), polls + 1));
+            }
+            Some((Pending::Group(stream, operations), polls)) => {
                 let (earlier, number) = (state.last.take(), self.groups.fetch_add(1, Relaxed) + 1);
+                if state.helper.take().is_some() {
+                    // One write, so that the ranks' lines do not mix.
+                    let line = format!("group {number} has {} calls, polls: {polls}\n", operations.len());
+                    eprint!("{line}");
+                }
                 stream.push(move || {
                     earlier.iter().for_each(Mark::wait);
                     self.run(number, &operations);
@@ -134,6 +152,10 @@ impl Comm {
     fn run(&self, number: u64, operations: &[Operation]) {
         let fault = std::env::var("GPU_DOUBLE_NCCL_FAULT").unwrap_or_default();
         match fault.strip_suffix(&format!(",{number}")).filter(|_| self.wire.rank == 0) {
+            Some("wrong") => {
+                self.wire.run(operations);
+                operations.iter().for_each(|operation| self.wire.spoil_target(operation));
+            }
             Some(kind) => {
                 self.error.store(if kind == "error" { REMOTE_ERROR } else { 0 }, Relaxed);
                 self.wire.wait_until(|| false);

@@ -7,10 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::{INVALID_USAGE, arithmetic};
+use crate::device::POOL_ACCESS;
 use crate::memory::{GARBAGE, bytes};
 use crate::{Code, directory, hostname, lock, setting, violation};
 
 pub static FOUND_DUPLICATE: AtomicBool = AtomicBool::new(false);
+/// The communicators' ids and the devices of this process's ranks.
+static IN_PROCESS: Mutex<Vec<(u64, usize)>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -61,6 +64,8 @@ impl Operation {
 pub struct Wire {
     pub rank: usize,
     pub size: usize,
+    id: u64,
+    device: usize,
     directory: PathBuf,
     /// How many messages have gone to each rank, and come from it.
     counts: Mutex<Vec<[u64; 2]>>,
@@ -71,7 +76,9 @@ impl Wire {
     pub fn join(id: u64, rank: usize, size: usize, device: usize) -> Self {
         let directory = directory().join(format!("nccl/{id:016x}"));
         std::fs::create_dir_all(&directory).expect("the directory can be made");
-        let wire = Self { rank, size, directory, counts: Mutex::new(vec![[0; 2]; size]), is_closed: false.into() };
+        lock(&IN_PROCESS).push((id, device));
+        let wire =
+            Self { rank, size, id, device, directory, counts: Mutex::new(vec![[0; 2]; size]), is_closed: false.into() };
         wire.put(&format!("rank {rank}"), format!("{} {device}", setting("NCCL_HOSTID", hostname())).as_bytes(), &[]);
         wire
     }
@@ -85,6 +92,24 @@ impl Wire {
             }
             gpus => Ok(gpus.is_ok()),
         }
+    }
+
+    /// NCCL connects each direction of a pair within the first group that uses it, and both ends must be in theirs.
+    pub fn are_connected(&self, group: &[Operation]) -> bool {
+        let mut all = true;
+        for operation in group {
+            let (from, to, peer) = match operation.kind {
+                Kind::Send(peer) => (self.rank, peer, peer),
+                Kind::Receive(peer) => (peer, self.rank, peer),
+                _ => continue,
+            };
+            let name = |end: usize| format!("link {from} to {to} at {end}");
+            if !self.directory.join(name(self.rank)).exists() {
+                self.put(&name(self.rank), &[], &[]);
+            }
+            all &= self.directory.join(name(peer)).exists();
+        }
+        all
     }
 
     /// Makes the kernels give up. The last rank to close clears up.
@@ -150,28 +175,40 @@ impl Wire {
         self.wait_until(is_done).then(|| received.into_iter().flatten().collect())
     }
 
+    /// The memory that `operation` reads, and that which it writes.
+    fn buffers<'a>(&self, operation: &Operation) -> (&'a [u8], &'a mut [u8]) {
+        let (source_len, target_len, _) = operation.extent(self.rank, self.size).expect("it has been checked");
+        // SAFETY: the buffers are mapped, or else the fault is the finding.
+        unsafe { (bytes(operation.source, source_len), bytes(operation.target, target_len)) }
+    }
+
+    pub fn spoil_target(&self, operation: &Operation) {
+        self.buffers(operation).1.fill(GARBAGE);
+    }
+
     /// Runs a group. One that is aborted leaves garbage in its outputs.
     pub fn run(&self, group: &[Operation]) {
-        let (mut sends, mut receives, mut targets) = (Vec::new(), Vec::new(), Vec::new());
-        for operation in group {
-            let (source_len, target_len, _) = operation.extent(self.rank, self.size).expect("it has been checked");
-            // SAFETY: the buffers are mapped, or else the fault is the finding.
-            let (source, target) =
-                unsafe { (bytes(operation.source, source_len).to_vec(), bytes(operation.target, target_len)) };
-            // A target that is also being sent from does not survive.
-            target.fill(GARBAGE);
-            match operation.kind {
-                // SAFETY: as above.
-                Kind::Send(to) => sends.push((to, operation.terms(), unsafe { &*bytes(operation.source, source_len) })),
-                Kind::Receive(from) => {
-                    receives.push((from, operation.terms()));
-                    targets.push(target);
-                }
-                _ => self.collective(operation, &source, target),
+        for &(_, peer) in lock(&IN_PROCESS).iter().filter(|&&(id, peer)| id == self.id && peer != self.device) {
+            if !lock(&POOL_ACCESS).contains(&(self.device, peer)) {
+                violation(format!("NCCL on device {peer} uses the pool of device {}, which is closed", self.device));
             }
         }
-        for (target, data) in targets.into_iter().zip(self.exchange(&sends, &receives).unwrap_or_default()) {
-            target.copy_from_slice(&data);
+        for operation in group {
+            let source = self.buffers(operation).0.to_vec();
+            // A target that is also being sent from does not survive.
+            self.spoil_target(operation);
+            if !matches!(operation.kind, Kind::Send(_) | Kind::Receive(_)) {
+                self.collective(operation, &source, self.buffers(operation).1);
+            }
+        }
+        for distance in 0..self.size {
+            let (to, from) = ((self.rank + distance) % self.size, (self.rank + self.size - distance) % self.size);
+            let all = |kind| group.iter().filter(move |operation| operation.kind == kind);
+            let sends: Vec<_> = all(Kind::Send(to)).map(|send| (to, send.terms(), self.buffers(send).0)).collect();
+            let receives: Vec<_> = all(Kind::Receive(from)).map(|receive| (from, receive.terms())).collect();
+            for (receive, data) in all(Kind::Receive(from)).zip(self.exchange(&sends, &receives).unwrap_or_default()) {
+                self.buffers(receive).1.copy_from_slice(&data);
+            }
         }
     }
 

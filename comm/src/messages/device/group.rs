@@ -1,0 +1,129 @@
+//! Which messages of a call go through NCCL, and when.
+//!
+//! On the host a message ends once its two ends have been called for. In NCCL it may also wait for the other messages
+//! of both ends' groups, and through those for further ranks: a group connects as a whole, and its messages queue on
+//! shared channels. So a group is started only if all that it can wait for are sure to be started too.
+//!
+//! 1. Each end of a message votes: for NCCL once all device messages of its call have been answered, and against if
+//!    that takes too long, since the rest may be called for only after this one has ended. Unless both are for it, the
+//!    message goes through pinned memory at once.
+//! 2. The calls that NCCL's messages link, however indirectly, wait until each of them has nothing else left to move.
+//!    None of them then depends on what a program does next, and none has returned, so they are like one collective:
+//!    each rank has one group in it, and all ranks start their groups in one order.
+
+use std::time::{Duration, Instant};
+
+use allhands_transports::gpu::{Region, nccl};
+use allhands_transports::{Fault, lock};
+
+use super::{BACK, Exchange, Item, ONWARD, tagged};
+use crate::Message;
+use crate::gpu::Connection;
+
+/// The tag of the messages of the second step.
+const MEETING: u64 = 3 << 32;
+/// A call waits for its further answers this long, and as long again as its data would take through pinned memory.
+const PATIENCE: Duration = Duration::from_millis(5);
+/// A guess at that path's speed, which is 10 GB/s.
+const PINNED_BYTES_PER_NANOSECOND: usize = 10;
+
+/// The bits of a vote: it is for NCCL, and its call has device messages with no third rank.
+const FOR_NCCL: u8 = 1;
+const ONE_PEER: u8 = 2;
+
+/// The messages that go through NCCL.
+#[derive(Default)]
+pub(super) struct Group<'a> {
+    /// Those of one lane are in its order.
+    messages: Vec<(Item<'a>, Region<'a>)>,
+    /// Their peers, but for one whose votes have shown that no third rank is linked.
+    neighbours: Vec<usize>,
+}
+
+impl<'a> Exchange<'a> {
+    /// Votes on `item`, which has been answered and moves `data`, and tells whether it was added to the group.
+    pub(super) async fn joins_group(&self, item: &Item<'a>, data: Region<'a>) -> Result<bool, Fault> {
+        let deadline = *self.patience.get_or_init(|| {
+            let bytes: usize = self.items.iter().map(|item| item.buffer.len()).sum();
+            Instant::now() + PATIENCE + Duration::from_nanos((bytes / PINNED_BYTES_PER_NANOSECOND) as u64)
+        });
+        // Answers that have come but are still to be read are not late.
+        self.until(|| Ok(self.is_answered() || (!self.has_moved.get() && Instant::now() > deadline))).await?;
+        let own = [if self.is_answered() { FOR_NCCL } else { 0 } | if self.has_one_peer() { ONE_PEER } else { 0 }];
+        let (mut theirs, (to, from)) = ([0u8], if item.is_send { (ONWARD, BACK) } else { (BACK, ONWARD) });
+        self.deliver(&mut [
+            tagged(Message::send(&own, item.peer, 0), to + item.tag),
+            tagged(Message::recv(&mut theirs, item.peer, 0), from + item.tag),
+        ])
+        .await?;
+        let (both, mut group) = (own[0] & theirs[0], self.group.borrow_mut());
+        if both & FOR_NCCL != 0 {
+            group.messages.push((*item, data));
+            if both & ONE_PEER == 0 && item.peer != self.core.rank && !group.neighbours.contains(&item.peer) {
+                group.neighbours.push(item.peer);
+            }
+        } else if own[0] & FOR_NCCL == 0 {
+            let (call, peer) = (self.call, item.peer);
+            tracing::debug!(target: "allhands", "{call}: a message with rank {peer} leaves NCCL, since another is late");
+        }
+        Ok(both & FOR_NCCL != 0)
+    }
+
+    fn is_answered(&self) -> bool {
+        let engine = lock(&self.core.messages);
+        let rest = self.items[self.answered.get()..].iter();
+        self.answered.set(self.answered.get() + rest.take_while(|item| engine.agreed_count(item.id).is_some()).count());
+        self.answered.get() == self.items.len()
+    }
+
+    /// The items are in the order of their peers.
+    fn has_one_peer(&self) -> bool {
+        self.items.first().map(|item| item.peer) == self.items.last().map(|item| item.peer)
+    }
+
+    /// Starts the group, once all lanes have ended.
+    pub(super) fn start_group(&self, connection: &Connection) -> Result<(), Fault> {
+        let Group { mut messages, neighbours } = self.group.take();
+        if messages.is_empty() {
+            return Ok(());
+        }
+        if !neighbours.is_empty() {
+            self.drive([self.meet(neighbours)])?;
+        }
+        // NCCL has no tags, and pairs the messages of two ranks in order.
+        messages.sort_by_key(|(item, _)| item.lane());
+        let calls = messages.into_iter().map(|(item, data)| match item.is_send {
+            true => nccl::Call::Send { data, to: item.peer },
+            false => nccl::Call::Receive { data, from: item.peer },
+        });
+        connection
+            .with_arena(self.call, self.queue, |_| connection.start_nccl(self.core, self.call, self.queue, calls))?
+    }
+
+    /// Waits until all ranks that `neighbours` link this one to have come here.
+    ///
+    /// No rank knows who those are. In each round neighbours swap the sets of the ranks that they have heard of, which
+    /// reach one link further each time. A set that does not grow holds all, and each of them has sent one. A last
+    /// round says so, which ends the wait of those that hear it too.
+    async fn meet(&self, mut neighbours: Vec<usize>) -> Result<(), Fault> {
+        // A bit for each rank, and then a word that marks the last round.
+        let words = self.core.size().div_ceil(64);
+        let mut known = vec![0u64; words + 1];
+        neighbours.iter().chain([&self.core.rank]).for_each(|rank| known[rank / 64] |= 1 << (rank % 64));
+        while !neighbours.is_empty() {
+            let mut heard = vec![vec![0u64; words + 1]; neighbours.len()];
+            let both = |(&peer, theirs)| [Message::send(&known, peer, 0), Message::recv(theirs, peer, 0)];
+            let round = neighbours.iter().zip(&mut heard).flat_map(both).map(|message| tagged(message, MEETING));
+            self.deliver(&mut round.collect::<Vec<_>>()).await?;
+            if known[words] != 0 {
+                break;
+            }
+            let before = known.clone();
+            heard.iter().for_each(|theirs| known.iter_mut().zip(theirs).for_each(|(own, theirs)| *own |= theirs));
+            known[words] |= u64::from(known == before);
+            let mut go_on = heard.iter().map(|theirs| theirs[words] == 0);
+            neighbours.retain(|_| go_on.next() == Some(true));
+        }
+        Ok(())
+    }
+}
