@@ -17,6 +17,9 @@ use crate::state::Sample;
 
 /// A segment looks past this many steps that wait for a split, for other work and other qubits to split on at once.
 const MAX_HELD: usize = 256;
+/// From this many slots, doubling the state costs more than a segment does. No qubit then joins while a split is due,
+/// so the ancillas of a round of syndrome measurements take turns in one slot.
+const THRIFTY_SLOTS: u32 = 12;
 
 /// A measurement whose result the cursor has not been told.
 #[derive(Clone, Copy, Debug)]
@@ -164,7 +167,9 @@ impl<'c> Branch<'c> {
                 Step::Applied { .. } => continue,
             };
             let qubits = || controls.iter().map(|control| control.qubit as usize).chain([target as usize]);
-            let waits = qubits().any(|qubit| blocked[qubit]);
+            let thrifty = !collapsing.is_empty() && !controls.is_empty() && lowering.wires.slots() >= THRIFTY_SLOTS;
+            let joins = |qubit: usize| matches!(lowering.wires.place(qubit as u32), Place::Classical(_));
+            let waits = qubits().any(|qubit| blocked[qubit] || thrifty && joins(qubit));
             if waits || !self.lower_step(lowering, &steps[index]) {
                 collapsing.extend((!waits).then_some(target));
                 self.held.push(index);

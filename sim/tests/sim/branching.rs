@@ -140,3 +140,17 @@ fn strings_across_ranks_are_right_when_a_reset_leaves_a_gap_in_the_state() {
         assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-12), "{found:?}, not {expected:?}");
     });
 }
+
+#[test]
+fn ancillas_that_are_reset_in_turn_share_their_memory() {
+    let source =
+        "qubit[14] data; qubit[40] ancilla; bit[40] syndrome; h data[0]; cx data[0], data[1:13]; ry(1.0) data[5];
+        for int i in [0:39] {
+            cx data[i % 13], ancilla[i]; cx data[i % 13 + 1], ancilla[i];
+            syndrome[i] = measure ancilla[i]; reset ancilla[i];
+        }";
+    let counts = Setup::plain(2).run(&Circuit::from_qasm(source).unwrap(), |run| run.seed(1)).counts;
+    let flipped: String = (0..40).rev().map(|i| if matches!(i % 13, 4 | 5) { '1' } else { '0' }).collect();
+    assert_eq!(counts.get(&"0".repeat(40)) + counts.get(&flipped), 1000);
+    assert!(counts.get(&flipped).abs_diff(230) < 70, "{counts:?}");
+}
