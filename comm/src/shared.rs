@@ -48,8 +48,8 @@ impl<T> Deref for Shared<T> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        // SAFETY: the buffer holds `len` aligned elements of plain data. Peers write it only in a window, which
-        // borrows `self` mutably.
+        // SAFETY: the buffer holds `len` aligned elements of plain data. Peers write it only in a window, or as the
+        // output of a collective, and both borrow `self` mutably.
         unsafe { NonNull::slice_from_raw_parts(self.start, self.len).as_ref() }
     }
 }

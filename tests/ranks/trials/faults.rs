@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::panic::resume_unwind;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use allhands::{Builder, Departure, Error, Transport};
@@ -86,6 +86,31 @@ fn threads_panic_at_random_moments() {
         assert_eq!(outcome, Err(Error::Panicked { rank: lost, message: "as planned".into() }), "seed {seed}");
         assert_eq!(survivors.into_inner(), ranks - 1, "seed {seed}");
     }
+}
+
+/// Rank 0 ends while its helper, in the closure, is in the middle of reading rank 1's buffer.
+fn a_buffer_is_not_handed_back_under_the_helper_of_an_ended_thread() {
+    static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+    static IS_THROUGH: AtomicBool = AtomicBool::new(false);
+    let slow = |left: u8, _: u8| {
+        if !HAS_BEGUN.swap(true, Ordering::SeqCst) {
+            std::thread::sleep(Duration::from_millis(300));
+            IS_THROUGH.store(true, Ordering::SeqCst);
+        }
+        left
+    };
+    let outcomes = Builder::new().transport(Transport::Threads).spawn(2, |comm| {
+        let data = vec![1u8; 1000];
+        if comm.rank() == 1 {
+            let _lost_or_just_in_time = comm.reduce(&data, &mut [], slow, 0);
+            return IS_THROUGH.load(Ordering::SeqCst);
+        }
+        let request = comm.start_reduce(data.clone(), data, slow, 0);
+        eventually("the helper is reading", Duration::from_secs(60), || HAS_BEGUN.load(Ordering::SeqCst));
+        std::mem::forget((request, comm));
+        true
+    });
+    assert_eq!(outcomes.unwrap(), [true; 2]);
 }
 
 fn a_thread_that_leaves_is_named() {
@@ -183,6 +208,10 @@ pub fn trials() -> Vec<Trial> {
     let mut trials = vec![
         trial("faults::threads_panic_at_random_moments", threads_panic_at_random_moments),
         trial("faults::killed_at_random_moments::in_domains", || killed_at_random_moments("shm", 2)),
+        trial(
+            "faults::the_helper_of_an_ended_thread_is_waited_for",
+            a_buffer_is_not_handed_back_under_the_helper_of_an_ended_thread,
+        ),
         trial("faults::a_thread_that_leaves_is_named", a_thread_that_leaves_is_named),
         trial("faults::a_forgotten_send_is_still_delivered", a_forgotten_send_is_still_delivered),
         trial("faults::nothing_outlives_the_launcher", || nothing_outlives_the_launcher(&[])),

@@ -13,7 +13,7 @@ mod spaces;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 
 pub use domains::Domains;
@@ -59,6 +59,10 @@ pub(crate) trait Host: Send + Sync {
     /// Takes what `from` sent under `key`, waiting at most `nap`.
     fn receive(&self, from: usize, key: u64, nap: Duration) -> io::Result<Option<Parcel>>;
     fn has_ended(&self, member: usize) -> bool;
+    /// Keeps this member from being seen as ended while one of its threads can still write peers' memory.
+    fn stay(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        None
+    }
     fn reach(&self) -> Reach<'_>;
     /// Where `address` is in this process's arena, if all members map that.
     fn arena_offset(&self, _address: *const u8) -> Option<usize> {
@@ -222,7 +226,7 @@ impl Group {
 
     /// Whether the ranks are threads of one process.
     pub fn is_threads(&self) -> bool {
-        matches!(self.end.site.host.reach(), Reach::SameProcess)
+        self.end.is_threads()
     }
 
     /// Why ranks cannot read each other's private memory, if they cannot.
@@ -349,6 +353,11 @@ impl Transport for Group {
 
 impl Endpoint {
     #[inline]
+    fn is_threads(&self) -> bool {
+        matches!(self.site.host.reach(), Reach::SameProcess)
+    }
+
+    #[inline]
     fn domains(&self) -> Option<&Domains> {
         self.domains.get()?.as_ref()
     }
@@ -394,10 +403,11 @@ impl Endpoint {
     /// time, and then the buffer cannot be given back.
     fn await_visitors(&self, fault: &Fault) {
         const PATIENCE: Duration = Duration::from_secs(10);
-        let (host, start) = (&self.site.host, Instant::now());
+        let (host, start, is_threads) = (&self.site.host, Instant::now(), self.is_threads());
         for (rank, &member) in self.members.iter().enumerate() {
-            while !self.segment.seat(rank).visitors.is_idle() && !host.has_ended(member) {
-                if start.elapsed() > PATIENCE && !matches!(host.reach(), Reach::SameProcess) {
+            // A process takes its visitors with it, but the helpers of a thread that has ended run on.
+            while !self.segment.seat(rank).visitors.is_idle() && (is_threads || !host.has_ended(member)) {
+                if start.elapsed() > PATIENCE && !is_threads {
                     crate::report(format_args!(
                         "{fault}; aborting: local rank {member} is stuck writing a shared buffer"
                     ));

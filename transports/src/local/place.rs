@@ -106,12 +106,13 @@ impl Endpoint {
     /// Runs `read`, which reads peers' memory, and fails unless all owners kept it for us throughout.
     pub(super) fn reading(&self, read: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
         // A process cannot harm its readers, and so need not wait for one that may be stopped.
-        if matches!(self.site.host.reach(), Reach::SameProcess) { self.visiting(read) } else { read() }?;
+        if self.is_threads() { self.visiting(read) } else { read() }?;
         if self.segment.commons().alarm.held() { Ok(()) } else { self.alarm() }
     }
 
     /// Runs `visit` unless the group has failed. No rank returns from a failure until it is over.
     pub(super) fn visiting(&self, visit: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
+        let _staying = self.site.host.stay();
         let permit = self.segment.seat(self.rank).visitors.enter(&self.segment.commons().alarm);
         if permit.is_some() { visit() } else { self.alarm() }
     }

@@ -13,7 +13,7 @@ mod socket;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
 use rustix::event::PollFlags;
@@ -60,6 +60,7 @@ impl Sockets {
             early: Mutex::default(),
             cma: OnceLock::new(),
             arenas: OnceLock::new(),
+            presence: RwLock::default(),
         });
         #[cfg(feature = "mpi")]
         lock(&JOINED).push(Arc::downgrade(&host));
@@ -78,6 +79,8 @@ static JOINED: Mutex<Vec<std::sync::Weak<Processes>>> = Mutex::new(Vec::new());
 #[cfg(feature = "mpi")]
 pub(crate) fn hang_up() {
     for host in lock(&JOINED).iter().filter_map(std::sync::Weak::upgrade) {
+        // Peers will no longer wait for this process's helper threads, so those write no more.
+        std::mem::forget(host.presence.write());
         let _best_effort = rustix::net::shutdown(&host.sockets.inbox, rustix::net::Shutdown::Both);
     }
 }
@@ -106,6 +109,8 @@ struct Processes {
     cma: OnceLock<Result<cma::Cma, String>>,
     /// By member, if all have one and all map all.
     arenas: OnceLock<Vec<Arc<Mapping>>>,
+    /// Read while a peer's memory is written, and taken for good before the process hangs up.
+    presence: RwLock<()>,
 }
 
 /// Reserved keys count up from zero, and those of shrinking have the top bit.
@@ -188,6 +193,10 @@ impl Host for Processes {
 
     fn has_ended(&self, member: usize) -> bool {
         socket::poll(&self.sockets.peers[member], PollFlags::empty(), Duration::ZERO)
+    }
+
+    fn stay(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        self.presence.read().ok()
     }
 
     fn reach(&self) -> Reach<'_> {
