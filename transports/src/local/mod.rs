@@ -9,7 +9,7 @@ mod mailbox;
 mod place;
 mod rounds;
 mod segment;
-mod spaces;
+pub(crate) mod spaces;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};

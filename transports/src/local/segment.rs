@@ -176,7 +176,7 @@ impl Segment {
     /// The offset of the slot that `rank` writes in `beat`: a line, and then the staging space. Lines are this far apart
     /// so that fetching one never fetches another, which is about to be written, with it.
     ///
-    /// Visit a line that another core has written tends to move it into the reader's cache. So two ranks swap their
+    /// Reading a line that another core has written tends to move it into the reader's cache. So two ranks swap their
     /// lines after each use: each then writes lines that it already has, which nearly halves a small exchange.
     /// They pass their staging [spaces](super::spaces) on separately.
     #[inline]

@@ -7,7 +7,7 @@ use crate::protocol::SLOTS;
 
 /// One of the `2 * SLOTS` spaces, and whether it is filled, as the second byte of a line's `kind` tells.
 #[derive(Clone, Copy)]
-pub(super) struct Space(u8);
+pub(crate) struct Space(u8);
 
 const FILLED: u8 = 0x80;
 
@@ -29,20 +29,34 @@ impl Space {
 }
 
 /// The spaces that a rank owns. It is at most three beats ahead of its gifts, so one is always left.
-pub(super) struct Spaces {
+pub(crate) struct Spaces {
     /// One per byte, the most recently read lowest.
     stack: u64,
     len: u32,
+    /// The last beat of the peer whose space has been taken.
+    gifts: u32,
 }
 
 impl Spaces {
     pub fn new(rank: usize) -> Self {
         let stack = (0..SLOTS).fold(0, |stack, index| stack << 8 | (rank % 2 * SLOTS + index) as u64);
-        Self { stack, len: SLOTS as u32 }
+        Self { stack, len: SLOTS as u32, gifts: 0 }
+    }
+
+    /// The space for the beat after `beat`. The peer has published `common`, this rank has yet to read the last
+    /// `unread` beats, and `kind_of` gives the `kind` of the peer's line in a beat.
+    #[inline(always)]
+    pub fn pass(&mut self, [beat, common, unread]: [u32; 3], filled: bool, kind_of: impl Fn(u32) -> u32) -> Space {
+        let finished = beat.wrapping_sub(unread.max(beat.wrapping_sub(common)));
+        while self.gifts != finished {
+            self.gifts = self.gifts.wrapping_add(1);
+            self.take(Space::of(kind_of(self.gifts)));
+        }
+        self.give(filled)
     }
 
     #[inline]
-    pub fn give(&mut self, filled: bool) -> Space {
+    fn give(&mut self, filled: bool) -> Space {
         self.len = self.len.checked_sub(1).expect("a rank has a space for each beat that it may be ahead");
         let space = if filled { self.stack as u8 | FILLED } else { (self.stack >> (8 * self.len)) as u8 };
         self.stack = if filled { self.stack >> 8 } else { self.stack & !(0xff << (8 * self.len)) };
@@ -51,7 +65,7 @@ impl Spaces {
 
     /// Takes the space of a peer's beat that this rank has finished with.
     #[inline]
-    pub fn take(&mut self, space: Space) {
+    fn take(&mut self, space: Space) {
         let index = space.index() as u64;
         self.stack = if space.0 & FILLED != 0 { self.stack << 8 | index } else { self.stack | index << (8 * self.len) };
         self.len += 1;

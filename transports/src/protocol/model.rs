@@ -35,6 +35,7 @@ mod tests {
     use loom::cell::UnsafeCell;
 
     use super::super::*;
+    use crate::local::spaces::{Space, Spaces};
     use crate::wait::wait;
     use crate::{Fault, Pace, Progress, Watch};
 
@@ -98,12 +99,15 @@ mod tests {
     }
 
     impl Beats {
-        /// Takes beats as a round does: a rank publishes the next before it reads the current. A pair of ranks would
-        /// `swap` slots, and more would not. Only the ranks below `senders` are read.
+        /// A pair of ranks would `swap` slots, and more would not.
+        fn slot(&self, rank: usize, beat: u32, swap: bool) -> &(Flag, Data) {
+            &self.slots[rank ^ (beat as usize / SLOTS % 2 * usize::from(swap))][beat as usize % SLOTS]
+        }
+
+        /// Takes beats as a round does: a rank publishes the next before it reads the current. Only the ranks
+        /// below `senders` are read.
         fn run(&self, rank: usize, senders: usize, lead: u32, swap: bool) {
-            let slot = |rank: usize, beat: u32| {
-                &self.slots[rank ^ (beat as usize / SLOTS % 2 * usize::from(swap))][beat as usize % SLOTS]
-            };
+            let slot = |rank, beat| self.slot(rank, beat, swap);
             let await_peer = |beat| until(&self.bell, &self.alarm, || slot(1 - rank, beat).0.get() >= beat).unwrap();
             for beat in 1..=SLOTS as u32 + 2 {
                 await_peer((beat - 1).saturating_sub(lead));
@@ -134,6 +138,64 @@ mod tests {
     #[should_panic(expected = "Causality violation")]
     fn a_longer_lead_would_race() {
         model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, MAX_LEAD + 1, false));
+    }
+
+    /// Two ranks, whose lines name the spaces that hold their data.
+    #[derive(Default)]
+    struct Pair {
+        lines: Beats,
+        spaces: [Data; 2 * SLOTS],
+    }
+
+    impl Pair {
+        /// Takes a round of several beats for each set of senders. In its later beats, the last one is `unread`.
+        /// Tells whether all that this rank read was what the peer wrote for it.
+        fn run(&self, rank: usize, rounds: [[bool; 2]; 2], unread: u32) -> bool {
+            let Beats { bell, alarm, .. } = &self.lines;
+            let line = |rank, beat| self.lines.slot(rank, beat, true);
+            let kind_of = |beat| line(1 - rank, beat).1.read();
+            let await_peer = |beat| until(bell, alarm, || line(1 - rank, beat).0.get() >= beat).unwrap();
+            let (mut spaces, mut beat, mut common, mut is_right) = (Spaces::new(rank), 0, 0, true);
+            for (sends, beats) in rounds.into_iter().zip([4, 2]) {
+                let mut read = |beat| is_right &= self.spaces[Space::of(kind_of(beat)).index()].read() == beat;
+                for step in 0..beats {
+                    if beat - common > MAX_LEAD {
+                        common = beat - MAX_LEAD;
+                        await_peer(common);
+                    }
+                    let space = spaces.pass([beat, common, unread.min(step)], sends[rank], kind_of);
+                    beat += 1;
+                    line(rank, beat).1.write(space.bits());
+                    if sends[rank] {
+                        self.spaces[space.index()].write(beat);
+                    }
+                    line(rank, beat).0.set(beat);
+                    bell.ring();
+                    if step == 0 {
+                        common = beat;
+                        await_peer(beat);
+                    } else if sends[1 - rank] {
+                        read(beat - 1);
+                        await_peer(beat);
+                    }
+                }
+                if sends[1 - rank] {
+                    read(beat);
+                }
+            }
+            is_right
+        }
+    }
+
+    #[test]
+    fn two_ranks_never_use_one_space_at_once() {
+        model::<Pair>(2, 1, |pair, rank| assert!(pair.run(rank, [[true, true], [true, false]], 1)));
+        model::<Pair>(2, 1, |pair, rank| assert!(pair.run(rank, [[true, false], [false, true]], 1)));
+    }
+
+    #[test]
+    fn taking_a_space_before_reading_it_would_lose_data() {
+        model::<Pair>(2, 1, |pair, rank| assert!(!pair.run(rank, [[true; 2]; 2], 0)));
     }
 
     #[test]

@@ -10,7 +10,6 @@ use std::time::Duration;
 use super::{IN_PLACE, KIND_MASK, Run, STAGED};
 use crate::local::Domains;
 use crate::local::segment::{Line, Opening};
-use crate::local::spaces::Space;
 use crate::protocol::{Bell, MAX_LEAD};
 use crate::wait::wait;
 use crate::{Fault, Header, Progress};
@@ -68,13 +67,9 @@ impl Run<'_> {
         }
         let (state, mut kind) = (&mut *self.state, 0);
         if end.members.len() == 2 {
-            let last = state.beat.wrapping_sub(unread.max(state.beat.wrapping_sub(state.common)));
-            while state.gifts != last {
-                state.gifts = state.gifts.wrapping_add(1);
-                // SAFETY: the peer has published the beat, and the next to write its line is this rank.
-                state.spaces.take(Space::of(unsafe { end.segment.line(1 - end.rank, state.gifts).kind.get().read() }));
-            }
-            kind = state.spaces.give(filled).bits();
+            // SAFETY: the peer has published the beat, and the next to write its line is this rank.
+            let kind_of = |beat| unsafe { end.segment.line(1 - end.rank, beat).kind.get().read() };
+            kind = state.spaces.pass([state.beat, state.common, unread], filled, kind_of).bits();
         }
         // SAFETY: the slot is ours to write until we set its flag.
         unsafe { end.segment.line(end.rank, next).kind.get().write(kind) };

@@ -54,9 +54,8 @@ pub(super) struct State {
     /// How many meetings have gone through leaders.
     meetings: u32,
     is_new: bool,
-    /// Of two ranks: this one's staging spaces, and the last beat of the other whose space is among them.
+    /// Of two ranks: this one's staging spaces.
     spaces: Spaces,
-    gifts: u32,
     sources: Vec<Source>,
     kept: Vec<Arc<Mapping>>,
     operands: Vec<*const u8>,
@@ -108,7 +107,6 @@ impl State {
             // Two ranks swap their slots, so neither is at home in any.
             is_new: size > 2,
             spaces: Spaces::new(rank),
-            gifts: 0,
             sources: vec![Source::Nothing; size],
             kept: Vec::new(),
             operands: Vec::with_capacity(size),
