@@ -12,8 +12,8 @@ mod domains;
 
 use allhands_transports::{Buffers, Fold, Route, Shape, Span};
 
-use super::rounds::Rounds;
-use super::team::{Step, Stop, Team, room};
+use super::rounds::{Rounds, Step, Stop};
+use super::team::{Team, room};
 use super::{Parts, Work};
 use crate::Algorithm;
 use crate::reduction::Reducer;

@@ -2,13 +2,15 @@
 
 mod flat;
 mod hierarchy;
+#[cfg(feature = "nccl")]
+mod plan;
 mod rounds;
 mod team;
 
 use allhands_transports::{Buffers, Fault, Header, Span, Watch};
 
 #[cfg(feature = "nccl")]
-pub(crate) use rounds::Plan;
+pub(crate) use plan::Plan;
 use team::Team;
 pub use team::Traffic;
 pub(crate) use team::Workspace;

@@ -3,6 +3,7 @@
 use allhands_transports::{Buffers, Fault, Fold, Header, Round, Route, Shape, Span, Transport, Watch};
 
 use super::hierarchy::Spare;
+use super::rounds::{Rounds, Spans, Step, Stop};
 use crate::communicator::Core;
 
 /// What a rank's collectives have moved. Its own part of a buffer does not count.
@@ -56,14 +57,6 @@ pub(super) fn room(scratch: &mut Vec<u8>, len: usize) -> &mut [u8] {
     }
     &mut scratch[..len]
 }
-
-/// Why an algorithm ended early.
-pub(super) enum Stop {
-    Disagreed,
-    Failed(Fault),
-}
-
-pub(super) type Step = Result<(), Stop>;
 
 pub(super) struct Team<'a> {
     pub core: &'a Core,
@@ -136,57 +129,20 @@ impl<'a> Team<'a> {
         }
     }
 
-    /// Sends each rank the span that `sends` gives for it, and puts each rank's data where `receives` says.
-    #[inline(always)]
-    pub fn copy(
-        &mut self,
-        mut buffers: Buffers<'_>,
-        shape: Shape,
-        sends: impl FnMut(usize) -> Span,
-        receives: impl FnMut(usize) -> Span,
-    ) -> Step {
-        self.list(sends, receives);
-        if self.mixed {
-            self.copy_within_host(buffers.lend(), shape)?;
-        }
-        self.round(buffers, shape, None)
-    }
-
-    /// As [`Self::copy`], but all that is received goes to one span and is folded in rank order.
-    #[inline(always)]
-    pub fn fold(
-        &mut self,
-        buffers: Buffers<'_>,
-        shape: Shape,
-        sends: impl FnMut(usize) -> Span,
-        receives: impl FnMut(usize) -> Span,
-        fold: &dyn Fold,
-    ) -> Step {
-        self.list(sends, receives);
-        self.round(buffers, shape, Some(fold))
-    }
-
-    #[inline(always)]
-    fn list(&mut self, sends: impl FnMut(usize) -> Span, receives: impl FnMut(usize) -> Span) {
-        self.lists.sends.clear();
-        self.lists.sends.extend((0..self.size).map(sends));
-        self.lists.receives.clear();
-        self.lists.receives.extend((0..self.size).map(receives));
-    }
-
     /// Takes the spans of this host's ranks out of the lists, and copies them through shared memory.
     fn copy_within_host(&mut self, buffers: Buffers<'_>, shape: Shape) -> Step {
         let neighbours = self.core.topology.neighbours(self.rank);
         let take = |spans: &mut [Span]| neighbours.iter().map(|&rank| std::mem::take(&mut spans[rank])).collect();
         let (sends, receives) = (take(&mut self.lists.sends), take(&mut self.lists.receives));
         let mut lists = Lists { sends, receives, traffic: self.lists.traffic };
-        let outcome = Team::local(self.core, &mut lists, self.route, self.watch).round(buffers, shape, None);
+        let outcome = Team::local(self.core, &mut lists, self.route, self.watch).run(buffers, shape, None);
         self.lists.traffic = lists.traffic;
         outcome
     }
 
+    /// Runs the round that has been listed.
     #[inline(always)]
-    fn round(&mut self, buffers: Buffers<'_>, shape: Shape, fold: Option<&dyn Fold>) -> Step {
+    fn run(&mut self, buffers: Buffers<'_>, shape: Shape, fold: Option<&dyn Fold>) -> Step {
         let Lists { sends, receives, traffic } = &mut *self.lists;
         let header = self.header.take();
         let round = &mut Round { header, buffers, shape, sends, receives, fold, route: self.route };
@@ -213,5 +169,36 @@ impl<'a> Team<'a> {
         }
         traffic.sent_over_network += if self.is_network { sent } else { 0 };
         Ok(())
+    }
+}
+
+impl Rounds for Team<'_> {
+    #[inline(always)]
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    #[inline(always)]
+    fn lens(&self, buffers: &mut Buffers<'_>) -> (usize, usize) {
+        (buffers.source().len(), buffers.target().len())
+    }
+
+    #[inline(always)]
+    fn round(
+        &mut self,
+        mut buffers: Buffers<'_>,
+        shape: Shape,
+        sends: impl Spans,
+        receives: impl Spans,
+        fold: Option<&dyn Fold>,
+    ) -> Step {
+        self.lists.sends.clear();
+        self.lists.sends.extend((0..self.size).map(sends));
+        self.lists.receives.clear();
+        self.lists.receives.extend((0..self.size).map(receives));
+        if fold.is_none() && self.mixed {
+            self.copy_within_host(buffers.lend(), shape)?;
+        }
+        self.run(buffers, shape, fold)
     }
 }

@@ -8,7 +8,8 @@ use allhands_transports::local::Domains;
 use allhands_transports::{Buffers, Lanes, Shape, Span};
 
 use super::super::Parts;
-use super::super::team::{Step, Team, room};
+use super::super::rounds::{Rounds, Step};
+use super::super::team::{Team, room};
 use super::{SHARE_IN_CACHE, only, own_part, segments, share};
 use crate::reduction::Reducer;
 

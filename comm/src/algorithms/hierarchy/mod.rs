@@ -16,7 +16,8 @@ use std::time::Duration;
 use allhands_transports::{Buffers, Fault, Header, Pace, Watch};
 
 use super::Work;
-use super::team::{Lists, Step, Team};
+use super::rounds::Step;
+use super::team::{Lists, Team};
 use stages::{AllGather, Broadcast, Nothing, Reduce, ReduceScatter, Stages};
 
 /// Whether `work` gains from the three stages, and may be grouped by host.

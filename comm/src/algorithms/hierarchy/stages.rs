@@ -4,7 +4,8 @@ use allhands_transports::{Buffers, Shape, Span};
 
 use crate::Operation;
 use crate::algorithms::flat::{self, only, spread};
-use crate::algorithms::team::{Step, Team, room};
+use crate::algorithms::rounds::{Rounds, Step};
+use crate::algorithms::team::{Team, room};
 use crate::algorithms::{Parts, Work};
 use crate::communicator::Core;
 use crate::reduction::Reducer;
