@@ -22,8 +22,30 @@ pub(super) struct Label {
     pub element: Element,
     /// Its number on its directed pair.
     pub sequence: u64,
-    /// The shortcut has numbered it and posted its notice.
-    pub is_posted: bool,
+    pub stage: Stage,
+}
+
+/// How far the shortcut has taken a message in the current call.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Fresh,
+    /// It has been numbered, and its notice posted.
+    Posted,
+    Delivered,
+}
+
+impl Label {
+    /// The peer, unless the message has been delivered.
+    #[inline]
+    pub fn open_peer(&self) -> Option<usize> {
+        self.peer.filter(|_| self.stage != Stage::Delivered)
+    }
+
+    /// Forgets what a call has noted, so that the message can be part of another.
+    #[inline]
+    pub fn reset(&mut self) {
+        (self.stage, self.notice.invalid) = (Stage::Fresh, false);
+    }
 }
 
 pub(super) trait Labelled {
@@ -104,9 +126,12 @@ impl Core {
         }
         batch.refusal = messages.iter().try_for_each(|message| self.validate(call, &message.label)).err();
         for Message { label, data, .. } in messages {
-            let Some(peer) = label.peer.filter(|&peer| peer < self.size() && engine.fault.is_none()) else { continue };
+            let Some(peer) = label.open_peer().filter(|&peer| peer < self.size() && engine.fault.is_none()) else {
+                continue;
+            };
             label.notice.invalid = batch.refusal.is_some();
-            if !label.is_posted {
+            let is_posted = label.stage == Stage::Posted;
+            if !is_posted {
                 label.sequence = engine.number(peer, label.notice.is_send);
             }
             if batch.call.sequence == 0 {
@@ -114,14 +139,7 @@ impl Core {
             }
             let bytes = label.notice.count * label.element.size;
             let route = self.route(Operation::SendRecv, self.tables.all.choose(Operation::SendRecv, bytes), bytes);
-            let half = Half {
-                peer,
-                notice: label.notice,
-                data: *data,
-                unit: label.element.size,
-                route,
-                is_posted: label.is_posted,
-            };
+            let half = Half { peer, notice: label.notice, data: *data, unit: label.element.size, route, is_posted };
             // SAFETY: the caller vouches for the buffer.
             if let Err(fault) = unsafe { engine.begin(half) } {
                 engine.abandon(&fault);
@@ -180,7 +198,7 @@ impl Core {
         let mut outcome = batch.refusal.clone().map_or(Ok(0), Err);
         let mut ids = batch.ids.clone();
         for label in labels.iter().map(Labelled::label) {
-            let Some(peer) = label.peer.filter(|&peer| peer < self.size()) else { continue };
+            let Some(peer) = label.open_peer().filter(|&peer| peer < self.size()) else { continue };
             let call = Call { sequence: label.sequence, ..batch.call };
             outcome = match ids.next().and_then(|id| engine.collect(id)) {
                 Some(theirs) if label.notice.fits(theirs) => outcome.map(|_| theirs.count.min(label.notice.count)),

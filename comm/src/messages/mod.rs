@@ -14,7 +14,7 @@ use allhands_transports::lock;
 use bytemuck::Pod;
 
 pub(crate) use batch::InFlight;
-use batch::Label;
+use batch::{Label, Stage};
 pub(crate) use engine::Engine;
 use engine::Notice;
 
@@ -39,7 +39,7 @@ impl<'a> Message<'a> {
         let element = Element { size: if on_device { 0 } else { size_of::<T>() }, ..Element::of::<T>() };
         let notice =
             Notice { is_send, at_most: false, invalid: false, on_device, tag: tag.into(), element: element.id, count };
-        let label = Label { peer, notice, element, sequence: 0, is_posted: false };
+        let label = Label { peer, notice, element, sequence: 0, stage: Stage::Fresh };
         Self { label, data: data.host, device: (data.device, size_of::<T>()), buffer: PhantomData }
     }
 
@@ -128,7 +128,7 @@ impl Communicator {
     }
 
     /// Runs all `messages` at once, so that their order cannot deadlock, and returns the first error among them.
-    /// Those that fit are delivered even if others do not.
+    /// Those that fit are delivered even if others do not. Messages passed by `&mut` can be run again.
     ///
     /// ```
     /// use allhands::Message;
@@ -150,7 +150,9 @@ impl Communicator {
     #[track_caller]
     pub fn exchange<'a>(&self, mut messages: impl AsMut<[Message<'a>]>) -> Result<()> {
         let messages = messages.as_mut();
-        self.deliver(call(Operation::Exchange), messages).map(|_| ())
+        let outcome = self.deliver(call(Operation::Exchange), messages).map(|_| ());
+        messages.iter_mut().for_each(|message| message.label.reset());
+        outcome
     }
 
     /// Sends and receives at once, with tag 0. Either peer may be `None`, and then that half is left out.

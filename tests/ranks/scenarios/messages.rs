@@ -58,6 +58,7 @@ pub fn all(comm: &Communicator) {
     }
     own.wait().unwrap();
 
+    messages_can_be_run_again(comm, next, previous);
     started_far_ahead(comm, next, previous);
     dropped_requests_are_freed(comm, next, previous);
 
@@ -66,6 +67,26 @@ pub fn all(comm: &Communicator) {
         sends.chain(all.iter_mut().enumerate().map(|(from, theirs)| Message::recv(theirs, from, 43))).collect()
     });
     assert!(halos.wait().unwrap().1 == (0..size).map(|from| inputs(from, 5000)).collect::<Vec<_>>());
+}
+
+/// Odd ranks keep their messages, even ranks make new ones, and all end with the last value sent.
+fn messages_can_be_run_again(comm: &Communicator, next: usize, previous: usize) {
+    let (last, mut received) = ([20], [0]);
+    if comm.rank().is_multiple_of(2) {
+        (1..=20).for_each(|value| comm.send_recv(&[value], next, &mut received, previous).unwrap());
+    } else {
+        let mut messages = [Message::send(&last, next, 0), Message::recv(&mut received, previous, 0)];
+        (1..=20).for_each(|_| comm.exchange(&mut messages).unwrap());
+    }
+    assert_eq!(received, last);
+
+    // A message is not blamed for a bad one that it once ran with.
+    let (own, nobody) = (comm.rank(), comm.size());
+    let mut messages =
+        [Message::send(&[7], own, 0), Message::recv(&mut received, own, 0), Message::send(&last, nobody, 0)];
+    assert!(comm.exchange(&mut messages).unwrap_err().is_recoverable());
+    comm.exchange(&mut messages[..2]).unwrap();
+    assert_eq!(received, [7]);
 }
 
 /// A message must end although those started after it fill the rings, and the peer has no use for them yet.

@@ -6,6 +6,7 @@ use allhands_transports::{Event, Fault};
 
 use super::{Engine, Notice};
 use crate::messages::Message;
+use crate::messages::batch::Stage;
 
 /// Matching looks at all pairs of messages.
 const MOST_MESSAGES: usize = 8;
@@ -13,8 +14,7 @@ const MOST_MESSAGES: usize = 8;
 const MOST_POLLS: u32 = 64;
 
 impl Engine {
-    /// Tells whether all `messages` have been delivered. Otherwise those that have been have lost their peer, and the
-    /// rest may be marked as posted.
+    /// Tells whether all `messages` have been delivered. Otherwise their [`Stage`]s tell what is left to do.
     #[inline(always)]
     pub(in crate::messages) fn shortcut(&mut self, messages: &mut [Message<'_>], polls: u32) -> bool {
         let limit = self.mailboxes[0].payload_limit();
@@ -41,12 +41,13 @@ impl Engine {
 
     #[inline(always)]
     fn post_and_match(&mut self, messages: &mut [Message<'_>], polls: u32) -> Result<bool, Fault> {
-        let is_last_with = |rank: usize, rest: &[Message<'_>]| rest.iter().all(|other| other.label.peer != Some(rank));
+        let is_last_with =
+            |rank: usize, rest: &[Message<'_>]| rest.iter().all(|other| other.label.open_peer() != Some(rank));
         let (mut open, mut is_on_its_way) = (0, true);
         for index in 0..messages.len() {
             let Message { label, data, .. } = &mut messages[index];
             let Some(rank) = label.peer else { continue };
-            (label.sequence, label.is_posted) = (self.number(rank, label.notice.is_send), true);
+            (label.sequence, label.stage) = (self.number(rank, label.notice.is_send), Stage::Posted);
             let len = if label.notice.is_send { label.notice.count * label.element.size } else { 0 };
             let (mailbox, number) = (&mut *self.mailboxes[0], self.peers[rank].number);
             // SAFETY: the message borrows its buffer.
@@ -58,13 +59,14 @@ impl Engine {
         }
         for _ in 0..if is_on_its_way { polls } else { 0 } {
             for index in 0..messages.len() {
-                let Some(rank) = messages[index].label.peer else { continue };
+                let Some(rank) = messages[index].label.open_peer() else { continue };
                 let (mailbox, peer) = (&mut *self.mailboxes[0], &mut self.peers[rank]);
                 // With no entries and no backlog, there are no other events.
                 let Some(Event::Note(note, payload)) = mailbox.next(peer.number)? else { break };
                 let theirs = Notice::decode(note);
                 let is_other_end = |Message { label, .. }: &&mut Message<'_>| {
-                    (label.peer, label.notice.tag, label.notice.is_send) == (Some(rank), theirs.tag, !theirs.is_send)
+                    (label.open_peer(), label.notice.tag, label.notice.is_send)
+                        == (Some(rank), theirs.tag, !theirs.is_send)
                 };
                 let Some(own) = messages.iter_mut().find(is_other_end).filter(|own| own.label.notice.fits(theirs))
                 else {
@@ -76,7 +78,7 @@ impl Engine {
                     // SAFETY: a receive borrows its buffer mutably.
                     unsafe { std::slice::from_raw_parts_mut(own.data, len) }.copy_from_slice(payload);
                 }
-                (own.label.peer, open) = (None, open - 1);
+                (own.label.stage, open) = (Stage::Delivered, open - 1);
                 if is_last_with(rank, messages) {
                     mailbox.flush(peer.number)?;
                 }
