@@ -153,7 +153,7 @@ impl Drop for Communicator {
             (Some(_), true) => self.core.links.all().for_each(Transport::leave),
             (Some(_), false) => {
                 *lock(&self.core.leaving) = Some(Instant::now());
-                self.core.background.finish(&self.core);
+                self.core.background.finish(self);
                 self.core.finish_sends();
                 *lock(&self.core.leaving) = None;
             }

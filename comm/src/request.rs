@@ -146,12 +146,13 @@ pub(crate) struct Background {
 }
 
 impl Background {
-    /// Sees the collectives that have been started to their end, unless this thread is inside one of them.
+    /// Sees the collectives that have been started to their end, unless the caller is inside one of them.
     #[inline]
     #[track_caller]
-    pub fn finish(&self, core: &Arc<Core>) {
+    pub fn finish(&self, comm: &Communicator) {
+        let core = &comm.core;
         let is_idle = || self.unfinished.load(Ordering::Acquire) == 0;
-        if !is_idle() && !is_serving(core) {
+        if !is_idle() && !is_inside_task(comm) {
             let _probe = core.probe_wait(Location::caller());
             self.run_until(core, &|_| is_idle());
         }
@@ -185,7 +186,7 @@ impl Background {
 
     /// Queues `task`. One that is started by another, or that no helper could run, runs now.
     fn submit(&self, comm: &Communicator, task: Arc<dyn Task>) {
-        if is_serving(&comm.core) {
+        if is_inside_task(comm) {
             return task.run(comm);
         }
         let mut queue = lock(&self.queue);
@@ -195,7 +196,7 @@ impl Background {
         drop(queue);
         if !was_watched && !self.worker.wake(&comm.core, |core| core.background.help(core)) {
             lock(&self.queue).is_watched = false;
-            self.finish(&comm.core);
+            self.finish(comm);
         }
     }
 
@@ -231,8 +232,10 @@ impl Background {
     }
 }
 
-fn is_serving(core: &Arc<Core>) -> bool {
-    std::ptr::eq(SERVING.get(), Arc::as_ptr(core))
+/// Whether a call on `comm` is part of a started collective: it is made on that one's thread, or through the handle
+/// that was lent to it, which it may pass to other threads.
+fn is_inside_task(comm: &Communicator) -> bool {
+    comm.membership.is_none() || std::ptr::eq(SERVING.get(), Arc::as_ptr(&comm.core))
 }
 
 type Outcome<B> = (B, std::thread::Result<Result<()>>);

@@ -35,7 +35,7 @@ impl Communicator {
             let detail = "a reduction closure must not call a collective".into();
             return Err(Error::InvalidArgument { call, rank: core.rank, detail });
         }
-        core.background.finish(&self.core);
+        core.background.finish(self);
         let mut state = lock(&core.collectives);
         state.0 += 1;
         call.sequence = state.0;

@@ -75,7 +75,7 @@ impl Communicator {
     pub(super) fn deliver_with_devices(&self, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
         let core = &*self.core;
         // A started collective may be setting the connection up, and its kernels must come first on all ranks.
-        core.background.finish(&self.core);
+        core.background.finish(self);
         let connection = core.gpus.get();
         for Message { label, device, .. } in messages.iter_mut() {
             label.notice.invalid = device.0.view.as_ref().is_some_and(|view| !crate::gpu::is_own(self, view));

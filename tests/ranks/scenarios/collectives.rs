@@ -123,6 +123,13 @@ pub fn overlapping_requests(comm: &Communicator) {
     }
     assert_eq!(last.wait().unwrap().1, (0..size).collect::<Vec<_>>());
     assert!(first.wait().unwrap().iter().all(|&sum| sum == size));
+
+    // A started sequence may make its calls on another thread, as it would in a thread pool.
+    let elsewhere = comm.start(0, |comm, total| {
+        let calls = || comm.start_barrier().wait().map_err(Into::into).and_then(|()| comm.all_reduce_one(1, Op::Sum));
+        std::thread::scope(|scope| scope.spawn(calls).join().unwrap()).map(|sum| *total = sum)
+    });
+    assert_eq!(elsewhere.wait().unwrap(), size);
 }
 
 pub fn from_several_threads(comm: &Communicator) {
