@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
 
-use allhands_transports::processes::Launch;
+use allhands_transports::processes::{Launch, Role};
 
 use crate::{Error, Result};
 
@@ -25,7 +25,7 @@ pub struct Launcher(Launch);
 impl Launcher {
     /// A launcher of `ranks` processes.
     pub fn new(ranks: usize) -> Self {
-        Self(Launch { ranks, pin: true, keep_going: false, kill_orphans: false, end_with_parent: false })
+        Self(Launch { ranks, pin: true, keep_going: false, kill_orphans: false, role: Role::Alone })
     }
 
     /// Whether each rank is pinned to its share of the cores, where they divide fairly. The default is yes.
@@ -45,13 +45,16 @@ impl Launcher {
         Self(Launch { kill_orphans, ..self.0 })
     }
 
-    /// Whether the ranks are killed, and [`run`](Self::run) returns, when the parent of this process dies.
-    ///
-    /// No process can clean up after its own SIGKILL. So `allhands run` launches one copy of itself, which launches the
-    /// ranks with this set. Both [kill orphans](Self::kill_orphans), and either does so if the other is killed.
+    /// The first of the two processes of `allhands run`, which launches the second.
     #[doc(hidden)]
-    pub fn end_with_parent(self, end_with_parent: bool) -> Self {
-        Self(Launch { end_with_parent, ..self.0 })
+    pub fn outer() -> Self {
+        Self(Launch { kill_orphans: true, role: Role::Outer, ..Self::new(1).0 })
+    }
+
+    /// The second, which launches `ranks`.
+    #[doc(hidden)]
+    pub fn inner(ranks: usize) -> Self {
+        Self(Launch { kill_orphans: true, role: Role::Inner, ..Self::new(ranks).0 })
     }
 
     /// Runs the ranks to their end, and returns the code for this process to exit with: success if all succeeded,

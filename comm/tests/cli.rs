@@ -65,6 +65,16 @@ fn nothing_survives_the_killing_of_the_launcher() {
 }
 
 #[test]
+fn a_killed_second_process_is_named_and_cleaned_up_after_beside_other_children() {
+    let rank = "setsid sleep 100 >/dev/null 2>&1 & echo $!; kill -KILL $PPID; wait";
+    let mut shell = Command::new("bash");
+    shell.args(["-c", r#"exec "$0" run -n 1 sh -c "$1" > >(cat)"#, env!("CARGO_BIN_EXE_allhands"), rank]);
+    let (code, pids, errors) = outcome(shell.timeout(Duration::from_secs(120)));
+    assert!(code == 128 + 9 && errors.contains("the launcher's second process ended with signal: 9"), "{errors}");
+    assert!(!std::fs::exists(format!("/proc/{}", pids[0])).unwrap());
+}
+
+#[test]
 fn ranks_survive_a_hang_up_under_nohup() {
     let mut nohup = Command::new("nohup");
     nohup.args([env!("CARGO_BIN_EXE_allhands"), "run", "-n", "2", "sh", "-c", "kill -HUP $$; echo alive"]);

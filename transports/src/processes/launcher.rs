@@ -39,8 +39,20 @@ pub struct Launch {
     pub keep_going: bool,
     /// Adopt the ranks' orphans, and kill them at the end.
     pub kill_orphans: bool,
-    /// Kill the ranks and return if the parent of this process dies.
-    pub end_with_parent: bool,
+    /// Whether it is one of two launchers.
+    pub role: Role,
+}
+
+/// No process can clean up after its own SIGKILL. So `allhands run` launches a copy of itself, which launches the
+/// ranks. Both kill orphans, and either does so if the other is killed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The only launcher.
+    Alone,
+    /// Its one process is the inner launcher.
+    Outer,
+    /// It kills the ranks and returns if its parent dies.
+    Inner,
 }
 
 impl Launch {
@@ -59,7 +71,7 @@ impl Launch {
         let passed_on = PASSED_ON.into_iter().filter(|&signal| disposition(signal) != libc::SIG_IGN);
         let _supervising = Supervising::begin()?;
         let mut signals = SignalsInfo::<WithRawSiginfo>::new(passed_on.chain([SIGCHLD]))?;
-        if self.end_with_parent {
+        if self.role == Role::Inner {
             signals.add_signal(PARENT_DIED.as_raw())?;
             process::set_parent_process_death_signal(Some(PARENT_DIED))?;
         }
@@ -67,6 +79,8 @@ impl Launch {
         let (losses, lifeline) = socket::inbox()?;
         let mut job = Job { running: Vec::new(), failures: Vec::new() };
         self.start(program, args, &lifeline, &mut job)?;
+        let mut launchers = vec![std::process::id()];
+        launchers.extend(job.running.iter().filter(|_| self.role == Role::Outer).map(|(_, inner)| inner.id()));
 
         let (sender, events) = mpsc::channel();
         let stop_listening = signals.handle();
@@ -78,10 +92,10 @@ impl Launch {
                 .try_for_each(|info| sender.send((info.si_signo, info.si_code <= 0 || info.si_signo == SIGHUP)))
         };
         std::thread::Builder::new().spawn(listen)?;
-        let outcome = job.supervise(&events, &losses, self.keep_going);
+        let outcome = job.supervise(&events, &losses, self);
         stop_listening.close();
         if self.kill_orphans {
-            kill_orphans(has_other_children);
+            kill_orphans(|pid| !has_other_children || descends_from(pid, &launchers));
         }
         outcome
     }
@@ -176,17 +190,17 @@ fn children() -> Vec<Pid> {
     pids.filter(|&pid| parent_of(pid) == Some(std::process::id())).collect()
 }
 
-/// Whether the process was started by a rank of ours, as the environment that it inherited shows.
-fn is_of_this_job(pid: Pid) -> bool {
+/// Whether the process was started by a rank of one of `launchers`, as the environment that it inherited shows.
+fn descends_from(pid: Pid, launchers: &[u32]) -> bool {
     let environment = std::fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
-    let mark = format!("{}={}", inherit::LAUNCHER, std::process::id());
-    environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
+    let mut marks = launchers.iter().map(|launcher| format!("{}={launcher}", inherit::LAUNCHER));
+    marks.any(|mark| environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes()))
 }
 
 /// Kills and reaps what the ranks have left behind. Other children, such as a shell's `>(gzip)`, are not ours to end.
-fn kill_orphans(has_other_children: bool) {
+fn kill_orphans(is_of_this_job: impl Fn(Pid) -> bool) {
     let end = |&pid: &Pid| {
-        (!has_other_children || is_of_this_job(pid))
+        is_of_this_job(pid)
             && process::kill_process(pid, Signal::KILL).is_ok()
             && process::waitpid(Some(pid), WaitOptions::empty()).is_ok()
     };
@@ -222,7 +236,7 @@ impl Job {
     }
 
     /// Waits for all ranks. Each event is a signal, and whether the ranks have yet to get it.
-    fn supervise(&mut self, events: &Receiver<(i32, bool)>, losses: &OwnedFd, keep_going: bool) -> io::Result<u8> {
+    fn supervise(&mut self, events: &Receiver<(i32, bool)>, losses: &OwnedFd, launch: &Launch) -> io::Result<u8> {
         let ranks = self.running.len();
         let mut deadline: Option<Instant> = None;
         let mut interrupted = false;
@@ -233,7 +247,7 @@ impl Job {
             if self.running.is_empty() {
                 break;
             }
-            if !self.failures.is_empty() && !keep_going {
+            if !self.failures.is_empty() && !launch.keep_going {
                 deadline.get_or_insert_with(|| Instant::now() + GRACE);
             }
             let patience =
@@ -267,7 +281,12 @@ impl Job {
         let all_alike = own.len() == ranks && own.iter().all(|(_, other)| other.code() == status.code());
         if !interrupted && (status.signal().is_some() || !all_alike) {
             let stopped = if stopped_after.is_some() { "; the ranks still running were stopped" } else { "" };
-            crate::report(format_args!("rank {rank} ended with {status}{stopped}"));
+            let who = if launch.role == Role::Outer {
+                "the launcher's second process".into()
+            } else {
+                format!("rank {rank}")
+            };
+            crate::report(format_args!("{who} ended with {status}{stopped}"));
         }
         Ok(status.code().or(status.signal().map(|signal| 128 + signal)).map_or(1, |code| code as u8))
     }

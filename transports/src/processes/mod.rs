@@ -21,7 +21,7 @@ use rustix::net::SendFlags;
 
 pub use cma::can_read_itself;
 pub use inherit::{inherited, is_launched};
-pub use launcher::Launch;
+pub use launcher::{Launch, Role};
 pub use meet::{Meeting, parent_identity};
 
 use crate::local::{Group, Host, Parcel, Reach, collect};

@@ -100,14 +100,11 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run { supervised: false, .. } => this_program().and_then(|this| {
             let args = ["run", "--supervised"].map(OsString::from).into_iter().chain(std::env::args_os().skip(2));
-            Launcher::new(1).kill_orphans(true).run(this, args)
+            Launcher::outer().run(this, args)
         }),
-        Command::Run { ranks, keep_going, no_pin, command, .. } => Launcher::new(ranks.get())
-            .keep_going(keep_going)
-            .pin(!no_pin)
-            .kill_orphans(true)
-            .end_with_parent(true)
-            .run(&command[0], &command[1..]),
+        Command::Run { ranks, keep_going, no_pin, command, .. } => {
+            Launcher::inner(ranks.get()).keep_going(keep_going).pin(!no_pin).run(&command[0], &command[1..])
+        }
         Command::Doctor(doctor) => Ok(doctor.run()),
         Command::Bench { ranks, options } => {
             // Ranks share their arenas only if they have used the allocator before they join.
