@@ -61,6 +61,10 @@ pub(crate) mod futex {
 }
 
 /// Memory that starts zeroed and is aligned to a huge page if it is large enough to hold one.
+///
+/// Pages are given up through the C library, never by rustix's bare system calls. On RDMA networks, MPI remembers the
+/// pages behind the addresses that it has sent from or received into. It learns that they are gone only by hooking
+/// `munmap` and `madvise`, and would otherwise use the old pages for the next buffer at that address.
 pub(crate) struct Mapping {
     reserved: (*mut libc::c_void, usize),
     base: *mut u8,
@@ -148,15 +152,55 @@ impl Mapping {
     pub unsafe fn release(&self, range: Range<usize>) -> bool {
         let page = rustix::param::page_size();
         let pages = range.start.next_multiple_of(page)..range.end / page * page;
-        let advice = if self.shared { Advice::LinuxRemove } else { Advice::LinuxDontNeed };
+        let advice = if self.shared { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
         // SAFETY: the caller gives up the contents, and the addresses stay mapped.
-        unsafe { mm::madvise(self.base.wrapping_add(pages.start).cast(), pages.len(), advice) }.is_ok()
+        unsafe { libc::madvise(self.base.wrapping_add(pages.start).cast(), pages.len(), advice) == 0 }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: we own the reservation, and pointers into it do not outlive `self`.
-        let _infallible = unsafe { mm::munmap(self.reserved.0, self.reserved.1) };
+        let _infallible = unsafe { libc::munmap(self.reserved.0, self.reserved.1) };
+    }
+}
+
+#[cfg(all(test, target_env = "gnu"))]
+mod tests {
+    use std::cell::Cell;
+
+    use libc::{c_int, c_void};
+
+    use super::*;
+
+    thread_local! {
+        /// The address in this thread's last call of a hook.
+        static SEEN: Cell<usize> = const { Cell::new(0) };
+    }
+
+    // These take the place of the C library's, as MPI's hooks do.
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn munmap(start: *mut c_void, len: usize) -> c_int {
+        SEEN.set(start.addr());
+        // SAFETY: it is the call that was asked for.
+        unsafe { libc::syscall(libc::SYS_munmap, start, len) as c_int }
+    }
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c_int {
+        SEEN.set(start.addr());
+        // SAFETY: as above.
+        unsafe { libc::syscall(libc::SYS_madvise, start, len, advice) as c_int }
+    }
+
+    #[test]
+    fn hooks_in_the_c_library_see_pages_go() {
+        let mapping = Mapping::private(HUGE_PAGE / 2).unwrap();
+        let base = mapping.base().addr();
+        // SAFETY: nothing uses the contents.
+        assert!(unsafe { mapping.release(0..mapping.len()) });
+        assert_eq!(SEEN.take(), base);
+        drop(mapping);
+        assert_eq!(SEEN.take(), base);
     }
 }
