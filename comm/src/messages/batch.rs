@@ -2,13 +2,13 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, MutexGuard};
+use std::sync::MutexGuard;
 use std::time::Duration;
 
 use allhands_transports::{Fault, Pace, Progress, Watch, lock};
 
 use super::Message;
-use super::engine::{ALL, Engine, Half, Notice, Orphan};
+use super::engine::{ALL, Engine, Half, Notice};
 use crate::agreement::{Element, memory_kind};
 use crate::communicator::Core;
 use crate::watch::Vigil;
@@ -60,7 +60,7 @@ impl Labelled for Label {
 
 /// Messages that have been begun.
 pub(super) struct Batch {
-    call: Call,
+    pub call: Call,
     pub ids: Range<u64>,
     /// What was wrong before anything was matched.
     pub refusal: Option<Error>,
@@ -339,97 +339,4 @@ fn type_name(id: u64) -> &'static str {
         Complex<f64>
     );
     common.iter().find(|element| element.id == id).map_or("another type", |element| element.name)
-}
-
-/// Boxed buffers that the engine points into. Moving a `Box` would assert that nothing does.
-struct Lent<B>(*mut B);
-
-// SAFETY: it owns the box.
-unsafe impl<B: Send> Send for Lent<B> {}
-
-impl<B> Lent<B> {
-    fn take(self) -> B {
-        // SAFETY: it came from a box, and `self` is not dropped.
-        *unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).0) }
-    }
-}
-
-impl<B> Drop for Lent<B> {
-    fn drop(&mut self) {
-        // SAFETY: it came from a box.
-        drop(unsafe { Box::from_raw(self.0) });
-    }
-}
-
-/// Non-blocking messages and the buffers that they use.
-pub(crate) struct InFlight<B: Send + 'static> {
-    core: Arc<Core>,
-    batch: Batch,
-    labels: Vec<Label>,
-    buffers: Option<Lent<B>>,
-}
-
-impl<B: Send + 'static> InFlight<B> {
-    pub(super) fn begin(
-        core: &Arc<Core>,
-        call: Call,
-        buffers: B,
-        describe: impl FnOnce(&mut B) -> Vec<Message<'_>>,
-    ) -> Self {
-        let buffers = Lent(Box::into_raw(Box::new(buffers)));
-        // SAFETY: nothing else uses the box until the messages have ended.
-        let mut messages = describe(unsafe { &mut *buffers.0 });
-        let _probe = core.probe(|| call);
-        if core.observer.is_some() {
-            core.note_messages(&messages, None, "started, ");
-        }
-        let mut engine = lock(&core.messages);
-        // SAFETY: the box is freed only after `complete`, or as an orphan whose messages have ended.
-        let batch = unsafe { core.begin(&mut engine, call, &mut messages) };
-        for peer in messages.iter().filter_map(|message| message.label.peer).filter(|_| batch.refusal.is_none()) {
-            if let Err(fault) = engine.flush(peer) {
-                engine.abandon(&fault);
-            }
-        }
-        drop(engine);
-        core.background.wake_courier(core);
-        let labels = messages.iter().map(|message| message.label).collect();
-        Self { core: core.clone(), batch, labels, buffers: Some(buffers) }
-    }
-
-    pub fn is_finished(&self) -> bool {
-        let mut engine = lock(&self.core.messages);
-        // A peer that did its part and then left is no fault, so it is checked for first.
-        let verdict = engine.check_peers(self.batch.ids.clone(), |_| true);
-        let is_stuck =
-            |engine: &Engine, moved: bool| !moved && engine.unfinished(self.batch.ids.clone()).next().is_some();
-        if let Err(fault) = engine.progress().and_then(|moved| if is_stuck(&engine, moved) { verdict } else { Ok(()) })
-        {
-            engine.abandon(&fault);
-        }
-        engine.unfinished(self.batch.ids.clone()).next().is_none()
-    }
-
-    #[track_caller]
-    pub fn wait(mut self) -> (B, Result<()>) {
-        let _probe = self.core.probe_wait(std::panic::Location::caller());
-        self.core.note_whole(None, 0, || format!("for {}", self.batch.call));
-        let outcome = self.core.complete(lock(&self.core.messages), &self.batch, &self.labels);
-        let outcome = outcome.map_err(|error| self.core.note_error(error));
-        (self.buffers.take().expect("only `wait` and `drop` take them").take(), outcome.map(|_| ()))
-    }
-}
-
-impl<B: Send + 'static> Drop for InFlight<B> {
-    fn drop(&mut self) {
-        if let Some(buffers) = self.buffers.take() {
-            let mut engine = lock(&self.core.messages);
-            engine.orphans.push(Orphan { ids: self.batch.ids.clone(), _buffers: Box::new(buffers) });
-            // The courier frees orphans only once nothing is unfinished, which may be never.
-            let finished = engine.finished_orphans();
-            drop(engine);
-            drop(finished);
-            self.core.background.wake_courier(&self.core);
-        }
-    }
 }

@@ -4,6 +4,7 @@ mod batch;
 #[cfg(feature = "nccl")]
 mod device;
 mod engine;
+mod in_flight;
 mod observed;
 
 use std::marker::PhantomData;
@@ -13,10 +14,10 @@ use std::sync::MutexGuard;
 use allhands_transports::lock;
 use bytemuck::Pod;
 
-pub(crate) use batch::InFlight;
 use batch::{Label, Stage};
 pub(crate) use engine::Engine;
 use engine::Notice;
+pub(crate) use in_flight::InFlight;
 
 use crate::agreement::Element;
 use crate::buffer::{Lent, OnDevice};
