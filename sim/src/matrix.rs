@@ -26,7 +26,7 @@ pub(crate) fn modulus(entry: Complex64) -> f64 {
 }
 
 pub(crate) fn unit(entry: Complex64) -> Complex64 {
-    entry / modulus(entry)
+    entry * modulus(entry).recip()
 }
 
 pub(crate) const fn diagonal(first: Complex64, second: Complex64) -> Matrix2 {

@@ -47,7 +47,7 @@ pub(super) fn marginals(kernels: &Kernels, crew: &Crew, view: &View, stored: u64
     let worthwhile = (families.len() as u64) << (free | lanes).count_ones() >> THREADED_BITS != 0;
     let parts = crew.run(worthwhile, |hand| {
         let (mut sums, mut folded) = (vec![0.0; lane_count << binned.count_ones()], vec![0.0; answers.len()]);
-        let mut found = Vec::new();
+        let mut found = Vec::with_capacity(answers.len() * cases.len());
         // Only the group's own jobs are shared out.
         let index = |job: u64| cases[families[(job >> split.count_ones()) as usize][0]] & !lanes | deposit(job, split);
         let own: Vec<_> = if view.far() & stored == 0 {

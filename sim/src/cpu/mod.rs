@@ -23,12 +23,15 @@ use view::View;
 
 use crate::Error;
 use crate::bits::Condition;
+use crate::lower::Op;
 use crate::plan::{Exchange, Layout, Pass};
 use crate::precision::Line;
 use crate::state::{Engine, Frame, Order, Question, Read, Team, Term, Write};
 
 /// Waking threads pays from about this many positions.
 const THREADED_BITS: u32 = 18;
+/// In a state of up to 2^this vectors, an operation takes less time than planning it would save.
+const DIRECT_VECTOR_BITS: u32 = 8;
 
 pub(crate) enum Memory {
     /// The whole state, which grows as qubits join.
@@ -116,6 +119,13 @@ impl Engine for Cpu<'_> {
             _ => unreachable!("an engine's states are all dealt or all private"),
         }
         Ok(())
+    }
+
+    fn interpret(&self, memory: &mut Memory, ops: &[Op], layout: &mut Layout, gain: &mut f64) -> bool {
+        let is_small = layout.width <= self.frame.geometry.tile_bits.min(self.kernels.lane_bits + DIRECT_VECTOR_BITS);
+        let (Memory::Private(lines), true) = (memory, is_small) else { return false };
+        self.kernels.interpret(lines, ops, layout, gain);
+        true
     }
 
     fn pass(&self, memory: &mut Memory, pass: &Pass) -> Result<(), Error> {

@@ -25,8 +25,6 @@ use probe::Generators;
 pub(crate) use probe::Overlap;
 use structure::recognise;
 
-/// In a narrower circuit, a dense gate takes less time than a search for a basis in which it is simpler.
-const SEARCH_QUBITS: usize = 11;
 /// In a narrower state, a rotation takes less time than finding out that it is not needed.
 const RECOVERY_SLOTS: u32 = 14;
 
@@ -200,7 +198,7 @@ impl Lowering {
         };
         let Block { qubits, first, matrix, tails, generators, tail_generators } = *block;
         let rotates_next = tails.map(|tail| tail.is_some_and(|tail| flips(&tail).is_none()));
-        match matrix.as_ref().map(|matrix| (matrix, recognise(matrix, self.open.len() >= SEARCH_QUBITS))) {
+        match matrix.as_ref().map(|matrix| (matrix, recognise(matrix, !self.wires.is_narrow()))) {
             None => {
                 let control = Control { qubit: qubits[0], value: first.1 };
                 self.wires.controlled(qubits[1], &[control], &first.0, rotates_next[1]);

@@ -22,6 +22,8 @@ use crate::matrix::{
 pub(crate) const MAX_SLOTS: u32 = 56;
 /// A flip and its controls must all be outside the SIMD lanes at once; the smallest tile has four such bits.
 pub(super) const MAX_FLIP_CONTROLS: usize = 3;
+/// See [`Wires::is_narrow`].
+const NARROW_QUBITS: usize = 11;
 /// Each gate on a wire conjugates the generators that wait there, so their number is bounded.
 const MAX_WAITING_GENERATORS: usize = 16;
 
@@ -48,7 +50,7 @@ struct Wire {
 impl Wire {
     fn classical(&self) -> Option<bool> {
         // A qubit whose value depends on a parameter is not classical, even where it happens to be 0 or 1.
-        flips(&self.pending).filter(|_| self.slot.is_none() && self.generators.is_empty())
+        if self.slot.is_none() && self.generators.is_empty() { flips(&self.pending) } else { None }
     }
 }
 
@@ -80,6 +82,11 @@ impl Wires {
 
     pub fn qubits(&self) -> usize {
         self.wires.len()
+    }
+
+    /// Whether the state is sure to be so small that lowering a gate takes about as long as applying it.
+    pub fn is_narrow(&self) -> bool {
+        self.qubits() <= NARROW_QUBITS
     }
 
     /// The most qubits that have needed storage at once. Past [`MAX_SLOTS`] only this count is meaningful.
@@ -155,9 +162,13 @@ impl Wires {
             return self.single(target, gate);
         }
         let pending = self.wires[target as usize].pending;
+        // As a phase, a flip needs a rotation on either side, which is free where there is one anyway.
+        let free_rotations = usize::from(flips(&pending).is_none()) + usize::from(rotates_next);
+        let as_flip = free_rotations <= usize::from(self.is_narrow()) && controls.len() <= MAX_FLIP_CONTROLS;
         match flips(gate) {
             Some(false) => self.diagonal(target, &controls, [gate[0][0], gate[1][1]]),
-            Some(true) if !rotates_next && controls.len() <= MAX_FLIP_CONTROLS && flips(&pending).is_some() => {
+            Some(true) if as_flip && *gate == NOT => self.flip(target, &controls),
+            Some(true) if as_flip => {
                 self.diagonal(target, &controls, [gate[1][0], gate[0][1]]);
                 self.flip(target, &controls);
             }
@@ -239,6 +250,11 @@ impl Wires {
         }
     }
 
+    /// Makes room for a few operations on each wire, which spares a short segment most of its allocations.
+    pub fn reserve(&mut self) {
+        self.ops.reserve(8 * self.qubits().min(MAX_SLOTS as usize));
+    }
+
     /// Hands over the operations so far.
     pub(super) fn batch(&mut self) -> Batch {
         self.wires.iter_mut().for_each(|wire| wire.dense = None);
@@ -251,6 +267,7 @@ impl Wires {
     }
 
     /// The controls that are not classical, or nothing if a classical one fails.
+    #[inline(always)]
     fn undecided(&self, controls: &[Control]) -> Option<Controls> {
         let mut undecided = Controls::new();
         for control in controls {
@@ -358,8 +375,7 @@ impl Wires {
     fn pay_rotation(&mut self, qubit: u32) {
         if flips(&self.wires[qubit as usize].pending).is_none() {
             let Euler { before, tan, after } = Euler::new(&self.wires[qubit as usize].pending);
-            self.wires[qubit as usize].pending = diagonal(ONE, before);
-            self.pay_phase(qubit);
+            self.push_phase(qubit, before);
             let slot = self.touch(qubit);
             self.ops.push(Op::Rotate { slot, tan });
             self.wires[qubit as usize].pending = after;
@@ -369,12 +385,20 @@ impl Wires {
     /// Reduces a pending matrix that maps basis states to basis states to the identity or a NOT.
     fn pay_phase(&mut self, qubit: u32) {
         let wire = &mut self.wires[qubit as usize];
+        if wire.pending == IDENTITY {
+            return;
+        }
         let flipped = flips(&wire.pending) == Some(true);
         let [zero, one] = [0, 1].map(|from| unit(wire.pending[from ^ usize::from(flipped)][from]));
         wire.pending = if flipped { NOT } else { IDENTITY };
         self.global *= zero;
-        let factor = one * zero.conj();
-        if wire.slot.is_some() && !negligible(factor - ONE) {
+        self.push_phase(qubit, one * zero.conj());
+    }
+
+    /// Multiplies the amplitudes in which the qubit's slot is 1. Without a slot there are none.
+    #[inline]
+    fn push_phase(&mut self, qubit: u32, factor: Complex64) {
+        if self.wires[qubit as usize].slot.is_some() && !negligible(factor - ONE) {
             let when = Condition::default().and(self.touch(qubit), true);
             self.ops.push(Op::Phase(Phase { when, factor }));
         }

@@ -55,14 +55,15 @@ struct Rule {
 }
 
 impl Rule {
+    fn follows(&self, gate: &str) -> bool {
+        self.gates.as_ref().is_none_or(|gates| gates.iter().any(|name| name.eq_ignore_ascii_case(gate)))
+    }
+
     /// Each set of a gate's qubits that the channel acts on.
-    fn after<'q>(&self, gate: &str, qubits: &'q [u32]) -> impl Iterator<Item = &'q [u32]> {
-        let named = self.gates.as_ref().is_none_or(|gates| gates.iter().any(|name| name.eq_ignore_ascii_case(gate)));
+    fn sets<'q>(&self, qubits: &'q [u32]) -> impl Iterator<Item = &'q [u32]> {
         let fits = self.channel.qubits().is_none_or(|count| count == 1 || count == qubits.len());
         let together = self.channel.qubits().unwrap_or(qubits.len().clamp(1, channel::MAX_QUBITS));
-        qubits
-            .chunks(together)
-            .filter(move |qubits| named && fits && qubits.iter().all(|&qubit| self.qubits.contains(qubit)))
+        qubits.chunks(together).filter(move |qubits| fits && qubits.iter().all(|&qubit| self.qubits.contains(qubit)))
     }
 }
 
@@ -94,7 +95,7 @@ impl Noise {
             let acts = |wanted: Option<&str>| {
                 steps.iter().any(|step| {
                     matches!(step, Step::Applied { name, qubits }
-                        if wanted.is_none_or(|wanted| name.eq_ignore_ascii_case(wanted)) && rule.after(name, qubits).next().is_some())
+                        if wanted.is_none_or(|wanted| name.eq_ignore_ascii_case(wanted)) && rule.follows(name) && rule.sets(qubits).next().is_some())
                 })
             };
             match &rule.gates {
@@ -122,13 +123,15 @@ impl Noise {
         !self.rules.is_empty()
     }
 
-    /// The channels that follow a gate, in order, each with the qubits that it acts on.
-    pub(crate) fn after<'n, 'q>(
+    /// Visits the channels that follow a gate, in order, each with the qubits that it acts on.
+    pub(crate) fn try_each_after<'n, E>(
         &'n self,
         gate: &str,
-        qubits: &'q [u32],
-    ) -> impl Iterator<Item = (&'n Channel, &'q [u32])> {
-        self.rules.iter().flat_map(move |rule| rule.after(gate, qubits).map(|qubits| (&rule.channel, qubits)))
+        qubits: &[u32],
+        mut visit: impl FnMut(&'n Channel, &[u32]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut rules = self.rules.iter().filter(|rule| rule.follows(gate));
+        rules.try_for_each(|rule| rule.sets(qubits).try_for_each(|qubits| visit(&rule.channel, qubits)))
     }
 
     /// The probabilities that a 0, and a 1, in this qubit are read as the other, unless both are zero.

@@ -6,7 +6,7 @@ use crate::bits::{Condition, bit, mask_of};
 use crate::lower::{Op, Phase};
 
 /// Stored amplitudes are rescaled before they outgrow the true ones by this much, far inside the range of f32.
-const MAX_GAIN: f64 = 65536.0;
+pub(crate) const MAX_GAIN: f64 = 65536.0;
 
 /// `gain` is how many times the stored amplitudes exceed the true ones, before the stage and then after it.
 pub(super) fn bind(stage: &Stage<Draft>, ops: &[Op], gain: &mut f64, lanes: u64) -> Stage {

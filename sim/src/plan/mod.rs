@@ -25,6 +25,7 @@ use std::hash::{Hash, Hasher};
 use num_complex::Complex64;
 use smallvec::SmallVec;
 
+pub(crate) use bind::MAX_GAIN;
 #[cfg(feature = "cuda")]
 pub(crate) use geometry::GPU_REGISTER_BITS;
 pub(crate) use geometry::{GPU_TILE_BYTES, Geometry, MAX_REGISTER_BITS, MAX_TABLES};

@@ -122,6 +122,7 @@ impl<'c> Branch<'c> {
     pub fn segment(&mut self) -> Result<Segment<'c>, CircuitError> {
         let mut lowering = std::mem::replace(&mut self.lowering, Lowering::new(Wires::new(0)));
         let mut dice = Dice::new(self.stream);
+        lowering.wires.reserve();
         let split = loop {
             if let Err(split) = self.lower_steps(&mut lowering, &mut dice) {
                 break Some(split);
@@ -130,7 +131,8 @@ impl<'c> Branch<'c> {
             if let Err(split) = self.report(id, &mut dice) {
                 break Some(split);
             }
-            let mut steps = Vec::new();
+            // Stretches between measurements tend to be alike.
+            let mut steps = Vec::with_capacity(self.steps.len().min(MAX_HELD));
             self.stop = self.cursor.advance(&mut steps)?;
             (self.steps, self.next) = (Arc::new(steps), 0);
         };
@@ -150,10 +152,15 @@ impl<'c> Branch<'c> {
                 break;
             }
             if let Step::Applied { name, qubits } = &steps[index] {
-                for (channel, qubits) in self.noise.after(name, qubits).skip(self.channels_done) {
-                    self.disturb(lowering, dice, channel, qubits)?;
-                    self.channels_done += 1;
-                }
+                let mut seen = 0;
+                self.noise.try_each_after(name, qubits, |channel, qubits| {
+                    seen += 1;
+                    if seen > self.channels_done {
+                        self.disturb(lowering, dice, channel, qubits)?;
+                        self.channels_done = seen;
+                    }
+                    Ok(())
+                })?;
                 self.channels_done = 0;
             }
             self.next = self.next.max(index + 1);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
+use rand_xoshiro::SplitMix64;
 
 use crate::Error;
 use crate::bits::low;
@@ -37,11 +38,10 @@ impl Stream {
         generator
     }
 
-    /// The stream after `outcome`. Its number comes from the upper half of this one, which no shot reaches.
+    /// The stream after `outcome`. Streams are independent if their numbers differ at all, so any good hash will do.
     pub fn child(self, outcome: u64) -> Self {
-        let mut generator = self.generator();
-        generator.set_word_pos(1 << 67 | u128::from(outcome) << 1);
-        Self { number: generator.next_u64(), ..self }
+        let scramble = |word| SplitMix64::seed_from_u64(word).next_u64();
+        Self { number: scramble(scramble(self.number) ^ outcome), ..self }
     }
 
     /// Measures `slots` in each of `shots`. The outcomes are distinct and ascending.
@@ -91,13 +91,15 @@ impl Dice {
 
     /// How many trials fail before one succeeds.
     pub fn failures(&mut self, chance: f64) -> u64 {
-        if chance > 0.0 { ((-self.uniform()).ln_1p() / (-chance.min(1.0)).ln_1p()) as u64 } else { u64::MAX }
+        if chance > 0.0 { failures(self.uniform(), chance) } else { u64::MAX }
     }
 
     /// Gives each shot the outcome 0 or, with the probability `chance`, what `unusual` makes of a uniform draw.
     /// Returns nothing if all get 0. The time goes with the number of unusual shots.
     pub fn outcomes(&mut self, shots: u64, chance: f64, unusual: impl Fn(f64) -> u64) -> Option<Vec<Sample>> {
-        let mut next = Some(self.failures(chance)).filter(|&first| first < shots)?;
+        // Most calls end at this bound, which takes no logarithm.
+        let draw = Some(self.uniform()).filter(|&draw| draw < chance * shots as f64)?;
+        let mut next = Some(failures(draw, chance)).filter(|&first| first < shots)?;
         let mut samples = tallied(std::iter::from_fn(|| {
             let outcome = (next < shots).then(|| unusual(self.uniform()))?;
             next = self.failures(chance).saturating_add(next + 1);
@@ -107,6 +109,11 @@ impl Dice {
         samples.splice(..0, (usual > 0).then_some(Sample { outcome: 0, shots: usual, weight: 1.0 }));
         Some(samples)
     }
+}
+
+/// The geometric distribution at a uniform `draw`.
+fn failures(draw: f64, chance: f64) -> u64 {
+    ((-draw).ln_1p() / (-chance.min(1.0)).ln_1p()) as u64
 }
 
 /// The distinct outcomes, ascending, with how often each occurs.

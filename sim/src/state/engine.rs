@@ -6,6 +6,7 @@ use num_complex::Complex64;
 
 use super::{Frame, Order, Question, Read, Term, Write};
 use crate::Error;
+use crate::lower::Op;
 use crate::plan::{Exchange, Layout, Pass};
 
 /// With a team, all its ranks make the same calls. Sums are this rank's part, of amplitudes that include the gain.
@@ -25,6 +26,12 @@ pub(crate) trait Engine {
     fn write_ground_state(&self, memory: &mut Self::Memory) -> Result<(), Error>;
 
     fn copy(&self, from: &Self::Memory, to: &mut Self::Memory) -> Result<(), Error>;
+
+    /// Applies `ops` without a plan if that is quicker, as [`Planner::plan`](crate::plan::Planner::plan) and its stages
+    /// would, and tells whether it did.
+    fn interpret(&self, _memory: &mut Self::Memory, _ops: &[Op], _layout: &mut Layout, _gain: &mut f64) -> bool {
+        false
+    }
 
     fn pass(&self, memory: &mut Self::Memory, pass: &Pass) -> Result<(), Error>;
 

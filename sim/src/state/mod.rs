@@ -26,7 +26,7 @@ pub(crate) use trade::{Errand, Trade};
 pub(crate) use transfer::{Order, Read, SPAN_BITS, Write};
 
 use crate::Error;
-use crate::lower::Batch;
+use crate::lower::{Batch, Op};
 use crate::plan::{Layout, Stage};
 
 pub(crate) struct State<E: Engine> {
@@ -92,6 +92,14 @@ impl<E: Engine> Machine<E> {
             self.reset(state)?;
         }
         self.widen(state, batch.slots)?;
+        // A gradient takes the plan backwards.
+        if !batch.ops.iter().any(|op| matches!(op, Op::Probe(_)))
+            && self.engine.interpret(&mut state.memory, &batch.ops, &mut state.layout, &mut state.gain)
+        {
+            state.layout.release(batch.idle, &self.frame().geometry);
+            progress(1.0);
+            return Ok(Vec::new());
+        }
         let planning = self.frame().job.span("plan");
         let stages = self.frame().plan(batch, &mut state.layout, &mut state.gain);
         drop(planning);

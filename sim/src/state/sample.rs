@@ -132,7 +132,9 @@ pub(crate) fn descend(
 /// How many positions the first round asks about. Each one above the lanes doubles its table and halves the vectors
 /// that the next round reads for each shot, and this balances the two.
 fn first_step(positions: &[u32], lane_bits: u32, stored: u64, shots: usize) -> usize {
-    let wanted = ((stored.count_ones() - lane_bits + shots.ilog2()) / 2).max(8);
+    // In a small state the tables cost more than the reading, and a second round as much as 2^7 entries.
+    let even_tables = ((positions.len() as u32 + shots.ilog2()) / 2).max(if positions.len() > 7 { 0 } else { 7 });
+    let wanted = ((stored.count_ones() - lane_bits + shots.ilog2()) / 2).max(even_tables.min(8));
     let above_lanes = positions.iter().scan(0, |count, &position| {
         *count += u32::from(position >= lane_bits);
         Some(*count)

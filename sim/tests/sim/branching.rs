@@ -38,7 +38,7 @@ fn assert_follows(counts: &Counts, distribution: &reference::Distribution) {
 #[test]
 fn random_dynamic_circuits_follow_the_exact_distribution_with_the_same_counts_however_they_run() {
     for_seeds(120, |rng| {
-        let qubits = rng.random_range(1..=11);
+        let qubits = rng.random_range(1..=12);
         let circuit = dynamic_circuit(qubits, rng);
         let expected = Setup::plain(1).run(&circuit, |run| run.seed(3).shots(SHOTS)).counts;
         assert_follows(&expected, &reference::distribution(&circuit, &[]));

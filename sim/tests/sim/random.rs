@@ -103,6 +103,10 @@ impl Setup {
         tuning.register_width = *[128, 256, 512].choose(rng).unwrap();
         tuning.tile_bytes = 1 << rng.random_range(8..19);
         tuning.replicate_bytes = if rng.random_bool(0.8) { 0 } else { 1 << rng.random_range(4..20) };
+        if rng.random_bool(0.25) {
+            // Whole states, which take their gates without a plan until they outgrow the cache.
+            (tuning.tile_bytes, tuning.replicate_bytes) = (1 << 18, 1 << 20);
+        }
         tuning.share_memory = rng.random_bool(0.4);
         Self {
             ranks: *[1, 2, 3, 4, 6, 8].choose(rng).unwrap(),

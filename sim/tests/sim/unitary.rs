@@ -27,10 +27,15 @@ fn assert_matches_reference(circuit: &Circuit, rng: &mut StdRng) {
 
 #[test]
 fn narrow_random_circuits_match_the_reference() {
-    for_seeds(400, |rng| {
+    for_seeds(600, |rng| {
         let circuit = random::circuit(rng.random_range(1..=11), rng.random_range(0..150), rng);
         assert_matches_reference(&circuit, rng);
     });
+}
+
+#[test]
+fn random_circuits_just_wide_enough_for_thorough_lowering_match_the_reference() {
+    for_seeds(150, |rng| assert_matches_reference(&random::circuit(12, rng.random_range(0..100), rng), rng));
 }
 
 #[test]

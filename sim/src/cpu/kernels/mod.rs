@@ -2,6 +2,7 @@
 //!
 //! [`Kernels`] hides both choices, so that everything above it deals in bytes and positions.
 
+mod direct;
 mod moves;
 mod prefetch;
 mod program;
@@ -18,7 +19,8 @@ pub(crate) use tile::Tile;
 
 use crate::Device;
 use crate::bits::low;
-use crate::plan::{Geometry, MAX_REGISTER_BITS};
+use crate::lower::Op;
+use crate::plan::{Geometry, Layout, MAX_REGISTER_BITS};
 use crate::precision::{Line, Precision};
 
 /// Where the blocks of a state are in this process. Those out of reach are null.
@@ -111,6 +113,19 @@ impl Kernels {
             match self.precision {
                 Precision::F32 => tile::update::<f32, _>(simd, tile, scratches, sums),
                 Precision::F64 => tile::update::<f64, _>(simd, tile, scratches, sums),
+            }
+        });
+    }
+
+    /// Applies `ops` without a plan to a whole `state` with this `layout` and `gain`, which become those after them.
+    pub fn interpret(&self, state: &mut [Line], ops: &[Op], layout: &mut Layout, gain: &mut f64) {
+        let data = state[..self.precision.lines(1 << layout.width)].as_mut_ptr().cast();
+        assert!(ops.iter().all(|op| op.mixes() >> layout.width == 0), "a state is widened before its batch");
+        // SAFETY: the state is borrowed, and has been seen to hold the layout and the operations.
+        dispatch!(self.level, simd => unsafe {
+            match self.precision {
+                Precision::F32 => direct::interpret::<f32, _>(simd, data, ops, layout, gain),
+                Precision::F64 => direct::interpret::<f64, _>(simd, data, ops, layout, gain),
             }
         });
     }

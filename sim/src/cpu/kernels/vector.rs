@@ -5,6 +5,7 @@
 use std::mem::size_of;
 
 use fearless_simd::prelude::*;
+use num_complex::Complex64;
 
 /// A precision of amplitudes.
 pub(super) trait Real: SimdFloatElement + Copy + Send + Sync + 'static {
@@ -105,6 +106,22 @@ impl<T: Real, S: Simd> Vector<T, S> {
         Self { re: zero, im: zero }
     }
 
+    #[inline(always)]
+    pub fn from_fn(simd: S, entry: impl Fn(u64) -> Complex64) -> Self {
+        Self {
+            re: T::Lanes::<S>::from_fn(
+                simd,
+                #[inline(always)]
+                |lane| T::narrow(entry(lane as u64).re),
+            ),
+            im: T::Lanes::<S>::from_fn(
+                simd,
+                #[inline(always)]
+                |lane| T::narrow(entry(lane as u64).im),
+            ),
+        }
+    }
+
     /// # Safety
     /// `from` must be aligned for `T` and valid for reading [`Self::BYTES`].
     #[inline(always)]
@@ -143,6 +160,12 @@ impl<T: Real, S: Simd> Vector<T, S> {
     #[inline(always)]
     pub fn plus_scaled(self, factor: T::Lanes<S>, other: Self) -> Self {
         Self { re: other.re.mul_add(factor, self.re), im: other.im.mul_add(factor, self.im) }
+    }
+
+    /// `self + factor · other`.
+    #[inline(always)]
+    pub fn plus_product(self, factor: Self, other: Self) -> Self {
+        self.plus_scaled(factor.re, other).plus_scaled(factor.im, Self { re: -other.im, im: other.re })
     }
 
     #[inline(always)]
