@@ -60,6 +60,7 @@ pub enum Disagreement {
 pub enum Error {
     /// Ranks made calls that do not fit together. No output was written, and the communicator works on.
     #[error("{}", format!("{call}: {detail}"))]
+    #[non_exhaustive]
     Mismatch {
         /// This rank's call.
         call: Call,
@@ -72,6 +73,7 @@ pub enum Error {
     },
     /// One rank's own arguments make no sense. No output was written, and the communicator works on.
     #[error("{}", format!("{call}: {detail}"))]
+    #[non_exhaustive]
     InvalidArgument {
         /// This rank's call.
         call: Call,
@@ -82,6 +84,7 @@ pub enum Error {
     },
     /// A host lacks the memory for an allocation. The communicator works on.
     #[error("{}", format!("{call}: the ranks on host {host} ask for {requested} bytes together, but only {available} are available"))]
+    #[non_exhaustive]
     OutOfMemory {
         /// This rank's call.
         call: Call,
@@ -94,6 +97,7 @@ pub enum Error {
     },
     /// A rank that the call needs is gone. Outputs are unspecified, and the communicator is poisoned.
     #[error("{}", format!("{call}: rank {rank} (host {host}) {how}"))]
+    #[non_exhaustive]
     RankLost {
         /// This rank's call.
         call: Call,
@@ -106,6 +110,7 @@ pub enum Error {
     },
     /// A wait outlasted the timeout. Outputs are unspecified, and the communicator is poisoned.
     #[error("{}", format!("{call}: {report}"))]
+    #[non_exhaustive]
     Timeout {
         /// This rank's call.
         call: Call,
@@ -116,6 +121,7 @@ pub enum Error {
     },
     /// The system or a library refused something. Outputs are unspecified, and the communicator is poisoned.
     #[error("{}", format!("{call}: {detail}"))]
+    #[non_exhaustive]
     System {
         /// This rank's call.
         call: Call,
@@ -124,6 +130,7 @@ pub enum Error {
     },
     /// An earlier failure has ended this communicator. See [`shrink`](crate::Communicator::shrink).
     #[error("{}", format!("{call}: the communicator failed earlier, in {cause}"))]
+    #[non_exhaustive]
     Poisoned {
         /// This rank's call.
         call: Call,
@@ -141,6 +148,7 @@ pub enum Error {
     Gpu(String),
     /// A rank of [`spawn`](crate::spawn) panicked.
     #[error("rank {rank} panicked: {message}")]
+    #[non_exhaustive]
     Panicked {
         /// The first rank to panic.
         rank: usize,

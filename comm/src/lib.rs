@@ -61,6 +61,18 @@ pub use allhands_transports::gpu::cudarc;
 pub use allhands_transports::mpi::rsmpi as mpi;
 pub use allhands_transports::{Departure, available_memory};
 pub use buffer::{Buffer, BufferMut};
+/// The crate that defines [`Pod`]. A program that does not depend on it names this path to derive that:
+///
+/// ```
+/// #[derive(Clone, Copy, allhands::Pod, allhands::Zeroable)]
+/// #[bytemuck(crate = "allhands::bytemuck")]
+/// #[repr(C)]
+/// struct Particle {
+///     position: [f32; 3],
+///     id: u32,
+/// }
+/// ```
+pub use bytemuck;
 pub use bytemuck::{Pod, Zeroable};
 pub use communicator::Communicator;
 pub use error::{Call, Disagreement, Error, Result};

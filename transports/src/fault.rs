@@ -2,6 +2,7 @@
 
 /// How a rank left its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Departure {
     /// It dropped its communicator.
     Left,

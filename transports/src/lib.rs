@@ -1,4 +1,5 @@
-//! The transports that move bytes for `allhands`. Programs use that crate, not this one.
+//! The transports that move bytes for `allhands`. Programs use that crate, not this one, whose interface may
+//! change in any release.
 //!
 //! A [`Transport`] joins a fixed group of ranks and offers two services:
 //!

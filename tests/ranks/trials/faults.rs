@@ -83,7 +83,8 @@ fn threads_panic_at_random_moments() {
             survive(&comm, &churn(&comm, seed, &burn), lost, Departure::Panicked);
             survivors.fetch_add(1, Ordering::Relaxed);
         });
-        assert_eq!(outcome, Err(Error::Panicked { rank: lost, message: "as planned".into() }), "seed {seed}");
+        let Err(Error::Panicked { rank, message, .. }) = &outcome else { panic!("seed {seed}: {outcome:?}") };
+        assert_eq!((*rank, &**message), (lost, "as planned"), "seed {seed}");
         assert_eq!(survivors.into_inner(), ranks - 1, "seed {seed}");
     }
 }
