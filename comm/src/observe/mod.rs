@@ -176,6 +176,9 @@ impl Observer {
             observed.waiting = waiting;
             let is_outermost = !record.is_helper && notes.current().is_none();
             notes.ledger.count(observed, record.start..now, is_outermost);
+        } else if let Some(next) = notes.open[index..].iter().find(|later| later.thread == record.thread) {
+            // Viewers drop slices of a thread that overlap without nesting.
+            record.end = Some(next.start.saturating_sub(1).max(record.start));
         }
         // The job may be about to be aborted.
         let is_urgent = record.has_failed();
@@ -285,6 +288,8 @@ impl Core {
 }
 
 /// A stretch of the program's own work on the timeline. It ends when it is dropped.
+///
+/// If a span that its thread began later is still open then, as after `span = comm.span("next")`, it ends where that began.
 #[must_use = "a span ends when it is dropped"]
 pub struct Span {
     open: Option<(Arc<Observer>, u64)>,

@@ -25,6 +25,7 @@ fn heading(token: u64) -> String {
 
 pub(super) struct Timeline {
     file: File,
+    heading: String,
     /// The last attempt to lock it failed, so the next does not wait.
     is_held_up: bool,
 }
@@ -42,23 +43,39 @@ impl Timeline {
             return Err(io::Error::other("it is no regular file"));
         }
         let token = RandomState::new().hash_one(path);
-        std::fs::write(path, heading(token) + END)?;
-        Self::open(path, token)?.append("")?;
+        let file = File::options().write(true).create(true).truncate(false).open(path)?;
+        // A job that still writes to it must not be half way through a write.
+        Self { file, heading: heading(token), is_held_up: false }.locked(|new| new.write_at(0, &heading(token)))?;
         begun.insert(path.into(), token);
         Ok(token)
     }
 
     pub fn open(path: &Path, token: u64) -> io::Result<Self> {
-        let (mut file, heading) = (File::options().read(true).write(true).open(path)?, heading(token));
-        let mut found = vec![0; heading.len()];
-        file.read_exact(&mut found)?;
-        match found == heading.as_bytes() {
-            true => Ok(Self { file, is_held_up: false }),
-            false => Err(io::Error::other("it is not the file that rank 0 made")),
-        }
+        let file = File::options().read(true).write(true).open(path)?;
+        let mut timeline = Self { file, heading: heading(token), is_held_up: false };
+        timeline.check_heading().map(|()| timeline)
     }
 
     pub fn append(&mut self, lines: &str) -> io::Result<()> {
+        self.locked(|timeline| {
+            timeline.check_heading()?;
+            let end = timeline.end_of_events()?;
+            // On a full disk, there is still room for the bracket.
+            timeline.write_at(end, lines).inspect_err(|_| drop(timeline.write_at(end, "")))
+        })
+    }
+
+    fn check_heading(&mut self) -> io::Result<()> {
+        let mut found = Vec::new();
+        self.file.rewind()?;
+        (&self.file).take(self.heading.len() as u64).read_to_end(&mut found)?;
+        match found == self.heading.as_bytes() {
+            true => Ok(()),
+            false => Err(io::Error::other("it is not the file that rank 0 made; another job may have replaced it")),
+        }
+    }
+
+    fn locked(&mut self, write: impl FnOnce(&mut Self) -> io::Result<()>) -> io::Result<()> {
         let mut naps = if std::mem::replace(&mut self.is_held_up, true) { PATIENCE } else { 0 };
         while let Err(error) = self.file.try_lock() {
             if naps == PATIENCE || matches!(error, TryLockError::Error(_)) {
@@ -68,10 +85,7 @@ impl Timeline {
             naps += 1;
         }
         self.is_held_up = false;
-        let written = self.end_of_events().and_then(|end| {
-            // On a full disk, there is still room for the bracket.
-            self.write_at(end, lines).inspect_err(|_| drop(self.write_at(end, "")))
-        });
+        let written = write(self);
         self.file.unlock().and(written)
     }
 
@@ -113,5 +127,16 @@ mod tests {
         assert!(timeline.append(",{}\n").is_err());
         assert_eq!(std::fs::read_to_string(file.path()).unwrap(), heading(token) + ",{}\n,{\"a\":1}\n]\n");
         assert!(Timeline::open(file.path(), token ^ 1).is_err());
+    }
+
+    #[test]
+    fn a_job_writes_nothing_into_the_file_of_a_job_that_has_replaced_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let token = Timeline::create(file.path()).unwrap();
+        let mut timeline = Timeline::open(file.path(), token).unwrap();
+        let theirs = heading(token ^ 1) + END;
+        std::fs::write(&file, &theirs).unwrap();
+        assert!(timeline.append(",{}\n").unwrap_err().to_string().contains("another job"));
+        assert_eq!(std::fs::read_to_string(&file).unwrap(), theirs);
     }
 }

@@ -117,6 +117,23 @@ fn the_timeline_outlives_rank_0_and_shows_where_it_was() {
 }
 
 #[test]
+fn spans_that_replace_each_other_do_not_overlap() {
+    let (file, names) = (file("phases"), ["read", "solve", "write"]);
+    let phases = |comm: Communicator| {
+        let mut _span = comm.span(names[0]);
+        for name in &names[1..] {
+            _span = comm.span(name);
+        }
+    };
+    Builder::new().trace(&file).spawn(1, phases).unwrap();
+    let nanoseconds = |value: &Value| (number(value) * 1000.0).round();
+    for [earlier, later] in names.map(|name| slices(&file, 0, name).remove(0)).array_windows() {
+        let end = nanoseconds(&earlier["ts"]) + nanoseconds(&earlier["dur"]);
+        assert!(end <= nanoseconds(&later["ts"]), "{earlier} {later}");
+    }
+}
+
+#[test]
 fn a_file_that_cannot_be_written_fails_the_start() {
     for file in ["/nowhere/timeline.json", "/dev/null"] {
         let error = Builder::new().trace(file).spawn(2, drop).unwrap_err().to_string();
