@@ -114,13 +114,16 @@ impl Ranks {
     ///
     /// Ranks that are still running 2 s after a failure are killed. Threads cannot be, and are left behind, which is why
     /// the closure cannot borrow.
+    #[track_caller]
     pub fn try_run(&self, rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static) -> Result<(), Failure> {
         let builder = self.builder.clone().or_timeout(self.deadline / 2);
         let inquest = Inquest::new(self.size, self.deadline);
         #[cfg(target_os = "linux")]
+        let call = processes::identity(self.size);
+        #[cfg(target_os = "linux")]
         return processes::in_turn(|turn| match (turn, self.are_processes && self.size > 0) {
-            (processes::Turn::Rank(seat), _) => seat.take(self.size, &builder, rank),
-            (processes::Turn::Test, true) => processes::run(inquest),
+            (processes::Turn::Rank(seat), _) => seat.take(call, self.size, &builder, rank),
+            (processes::Turn::Test, true) => processes::run(inquest, call),
             (processes::Turn::Test, false) => on_threads(inquest, builder, rank),
         });
         #[cfg(not(target_os = "linux"))]

@@ -6,7 +6,9 @@
 
 use std::cell::RefCell;
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::panic::Location;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
@@ -14,9 +16,11 @@ use allhands_transports::processes::random_word;
 
 use super::inquest::{Ending, Inquest};
 use super::{Failure, Outcome, play};
+use crate::agreement::digest;
 use crate::{Builder, Communicator};
 
-/// The job's name, the rank, and how many calls come before the one that it is a rank of.
+/// The job's name, the rank, how many calls come before the one that it is a rank of, that call's [`identity`], and the
+/// name of the test's thread.
 const SEAT: &str = "ALLHANDS_TEST_SEAT";
 const MARK: &str = "\x1dallhands ";
 /// Stands for a line break, so that a message is one line.
@@ -25,6 +29,9 @@ const FIELD: char = '\x1f';
 const POLL: Duration = Duration::from_millis(5);
 /// How long the output of a rank that has exited may stay open, as it does if the rank has left a child behind.
 const LAST_OUTPUT: Duration = Duration::from_secs(1);
+
+/// This process has become a rank.
+static IS_SEATED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// The results of this test's calls so far.
@@ -40,19 +47,26 @@ pub(super) enum Turn {
 pub(super) struct Seat {
     job: u64,
     rank: usize,
+    /// How many of the test's calls come before the one that it is a rank of.
+    earlier: usize,
+    /// The [`identity`] of that one.
+    call: u64,
+}
+
+/// Tells a call of `size` ranks from the test's other calls.
+#[track_caller]
+pub(super) fn identity(size: usize) -> u64 {
+    digest(format!("{} {size}", Location::caller()).as_bytes())
 }
 
 /// Makes the test's next call, unless this process is a rank of a later one.
 pub(super) fn in_turn(call: impl FnOnce(Turn) -> Result<(), Failure>) -> Result<(), Failure> {
-    let seat: Vec<u64> =
-        std::env::var(SEAT).unwrap_or_default().split(' ').filter_map(|field| field.parse().ok()).collect();
-    let number = RESULTS.with_borrow(Vec::len) as u64;
-    let result = match seat[..] {
-        [.., earlier] if number < earlier => {
+    let result = match Seat::offered() {
+        Some(seat) if RESULTS.with_borrow(Vec::len) < seat.earlier => {
             decode(io::stdin().lines().next().and_then(Result::ok).unwrap_or_default())
         }
-        [job, rank, earlier] if number == earlier => call(Turn::Rank(Seat { job, rank: rank as usize })),
-        _ => call(Turn::Test),
+        Some(seat) => call(Turn::Rank(seat)),
+        None => call(Turn::Test),
     };
     RESULTS.with_borrow_mut(|results| results.push(result.clone()));
     result
@@ -77,8 +91,23 @@ fn tell(kind: &str, message: &str) {
 }
 
 impl Seat {
-    /// Is this rank, and exits.
-    pub fn take(self, size: usize, builder: &Builder, rank: impl Fn(&Communicator) -> Outcome) -> ! {
+    /// The seat that this process has yet to take, if the caller is the test's thread.
+    fn offered() -> Option<Self> {
+        let text = std::env::var(SEAT).ok().filter(|_| !IS_SEATED.load(Ordering::Relaxed))?;
+        let [job, rank, earlier, call, thread] = text.splitn(5, ' ').collect::<Vec<_>>()[..] else { return None };
+        (std::thread::current().name() == Some(thread)).then_some(())?;
+        let (job, call) = (job.parse().ok()?, call.parse().ok()?);
+        Some(Self { job, rank: rank.parse().ok()?, earlier: earlier.parse().ok()?, call })
+    }
+
+    /// Is this rank of the call with the [`identity`] `call`, and exits.
+    pub fn take(self, call: u64, size: usize, builder: &Builder, rank: impl Fn(&Communicator) -> Outcome) -> ! {
+        IS_SEATED.store(true, Ordering::Relaxed);
+        // It would run another closure, and might pass in place of one that fails.
+        if call != self.call {
+            tell("failed", "ran the test again and came to another call; the test must make the same calls each time");
+            std::process::exit(0);
+        }
         std::thread::spawn(|| {
             let _until_closed = io::copy(&mut io::stdin(), &mut io::sink());
             std::process::exit(1);
@@ -102,6 +131,8 @@ impl Seat {
 struct Copy {
     child: Child,
     has_begun: bool,
+    /// Its closure has, but it may still crash on its way out.
+    has_passed: bool,
     is_open: bool,
     exited_at: Option<Instant>,
     is_done: bool,
@@ -117,17 +148,22 @@ impl Drop for Copy {
 
 impl Copy {
     /// Each line of its output is sent to `lines`, and then `None`.
-    fn start(job: u64, rank: usize, lines: Sender<(usize, Option<String>)>) -> io::Result<Self> {
+    fn start(job: u64, rank: usize, call: u64, lines: Sender<(usize, Option<String>)>) -> io::Result<Self> {
+        if IS_SEATED.load(Ordering::Relaxed) {
+            return Err(io::Error::other("a process rank cannot start process ranks"));
+        }
         let (mut command, (output, output_end)) = (Command::new(std::env::current_exe()?), io::pipe()?);
         // The harness names a test's thread after the test. A doctest, or a test without a harness, is a whole program.
-        match std::thread::current().name() {
-            Some("main") => command.args(std::env::args_os().skip(1)),
-            Some(test) => command.args([test, "--exact", "--nocapture", "--include-ignored", "--test-threads=1"]),
-            None => return Err(io::Error::other("process ranks must be started on the test's own thread")),
+        let thread = std::thread::current();
+        let test =
+            thread.name().ok_or_else(|| io::Error::other("process ranks must be started on the test's own thread"))?;
+        match test {
+            "main" => command.args(std::env::args_os().skip(1)),
+            _ => command.args([test, "--exact", "--nocapture", "--include-ignored", "--test-threads=1"]),
         };
         let (count, earlier): (_, String) =
             RESULTS.with_borrow(|results| (results.len(), results.iter().map(encode).collect()));
-        command.env(SEAT, format!("{job} {rank} {count}")).stdin(Stdio::piped());
+        command.env(SEAT, format!("{job} {rank} {count} {call} {test}")).stdin(Stdio::piped());
         let mut child = command.stdout(output_end.try_clone()?).stderr(output_end).spawn()?;
         let mut input = child.stdin.take().expect("it is piped");
         let relay = move || {
@@ -141,8 +177,15 @@ impl Copy {
             }
             let _test_has_ended = lines.send((rank, None));
         };
-        let copy =
-            Self { child, has_begun: false, is_open: true, exited_at: None, is_done: false, output: String::new() };
+        let copy = Self {
+            child,
+            has_begun: false,
+            has_passed: false,
+            is_open: true,
+            exited_at: None,
+            is_done: false,
+            output: String::new(),
+        };
         std::thread::Builder::new().spawn(relay).map(|_| copy)
     }
 
@@ -160,30 +203,38 @@ impl Copy {
                 (self.has_begun, self.output) = (true, String::new());
                 None
             }
-            ("passed", _) => Some(Ending::Passed),
+            ("passed", _) => {
+                self.has_passed = true;
+                None
+            }
             ("echo", message) => Some(Ending::Echo(message.replace(BREAK, "\n"))),
             (_, message) => Some(Ending::Failed(message.replace(BREAK, "\n"))),
         }
     }
 
-    /// How it ended, once it has and all its output has been read. That counts only if it has not said so itself.
+    /// How it ended, once it has and all its output has been read. That counts only if it has reported no failure.
     fn reap(&mut self) -> Option<Ending> {
         let status = self.child.try_wait().ok()?.filter(|_| !self.is_done)?;
         self.is_done = !self.is_open || self.exited_at.get_or_insert_with(Instant::now).elapsed() > LAST_OUTPUT;
+        if self.has_passed && status.success() {
+            return self.is_done.then_some(Ending::Passed);
+        }
+        let when = if self.has_passed { " after its closure had returned" } else { "" };
         let message = match (self.has_begun, &*self.output) {
             (false, output) => {
                 format!("ended with {status} before the test came to this call again; it printed:{output}")
             }
-            (true, "") => format!("ended with {status}"),
-            (true, line) => format!("ended with {status}; its last line was: {line}"),
+            (true, "") => format!("ended with {status}{when}"),
+            (true, line) => format!("ended with {status}{when}; its last line was: {line}"),
         };
         self.is_done.then_some(Ending::Failed(message))
     }
 }
 
-pub(super) fn run(mut inquest: Inquest) -> Result<(), Failure> {
+pub(super) fn run(mut inquest: Inquest, call: u64) -> Result<(), Failure> {
     let (size, (sender, lines)) = (inquest.size(), mpsc::channel());
-    let start = |job| (0..size).map(|rank| Copy::start(job, rank, sender.clone())).collect::<io::Result<Vec<_>>>();
+    let start =
+        |job| (0..size).map(|rank| Copy::start(job, rank, call, sender.clone())).collect::<io::Result<Vec<_>>>();
     let mut copies =
         random_word().map_err(|fault| io::Error::other(fault.to_string())).and_then(start).unwrap_or_else(|error| {
             (0..size).for_each(|rank| inquest.hear(rank, Ending::Failed(format!("could not start: {error}"))));

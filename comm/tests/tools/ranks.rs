@@ -78,6 +78,45 @@ fn crashes_and_exits_are_failures() {
 }
 
 #[test]
+fn a_crash_after_the_closure_is_a_failure() {
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+    }
+    extern "C" fn crash() {
+        std::process::abort()
+    }
+    let outcome = Ranks::processes(2).try_run(|comm| {
+        assert!(comm.rank() == 0 || atexit(crash) == 0);
+        Ok(())
+    });
+    let failure = outcome.unwrap_err();
+    assert!(failure.rank == 1 && failure.message.contains("after its closure had returned"), "{failure}");
+}
+
+#[test]
+fn a_rank_never_passes_by_running_another_closure() {
+    std::thread::spawn(|| Ranks::threads(2).run(|_| Ok(()))).join().unwrap();
+    let outcome = Ranks::processes(2).try_run(|_| Err("as planned".into()));
+    assert_eq!(outcome.unwrap_err().to_string(), "ranks 0-1 returned an error: as planned");
+    // This takes the rank another way than the test.
+    if std::env::var_os("ALLHANDS_TEST_SEAT").is_some() {
+        Ranks::processes(1).run(|_| Ok(()));
+    }
+    let outcome = Ranks::processes(1).try_run(|_| Err("as planned".into()));
+    assert!(outcome.unwrap_err().message.contains("came to another call"));
+}
+
+#[test]
+fn a_process_rank_can_start_threads_but_no_processes() {
+    Ranks::processes(1).run(|_| {
+        let threads = Ranks::threads(3).try_run(|comm| Err(format!("{} ranks", comm.size()).into()));
+        assert_eq!(threads.unwrap_err().message, "returned an error: 3 ranks");
+        assert!(Ranks::processes(1).try_run(|_| Ok(())).unwrap_err().message.contains("cannot start process ranks"));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_rank_that_never_ends_meets_the_deadline() {
     for ranks in BOTH {
         let outcome = ranks(1).deadline(Duration::from_millis(500)).try_run(|_| {
