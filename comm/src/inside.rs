@@ -2,7 +2,14 @@
 
 pub use crate::start::Foreign;
 pub use crate::topology::{group_ranks, list_ranks};
-use crate::{Communicator, Operation, Transport};
+use crate::{Builder, Communicator, Operation, Transport};
+
+/// The environment's settings, all checked as a program's would be, but with waits that end after `timeout`.
+pub fn trial_settings(timeout: std::time::Duration) -> Builder {
+    let mut builder = Builder::new();
+    builder.trial_timeout = Some(timeout);
+    builder
+}
 
 /// A view of a communicator's state.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +34,11 @@ impl<'a> Inside<'a> {
     /// The transport that is forced for host memory.
     pub fn forced(self) -> Option<Transport> {
         self.0.core.job.settings.transport
+    }
+
+    /// Why the tuned table does not apply to this communicator, if there is one and it does not.
+    pub fn tuning_gap(self) -> Option<String> {
+        self.0.core.job.settings.tuning.gap(self.0.size(), self.0.hosts())
     }
 
     /// Why this rank's host does without CMA.

@@ -116,6 +116,12 @@ impl Tuning {
         }
     }
 
+    /// What is amiss if there is a table, but no section for this shape.
+    pub fn gap(&self, ranks: usize, hosts: usize) -> Option<String> {
+        let is_missing = !self.0.is_empty() && self.0.iter().all(|section| section.0 != (ranks, hosts));
+        is_missing.then(|| format!("the table of ALLHANDS_TUNING has no section [ranks={ranks} hosts={hosts}]"))
+    }
+
     /// The rules of the last section for this shape.
     pub fn rules_for(&self, ranks: usize, hosts: usize) -> &[Rule] {
         self.0.iter().rfind(|section| section.0 == (ranks, hosts)).map_or(&[], |section| &section.1)

@@ -29,6 +29,8 @@ pub struct Builder {
     paths: Option<String>,
     tuning: Option<PathBuf>,
     timeout: Option<Duration>,
+    /// Takes the place of the timeout, which is still read and compared. The doctor sets it.
+    pub(crate) trial_timeout: Option<Duration>,
     split: Option<usize>,
     trace: Option<PathBuf>,
     count: bool,
@@ -82,40 +84,38 @@ impl Builder {
     pub(super) fn settings(&self) -> Result<Settings> {
         start_log()?;
         let paths = self.paths.as_deref().map(parse_rules);
-        let forced = setting("ALLHANDS_TRANSPORT", self.transport.map(Ok), Transport::parse_or_auto)?.flatten();
-        let settings = Settings {
+        let forced = setting("TRANSPORT", self.transport.map(Ok), Transport::parse_or_auto)?.flatten();
+        let timeout = setting("TIMEOUT", self.timeout.map(check_timeout), parse_timeout)?.unwrap_or(DEFAULT_TIMEOUT);
+        let parse_split = |text: &str| parse_size(text, 0).and_then(check_split);
+        Ok(Settings {
             transport: forced.filter(|forced| !forced.is_for_gpus()),
             gpu_transport: forced.filter(|forced| forced.is_for_gpus()),
-            paths: setting("ALLHANDS_PATHS", paths, parse_rules)?.unwrap_or_default(),
-            tuning: setting("ALLHANDS_TUNING", self.tuning.as_ref().map(read_tuning), |file| read_tuning(file))?
+            paths: setting("PATHS", paths, parse_rules)?.unwrap_or_default(),
+            tuning: setting("TUNING", self.tuning.as_ref().map(read_tuning), |file| read_tuning(file))?
                 .unwrap_or_default(),
-            timeout: setting("ALLHANDS_TIMEOUT", self.timeout.map(Ok), parse_seconds)?.unwrap_or(DEFAULT_TIMEOUT),
-            split: setting("ALLHANDS_SPLIT", self.split.map(Ok), |text| parse_size(text, 0))?.unwrap_or(MAX_SPLIT),
-            trace: setting("ALLHANDS_TRACE", self.trace.clone().map(Ok), |file| Ok(file.into()))?,
-            summary: setting("ALLHANDS_SUMMARY", None, parse_switch)?.unwrap_or(false),
+            timeout: self.trial_timeout.unwrap_or(timeout),
+            asked_timeout: timeout,
+            split: setting("SPLIT", self.split.map(check_split), parse_split)?.unwrap_or(MAX_SPLIT),
+            trace: setting("TRACE", self.trace.clone().map(Ok), |file| Ok(file.into()))?,
+            summary: setting("SUMMARY", None, parse_switch)?.unwrap_or(false),
             count: self.count,
-        };
-        if settings.timeout.is_zero() {
-            return Err(Error::Config("ALLHANDS_TIMEOUT: it must be above 0 seconds; `inf` means no limit".into()));
-        }
-        if !(1024..=MAX_SPLIT).contains(&settings.split) {
-            return Err(Error::Config("ALLHANDS_SPLIT: it must be from 1K to 1G".into()));
-        }
-        Ok(settings)
+        })
     }
 }
 
-/// The value that the program gave, or else the variable `name` if it is set and not blank.
+/// The value that the program gave, or else the variable `ALLHANDS_{name}` if it is set and not blank.
 fn setting<T>(
     name: &str,
     given: Option<Result<T, String>>,
     parse: impl Fn(&str) -> Result<T, String>,
 ) -> Result<Option<T>> {
+    let variable = format!("ALLHANDS_{name}");
+    let source = if given.is_some() { format!("Builder::{}", name.to_ascii_lowercase()) } else { variable.clone() };
     let from_environment = || {
-        let text = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+        let text = std::env::var_os(variable)?.to_string_lossy().trim().to_owned();
         (!text.is_empty()).then(|| parse(&text))
     };
-    given.or_else(from_environment).transpose().map_err(|error| Error::Config(format!("{name}: {error}")))
+    given.or_else(from_environment).transpose().map_err(|error| Error::Config(format!("{source}: {error}")))
 }
 
 fn parse_switch(text: &str) -> Result<bool, String> {
@@ -126,10 +126,21 @@ fn parse_switch(text: &str) -> Result<bool, String> {
     }
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, String> {
+fn parse_timeout(text: &str) -> Result<Duration, String> {
     let seconds = text.trim_end_matches(['s', 'S']).trim().parse::<f64>().ok().filter(|seconds| *seconds >= 0.0);
     let seconds = seconds.ok_or_else(|| format!("`{text}` is no number of seconds"))?;
-    Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+    check_timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
+fn check_timeout(timeout: Duration) -> Result<Duration, String> {
+    match timeout.is_zero() {
+        true => Err("it must be above 0 seconds; `inf` or `Duration::MAX` means no limit".into()),
+        false => Ok(timeout),
+    }
+}
+
+fn check_split(bytes: usize) -> Result<usize, String> {
+    if (1024..=MAX_SPLIT).contains(&bytes) { Ok(bytes) } else { Err("it must be from 1K to 1G".into()) }
 }
 
 fn read_tuning(file: impl AsRef<std::path::Path>) -> Result<Tuning, String> {
@@ -150,7 +161,7 @@ fn start_log() -> Result<()> {
         let level = text.parse::<tracing::level_filters::LevelFilter>();
         level.map_err(|_| format!("`{text}` is no level; use one of off, error, warn, info, debug, trace"))
     };
-    if let Some(level) = setting("ALLHANDS_LOG", None, parse)? {
+    if let Some(level) = setting("LOG", None, parse)? {
         let log = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr);
         let _unless_there_is_one = log.with_timer(tracing_subscriber::fmt::time::uptime()).try_init();
     }
@@ -166,6 +177,8 @@ pub(crate) struct Settings {
     pub paths: Vec<Rule>,
     pub tuning: Tuning,
     pub timeout: Duration,
+    /// What ranks compare. It differs from `timeout` only in the doctor's trials.
+    asked_timeout: Duration,
     pub split: usize,
     pub trace: Option<PathBuf>,
     /// The summary is printed at the end.
@@ -195,7 +208,7 @@ impl Settings {
             "ALLHANDS_TRANSPORT={}\nALLHANDS_TIMEOUT={}\nALLHANDS_SPLIT={}\nALLHANDS_TUNING={tuning}\n\
              ALLHANDS_TRACE is {}\nALLHANDS_SUMMARY={}\nBuilder::count({})\nALLHANDS_PATHS={}",
             self.forced().map_or("auto", Transport::name),
-            self.timeout.as_secs_f64(),
+            self.asked_timeout.as_secs_f64(),
             self.split,
             if self.trace.is_some() { "set" } else { "not set" },
             if self.summary { "on" } else { "off" },

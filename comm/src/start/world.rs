@@ -189,6 +189,9 @@ fn log_world(comm: &Communicator) {
     if let Some(reason) = core.links.local.pull_obstacle() {
         tracing::info!(target: "allhands", "cma is not used: {reason}");
     }
+    if let Some(gap) = core.job.settings.tuning.gap(comm.size(), comm.hosts()) {
+        tracing::info!(target: "allhands", "{gap}");
+    }
     for &operation in Operation::WITH_PATHS {
         tracing::info!(target: "allhands", "{operation}: {}", core.tables.all.describe(operation));
     }

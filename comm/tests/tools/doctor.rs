@@ -51,7 +51,15 @@ fn json_has_the_hosts_and_the_paths_of_the_settings() {
 fn it_reports_when_start_up_fails() {
     let differing = r#"ALLHANDS_SPLIT=$((ALLHANDS_RANK + 1))M exec "$0" "$@""#;
     let missing = r#"[ $ALLHANDS_RANK = 1 ] || exec "$0" "$@""#;
-    for (script, words) in [(differing, "settings differ"), (missing, "rank 1 ended")] {
+    // The doctor has a timeout of its own, but must see what the program's would do.
+    let timeouts = r#"ALLHANDS_TIMEOUT=$((ALLHANDS_RANK + 1)) exec "$0" "$@""#;
+    let malformed = r#"ALLHANDS_TIMEOUT=soon exec "$0" "$@""#;
+    for (script, words) in [
+        (differing, "settings differ"),
+        (missing, "rank 1 ended"),
+        (timeouts, "ALLHANDS_TIMEOUT=2 on rank 1"),
+        (malformed, "`soon`"),
+    ] {
         assert_found(
             &examine(&mut command(ALLHANDS, &["run", "-n", "2", "sh", "-c", script])),
             "start-up",
@@ -59,6 +67,18 @@ fn it_reports_when_start_up_fails() {
             words,
         );
     }
+}
+
+#[test]
+fn it_warns_of_settings_that_have_no_effect() {
+    let table = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&table, "[ranks=3 hosts=1]\n*=shm").unwrap();
+    let report = examine(
+        command("env", &["-i", "ALLHANDS_TIMOUT=5"]).arg(format!("ALLHANDS_TUNING={}", table.path().display())),
+    );
+    assert_found(&report, "settings", "warning", "no section [ranks=2 hosts=1]");
+    let names = |one: &Value| one["detail"] == "allhands does not read ALLHANDS_TIMOUT";
+    assert!(report["findings"].as_array().unwrap().iter().any(names), "{report:#}");
 }
 
 #[cfg(feature = "nccl")]

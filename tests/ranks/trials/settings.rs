@@ -38,6 +38,14 @@ fn bad_values_are_explained() {
     ] {
         Job::local(2).env(name, value).run("describe", "").failed().says(hint, 2).says("allhands: rank", 0);
     }
+    for (builder, hint) in [
+        (Builder::new().paths("alltoall=shm"), "Builder::paths: in `alltoall=shm`"),
+        (Builder::new().split(1), "Builder::split: it must be from 1K"),
+        (Builder::new().timeout(std::time::Duration::ZERO), "Builder::timeout: it must be above 0"),
+    ] {
+        let error = builder.spawn(1, drop).unwrap_err().to_string();
+        assert!(error.starts_with(hint), "{error}");
+    }
     let job = Job::local(2).env("ALLHANDS_TRANSPORT", " SHM ").env("ALLHANDS_LOG", "Info");
     job.passes("describe", "")
         .says("has ranks 0-1", 1)

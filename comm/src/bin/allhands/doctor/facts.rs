@@ -7,6 +7,10 @@ use allhands_transports::processes;
 
 use super::report::{Finding, Status};
 
+/// The variables that a user sets, and those that `allhands run` does, without their prefix.
+const SETTINGS: [&str; 9] = ["TRANSPORT", "PATHS", "TUNING", "TIMEOUT", "SPLIT", "DOMAINS", "TRACE", "SUMMARY", "LOG"];
+const HANDED_DOWN: [&str; 4] = ["RANK", "SIZE", "LAUNCHER_PID", "DESCRIPTORS"];
+
 /// How this process was started.
 pub(super) struct Start {
     pub launcher: &'static str,
@@ -32,6 +36,7 @@ impl Start {
 
 pub(super) fn of_this_rank(start: &Start) -> Vec<Finding> {
     let mut findings = vec![settings()];
+    findings.extend(unknown_variables());
     findings.extend(mpi(start));
     #[cfg(feature = "nccl")]
     findings.extend(super::gpu::libraries());
@@ -40,9 +45,22 @@ pub(super) fn of_this_rank(start: &Start) -> Vec<Finding> {
     findings
 }
 
+/// A misspelt name is no error, since scripts may have variables of their own.
+fn unknown_variables() -> Option<Finding> {
+    let is_unknown = |name: &String| match name.strip_prefix("ALLHANDS_") {
+        Some(rest) => !SETTINGS.contains(&rest) && !HANDED_DOWN.contains(&rest),
+        None => name.to_ascii_uppercase().starts_with("ALLHANDS_"),
+    };
+    let mut names: Vec<String> =
+        std::env::vars_os().map(|(name, _)| name.display().to_string()).filter(is_unknown).collect();
+    names.sort();
+    (!names.is_empty()).then(|| {
+        Finding::new("settings", Status::Warning, format!("allhands does not read {}", names.join(", ")))
+            .advising(format!("check the spelling. After ALLHANDS_ comes one of {}.", SETTINGS.join(", ")))
+    })
+}
+
 fn settings() -> Finding {
-    const SETTINGS: [&str; 9] =
-        ["TRANSPORT", "PATHS", "TUNING", "TIMEOUT", "SPLIT", "DOMAINS", "TRACE", "SUMMARY", "LOG"];
     let value =
         |name| std::env::var_os(format!("ALLHANDS_{name}")).map(|value| format!("ALLHANDS_{name}={}", value.display()));
     let set: Vec<String> = SETTINGS.into_iter().filter_map(value).collect();

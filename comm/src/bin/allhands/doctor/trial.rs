@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allhands::inside::{Inside, group_ranks};
+use allhands::inside::{Inside, group_ranks, trial_settings};
 use allhands::{Builder, Communicator, Error, Operation, Result, Transport};
 use serde_json::Value;
 
@@ -22,7 +22,7 @@ struct Examination<'a> {
 
 pub(super) fn run(trial: Trial, timeout: Duration, in_case: &dyn Fn(&Report)) -> Report {
     let mut examination = Examination { report: Report::alone(), topic: String::new(), in_case };
-    let builder = Builder::new().timeout(timeout);
+    let builder = trial_settings(timeout);
     let outcome = match trial {
         Trial::Usual => examination.usual(&builder),
         Trial::Mpi => examination.over_mpi(builder),
@@ -75,6 +75,9 @@ impl Examination<'_> {
         self.begin("exchange", "comparing the ranks");
         let confinements = comm.all_gather_one(Confinement::own())?;
         let mut own = facts::of_this_rank(&start);
+        own.extend(inside.tuning_gap().map(|gap| {
+            Finding::new("settings", Status::Warning, gap).advising("run `allhands tune` on as many ranks and hosts.")
+        }));
         own.extend(cma(comm, &confinements));
         own.push(cores(comm));
         self.report.findings = gather(comm, &own)?;
