@@ -37,7 +37,7 @@ impl fmt::Display for Call {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Disagreement {
-    /// Which collective comes next.
+    /// Which collective comes next, or which form of it.
     Operation,
     /// The type of the elements.
     ElementType,

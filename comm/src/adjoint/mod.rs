@@ -48,7 +48,7 @@ use crate::{Communicator, Operation, Result};
 /// call of the transposed kind, or the adjoint of another reduction.
 #[track_caller]
 fn announce(comm: &Communicator, operation: Operation, terms: Terms<'_>, valid: Result<(), String>) -> Result<()> {
-    comm.collective(operation, terms.with_value("the form of the call", "its adjoint"), valid.map(|()| Work::Nothing))
+    comm.collective(operation, terms.with_form("its adjoint"), valid.map(|()| Work::Nothing))
 }
 
 fn add<T: Scalar>(sum: &mut [T], addend: &[T]) {

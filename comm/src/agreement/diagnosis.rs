@@ -9,11 +9,14 @@ use crate::{Call, Disagreement, Error};
 #[derive(Clone, Copy)]
 enum Field {
     Operation,
+    /// The operation, with its form or the name of its value.
+    Form,
     Site,
     Element,
     Memory,
     Reduction,
     Root,
+    ValueName,
     Value,
     Count,
     Sends,
@@ -22,6 +25,8 @@ enum Field {
 }
 
 const SEPARATOR: char = '\0';
+/// The most bytes of a value that a message shows.
+const EXCERPT: usize = 200;
 
 pub(crate) fn memory_kind(on_device: bool) -> &'static str {
     if on_device { "device memory" } else { "host memory" }
@@ -38,14 +43,17 @@ impl Terms<'_> {
             Counts::Same(count) => (format!("{count} × {}", self.element.name), String::new(), String::new()),
             Counts::Pairs { sends, expects } => (String::new(), list(sends), list(expects)),
         };
+        let (name, value) = self.value.unwrap_or_default();
         let fields = [
             call.operation.to_string(),
+            if self.value.is_some() { format!("{} ({name})", call.operation) } else { call.operation.to_string() },
             format!("{}:{}", call.site.file(), call.site.line()),
             self.element.name.into(),
             memory_kind(self.on_device).into(),
             self.reduction.unwrap_or_default().into(),
             self.root.map(|root| format!("root {root}")).unwrap_or_default(),
-            self.value.map_or("nothing of the kind".into(), |(name, value)| format!("{value} as {name}")),
+            name.into(),
+            value.into(),
             count,
             sends,
             expects,
@@ -72,6 +80,18 @@ fn conjugate(verb: &str, ranks: &[usize]) -> String {
     }
 }
 
+/// `value` or, if it is long, the part around where it first differs from `other`.
+fn excerpt(value: &str, other: &str) -> String {
+    if value.len() <= EXCERPT {
+        return value.into();
+    }
+    let common = value.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+    let start = value.floor_char_boundary(common.saturating_sub(EXCERPT / 2));
+    let end = value.floor_char_boundary(start + EXCERPT);
+    let gap = |is_cut| if is_cut { "…" } else { "" };
+    format!("{}{}{}", gap(start > 0), &value[start..end], gap(end < value.len()))
+}
+
 impl Statements<'_> {
     fn get(&self, rank: usize, field: Field) -> &str {
         self.fields[rank].get(field as usize).copied().unwrap_or_default()
@@ -83,9 +103,13 @@ impl Statements<'_> {
         groups.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
         let (majority, odd) = groups.split_first().filter(|(_, odd)| !odd.is_empty())?;
         let clause = |who: String, (value, ranks): &(&str, Vec<usize>)| {
-            let site =
-                if what == Disagreement::Operation { [" at ", self.get(ranks[0], Field::Site)] } else { [""; 2] };
-            format!("{who} {} {value}{}", conjugate(verb, ranks), site.concat())
+            let suffix = match what {
+                Disagreement::Operation => [" at ", self.get(ranks[0], Field::Site)],
+                Disagreement::Value => [" as ", self.get(ranks[0], Field::ValueName)],
+                _ => [""; 2],
+            };
+            let other = if *value == majority.0 { odd[0].0 } else { majority.0 };
+            format!("{who} {} {}{}", conjugate(verb, ranks), excerpt(value, other), suffix.concat())
         };
         let clauses: Vec<String> = odd.iter().take(4).map(|group| clause(self.core.name(&group.1), group)).collect();
         let more = if odd.len() > clauses.len() { " and more ranks differ" } else { "" };
@@ -129,6 +153,7 @@ pub(crate) fn diagnose(core: &Core, call: Call, statements: &[String]) -> Error 
     let all = Statements { core, fields: statements.iter().map(|text| text.split(SEPARATOR).collect()).collect() };
     let comparisons = [
         (Disagreement::Operation, Field::Operation, "call"),
+        (Disagreement::Operation, Field::Form, "call"),
         (Disagreement::ElementType, Field::Element, "pass"),
         (Disagreement::Memory, Field::Memory, "pass"),
         (Disagreement::Reduction, Field::Reduction, "use"),

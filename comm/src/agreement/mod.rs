@@ -99,7 +99,13 @@ impl<'a> Terms<'a> {
 
     /// For a call that finds out the counts itself, and so cannot meet one that was given them.
     pub fn inferred<T>() -> Self {
-        Self::same::<T>(0).with_value("the form of the call", "one that infers the counts")
+        Self::same::<T>(0).with_form("inferring the counts")
+    }
+
+    /// Tells this call from others of its operation. Messages give `form` in brackets after that.
+    #[inline]
+    pub fn with_form(self, form: &'a str) -> Self {
+        self.with_value(form, "")
     }
 
     #[inline]

@@ -14,7 +14,8 @@ impl Communicator {
     }
 
     /// Checks that `value` prints the same on all ranks. If not, all get a [mismatch](crate::Error::Mismatch) that
-    /// calls it `name` and shows who has what.
+    /// calls it `name` and shows who has what. Equal `HashMap`s and `HashSet`s print in different orders, so pass the
+    /// `BTree` kinds.
     ///
     /// ```
     /// let outcomes = allhands::spawn(3, |comm| comm.agree_on("the step count", &(100 + comm.rank() / 2)))?;

@@ -12,7 +12,7 @@ fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>, String> {
 }
 
 fn terms<T>() -> Terms<'static> {
-    Terms::same::<T>(0).with_value("the form of the call", "one that serialises a value")
+    Terms::same::<T>(0).with_form("of a serialised value")
 }
 
 impl Communicator {

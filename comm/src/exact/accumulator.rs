@@ -88,7 +88,7 @@ impl Accumulator {
     pub(super) fn total<T>(mut self, comm: &Communicator, what: &str, valid: Result<(), String>) -> Result<Self> {
         let words: &mut [i128] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut self));
         let sum = Prepared::<i128, _>::new(&Op::Sum, comm.size());
-        let terms = sum.add_to(Terms::same::<T>(0)).with_value("the form of the call", what);
+        let terms = sum.add_to(Terms::same::<T>(0)).with_form(what);
         let reducer = valid.and_then(|()| sum.reducer());
         let work = reducer.map(|reducer| Work::Reduce { buffers: in_place(words), reducer, root: None });
         comm.collective(Operation::AllReduce, terms, work).map(|()| self)

@@ -85,7 +85,7 @@ impl Tally {
     /// have the same number of bins.
     #[track_caller]
     pub fn all_reduce<T: Float>(&self, comm: &Communicator) -> Result<Vec<T>> {
-        let terms = Terms::same::<T>(self.bins()).with_value("the form of the call", "an exact tally");
+        let terms = Terms::same::<T>(self.bins()).with_form("an exact tally");
         let own = self.problem.clone().map_or(Ok([self.window.start, self.window.end]), Err);
         let windows = comm.turn(Operation::AllReduce)?.gather(terms, own)?;
         let window = hull(windows.iter().map(|&[start, end]| start..end));

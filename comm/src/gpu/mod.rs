@@ -73,7 +73,7 @@ pub fn context(comm: &Communicator) -> Result<Arc<CudaContext>> {
 #[track_caller]
 pub fn ranks_sharing(comm: &Communicator) -> Result<usize> {
     let own = context(comm).and_then(|context| gpu::identity(&context).map_err(refused));
-    let terms = Terms::NONE.with_value("the question", "which GPU each rank has");
+    let terms = Terms::NONE.with_form("gpu::ranks_sharing");
     let all = comm.turn(Operation::Agree)?.gather(terms, own.map_err(|error| error.to_string()))?;
     Ok(all.iter().filter(|&&other| other == all[comm.rank()]).count())
 }

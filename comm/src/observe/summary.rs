@@ -147,7 +147,7 @@ impl Communicator {
         let Some(observer) = &self.core.observer else { return Ok(None) };
         let mut own = lock(&observer.notes).ledger;
         own.life[1] = observer.clock.now();
-        let terms = Terms::NONE.with_value("the question", "what each rank has counted");
+        let terms = Terms::NONE.with_form("the summary");
         let ledgers = self.turn(Operation::Agree)?.gather(terms, Ok(own))?;
         Ok(Some(Summary::new(
             ledgers,

@@ -20,7 +20,14 @@ pub fn all(comm: &Communicator, seed: u64) {
     // A form that infers its counts cannot meet one that does not.
     let crossed =
         if comm.rank() == 0 { comm.broadcast_vec::<u8>(&[], 0).map(drop) } else { comm.broadcast::<u8>(&mut [], 0) };
-    assert!(crossed.unwrap_err().is_recoverable());
+    let error = crossed.unwrap_err();
+    assert!(matches!(error, Error::Mismatch { what: Disagreement::Operation, .. }), "{error}");
+    assert!(error.to_string().contains("calls broadcast (inferring the counts) at tests/"), "{error}");
+    // Of a long value, the part that differs is shown.
+    let mut table = vec!["é"; 2000];
+    table[1500] = if comm.rank() == 1 { "odd" } else { "usual" };
+    let text = comm.agree_on("the table", &table).unwrap_err().to_string();
+    assert!(text.len() < 1000 && ["odd", "usual", "… as the table"].iter().all(|part| text.contains(part)), "{text}");
     comm.barrier().unwrap();
 }
 
