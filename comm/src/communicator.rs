@@ -240,7 +240,7 @@ impl Communicator {
 
     /// The path that `operation` takes when a rank's largest buffer has `bytes` of host memory, and why.
     pub fn path(&self, operation: Operation, bytes: usize) -> Path {
-        self.core.tables.all.choose(operation, bytes)
+        self.core.tables.all.choose(operation.routed_as(), bytes)
     }
 
     /// For the tests of the algorithms' costs: what this rank's collectives on this communicator have moved. Bytes are

@@ -89,6 +89,11 @@ impl Operation {
     #[doc(hidden)]
     pub const WITH_PATHS: &[Self] = Self::ALL.split_at(Self::SendRecv as usize + 1).0;
 
+    /// The operation whose path this one takes.
+    pub(crate) fn routed_as(self) -> Self {
+        if matches!(self, Self::Send | Self::Recv | Self::Exchange) { Self::SendRecv } else { self }
+    }
+
     /// Whether ranks may rightly know different sizes for one call.
     pub(crate) fn has_private_size(self) -> bool {
         matches!(self, Self::GatherV | Self::ScatterV | Self::AllToAllV | Self::SendRecv)

@@ -93,7 +93,7 @@ pub fn connect(comm: &Communicator) -> Result<()> {
 ///
 /// A reduction that no kernel has, such as a closure, goes through pinned host memory whatever this says.
 pub fn path(comm: &Communicator, operation: Operation, bytes: usize) -> Option<Path> {
-    Some(comm.core.gpus.get()?.choose(operation, bytes).path)
+    Some(comm.core.gpus.get()?.choose(operation.routed_as(), bytes).path)
 }
 
 /// Waits for the work on `stream`, and tells whether the calls of `comm` among it succeeded.

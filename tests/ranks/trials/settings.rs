@@ -26,6 +26,13 @@ fn precedence() {
     assert_eq!(paths(Builder::new().transport(Transport::Shm))[1], (Transport::Shm, Algorithm::Tree, Reason::Forced));
 }
 
+fn messages_have_the_path_of_send_recv() {
+    let asked = |comm: allhands::Communicator| {
+        [Operation::Send, Operation::Recv, Operation::Exchange].map(|operation| comm.path(operation, 8).transport)
+    };
+    assert_eq!(Builder::new().paths("send_recv=threads").spawn(2, asked).unwrap()[0], [Transport::Threads; 3]);
+}
+
 fn bad_values_are_explained() {
     for (name, value, hint) in [
         ("ALLHANDS_TRANSPORT", "shmem", "use one of shm, cma, threads, mpi, nccl, ipc, pinned, auto"),
@@ -114,6 +121,7 @@ fn cores_are_shared_out() {
 pub fn trials() -> Vec<Trial> {
     vec![
         trial("settings::precedence", precedence),
+        trial("settings::messages_have_the_path_of_send_recv", messages_have_the_path_of_send_recv),
         trial("settings::bad_values_are_explained", bad_values_are_explained),
         trial("settings::different_settings_are_named", different_settings_are_named),
         trial("start::two_jobs_never_cross", two_jobs_never_cross),
