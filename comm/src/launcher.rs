@@ -1,6 +1,8 @@
 //! Starting ranks as processes of this host.
 
 use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::path::Path;
 use std::process::ExitCode;
 
 use allhands_transports::processes::{Launch, Role};
@@ -71,7 +73,13 @@ impl Launcher {
             return Err(Error::Config("a job needs at least one rank".into()));
         }
         let args: Vec<OsString> = args.into_iter().map(Into::into).collect();
-        let failed = |error| Error::Startup(format!("cannot run {}: {error}", program.as_ref().display()));
-        self.0.run(program.as_ref(), &args).map(ExitCode::from).map_err(failed)
+        let program = program.as_ref();
+        let failed = |error: std::io::Error| {
+            let (name, is_bare) = (program.display(), !program.as_encoded_bytes().contains(&b'/'));
+            let is_here = error.kind() == ErrorKind::NotFound && is_bare && Path::new(program).is_file();
+            let hint = if is_here { format!("; for the one in this folder, write ./{name}") } else { String::new() };
+            Error::Startup(format!("cannot run {name}: {error}{hint}"))
+        };
+        self.0.run(program, &args).map(ExitCode::from).map_err(failed)
     }
 }

@@ -102,6 +102,29 @@ fn a_missing_program_is_named() {
 }
 
 #[test]
+fn the_habits_of_mpirun_get_hints() {
+    let says = |command: &mut Command, hint: &str| {
+        let (_, _, errors) = outcome(command);
+        assert!(errors.contains(hint), "{errors}");
+    };
+    says(&mut allhands(&["run", "-np", "2", "true"]), "write -n, not -np");
+    says(allhands(&["run", "-n", "2", "Cargo.toml"]).current_dir(env!("CARGO_MANIFEST_DIR")), "write ./Cargo.toml");
+    says(&mut allhands(&["tune", "--mpi"]), "started by mpirun or srun");
+    let under_mpirun = [("OMPI_COMM_WORLD_RANK", "0"), ("OMPI_COMM_WORLD_SIZE", "3")];
+    says(allhands(&["run", "-n", "2", "true"]).envs(under_mpirun), "is a job of its own");
+}
+
+#[test]
+fn output_that_cannot_be_written_is_an_error_and_no_panic() {
+    for measuring in ["bench", "tune"] {
+        let (script, mut shell) = (r#"exec "$0" "$1" --operations=barrier --sizes=0 >/dev/full"#, Command::new("sh"));
+        shell.args(["-c", script, env!("CARGO_BIN_EXE_allhands"), measuring]).timeout(Duration::from_secs(120));
+        let (code, _, errors) = outcome(&mut shell);
+        assert!(code == 1 && errors.contains("standard output cannot be written"), "{errors}");
+    }
+}
+
+#[test]
 fn bench_gives_a_row_for_each_cell() {
     for ranks in ["--shared", "--threads"] {
         let (code, lines, errors) =

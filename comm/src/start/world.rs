@@ -129,7 +129,10 @@ fn obstacle(transport: crate::Transport, links: &Links, hellos: &[Hello]) -> Opt
             Some("this program was built without the `nccl` feature of allhands".into())
         }
         Mpi if !cfg!(feature = "mpi") => Some("this program was built without the `mpi` feature of allhands".into()),
-        Mpi if links.network.is_none() => Some("this job does not use MPI; start it with mpirun or srun".into()),
+        Mpi if links.network.is_none() => Some(
+            "this job has not started MPI, which takes mpirun or srun and, on one host, a setting that names it at `init`"
+                .into(),
+        ),
         Cma => hellos.iter().position(|hello| hello.can_pull == 0).map(|rank| {
             links.local.pull_obstacle().map_or(format!("it fails on the host of rank {rank}"), String::from)
         }),

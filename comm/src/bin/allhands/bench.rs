@@ -104,9 +104,10 @@ pub fn run(comm: &Communicator, options: &Options) -> Result<()> {
     };
     let mut probe = options.trips.then(|| Probe::new(comm)).transpose()?;
     let mut trip = || probe.as_mut().map(Probe::nanoseconds).transpose();
-    if comm.rank() == 0 && !options.json {
-        println!("# {ranks} ranks on {hosts} host(s), {memory} f32 buffers, results verified");
-        println!("{:<17}{:>11}{:>14}{:>10}{:>10}  path", "operation", "bytes", "time (µs)", "GB/s", "bus GB/s");
+    if !options.json {
+        let columns = format!("{:<17}{:>11}{:>14}{:>10}{:>10}", "operation", "bytes", "time (µs)", "GB/s", "bus GB/s");
+        let title = format!("# {ranks} ranks on {hosts} host(s), {memory} f32 buffers, results verified");
+        crate::print(comm, &format!("{title}\n{columns}  path\n"))?;
     }
     for &operation in options.operations.iter().copied().flatten() {
         for &bytes in if operation == Barrier { &[0] } else { &options.sizes[..] } {
@@ -119,15 +120,16 @@ pub fn run(comm: &Communicator, options: &Options) -> Result<()> {
             let (microseconds, rate, path) = (seconds * 1e6, bytes as f64 / seconds / 1e9, comm.path(operation, bytes));
             let (bus_rate, path) =
                 (rate * bus_factor(operation, ranks), format!("{}/{}", path.transport, path.algorithm));
-            if comm.rank() == 0 && options.json {
+            let row = if options.json {
                 let mut row = json!({"operation": operation.name(), "bytes": bytes, "ranks": ranks, "hosts": hosts,
                     "memory": memory, "microseconds": microseconds, "gb_per_second": rate,
                     "bus_gb_per_second": bus_rate, "path": path});
                 trips.into_iter().for_each(|trips| row["trip_nanoseconds"] = json!(trips));
-                println!("{row}");
-            } else if comm.rank() == 0 {
-                println!("{operation:<17}{bytes:>11}{microseconds:>14.3}{rate:>10.2}{bus_rate:>10.2}  {path}");
-            }
+                row.to_string()
+            } else {
+                format!("{operation:<17}{bytes:>11}{microseconds:>14.3}{rate:>10.2}{bus_rate:>10.2}  {path}")
+            };
+            crate::print(comm, &(row + "\n"))?;
         }
     }
     Ok(())

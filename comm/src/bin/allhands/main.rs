@@ -8,10 +8,12 @@ mod tune;
 mod workload;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use allhands::inside::Foreign;
 use allhands::{Builder, Communicator, Error, Launcher, Result};
 use clap::{Args, Parser, Subcommand};
 
@@ -28,7 +30,7 @@ enum Command {
     /// Runs a program as several ranks on this host.
     Run {
         /// How many ranks to start.
-        #[arg(short = 'n', long)]
+        #[arg(short = 'n', long, value_parser = parse_ranks)]
         ranks: NonZeroUsize,
         /// Let the other ranks run on when one fails, so that they can shrink their communicator.
         #[arg(long)]
@@ -67,7 +69,7 @@ enum Command {
 #[derive(Args)]
 struct Ranks {
     /// How many ranks to start, unless a launcher has started this command.
-    #[arg(short = 'n', long, default_value = "2")]
+    #[arg(short = 'n', long, default_value = "2", value_parser = parse_ranks)]
     ranks: NonZeroUsize,
     /// Start the ranks as threads instead of processes.
     #[arg(long)]
@@ -92,6 +94,27 @@ impl Ranks {
     }
 }
 
+fn parse_ranks(text: &str) -> Result<NonZeroUsize, &'static str> {
+    // mpirun's `-np 4` reads as `-n p 4`.
+    text.parse().map_err(|_| if text == "p" { "write -n, not -np" } else { "it must be a whole number from 1" })
+}
+
+/// Several copies of `allhands run` make as many jobs, which is right for an ensemble but more often a mistake.
+fn warn_if_one_of_many() {
+    if let Some(Foreign { name, rank: 0, size: Some(size @ 2..), .. }) = Foreign::detect() {
+        allhands_transports::report(format_args!(
+            "{name} has started {size} processes, and each `allhands run` among them is a job of its own; for one job, \
+             have it start the program itself"
+        ));
+    }
+}
+
+/// Prints `text` on rank 0, and fails on all ranks if that cannot be done. It is collective.
+fn print(comm: &Communicator, text: &str) -> Result<()> {
+    let printed = if comm.rank() == 0 { std::io::stdout().write_all(text.as_bytes()) } else { Ok(()) };
+    comm.require(printed.map_err(|error| format!("standard output cannot be written: {error}")))
+}
+
 fn this_program() -> Result<PathBuf> {
     std::env::current_exe().map_err(|error| Error::Startup(error.to_string()))
 }
@@ -99,6 +122,7 @@ fn this_program() -> Result<PathBuf> {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run { supervised: false, .. } => this_program().and_then(|this| {
+            warn_if_one_of_many();
             let args = ["run", "--supervised"].map(OsString::from).into_iter().chain(std::env::args_os().skip(2));
             Launcher::outer().run(this, args)
         }),
@@ -111,6 +135,9 @@ fn main() -> ExitCode {
             drop(options.allocator.then(|| block::Block::zeroed(1)));
             ranks.run(Builder::new(), |comm| bench::run(comm, &options))
         }
+        Command::Tune { mpi: true, .. } if !cfg!(feature = "mpi") || Foreign::detect().is_none() => {
+            Err(Error::Config("--mpi needs a build with the `mpi` feature, started by mpirun or srun".into()))
+        }
         Command::Tune { ranks, options, mpi } => {
             // A rule that names MPI starts it. This one matches no size that is measured.
             let builder = if mpi { Builder::new().paths("barrier:1G..=mpi") } else { Builder::new() };
@@ -118,9 +145,7 @@ fn main() -> ExitCode {
         }
     };
     outcome.unwrap_or_else(|error| {
-        // One write, so that the ranks' lines do not mix.
-        let line = format!("allhands: {error}\n");
-        eprint!("{line}");
+        allhands_transports::report(format_args!("{error}"));
         ExitCode::FAILURE
     })
 }

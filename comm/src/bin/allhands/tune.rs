@@ -85,8 +85,6 @@ pub fn run(comm: &Communicator, options: &Options) -> Result<()> {
             table += &format!("{operation}:{from}..{to}={path}\n");
         }
     }
-    if comm.rank() == 0 && output.is_none() {
-        print!("{table}");
-    }
+    crate::print(comm, if output.is_none() { &table } else { "" })?;
     on_file(&|file| std::fs::write(file, &table))
 }

@@ -18,8 +18,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use allhands::Launcher;
 use allhands::inside::Foreign;
-use allhands::{Error, Launcher};
 use report::{Finding, Report, Status};
 
 /// Starts the lines of a child's output that are reports. MPI libraries print there too.
@@ -31,7 +31,7 @@ const DEFERENCE: Duration = Duration::from_secs(2);
 #[derive(clap::Args, Debug)]
 pub struct Doctor {
     /// How many ranks to start, unless a launcher has started this command.
-    #[arg(short = 'n', long, default_value = "2")]
+    #[arg(short = 'n', long, default_value = "2", value_parser = crate::parse_ranks)]
     ranks: std::num::NonZeroUsize,
     /// Print one JSON object.
     #[arg(long)]
@@ -67,8 +67,9 @@ impl Doctor {
         } else if Foreign::detect().is_some() {
             return self.under_a_launcher(rank, timeout);
         } else {
-            let this = std::env::current_exe().map_err(|error| Error::Startup(error.to_string()));
-            match this.and_then(|this| Launcher::new(self.ranks.get()).run(this, std::env::args_os().skip(1))) {
+            match crate::this_program()
+                .and_then(|this| Launcher::new(self.ranks.get()).run(this, std::env::args_os().skip(1)))
+            {
                 Ok(code) => return code,
                 Err(error) => Report::alone().with(Finding::failed("start-up", error.to_string())),
             }
