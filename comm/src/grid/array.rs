@@ -3,7 +3,7 @@
 use crate::Shared;
 
 /// A local array that can be read: a slice, array, `Vec`, boxed slice or [`Shared`] buffer in row-major order or,
-/// with the feature `ndarray`, any of that crate's arrays and views, whatever its strides.
+/// with the feature `ndarray`, any of that crate's arrays and views, whatever its strides; or a reference to one.
 pub trait Array<T>: Read<T> {}
 
 /// An [`Array`] that can be written.
@@ -48,6 +48,27 @@ macro_rules! slices {
 }
 
 slices!([T] [T], [T, const N: usize] [T; N], [T] Vec<T>, [T] Box<[T]>, [T] Shared<T>);
+
+impl<T, A: Read<T> + ?Sized> Read<T> for &A {
+    #[inline]
+    fn cells(&self) -> View<'_, T> {
+        A::cells(self)
+    }
+}
+
+impl<T, A: Read<T> + ?Sized> Read<T> for &mut A {
+    #[inline]
+    fn cells(&self) -> View<'_, T> {
+        A::cells(self)
+    }
+}
+
+impl<T, A: Write<T> + ?Sized> Write<T> for &mut A {
+    #[inline]
+    fn cells_mut(&mut self) -> View<'_, T> {
+        A::cells_mut(self)
+    }
+}
 
 #[cfg(feature = "ndarray")]
 mod strided {

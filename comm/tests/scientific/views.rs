@@ -85,3 +85,13 @@ fn a_view_of_the_right_length_and_the_wrong_shape_is_refused() {
         Ok(())
     });
 }
+
+#[test]
+fn a_reference_to_an_array_is_an_array_as_one_to_a_buffer_is_a_buffer() {
+    on_ranks(|comm| {
+        let (send, mut recv): (&[usize], &mut [usize]) = (&[comm.rank()], &mut [usize::MAX]);
+        Grid::balanced(comm, &[true])?.shift(0, -1, &send, &mut recv)?;
+        assert_eq!(recv, [(comm.rank() + 1) % comm.size()]);
+        Ok(())
+    });
+}
