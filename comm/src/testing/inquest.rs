@@ -7,6 +7,10 @@ use crate::topology::{group_ranks, list_ranks};
 
 /// How long the other ranks get to end after one has failed.
 const GRACE: Duration = Duration::from_secs(2);
+/// How often the caller asks whether time is left.
+pub(super) const POLL: Duration = Duration::from_millis(5);
+/// A longer gap between two such questions was a pause of the machine, in which the ranks did not run either.
+const LONGEST_GAP: Duration = Duration::from_millis(100);
 
 /// How a rank ended.
 pub(super) enum Ending {
@@ -17,7 +21,9 @@ pub(super) enum Ending {
 }
 
 pub(super) struct Inquest {
-    start: Instant,
+    /// The time since the start without the pauses, and when that was last brought up to date.
+    spent: Duration,
+    asked_at: Instant,
     /// How long after the start it ends.
     limit: Duration,
     has_ended: Vec<bool>,
@@ -28,15 +34,24 @@ pub(super) struct Inquest {
 
 impl Inquest {
     pub fn new(size: usize, limit: Duration) -> Self {
-        Self { start: Instant::now(), limit, has_ended: vec![false; size], causes: Vec::new(), echoes: Vec::new() }
+        Self {
+            spent: Duration::ZERO,
+            asked_at: Instant::now(),
+            limit,
+            has_ended: vec![false; size],
+            causes: Vec::new(),
+            echoes: Vec::new(),
+        }
     }
 
     pub fn size(&self) -> usize {
         self.has_ended.len()
     }
 
-    pub fn time_left(&self) -> Duration {
-        self.limit.saturating_sub(self.start.elapsed())
+    pub fn has_time_left(&mut self) -> bool {
+        let before = std::mem::replace(&mut self.asked_at, Instant::now());
+        self.spent += (self.asked_at - before).min(LONGEST_GAP);
+        self.spent < self.limit
     }
 
     /// Only the first that is heard of a rank counts.
@@ -47,7 +62,7 @@ impl Inquest {
         match ending {
             Ending::Passed => {}
             Ending::Failed(message) => {
-                self.limit = self.limit.min(self.start.elapsed() + GRACE);
+                self.limit = self.limit.min(self.spent + GRACE);
                 self.causes.push((rank, message));
             }
             // It starts no grace: the rank that was lost may be slow to unwind, or to dump its core.
@@ -78,5 +93,19 @@ impl Inquest {
         );
         let first = groups.into_iter().next();
         first.map_or(Ok(()), |(message, ranks)| Err(Failure { rank: ranks[0], message, report: lines.join("\n") }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_counts_as_one_gap() {
+        let mut inquest = Inquest::new(1, 2 * LONGEST_GAP);
+        for is_left in [true, false] {
+            std::thread::sleep(2 * LONGEST_GAP);
+            assert_eq!(inquest.has_time_left(), is_left);
+        }
     }
 }

@@ -17,10 +17,10 @@ mod processes;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use inquest::{Ending, Inquest};
+use inquest::{Ending, Inquest, POLL};
 
 use crate::start::panic_message;
 use crate::{Builder, Communicator};
@@ -153,9 +153,13 @@ fn on_threads(
             (0..size.max(1)).for_each(|number| report(number, Ending::Failed(format!("could not start: {error}"))));
         }
     });
-    // The channel closes when all ranks have left, and so have written their timelines.
-    while let Ok((number, ending)) = endings.recv_timeout(inquest.time_left()) {
-        inquest.hear(number, ending);
+    while inquest.has_time_left() {
+        match endings.recv_timeout(POLL) {
+            Ok((number, ending)) => inquest.hear(number, ending),
+            Err(RecvTimeoutError::Timeout) => {}
+            // All ranks have left, and so have written their timelines.
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
     }
     inquest.verdict()
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use allhands_transports::processes::random_word;
 
-use super::inquest::{Ending, Inquest};
+use super::inquest::{Ending, Inquest, POLL};
 use super::{Failure, Outcome, play};
 use crate::agreement::digest;
 use crate::{Builder, Communicator};
@@ -26,7 +26,6 @@ const MARK: &str = "\x1dallhands ";
 /// Stands for a line break, so that a message is one line.
 const BREAK: &str = "\x1e";
 const FIELD: char = '\x1f';
-const POLL: Duration = Duration::from_millis(5);
 /// How long the output of a rank that has exited may stay open, as it does if the rank has left a child behind.
 const LAST_OUTPUT: Duration = Duration::from_secs(1);
 
@@ -240,7 +239,7 @@ pub(super) fn run(mut inquest: Inquest, call: u64) -> Result<(), Failure> {
             (0..size).for_each(|rank| inquest.hear(rank, Ending::Failed(format!("could not start: {error}"))));
             Vec::new()
         });
-    while copies.iter().any(|copy| !copy.is_done) && !inquest.time_left().is_zero() {
+    while copies.iter().any(|copy| !copy.is_done) && inquest.has_time_left() {
         match lines.recv_timeout(POLL) {
             Ok((rank, Some(line))) => {
                 copies[rank].hear(rank, &line).into_iter().for_each(|ending| inquest.hear(rank, ending))
