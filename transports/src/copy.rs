@@ -62,6 +62,9 @@ pub fn prefetch<T>(address: *const T) {
 }
 
 /// Copies at least a cache line with non-temporal stores, which spare memory the reading of the target.
+///
+/// # Safety
+/// The CPU has AVX2, `len` is at least 64, and the two ranges are valid and apart.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn stream(source: *const u8, target: *mut u8, len: usize) {

@@ -92,6 +92,9 @@ fn nest(cuboid: &Cuboid, offsets: [isize; 2], strides: [&[isize]; 2]) -> Nest {
 }
 
 /// [`Nest::apply`] for a list of boxes.
+///
+/// # Safety
+/// As for that, with each nest.
 #[inline]
 unsafe fn apply<T>(nests: &[Nest], origins: [*mut T; 2], reading: usize, action: impl Action<T>) {
     // SAFETY: the caller vouches for the arrays.

@@ -84,12 +84,9 @@ impl Summary {
         (0..self.ledgers.len()).max_by_key(|&rank| self.ledgers[rank].busy()).unwrap_or_default()
     }
 
-    /// What [`Communicator::counters`] gave on `rank`.
-    ///
-    /// # Panics
-    /// If there is no such rank.
-    pub fn counters(&self, rank: usize, operation: Operation) -> Counters {
-        self.ledgers[rank].counters(operation)
+    /// What [`Communicator::counters`] gave on `rank`, if there is such a rank.
+    pub fn counters(&self, rank: usize, operation: Operation) -> Option<Counters> {
+        Some(self.ledgers.get(rank)?.counters(operation))
     }
 }
 

@@ -150,8 +150,9 @@ fn counters_add_up_and_the_summary_names_the_rank_that_was_waited_for() {
         comm.duplicate()?.start_all_reduce_in_place(vec![0u8; 10], Op::Max).wait()?;
         let (counters, summary) = (comm.counters(Operation::AllReduce).unwrap(), comm.summary()?.unwrap());
         assert!((counters.calls, counters.bytes) == (2, 42) && counters.waiting <= counters.time, "{counters:?}");
-        assert_eq!((summary.slowest_rank(), summary.counters(comm.rank(), Operation::AllReduce)), (2, counters));
-        assert!(summary.counters(0, Operation::Split).waiting > LATE / 3, "{summary}");
+        let [own, nobodys] = [comm.rank(), 3].map(|rank| summary.counters(rank, Operation::AllReduce));
+        assert_eq!((summary.slowest_rank(), own, nobodys), (2, Some(counters), None));
+        assert!(summary.counters(0, Operation::Split).unwrap().waiting > LATE / 3, "{summary}");
         Ok(())
     });
     Ranks::threads(2).run(|comm| {
