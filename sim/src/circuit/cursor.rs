@@ -233,9 +233,14 @@ impl<'a> Cursor<'a> {
         let top = self.stack.len() - 1;
         let (selectors, value) = (&self.stack[top - selectors..top], &self.stack[top]);
         let target = &mut self.variables[position];
-        let in_place =
-            matches!((selectors, &*target), ([Value::Int(_)], Value::List(items)) if Arc::strong_count(items) == 1);
-        self.budget.elements(if in_place { value.elements() } else { target.elements() })?;
+        // A list that nothing shares is changed in place, which copies one of its items at most.
+        let copied = match (selectors.first(), &*target) {
+            (Some(first), Value::List(items)) if select::is_single(first) && Arc::strong_count(items) == 1 => {
+                items.first().map_or(0, Value::elements)
+            }
+            _ => target.elements(),
+        };
+        self.budget.elements(copied)?;
         select::write(target, selectors, value)?;
         self.stack.truncate(top - selectors.len());
         Ok(())

@@ -21,8 +21,8 @@ pub(super) struct Signature {
 }
 
 impl Parser<'_> {
-    /// A constant that counts something.
-    pub(super) fn size(&mut self) -> Parsed<usize> {
+    /// A constant that counts something, of which there must be at least `least`.
+    pub(super) fn size(&mut self, least: usize) -> Parsed<usize> {
         let start = self.span;
         self.expression()?;
         let constant = self.take_constant();
@@ -30,26 +30,24 @@ impl Parser<'_> {
         let value =
             constant.ok_or_else(|| self.error(span, "a size must be constant; declare its variables `const`"))?;
         let size = self.locate(start, value.integer())?;
-        match usize::try_from(size) {
-            Ok(size @ 1..=limits::ELEMENTS) => Ok(size),
-            _ => {
-                Err(self.error(span, format!("a size must be from 1 to the limit of {}, not {size}", limits::ELEMENTS)))
-            }
-        }
+        let most = limits::ELEMENTS;
+        let fitting = usize::try_from(size).ok().filter(|size| (least..=most).contains(size));
+        fitting
+            .ok_or_else(|| self.error(span, format!("a size must be from {least} to the limit of {most}, not {size}")))
     }
 
     /// An optional `[size]`.
-    fn designator(&mut self) -> Parsed<Option<usize>> {
+    fn designator(&mut self, least: usize) -> Parsed<Option<usize>> {
         if !self.eat(Token::OpenBracket) {
             return Ok(None);
         }
-        let size = self.size()?;
+        let size = self.size(least)?;
         self.expect(Token::CloseBracket, "`]`")?;
         Ok(Some(size))
     }
 
     fn width(&mut self, most: usize, start: Span) -> Parsed<u8> {
-        match self.designator()?.unwrap_or(DEFAULT_WIDTH) {
+        match self.designator(1)?.unwrap_or(DEFAULT_WIDTH) {
             width if width <= most => Ok(width as u8),
             _ => Err(self.error(self.since(start), format!("this type is limited to {most} bits"))),
         }
@@ -63,7 +61,7 @@ impl Parser<'_> {
     /// A bit or qubit becomes a register if a `[size]` follows. Anything else stays as it is.
     fn sized(&mut self, element: Value, start: Span) -> Parsed<Value> {
         if matches!(element, Value::Bit(_) | Value::Qubit(_))
-            && let Some(count) = self.designator()?
+            && let Some(count) = self.designator(0)?
         {
             return self.repeated(element, count, start);
         }
@@ -80,7 +78,7 @@ impl Parser<'_> {
                 let width = self.width(Int::MAX_WIDTH - usize::from(!signed), start)?;
                 Value::Int(Int { value: 0, width, signed, truncated: false })
             }
-            "float" => self.designator().map(|_| 0.0.into())?,
+            "float" => self.designator(1).map(|_| 0.0.into())?,
             "duration" | "stretch" => 0.0.into(),
             "angle" => Value::Angle(FixedAngle::zero(self.width(FixedAngle::MAX_WIDTH, start)?)),
             "complex" => {
@@ -107,10 +105,10 @@ impl Parser<'_> {
         let element = self.required_type()?;
         self.expect(Token::Comma, "`,`")?;
         let prototype = if self.eat(Token::Hash) && self.eat_word("dim") && self.eat(Token::Assign) {
-            self.size().map(|_| Value::Void)?
+            self.size(1).map(|_| Value::Void)?
         } else {
             let mut sizes = Vec::new();
-            self.separated(Token::CloseBracket, |parser| parser.size().map(|size| sizes.push(size)))?;
+            self.separated(Token::CloseBracket, |parser| parser.size(0).map(|size| sizes.push(size)))?;
             if !(1..=MAX_DIMENSIONS).contains(&sizes.len()) {
                 return Err(self.error(self.since(start), format!("an array has 1 to {MAX_DIMENSIONS} dimensions")));
             }
@@ -222,6 +220,10 @@ impl Parser<'_> {
 
     /// Adds the free parameters of an `input`, one for each element of an array, and pushes its value.
     fn parameters(&mut self, name: &str, prototype: &Value, start: Span) -> Parsed {
+        if prototype.as_slice().is_empty() {
+            self.push(prototype.clone(), start);
+            return Ok(());
+        }
         if let Some(items) = prototype.items().filter(|_| prototype.register().is_none()) {
             for (index, item) in items.iter().enumerate() {
                 self.parameters(&format!("{name}[{index}]"), item, start)?;

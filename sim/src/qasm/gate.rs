@@ -99,7 +99,8 @@ impl<'a> Parser<'a> {
                     Modifier::Power
                 }
                 "ctrl" | "negctrl" => {
-                    let count = if self.token == Token::OpenParen { self.in_parentheses(Self::size)? } else { 1 };
+                    let count =
+                        if self.token == Token::OpenParen { self.in_parentheses(|parser| parser.size(1))? } else { 1 };
                     shows_phase = true;
                     Modifier::Control { count, value: word == "ctrl" }
                 }

@@ -42,7 +42,7 @@ impl Circuit {
         let mut compiler = Compiler::default();
         compiler.compile(source, name, include_folder.as_ref())?;
         let program = compiler.finish();
-        if program.qubits == 0 && program.registers.is_empty() {
+        if program.qubits == 0 && program.registers.iter().all(|&slot| program.globals[slot].as_slice().is_empty()) {
             return Err(CircuitError::new(format!("{name}: the program is empty; it has neither qubits nor bits")));
         }
         Ok(Self::from_program(program))

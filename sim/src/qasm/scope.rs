@@ -34,7 +34,7 @@ pub(super) enum Kind {
 impl Symbol {
     pub fn is_quantum(&self) -> bool {
         match self {
-            Self::Constant(value) => matches!(value.as_slice()[0], Value::Qubit(_)),
+            Self::Constant(value) => matches!(value.as_slice(), [] | [Value::Qubit(_), ..]),
             Self::Variable(variable) => variable.kind == Kind::Qubits,
         }
     }

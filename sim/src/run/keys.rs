@@ -27,8 +27,8 @@ impl KeyFormat {
         if branch.has_measured && registers.iter().any(|register| !register.is_empty()) {
             let mut readings = branch.readings();
             readings.sort_unstable_by_key(|reading| reading.id);
-            for register in registers.iter().rev() {
-                characters.extend((!characters.is_empty()).then_some(Err(b' ')));
+            for (position, register) in registers.iter().rev().enumerate() {
+                characters.extend((position > 0).then_some(Err(b' ')));
                 characters.extend(register.iter().rev().map(|bit| match *bit {
                     Bit::Known(value) => Err(b'0' + u8::from(value)),
                     Bit::Measured(id) => Ok(readings[readings.partition_point(|reading| reading.id < id)]),

@@ -73,6 +73,13 @@ fn plain_output_lists_every_outcome() {
 }
 
 #[test]
+fn an_empty_register_keeps_its_place_in_the_keys() {
+    let counts = |rest: &str| report(&format!("qreg q[2]; x q[0]; {rest}"), &["--shots=5"])["counts"].clone();
+    assert_eq!(counts("creg c[0];"), json!({"01": 5}));
+    assert_eq!(counts("creg c[2]; creg d[0]; measure q -> c;"), json!({" 01": 5}));
+}
+
+#[test]
 fn mistakes_are_reported_once_by_any_number_of_ranks() {
     for (source, option, expected) in [
         (&ghz(50)[..], "--shots=1", "a state of 50 qubits in f64 needs 18014398509481984 bytes"),

@@ -80,6 +80,12 @@ pub const TRUTHS: &[(&str, &str)] = &[
     ("int x = 1; { int x = 2; x += 1; }", "x == 1"),
     ("int r; for int i in [0:3] switch (i) { case 0, 2 { r += 1; } case 1 {} default { r += 10; } }", "r == 12"),
     ("int r = 2; if (r == 1) r = 10; else if (r == 2) r = 20; else r = 30;", "r == 20"),
+    ("bit[0] none; bit[2] a = 2; let all = none ++ a; none = rotl(~none, 1);", "all == 2 && none == 0 && !none"),
+    (
+        "array[int, 0] none; array[int, 2, 0] m; int s; for int i in none s += 1;",
+        "s + sizeof(none) + sizeof(m, 1) == 0",
+    ),
+    ("bit[5] a = \"10100\";", "a[0:2:5] == \"110\" && a[1:3:6] == \"10\""),
     ("bit[200] wide; wide[130] = 1;", "wide == 1361129467683753853853498429727072845824 && wide != 0 && wide > 5"),
 ];
 
@@ -122,6 +128,21 @@ fn registers_broadcast_and_slice() {
         "def flip(qubit[2] r) { x r[1]; } qubit[3] q; flip(q[1:2]); flip q[0:1]; bit[3] c = measure q;",
         "110",
     );
+}
+
+#[test]
+fn empty_registers_take_part_in_nothing() {
+    let source = "qreg none[0]; qubit q; creg nothing[0]; input array[float, 0] unused; let all = none ++ q;
+                  h none; cx q, none; reset none; barrier none; measure none -> nothing; x all; output bit c = measure q;";
+    assert_always(source, "1");
+}
+
+#[test]
+fn an_element_of_a_large_matrix_costs_no_more_than_its_row() {
+    let source = "array[int, 250, 250] m; int sum;
+                  for int i in [0:249] for int j in [0:3] { m[i, j] = i; m[i][j] += 1; sum += m[i, j]; }
+                  bit c = sum == 4 * 250 * 251 / 2;";
+    assert_always(source, "1");
 }
 
 #[test]

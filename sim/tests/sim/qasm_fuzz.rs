@@ -36,7 +36,7 @@ fn walk(source: &str, rng: &mut StdRng) -> Result<(), CircuitError> {
     while let Stop::Needs(id) = cursor.advance(&mut steps)? {
         cursor.resolve(id, rng.random());
     }
-    assert!(cursor.registers().iter().all(|register| !register.is_empty()));
+    assert!(circuit.qubits() > 0 || cursor.registers().iter().any(|register| !register.is_empty()));
     for step in steps {
         let Step::Gate(gate) = step else { continue };
         let mut qubits: Vec<_> = gate.controls.iter().map(|control| control.qubit).chain([gate.target]).collect();

@@ -95,7 +95,7 @@ impl Function {
             }
             (Self::RotateLeft | Self::RotateRight, _) => {
                 let mut bits = first.to_register()?.as_slice().to_vec();
-                let by = arguments[1].integer()?.rem_euclid(bits.len() as i128) as usize;
+                let by = arguments[1].integer()?.rem_euclid(bits.len().max(1) as i128) as usize;
                 // Bit 0 is written on the right, but stored first.
                 if self == Self::RotateLeft {
                     bits.rotate_right(by)
@@ -113,7 +113,7 @@ impl Function {
             }
             (Self::SizeOf, _) => {
                 let dimension = arguments[1].integer()?;
-                let mut dimensions = std::iter::successors(first.items(), |items| items[0].items());
+                let mut dimensions = std::iter::successors(first.items(), |items| items.first()?.items());
                 let items = usize::try_from(dimension).ok().and_then(|dimension| dimensions.nth(dimension));
                 let items = items.ok_or_else(|| invalid!("{} has no dimension {dimension}", first.describe()))?;
                 Ok(Value::int(items.len() as i128))

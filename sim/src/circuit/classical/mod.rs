@@ -48,8 +48,9 @@ impl Compute {
     }
 
     pub fn evaluate(self, operands: &[Value], budget: &mut Budget) -> Result<Value, Fault> {
-        // Picking one element is the only operation whose cost does not grow with its operands.
-        if !matches!((self, operands), (Self::Index, [_, Value::Int(_)]) | (Self::Function(Function::SizeOf), _)) {
+        // Only these two do not cost more for larger operands.
+        let picks = matches!((self, operands), (Self::Index, [_, selector]) if select::is_single(selector));
+        if !picks && !matches!(self, Self::Function(Function::SizeOf)) {
             let size =
                 |value: &Value| if let Value::Real(real) = value { real.slopes().len() } else { value.elements() };
             budget.elements(operands.iter().map(size).sum())?;

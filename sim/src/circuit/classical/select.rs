@@ -46,7 +46,11 @@ fn positions(selector: &Value, of: &Value) -> Result<Option<Vec<usize>>, Fault> 
         Value::Range(range) => {
             let (first, last) = if range.step > 0 { (0, -1) } else { (-1, 0) };
             let start = position(range.start.unwrap_or(first), of)?;
-            let stop = position(range.stop.unwrap_or(last), of)?;
+            let stop = range.stop.unwrap_or(last);
+            // The end may lie past the register if the steps do not reach it.
+            let overshoot =
+                if range.step > 0 && stop > start as i128 { (stop - start as i128) % range.step } else { 0 };
+            let stop = position(stop - overshoot, of)?;
             let stride = usize::try_from(range.step.unsigned_abs()).unwrap_or(usize::MAX);
             let positions: Vec<_> = if range.step > 0 {
                 (start..=stop).step_by(stride).collect()
@@ -67,6 +71,11 @@ fn positions(selector: &Value, of: &Value) -> Result<Option<Vec<usize>>, Fault> 
 
 fn axes(selector: &Value) -> &[Value] {
     if let Value::Axes(axes) = selector { axes } else { std::slice::from_ref(selector) }
+}
+
+/// Whether a selector has a single index for each of its dimensions.
+pub(crate) fn is_single(selector: &Value) -> bool {
+    axes(selector).iter().all(|axis| matches!(axis, Value::Int(_)))
 }
 
 pub(crate) fn read(value: &Value, selector: &Value) -> Result<Value, Fault> {

@@ -21,7 +21,7 @@ pub(crate) enum Value {
     Angle(FixedAngle),
     Complex(Complex64),
     Qubit(u32),
-    /// A register, array or set; never empty. Copies share it until one is written to.
+    /// A register, array or set. An empty one fits any type. Copies share it until one is written to.
     List(Arc<Vec<Value>>),
     Range(Arc<Range>),
     /// One selector for each dimension, as in `a[i, j]`.
@@ -65,7 +65,7 @@ impl Value {
             return Err(invalid!("the elements of this list differ in size"));
         }
         let list = Self::List(Arc::new(items));
-        if std::iter::successors(Some(&list), |value| value.items().map(|items| &items[0])).count() > limits::NESTING {
+        if std::iter::successors(Some(&list), |value| value.items()?.first()).count() > limits::NESTING {
             return Err(invalid!("lists nest deeper than the limit of {}", limits::NESTING));
         }
         Ok(list)
@@ -82,12 +82,12 @@ impl Value {
 
     /// The number of scalars in a list, and 0 for anything else.
     pub fn elements(&self) -> usize {
-        self.items().map_or(0, |items| items.len() * items[0].elements().max(1))
+        self.items().and_then(|items| Some(items.len() * items.first()?.elements().max(1))).unwrap_or(0)
     }
 
     /// The bits of a bit register.
     pub fn register(&self) -> Option<&[Self]> {
-        self.items().filter(|items| matches!(items[0], Self::Bit(_)))
+        self.items().filter(|items| matches!(items, [] | [Self::Bit(_), ..]))
     }
 
     /// The type, for messages.
@@ -100,9 +100,10 @@ impl Value {
             Self::Angle(_) => "an angle".into(),
             Self::Complex(_) => "a complex number".into(),
             Self::Qubit(_) => "a single qubit".into(),
-            Self::List(items) => match items[0] {
-                Self::Bit(_) => format!("a register of {}", plural(items.len(), "bit")),
-                Self::Qubit(_) => format!("a register of {}", plural(items.len(), "qubit")),
+            Self::List(items) => match items[..] {
+                [] => "an empty register or array".into(),
+                [Self::Bit(_), ..] => format!("a register of {}", plural(items.len(), "bit")),
+                [Self::Qubit(_), ..] => format!("a register of {}", plural(items.len(), "qubit")),
                 _ => format!("an array of {}", plural(items.len(), "element")),
             },
             Self::Range(_) => "a range".into(),
@@ -165,7 +166,7 @@ impl Value {
                  write `1.0/2` for a fraction, or `int(1/2)` if rounding is meant"
             )),
             Self::Int(int) => Ok((int.value as f64).into()),
-            _ if matches!(self.as_slice()[0], Self::Bit(_)) => {
+            _ if matches!(self.as_slice(), [Self::Bit(_), ..]) => {
                 let append = |high: f64, bit: &Self| Ok(2.0 * high + f64::from(bit.truth()?));
                 self.as_slice().iter().rev().try_fold(0.0, append).map(Real::from)
             }
@@ -226,7 +227,7 @@ impl Value {
                 Self::Angle(to.nearest(&self.finite()?))
             }
             (Self::Int(int), Self::List(bits)) if prototype.register().is_some() => {
-                if bits.len() < 127 && !(-(1 << (bits.len() - 1))..1 << bits.len()).contains(&int.value) {
+                if bits.len() < 127 && !(-(1 << bits.len() >> 1)..1 << bits.len()).contains(&int.value) {
                     return Err(invalid!("{} does not fit in {}", int.value, prototype.describe()));
                 }
                 low_bits(int.value, bits.len())
@@ -259,9 +260,8 @@ fn low_bits(value: i128, count: usize) -> Value {
 }
 
 fn check_size(elements: usize) -> Result<(), Fault> {
-    match elements {
-        0 => Err(invalid!("a register or array needs at least one element")),
-        1..=limits::ELEMENTS => Ok(()),
-        _ => Err(invalid!("{elements} elements are more than the limit of {}", limits::ELEMENTS)),
+    if elements > limits::ELEMENTS {
+        return Err(invalid!("{elements} elements are more than the limit of {}", limits::ELEMENTS));
     }
+    Ok(())
 }
