@@ -66,8 +66,8 @@ impl Circuit {
         &self.program.parameters
     }
 
-    /// Places where the source may not mean what its author expects, rendered with their source lines.
-    pub fn warnings(&self) -> &[String] {
+    /// Places where the source may not mean what its author expects: the first of each kind.
+    pub fn warnings(&self) -> &[CircuitError] {
         &self.program.warnings
     }
 

@@ -9,7 +9,7 @@ use super::classical::{Compute, Value};
 use super::library::{self, LibraryGate};
 use super::limits::{self, Budget};
 use super::modifier::Modifier;
-use super::{Fault, Matrix2, Source, Span, invalid, plural};
+use super::{CircuitError, Fault, Matrix2, Source, Span, invalid, plural};
 
 /// Where a variable lives.
 #[derive(Clone, Copy, Debug)]
@@ -107,7 +107,7 @@ pub(crate) struct Program {
     /// The source of each instruction.
     pub spans: Vec<Span>,
     pub sources: Vec<Source>,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<CircuitError>,
     pub gates: Vec<Definition>,
     pub subroutines: Vec<Routine>,
     pub angle_pool: Vec<f64>,

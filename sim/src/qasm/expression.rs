@@ -8,7 +8,7 @@ use num_complex::Complex64;
 use super::lexer::Token;
 use super::parser::{Parsed, Parser};
 use super::scope::{Symbol, Variable};
-use crate::circuit::classical::{Binary, Compute, Function, Value};
+use crate::circuit::classical::{Binary, Compute, Function, Int, Value};
 use crate::circuit::program::Op;
 use crate::circuit::{Span, plural};
 
@@ -48,7 +48,8 @@ impl Parser<'_> {
     /// The next token as a binary operator with its precedence. `&&` and `||` have no [`Binary`].
     fn operator(&self) -> Option<(u8, Option<Binary>)> {
         let operator = match (self.token, self.unit.version) {
-            (Token::Operator(Binary::Xor), Some(2)) => Binary::Power,
+            // Version 2 has no other expressions. Dialects that add them, such as pytket's, mean exclusive or there.
+            (Token::Operator(Binary::Xor), Some(2)) if self.unit.in_gate_angle => Binary::Power,
             (Token::Operator(Binary::Divide), Some(2)) => Binary::DivideReals,
             (Token::Operator(operator), _) => operator,
             (Token::OrElse, _) => return Some((1, None)),
@@ -81,7 +82,11 @@ impl Parser<'_> {
                 parser.advance();
                 match operator {
                     Some(operator) => {
+                        let (left, cast) = (parser.top_literal(), parser.top_cast());
                         parser.binding_from(if operator == Binary::Power { UNARY } else { precedence + 1 })?;
+                        if let Some(doubt) = doubt(operator, left, cast, parser.top_literal()) {
+                            parser.warn(start, doubt);
+                        }
                         parser.compute(Compute::Binary(operator), start)?;
                     }
                     None => parser.short_circuit(is_or, precedence, start)?,
@@ -89,6 +94,19 @@ impl Parser<'_> {
             }
             Ok(())
         })
+    }
+
+    /// The top of the stack, if it is a constant integer without a type.
+    fn top_literal(&self) -> Option<i128> {
+        if let Value::Int(Int { value, width: 0, .. }) = self.top_constant()? { Some(*value) } else { None }
+    }
+
+    /// The type that the top of the stack has just been cast to, if that is an integer.
+    fn top_cast(&self) -> Option<Int> {
+        match self.unit.program.code[..] {
+            [.., Op::Push(Value::Int(int)), Op::Compute(Compute::Convert)] => Some(int),
+            _ => None,
+        }
     }
 
     /// The right side of `||`, which a true left side decides, or of `&&`, which a false one does.
@@ -222,6 +240,18 @@ impl Parser<'_> {
             self.push(prototype, start);
         }
         Ok(())
+    }
+}
+
+/// Why an operation is probably not what its author meant. `cast` is the type that the left operand was cast to.
+fn doubt(operator: Binary, left: Option<i128>, cast: Option<Int>, right: Option<i128>) -> Option<&'static str> {
+    let needs_sign_bit = cast.zip(right).is_some_and(|(cast, right)| right > 0 && cast.with(right).value < 0);
+    match operator {
+        Binary::Xor if left == Some(2) => Some("`^` is exclusive or here; a power is written `**`"),
+        Binary::Equal | Binary::NotEqual if needs_sign_bit => {
+            Some("these are never equal, since the top bit of an `int` is its sign; cast to `uint`")
+        }
+        _ => None,
     }
 }
 

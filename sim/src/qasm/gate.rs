@@ -110,11 +110,10 @@ impl<'a> Parser<'a> {
             (word, span) = self.name()?;
         }
         let gate = self.find_gate(word, span)?;
-        if shows_phase && gate.disputed_phase && self.unit.program.warnings.is_empty() {
+        if shows_phase && gate.disputed_phase {
             let message = "this modifier makes the global phase of `U`, `u2` or `u3` observable. They have Qiskit's \
                            matrices here; the specification's `U(θ, φ, λ)` has an extra factor exp(iθ/2)";
-            let warning = self.error(self.since(start), message).to_string();
-            self.unit.program.warnings.push(warning);
+            self.warn(start, message);
         }
         self.gate_call(word, gate, modifiers, start)
     }
@@ -146,7 +145,9 @@ impl<'a> Parser<'a> {
 
     fn gate_angle(&mut self) -> Parsed {
         let start = self.span;
+        self.unit.in_gate_angle = true;
         self.expression()?;
+        self.unit.in_gate_angle = false;
         self.locate(start, self.top_constant().map(Value::finite).transpose()).map(drop)
     }
 }

@@ -34,6 +34,8 @@ pub(super) struct Compiler {
     pub outputs: Vec<usize>,
     /// The includes that are being read.
     pub open_files: Vec<PathBuf>,
+    /// Whether the current expression is a parameter of a gate.
+    pub in_gate_angle: bool,
     nesting: usize,
 }
 
@@ -209,6 +211,14 @@ impl<'a> Parser<'a> {
         CircuitError::at(&self.unit.program.sources, span, message.into())
     }
 
+    /// Gives a warning about the source from `start` on, unless it has been given before.
+    pub fn warn(&mut self, start: Span, message: &str) {
+        if !self.unit.program.warnings.iter().any(|warning| warning.message() == message) {
+            let warning = self.error(self.since(start), message);
+            self.unit.program.warnings.push(warning);
+        }
+    }
+
     #[cold]
     pub fn unexpected(&self, wanted: &str) -> CircuitError {
         let found = match self.token {
@@ -216,6 +226,10 @@ impl<'a> Parser<'a> {
             Token::UnclosedComment => "a comment that is never closed".into(),
             Token::Invalid if self.text().starts_with(['\0', char::REPLACEMENT_CHARACTER]) => {
                 "bytes that are not UTF-8 text".into()
+            }
+            // It may be invisible, or look like the ASCII character that was meant.
+            Token::Invalid if let Some(odd) = self.text().chars().next().filter(|c| !c.is_ascii_graphic()) => {
+                format!("the character `{}` (U+{:04X})", odd.escape_debug(), u32::from(odd))
             }
             _ => format!("`{}`", self.text().chars().take(40).collect::<String>()),
         };

@@ -106,6 +106,13 @@ fn version_2_divides_reals_and_has_few_keywords() {
 }
 
 #[test]
+fn version_2_with_classical_extensions_has_exclusive_or() {
+    let source = "OPENQASM 2.0; qreg q[1]; creg a[2]; creg b[2];
+                  a = 3; rx(pi * 3 ^ 0) q; measure q[0] -> b[0]; b[1] = a[0] ^ a[1]; a = a ^ b;";
+    assert_always(source, "01 10");
+}
+
+#[test]
 fn version_2_measures_resets_and_branches() {
     let source = "OPENQASM 2.0; qreg q[2]; creg a[1]; creg b[2];
                   h q[0]; measure q[0] -> a[0]; reset q[0]; if (a == 1) x q[1]; measure q -> b;";

@@ -52,6 +52,8 @@ pub const MISTAKES: &[(&str, &str)] = &[
     ("#pragma braket noise bit_flip(0.1) q[0]", "this pragma would change the state"),
     ("# a comment", "comments start with `//`"),
     ("/* h q;", "a comment that is never closed"),
+    ("rz(−1) q;", "the character `−` (U+2212)"),
+    ("h q;\u{200b}", "(U+200B)"),
     ("OPENQASM 4;", "expected version 2 or 3"),
     ("include \"absent.inc\";", "there is no file"),
     (
@@ -94,6 +96,21 @@ fn a_control_on_u_warns_about_its_phase() {
         Circuit::from_qasm(&source).unwrap().warnings().len()
     };
     assert_eq!(["ctrl @ g q[0], q[1]", "inv @ g q", "ctrl @ x q[0], q[1]"].map(warnings), [1, 0, 0]);
+}
+
+#[test]
+fn valid_code_that_is_surely_a_slip_warns_once() {
+    let warnings = |code: &str| {
+        let circuit = Circuit::from_qasm(&format!("qubit q; bit[2] c; int k;\n{code}")).unwrap();
+        circuit.warnings().iter().map(ToString::to_string).collect::<Vec<_>>()
+    };
+    for (code, expected) in [
+        ("rz(pi / (2 ^ k)) q; k = 2 ^ 5;", "a power is written `**`"),
+        ("if (int[2](c) == 2) x q; if (int[2](c) != 3) x q;", "cast to `uint`"),
+    ] {
+        assert!(matches!(&warnings(code)[..], [only] if only.contains(expected) && only.contains(":2:")), "{code}");
+    }
+    assert!(warnings("k = k ^ 2; if (int[2](c) == 1 || int[2](c) == -2 || uint[2](c) == 3) x q;").is_empty());
 }
 
 #[test]

@@ -14,7 +14,11 @@ use crate::sweep::Assignment;
 
 pub fn circuit(comm: &Communicator, path: &Path) -> Result<Circuit> {
     let name = if path == "-" { "<stdin>".into() } else { path.to_string_lossy() };
-    Ok(Circuit::from_qasm_named(&text(comm, path)?, &name, path.parent().unwrap_or(path))?)
+    let circuit = Circuit::from_qasm_named(&text(comm, path)?, &name, path.parent().unwrap_or(path))?;
+    if comm.rank() == 0 {
+        circuit.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+    }
+    Ok(circuit)
 }
 
 /// The simulator for a job, and the noise model that it was given.

@@ -37,7 +37,6 @@ pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
     let values = values.collect::<Result<Vec<_>>>()?;
     let (mut simulator, noise) = input::simulator(comm, job)?;
     if speaks {
-        circuit.warnings().iter().for_each(|warning| eprintln!("{warning}"));
         noise.warnings(&circuit, &values[0]).iter().for_each(|warning| eprintln!("warning: {warning}"));
     }
 
