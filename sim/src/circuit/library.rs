@@ -1,5 +1,5 @@
 //! The gates that every circuit can use, one row each: `stdgates.inc`, Qiskit's extended `qelib1.inc`, and the rest of
-//! Qiskit's standard gates. The matrices are Qiskit's, global phase included.
+//! Qiskit's standard gates, and then Braket's. The matrices are those tools', global phase included.
 
 use std::f64::consts::{FRAC_1_SQRT_2 as ROOT_HALF, FRAC_PI_2};
 
@@ -67,6 +67,8 @@ const RZ: Shape = Rotation(|a| {
     diagonal(phase.conj(), phase)
 });
 const R: Shape = Rotation(|a| rotation(a[0], MINUS_I * Complex64::cis(a[1])));
+const GPI: Shape = Phases(|a| [[ZERO, Complex64::cis(-a[0])], [Complex64::cis(a[0]), ZERO]]);
+const GPI2: Shape = Phases(|a| rotation(FRAC_PI_2, MINUS_I * Complex64::cis(a[0])));
 const U: Shape = Rotation(|a| euler(a[0], a[1], a[2]));
 const U2: Shape = Phases(|a| euler(FRAC_PI_2, a[0], a[1]));
 const PHASED_U: Shape = Rotation(|a| euler(a[0], a[1], a[2]).map(|row| row.map(|entry| entry * Complex64::cis(a[3]))));
@@ -145,8 +147,8 @@ static GATES: &[LibraryGate] = &[
     composite("dcx", 0, 2, |g, _| { g.cx(0, 1).cx(1, 0); }),
     composite("ecr", 0, 2, |g, _| { g.on(S, 0).add(RX, &[FRAC_PI_2.into()], &[1]).cx(0, 1).on(X, 0); }),
     composite("rzz", 1, 2, |g, a| { g.rzz(a); }),
-    composite("rxx", 1, 2, |g, a| { g.cx(0, 1).add(RX, a, &[0]).cx(0, 1); }),
-    composite("ryy", 1, 2, |g, a| { g.on(SX, 0).on(SX, 1).rzz(a).on(SXDG, 0).on(SXDG, 1); }),
+    composite("rxx", 1, 2, |g, a| { g.rxx(a); }),
+    composite("ryy", 1, 2, |g, a| { g.ryy(a); }),
     composite("rzx", 1, 2, |g, a| { g.on(H, 1).rzz(a).on(H, 1); }),
     composite("xx_plus_yy", 2, 2, |g, a| { g.cx(1, 0).add(R, a, &[0, 1]).cx(1, 0); }),
     composite("xx_minus_yy", 2, 2, |g, a| { g.cx(1, 0).on(X, 0).add(R, a, &[0, 1]).on(X, 0).cx(1, 0); }),
@@ -155,11 +157,45 @@ static GATES: &[LibraryGate] = &[
     composite("rcccx", 0, 4, relative_phase_c3x),
 ];
 
+/// Braket writes these with neither a definition nor an include.
+#[rustfmt::skip]
+static BRAKET_GATES: &[LibraryGate] = &[
+    row("i", 0, 1, ID),
+    row("si", 0, 1, SDG),
+    row("ti", 0, 1, TDG),
+    row("v", 0, 1, SX),
+    row("vi", 0, 1, SXDG),
+    row("phaseshift", 1, 1, P),
+    row("prx", 2, 1, R),
+    row("gpi", 1, 1, GPI),
+    row("gpi2", 1, 1, GPI2),
+    row("cv", 0, 2, SX),
+    row("cphaseshift", 1, 2, P),
+    row("ccnot", 0, 3, X),
+    composite("cphaseshift00", 1, 2, |g, a| { g.on(X, 0).on(X, 1).add(P, a, &[0, 1]).on(X, 0).on(X, 1); }),
+    composite("cphaseshift01", 1, 2, |g, a| { g.on(X, 0).add(P, a, &[0, 1]).on(X, 0); }),
+    composite("cphaseshift10", 1, 2, |g, a| { g.on(X, 1).add(P, a, &[0, 1]).on(X, 1); }),
+    composite("pswap", 1, 2, |g, a| { g.cx(0, 1).add(P, a, &[1]).cx(1, 0).cx(0, 1); }),
+    composite("xx", 1, 2, |g, a| { g.rxx(a); }),
+    composite("yy", 1, 2, |g, a| { g.ryy(a); }),
+    composite("zz", 1, 2, |g, a| { g.rzz(a); }),
+    composite("xy", 1, 2, |g, a| { g.cx(1, 0).add(RX, &[a[0].scaled(-1.0)], &[0, 1]).cx(1, 0); }),
+    composite("ms", 3, 2, |g, a| {
+        g.add(P, &[a[0].scaled(-1.0)], &[0]).add(P, &[a[1].scaled(-1.0)], &[1]);
+        g.rxx(&a[2..]).add(P, &a[..1], &[0]).add(P, &a[1..2], &[1]);
+    }),
+];
+
 fn relative_phase_c3x(parts: &mut Parts<'_>, _: &[Real]) {
     parts.add(IZ, &[], &[0, 1, 3]).add(IX, &[], &[0, 1, 2, 3]);
 }
 
 pub(crate) fn find(name: &str) -> Option<&'static LibraryGate> {
+    GATES.iter().chain(BRAKET_GATES).find(|gate| gate.name == name)
+}
+
+/// Like [`find`], without Braket's gates. Other tools declare those names `opaque`, with other meanings or units.
+pub(crate) fn find_standard(name: &str) -> Option<&'static LibraryGate> {
     GATES.iter().find(|gate| gate.name == name)
 }
 
@@ -191,6 +227,14 @@ impl Parts<'_> {
 
     fn cx(&mut self, control: usize, target: usize) -> &mut Self {
         self.add(X, &[], &[control, target])
+    }
+
+    fn rxx(&mut self, angle: &[Real]) -> &mut Self {
+        self.cx(0, 1).add(RX, angle, &[0]).cx(0, 1)
+    }
+
+    fn ryy(&mut self, angle: &[Real]) -> &mut Self {
+        self.on(SX, 0).on(SX, 1).rzz(angle).on(SXDG, 0).on(SXDG, 1)
     }
 
     fn rzz(&mut self, angle: &[Real]) -> &mut Self {

@@ -76,7 +76,7 @@ impl<'a> Parser<'a> {
         let (name, angles, qubits) = self.gate_header(Token::Semicolon)?;
         self.close_routine();
         // Qiskit writes its delay as an opaque gate. Like `u0`, it only waits.
-        let known = library::find(if name == "delay" { "u0" } else { name });
+        let known = library::find_standard(if name == "delay" { "u0" } else { name });
         let index = known.filter(|row| (row.angles, row.qubits) == (angles, qubits)).map(|row| {
             self.unit.program.define_gate(Definition { name: name.into(), angles, qubits, body: Body::Library(row) })
         });

@@ -75,6 +75,22 @@ fn library_gates_equal_their_definitions() {
 }
 
 #[test]
+fn braket_gates_equal_their_definitions() {
+    assert_same(&[
+        ("i a; si a; ti b; v c; vi d; phaseshift(t) e;", "sdg a; tdg b; sx c; sxdg d; p(t) e;"),
+        ("prx(t, 2) a; gpi(t) b; gpi2(t) c;", "r(t, 2) a; rz(-t) b; x b; rz(t) b; r(pi/2, t) c;"),
+        ("cv a, b; cphaseshift(t) b, c; ccnot c, d, e;", "csx a, b; cp(t) b, c; ccx c, d, e;"),
+        ("cphaseshift00(t) a, b;", "negctrl(2) @ gphase(t) a, b;"),
+        ("cphaseshift01(t) a, b; cphaseshift10(t) c, d;", "negctrl @ p(t) a, b; negctrl @ p(t) d, c;"),
+        ("pswap(t) a, b;", "swap a, b; rzz(t) a, b; gphase(t/2);"),
+        ("xx(t) a, b; yy(t) b, c; zz(t) c, d;", "rxx(t) a, b; ryy(t) b, c; rzz(t) c, d;"),
+        ("xy(t) a, b;", "rxx(-t/2) a, b; ryy(-t/2) a, b;"),
+        ("ms(2, 3, t) a, b;", "rz(-2) a; rz(-3) b; rxx(t) a, b; rz(2) a; rz(3) b;"),
+        ("int i; i a; i += 1; rx(i) a; gate v q { x q; } v b;", "rx(1) a; x b;"),
+    ]);
+}
+
+#[test]
 fn modifiers_compose() {
     let g = "gate g(w) x, y, z { h x; crx(w) x, y; gphase(w); ecr y, z; t z; }";
     assert_same(&[
@@ -96,6 +112,7 @@ fn derivatives_match_finite_differences() {
     let bodies = [
         "rx(t) a; cry(2 * t) a, b; rz(-t / 3) b; p(t * t) a; r(1 / t, t) a; u2(t, sin(t)) b;",
         "cu(t, cos(t), exp(t), 2 ** t) a, b; xx_plus_yy(sqrt(t), log(t)) a, b; ryy(tan(t)) b, c;",
+        "gpi(t) a; gpi2(2 * t) b; xy(t) a, b; pswap(t) b, c; ms(t, 2 * t, 3 * t) c, a;",
         "float x = arcsin(t); x += arccos(t) * arctan(t); rx(x ** 3 % 1) a; angle w = t; ry(3 * w - w) b;",
         "gate g(w) x { h x; gphase(w); rx(w) x; } inv @ negctrl @ g(t) a, b; ctrl @ pow(0.3) @ g(2 * t) b, a;",
         "pow(t) @ h a; pow(t) @ U(t, 1, 2) b; pow(3) @ rzz(t) a, b; pow(2) @ rx(t - 0.7) c;",

@@ -47,6 +47,7 @@ pub const MISTAKES: &[(&str, &str)] = &[
     ("rz(1.0 / 0) q;", "division by zero"),
     ("rz(sqrt(-1)) q;", "expected a finite number, found NaN"),
     ("opaque magic a; magic q;", "`magic` is opaque"),
+    ("opaque gpi(turns) a; gpi(0.25) q;", "`gpi` is opaque"),
     ("extern f(int) -> int;", "`extern` is not supported"),
     ("defcal x $0 { play(); }", "pulse calibration (`defcal`) is not supported"),
     ("#pragma braket noise bit_flip(0.1) q[0]", "this pragma would change the state"),
