@@ -15,13 +15,16 @@ const IMAGINARY_NOISE: f64 = 1e-12;
 #[logos(skip r#"[ \t\r\n\u{A0}\u{FEFF},;:=*|'"]"#)]
 #[logos(skip(r"(#|//)[^\r\n]*", allow_greedy = true))]
 #[logos(subpattern number = r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")]
-#[logos(subpattern factor = r"[IXYZixyz][0-9]+")]
+#[logos(subpattern factor = r"[IXYZixyz]([0-9]+|\([0-9]+\))")]
 enum Token {
     /// Real, imaginary, or both as Python and NumPy print them.
     #[regex(r"[+-]?(?&number)[jJ]?|[+-]?(?&number) *[+-](?&number)[jJ]")]
     Number,
-    #[regex(r"(?&factor)([ \t*]*(?&factor))*|\[[ \t]*\]", priority = 6)]
+    #[regex(r"(?&factor)([ \t*@]*(?&factor))*|\[[ \t]*\]", priority = 6)]
     Sparse,
+    /// PennyLane's, on no qubits or on a list of them.
+    #[regex(r"I\((\[[0-9, ]*\])?\)")]
+    Identity,
     #[regex(r"[IXYZixyz]+", priority = 6)]
     Label,
     #[regex(r"[A-Za-z_][A-Za-z0-9_.]*", priority = 1)]
@@ -72,6 +75,22 @@ struct Sequence {
     numbers: Vec<Placed<Complex64>>,
     /// With whether a minus sign stood before it.
     strings: Vec<Placed<(bool, PauliString)>>,
+    /// The strings that are a whole term of a written sum, as in `X0 - Z1`.
+    bare: Vec<Placed<(bool, PauliString)>>,
+}
+
+impl Sequence {
+    /// The numbers and the strings so far.
+    fn tally(&self) -> [usize; 2] {
+        [self.numbers.len(), self.strings.len() + self.bare.len()]
+    }
+}
+
+/// An open bracket, with the state of the scan there.
+struct Bracket {
+    at: usize,
+    negated: bool,
+    tally: [usize; 2],
 }
 
 pub(super) fn read(text: &str) -> Result<Vec<(f64, PauliString)>, ObservableError> {
@@ -82,9 +101,13 @@ pub(super) fn read(text: &str) -> Result<Vec<(f64, PauliString)>, ObservableErro
 
 fn scan(text: &str) -> Result<Sequence, Placed<String>> {
     let mut sequence = Sequence::default();
-    let (mut open, mut negated, mut label_length) = (Vec::new(), false, None);
+    let (mut open, mut negated, mut label_length) = (Vec::<Bracket>::new(), false, None);
     // A `+` or `-` that no term has followed yet.
     let mut dangling = None;
+    // Whether a sign has come since the last string, and whether one came between that and the string before.
+    let (mut signed, mut summed) = (false, false);
+    // Whether the last string may yet be bare, and the brackets around sums, with how many numbers each holds.
+    let (mut alone, mut sums) = (false, Vec::new());
     for (token, span) in Token::lexer(text).spanned() {
         let (at, word) = (span.start, &text[span]);
         let shown = || word.chars().take(40).collect::<String>();
@@ -101,6 +124,7 @@ fn scan(text: &str) -> Result<Sequence, Placed<String>> {
                     .strings
                     .push((at, (negated, string.map_err(|error: ObservableError| (at, error.to_string()))?)));
             }
+            Ok(Token::Identity) => sequence.strings.push((at, (negated, PauliString::default()))),
             Ok(Token::Label) => {
                 // A lone `I` is also how the identity is written among sparse strings.
                 if !word.eq_ignore_ascii_case("I") && *label_length.get_or_insert(word.len()) != word.len() {
@@ -110,16 +134,22 @@ fn scan(text: &str) -> Result<Sequence, Placed<String>> {
                 let string = PauliString::with_identities(factors).map_err(|error| (at, error.to_string()))?;
                 sequence.strings.push((at, (negated, string)));
             }
-            Ok(Token::Plus) => dangling = Some(at),
             Ok(Token::Minus) if !is_sign(text, at) => {
                 return Err((at, "this `-` may not be a sign; write a minus just before its coefficient".into()));
             }
             Ok(Token::Open) if is_accounting_cell(text, at) => {
                 return Err((at, "a number in brackets may mean a negative one; write it with its sign".into()));
             }
-            Ok(Token::Minus) => (negated, dangling) = (!negated, Some(at)),
-            Ok(Token::Open) => open.push(at),
-            Ok(Token::Close) => drop(open.pop().ok_or_else(|| (at, format!("`{word}` closes nothing")))?),
+            Ok(Token::Plus | Token::Minus) => {
+                (negated, dangling) = (negated != (word == "-"), Some(at));
+                sequence.bare.extend(sequence.strings.pop_if(|_| std::mem::take(&mut alone)));
+            }
+            Ok(Token::Open) => open.push(Bracket { at, negated, tally: sequence.tally() }),
+            Ok(Token::Close) => {
+                let bracket = open.pop().ok_or_else(|| (at, format!("`{word}` closes nothing")))?;
+                let [numbers, strings] = [0, 1].map(|kind| sequence.tally()[kind] - bracket.tally[kind]);
+                sums.extend((strings > 1 && (summed || bracket.negated)).then_some((bracket, numbers)));
+            }
             Ok(Token::Word) if DECORATION.contains(&&*word.to_lowercase()) => {}
             _ if word.starts_with(['\0', char::REPLACEMENT_CHARACTER]) => {
                 return Err((at, "this is not UTF-8 text".into()));
@@ -132,13 +162,22 @@ fn scan(text: &str) -> Result<Sequence, Placed<String>> {
                 return Err((at, format!("`{}` {advice}", shown())));
             }
         }
-        if matches!(token, Ok(Token::Number | Token::Sparse | Token::Label)) {
+        signed |= word.starts_with(['+', '-']);
+        if let Ok(item @ (Token::Number | Token::Sparse | Token::Identity | Token::Label)) = token {
+            let starts_term = dangling.is_some() || sequence.tally() == [0, 1];
+            alone = starts_term && matches!(item, Token::Sparse | Token::Identity);
             (negated, dangling) = (false, None);
+            if item != Token::Number {
+                summed = std::mem::take(&mut signed);
+            }
         }
     }
-    match (open.pop(), dangling) {
-        (Some(at), _) => Err((at, "this bracket is never closed; the text may be cut short".into())),
-        (_, Some(at)) => Err((at, "no term follows this sign; the text may be cut short".into())),
+    sequence.bare.extend(sequence.strings.pop_if(|_| alone));
+    let scaled = sums.iter().find(|(bracket, numbers)| bracket.negated || *numbers < sequence.numbers.len());
+    match (open.pop(), dangling, scaled) {
+        (Some(bracket), ..) => Err((bracket.at, "this bracket is never closed; the text may be cut short".into())),
+        (_, Some(at), _) => Err((at, "no term follows this sign; the text may be cut short".into())),
+        (.., Some((bracket, _))) => Err((bracket.at, "this bracket holds a sum; multiply it out".into())),
         _ => Ok(sequence),
     }
 }
@@ -165,13 +204,17 @@ fn is_accounting_cell(text: &str, at: usize) -> bool {
     ends_cell && !text[..at].ends_with(char::is_alphanumeric)
 }
 
-fn pair(text: &str, Sequence { numbers, strings }: Sequence) -> Result<Vec<(f64, PauliString)>, Placed<String>> {
-    let (Some(first_string), Some(last_string)) = (strings.first(), strings.last()) else {
+fn pair(text: &str, Sequence { numbers, strings, bare }: Sequence) -> Result<Vec<(f64, PauliString)>, Placed<String>> {
+    if strings.is_empty() && bare.is_empty() {
         return Err((numbers.first().map_or(0, |number| number.0), "there is no Pauli string".into()));
+    }
+    let (number_span, string_span) = (extent(&numbers), extent(&strings));
+    let numbers_first = number_span.zip(string_span).is_some_and(|(numbers, strings)| numbers[0] < strings[0]);
+    // Two lists are parted as lists are, which tells them from a product such as `2 * 3 * X0 + Z1`.
+    let parted = |(a, b): ([usize; 2], [usize; 2])| {
+        text.get(a[1].min(b[1])..a[0].max(b[0])).is_some_and(|gap| gap.contains([']', ',', '\r', '\n']))
     };
-    let numbers_first = numbers.first().is_some_and(|number| number.0 < first_string.0);
-    let in_blocks = numbers.len() == strings.len()
-        && (numbers[0].0 > last_string.0 || numbers[numbers.len() - 1].0 < first_string.0);
+    let in_blocks = numbers.len() == strings.len() && number_span.zip(string_span).is_some_and(parted);
     if !in_blocks {
         let number_starts = numbers.iter().map(|number| (number.0, true));
         let mut order: Vec<_> = number_starts.chain(strings.iter().map(|string| (string.0, false))).collect();
@@ -183,13 +226,21 @@ fn pair(text: &str, Sequence { numbers, strings }: Sequence) -> Result<Vec<(f64,
         }
     }
     let scale = numbers.iter().map(|(_, number)| number.norm()).fold(0.0, f64::max);
+    let mut terms: Vec<_> = numbers.into_iter().zip(strings).collect();
+    terms.extend(bare.into_iter().map(|string| ((string.0, Complex64::ONE), string)));
+    terms.sort_by_key(|(_, string)| string.0);
     let term = |((at, number), (_, (negated, string))): (Placed<Complex64>, Placed<(bool, PauliString)>)| {
         if number.im.abs() > IMAGINARY_NOISE * scale {
             return Err((at, format!("the coefficient {number} of {string} is not real")));
         }
         Ok((if negated { -number.re } else { number.re }, string))
     };
-    numbers.into_iter().zip(strings).map(term).collect()
+    terms.into_iter().map(term).collect()
+}
+
+/// The offsets of the first and the last of `things`.
+fn extent<T>(things: &[Placed<T>]) -> Option<[usize; 2]> {
+    Some([things.first()?.0, things.last()?.0])
 }
 
 /// Explains why pairing fails at the start of `rest`, which holds offsets and whether each is a number.

@@ -4,7 +4,7 @@ use allhands_sim::observable::{Hamiltonian, Pauli, PauliString};
 
 #[test]
 fn pauli_strings_ignore_case_spacing_and_order() {
-    for text in ["X0 Z3 Y15", " y15\tx0  z3 ", "X0Z3Y15", "X 0, Z 3, I7, Y 15", "X0*Z3*Y15"] {
+    for text in ["X0 Z3 Y15", " y15\tx0  z3 ", "X0Z3Y15", "X 0, Z 3, I7, Y 15", "X0*Z3*Y15", "X(0) @ Z(3) @ Y(15)"] {
         let string: PauliString = text.parse().unwrap();
         assert_eq!(string.factors(), [(0, Pauli::X), (3, Pauli::Z), (15, Pauli::Y)]);
         assert_eq!(string.to_string(), "X0 Z3 Y15");
@@ -39,10 +39,24 @@ fn every_form_gives_the_same_hamiltonian() {
         "[{\"label\": \"III\", \"coeff\": -1.5}, {\"label\": \"ZIX\", \"coeff\": 0.25}, {\"label\": \"IYI\", \"coeff\": -1e-5}]",
         "\u{feff}# H2\r\nPauli;Coefficient\r\n\r\nIII;-1.5\r\nzix;.25\r\n-IYI;1e-5\r\n",
         "(−1.5) [I0]\n+ (0.25) [X0 Z2] -\n(1e-5) [Y1]",
+        "(\n    -1.5 * I([0, 1, 2])\n  + 0.25 * (X(0) @ Z(2))\n  + -1e-05 * Y(1)\n)",
+        "III,ZIX,IYI\n-1.5,0.25,-1e-5",
         "-1.5 III\n+0.25\tZIX\n-1e-5,IYI",
     ];
     for text in forms {
         assert_eq!(text.parse::<Hamiltonian>().unwrap(), expected, "{text}");
+    }
+}
+
+#[test]
+fn a_written_sum_may_leave_out_a_coefficient_of_one() {
+    for (text, expected) in [
+        ("Z(0) + Z(1)", "1 Z0 + 1 Z1"),
+        ("Z0 Z1", "1 Z0 Z1"),
+        ("-X0 + 0.5 Z1 - (Y0 Y1) + I()", "-1 X0 + 0.5 Z1 - 1 Y0 Y1 + 1 I"),
+        ("X0 + Z1 * 2 - Y2", "1 X0 + 2 Z1 - 1 Y2"),
+    ] {
+        assert_eq!(text.parse::<Hamiltonian>().unwrap(), expected.parse().unwrap(), "{text}");
     }
 }
 
@@ -66,6 +80,12 @@ fn bad_hamiltonians_name_the_line() {
         ("XX 1\nZZ 1e999", "line 2: `1e999` is not a finite number"),
         ("FermionOperator:\n1 [0^ 1]", "line 1: `FermionOperator` is neither"),
         ("SparsePauliOp(['XX', ...], coeffs=[1, ...])", "line 1: `...` shows"),
+        ("-(0.5 X0 + 0.3 Z1)", "line 1: this bracket holds a sum"),
+        ("2 * (X0 -0.3 Z1)", "line 1: this bracket holds a sum"),
+        ("Y0 +\n(X0 + Z1) * 2", "line 2: this bracket holds a sum"),
+        ("2 * 3 * XX + ZZ", "line 1: a number here has no Pauli string"),
+        ("(0.5+0i) XX", "line 1: a number here has no Pauli string"),
+        ("Z0,\nZ1,-0.3", "line 1: a Pauli string here has no coefficient"),
         ("", "line 1: there is no Pauli string"),
     ];
     for (text, message) in cases {
