@@ -32,8 +32,9 @@ struct Source {
     file: File,
     start: u64,
     qubits: u32,
-    /// The size of one number, and whether there are two to an amplitude.
+    /// The size and kind of one number, and whether there are two to an amplitude.
     number_bytes: usize,
+    integer: bool,
     complex: bool,
 }
 
@@ -123,11 +124,13 @@ impl Source {
         let header =
             NpyHeader::from_reader(&mut reader).map_err(|cause| format!("this is not a .npy file: {cause}"))?;
         let (start, file) = (reader.stream_position()?, reader.into_inner());
-        let (complex, number_bytes) = match header.dtype() {
+        let (integer, complex, number_bytes) = match header.dtype() {
             DType::Plain(kind) if kind.endianness() == Endianness::Little => {
                 match (kind.type_char(), kind.size_field()) {
-                    (TypeChar::Complex, bytes @ (8 | 16)) => Some((true, bytes as usize / 2)),
-                    (TypeChar::Float, bytes @ (4 | 8)) => Some((false, bytes as usize)),
+                    (TypeChar::Complex, bytes @ (8 | 16)) => Some((false, true, bytes as usize / 2)),
+                    (TypeChar::Float, bytes @ (4 | 8)) => Some((false, false, bytes as usize)),
+                    // What NumPy makes of a basis state such as `[0, 1, 0, 0]`.
+                    (TypeChar::Int, bytes @ (4 | 8)) => Some((true, false, bytes as usize)),
                     _ => None,
                 }
             }
@@ -144,7 +147,7 @@ impl Source {
         if qubits > MAX_SLOTS as usize || length != 1 << qubits {
             return Err(format!("it has {length} amplitudes, but the circuit's {qubits} qubits need 2^{qubits}").into());
         }
-        let source = Self { path: path.into(), start, qubits: qubits as u32, number_bytes, complex, file };
+        let source = Self { path: path.into(), start, qubits: qubits as u32, number_bytes, integer, complex, file };
         let (found, expected) = (source.file.metadata()?.len(), start + length * source.amplitude_bytes() as u64);
         if found != expected {
             return Err(format!("it is {found} bytes long, but its header describes {expected}").into());
@@ -159,9 +162,11 @@ impl Source {
     fn read(&self, first: u64, amplitudes: &mut [Complex64], bytes: &mut Vec<u8>) -> io::Result<()> {
         bytes.resize(amplitudes.len() * self.amplitude_bytes(), 0);
         self.file.read_exact_at(bytes, self.start + first * self.amplitude_bytes() as u64)?;
-        let number = |index: usize| match self.number_bytes {
-            4 => f32::from_le_bytes(bytes.as_chunks().0[index]).into(),
-            _ => f64::from_le_bytes(bytes.as_chunks().0[index]),
+        let number = |index: usize| match (self.integer, self.number_bytes) {
+            (false, 4) => f32::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            (false, _) => f64::from_le_bytes(bytes.as_chunks().0[index]),
+            (true, 4) => i32::from_le_bytes(bytes.as_chunks().0[index]).into(),
+            (true, _) => i64::from_le_bytes(bytes.as_chunks().0[index]) as f64,
         };
         for (index, amplitude) in amplitudes.iter_mut().enumerate() {
             *amplitude = if self.complex {

@@ -112,6 +112,7 @@ fn sweep(table: &str) -> Result<Vec<[f64; 2]>, String> {
 fn a_sweep_reads_tables_as_people_save_them() {
     for table in [
         "theta,phi\n0.5,-1\n0.25,2e-1\n",
+        "# theta,phi\n5.000e-01,-1.000e+00\n2.500e-01,2.000e-01\n",
         "theta;phi;remark\n0,500;-1;first\n0,25;0,2;\n",
         "\u{feff}Scan, second try\r\n\r\nPhi;THETA\r\n-1; 0.5\r\n;\r\n0.2;\"0.25\"",
         "\ttheta\tphi\n0\t0.5\t−1\n1\t.25\t0.2\n\n",

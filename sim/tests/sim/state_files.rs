@@ -68,6 +68,19 @@ fn branches_that_are_rebuilt_start_from_the_loaded_state() {
 }
 
 #[test]
+fn a_basis_state_of_integers_loads() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    // The same bytes are 0, -1 as `int64`, and 0, 0, 0, 1 as `int32`.
+    for (descr, qubits, bits, last) in [("<i8", 1, u64::MAX, -1.0), ("<i4", 2, 1 << 32, 1.0)] {
+        write(file.path(), descr, &format!("({},)", 1 << qubits), &[0.0, f64::from_bits(bits)]);
+        let circuit = Circuit::new(qubits);
+        let outcome =
+            Setup::plain(2).run(&circuit, |run| run.initial_state(file.path()).amplitudes([(1 << qubits) - 1]));
+        assert_close(&outcome.amplitudes, &[last.into()], 1e-12);
+    }
+}
+
+#[test]
 fn bad_states_are_refused_on_every_rank_and_the_file_to_save_survives() {
     let folder = tempfile::tempdir().unwrap();
     let (initial, kept) = (folder.path().join("initial.npy"), folder.path().join("kept.npy"));
@@ -77,7 +90,7 @@ fn bad_states_are_refused_on_every_rank_and_the_file_to_save_survives() {
         ("<f8", "(4,)", &half[..3], "152 bytes long, but its header describes 160"),
         ("<f8", "(2,)", &half[..2], "it has 2 amplitudes, but the circuit's 2 qubits need 2^2"),
         ("<f8", "(2, 2)", &half, "flatten it"),
-        ("<i8", "(4,)", &half, "its elements are '<i8'"),
+        ("<m8[s]", "(4,)", &half, "its elements are '<m8[s]'"),
         (">f8", "(4,)", &half, "its elements are '>f8'"),
         ("<f8", "(4,)", &[1.0; 4], "add up to 4"),
         ("<f8", "(4,)", &[1.0, 0.0, 0.0, f64::NAN], "not normalised"),

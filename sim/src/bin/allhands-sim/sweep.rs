@@ -16,7 +16,11 @@ pub fn rows(text: &str, inputs: &[String], skipping: impl Fn(&str)) -> Result<Ve
     for (number, name) in inputs.iter().enumerate() {
         loose.entry(name.to_lowercase()).and_modify(|only| *only = None).or_insert(Some(number));
     }
-    let input = |cell: &str| exact.get(cell).copied().or_else(|| *loose.get(&cell.to_lowercase())?);
+    let input = |cell: &str| {
+        // NumPy's `savetxt` starts its header with `#`.
+        let name = cell.trim_start_matches(['#', ' ']);
+        exact.get(name).copied().or_else(|| *loose.get(&name.to_lowercase())?)
+    };
     // The separator is the one under which a line first names an input.
     let tables = [b',', b';', b'\t'].map(|separator| {
         let mut reader = ReaderBuilder::new()
