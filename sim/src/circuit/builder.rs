@@ -49,8 +49,10 @@ impl Circuit {
 
     /// The free parameter of this name, which is added if it is new.
     pub fn parameter(&mut self, name: &str) -> Parameter {
-        let names = &mut self.program.parameters;
-        Parameter(names.iter().position(|known| known == name).unwrap_or_else(|| {
+        let (names, numbers) = (&mut self.program.parameters, &mut self.parameter_numbers);
+        // The inputs of an OpenQASM program join the table at its first use.
+        numbers.extend(names.iter().enumerate().skip(numbers.len()).map(|(number, name)| (name.clone(), number)));
+        Parameter(*numbers.entry(name.into()).or_insert_with(|| {
             names.push(name.into());
             names.len() - 1
         }))

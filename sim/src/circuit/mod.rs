@@ -28,6 +28,8 @@ pub use step::Matrix2;
 #[doc(hidden)]
 pub use step::{Bit, Control, Gate, Step, Stop, Wanted};
 
+use rustc_hash::FxHashMap;
+
 use program::Program;
 
 /// A quantum circuit, built in code or read from OpenQASM.
@@ -48,11 +50,12 @@ use program::Program;
 pub struct Circuit {
     pub(crate) program: Program,
     mistake: Option<CircuitError>,
+    parameter_numbers: FxHashMap<String, usize>,
 }
 
 impl Circuit {
     pub(crate) fn from_program(program: Program) -> Self {
-        Self { program, mistake: None }
+        Self { program, mistake: None, parameter_numbers: FxHashMap::default() }
     }
 
     /// The declared width. With physical qubits it is the highest `$k`, plus one.

@@ -60,6 +60,16 @@ fn the_first_mistake_comes_back_as_an_error() {
 }
 
 #[test]
+fn a_circuit_that_was_read_shares_its_inputs_with_added_gates() {
+    let mut circuit = Circuit::from_qasm("input float a; input float b; qubit q; rx(a) q;").unwrap();
+    let (b, c) = (circuit.parameter("b"), circuit.parameter("c"));
+    assert_eq!(circuit.parameter("c"), c);
+    assert_eq!(circuit.parameters(), ["a", "b", "c"]);
+    circuit.rx(b - c, 0).measure_all();
+    assert_outcomes(&distribution(&circuit, &[std::f64::consts::PI, 2.0, 2.0]), &[("1", 1.0)]);
+}
+
+#[test]
 fn parameter_values_are_checked() {
     let mut circuit = Circuit::new(1);
     circuit.parameter("theta");
