@@ -104,6 +104,8 @@ impl<'a> Cursor<'a> {
             Op::Gate { gate, ref modifiers, operands } => self.call_gate(gate, modifiers, operands, steps)?,
             Op::Measure => self.measure(steps)?,
             Op::Reset => {
+                // In a gate, what came before must go first. The parser allows such a gate no modifiers.
+                self.flush(steps);
                 for qubit in self.pop().as_slice() {
                     self.budget.steps(1)?;
                     steps.push(Step::Reset { qubit: qubit.qubit()? });

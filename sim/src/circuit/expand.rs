@@ -100,13 +100,17 @@ impl Cursor<'_> {
         if self.gate_depth > 0 {
             return;
         }
+        self.flush(steps);
+        if self.wants_applied && !qubits.is_empty() {
+            steps.push(Step::Applied { name: definition.name.clone(), qubits: qubits.into() });
+        }
+    }
+
+    pub(super) fn flush(&mut self, steps: &mut Vec<Step>) {
         steps.extend(self.expansion.drain(..).map(|gate| match gate.target {
             NO_TARGET => Step::Phase(gate.matrix[0][0].arg()),
             _ => Step::Gate(gate),
         }));
-        if self.wants_applied && !qubits.is_empty() {
-            steps.push(Step::Applied { name: definition.name.clone(), qubits: qubits.into() });
-        }
     }
 }
 

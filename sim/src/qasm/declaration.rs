@@ -180,12 +180,16 @@ impl Parser<'_> {
         };
         let prototype = self.sized(prototype, start)?;
         let global = self.unit.scopes.is_global();
+        let boolean = word == "bool" && prototype.items().is_none();
         let mut has_value = true;
         if qualifier == "input" {
             self.parameters(name, &prototype, start)?;
         } else if self.eat(Token::Assign) {
             let value = self.span;
             self.expression()?;
+            if boolean {
+                self.compute(Compute::Truth, value)?;
+            }
             self.convert(&prototype, value)?;
         } else if qualifier == "const" {
             return Err(self.unexpected("`=` and the constant's value"));
@@ -202,6 +206,7 @@ impl Parser<'_> {
                 None => Kind::ReadOnly,
             },
             "input" => Kind::Input,
+            _ if boolean => Kind::Boolean,
             _ => Kind::Mutable,
         };
         let slot = self.declare_variable(name, span, kind, prototype.clone())?;

@@ -82,10 +82,13 @@ impl Parser<'_> {
                 parser.advance();
                 match operator {
                     Some(operator) => {
-                        let (left, cast) = (parser.top_literal(), parser.top_cast());
+                        let (left, cast, first) = (parser.top_literal(), parser.top_cast(), parser.token);
                         parser.binding_from(if operator == Binary::Power { UNARY } else { precedence + 1 })?;
                         if let Some(doubt) = doubt(operator, left, cast, parser.top_literal()) {
                             parser.warn(start, doubt);
+                        }
+                        if first == Token::Tilde && matches!(operator, Binary::Equal | Binary::NotEqual) {
+                            parser.move_complement(start)?;
                         }
                         parser.compute(Compute::Binary(operator), start)?;
                     }
@@ -107,6 +110,16 @@ impl Parser<'_> {
             [.., Op::Push(Value::Int(int)), Op::Compute(Compute::Convert)] => Some(int),
             _ => None,
         }
+    }
+
+    /// Turns the operands of `c == ~1` into those of `~c == 1`. A literal has no width, and Qiskit means that of `c`.
+    fn move_complement(&mut self, start: Span) -> Parsed {
+        if let Some(literal @ ..0) = self.top_literal() {
+            self.take_constant();
+            self.compute(Compute::Invert, start)?;
+            self.push(Value::int(!literal), start);
+        }
+        Ok(())
     }
 
     /// The right side of `||`, which a true left side decides, or of `&&`, which a false one does.

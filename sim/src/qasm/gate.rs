@@ -5,7 +5,7 @@ use super::parser::{Context, Parsed, Parser};
 use super::scope::Kind;
 use crate::circuit::classical::Value;
 use crate::circuit::modifier::Modifier;
-use crate::circuit::program::{Body, Definition};
+use crate::circuit::program::{Body, Definition, Op, Slot};
 use crate::circuit::{Span, library, limits};
 
 /// What the compiler knows about a gate.
@@ -19,6 +19,10 @@ pub(super) struct KnownGate {
     size: usize,
     /// It uses `U`, `u2` or `u3`, whose global phases differ between Qiskit and the specification.
     disputed_phase: bool,
+    /// It resets a qubit, as Qiskit's `initialize` does in version 2.
+    pub resets: bool,
+    /// It is defined, and its body uses none of its parameters.
+    ignores_angles: bool,
 }
 
 impl<'a> Parser<'a> {
@@ -28,7 +32,7 @@ impl<'a> Parser<'a> {
         }
         let index = self.unit.program.library_gate(name).ok_or_else(|| self.unknown_gate(name, span))?;
         let disputed_phase = matches!(name, "U" | "u2" | "u3");
-        let gate = KnownGate { index: Some(index), depth: 0, size: 1, disputed_phase };
+        let gate = KnownGate { index: Some(index), depth: 0, size: 1, disputed_phase, ..KnownGate::default() };
         self.unit.gates.insert(name.into(), gate);
         Ok(gate)
     }
@@ -63,10 +67,13 @@ impl<'a> Parser<'a> {
     pub(super) fn gate_definition(&mut self, start: Span) -> Parsed {
         self.at_top_level("a gate definition", start)?;
         let (name, angles, qubits) = self.gate_header(Token::OpenBrace)?;
-        let body = Body::Defined(self.routine_body(angles + qubits, start)?);
+        let routine = self.routine_body(angles + qubits, start)?;
+        let is_angle = |op: &Op| matches!(*op, Op::Load(Slot::Local(slot)) if slot < angles);
+        let ignores_angles = angles > 0 && !self.unit.program.code[routine.entry..].iter().any(is_angle);
+        let body = Body::Defined(routine);
         let index = self.unit.program.define_gate(Definition { name: name.into(), angles, qubits, body });
         if let Context::Gate(gate) = self.close_routine() {
-            self.unit.gates.insert(name.into(), KnownGate { index: Some(index), ..gate });
+            self.unit.gates.insert(name.into(), KnownGate { index: Some(index), ignores_angles, ..gate });
         }
         Ok(())
     }
@@ -75,8 +82,9 @@ impl<'a> Parser<'a> {
         self.at_top_level("`opaque`", start)?;
         let (name, angles, qubits) = self.gate_header(Token::Semicolon)?;
         self.close_routine();
-        // Qiskit writes its delay as an opaque gate. Like `u0`, it only waits.
-        let known = library::find_standard(if name == "delay" { "u0" } else { name });
+        // Qiskit writes its delays as opaque gates, numbered after the first. Like `u0`, they only wait.
+        let is_delay = name.trim_end_matches(|c: char| c == '_' || c.is_ascii_digit()) == "delay";
+        let known = library::find_standard(if is_delay { "u0" } else { name });
         let index = known.filter(|row| (row.angles, row.qubits) == (angles, qubits)).map(|row| {
             self.unit.program.define_gate(Definition { name: name.into(), angles, qubits, body: Body::Library(row) })
         });
@@ -123,7 +131,11 @@ impl<'a> Parser<'a> {
         let Some(index) = gate.index else {
             return Err(self.error(start, format!("`{name}` is opaque: it has no definition to simulate")));
         };
+        if gate.resets && !modifiers.is_empty() {
+            return Err(self.error(self.since(start), format!("`{name}` resets a qubit, so it takes no modifier")));
+        }
         if let Context::Gate(outer) = &mut self.unit.context {
+            outer.resets |= gate.resets;
             outer.depth = outer.depth.max(gate.depth + 1);
             outer.size = outer.size.saturating_add(gate.size);
             outer.disputed_phase |= gate.disputed_phase;
@@ -135,12 +147,37 @@ impl<'a> Parser<'a> {
                 self.error(start, format!("`{name}` expands to more than the limit of {} gates", limits::STEPS))
             );
         }
-        let angles = if self.token == Token::OpenParen { self.parenthesised(Self::gate_angle)? } else { 0 };
+        // Only a subroutine could give an unused parameter an effect.
+        let angle =
+            if gate.ignores_angles && self.unit.subroutines.is_empty() { Self::skip_angle } else { Self::gate_angle };
+        let angles = if self.token == Token::OpenParen { self.parenthesised(angle)? } else { 0 };
         let operands = self.separated(Token::Semicolon, Self::operand)?;
         let span = self.since(start);
         self.semicolon()?;
-        let result = self.unit.program.apply(index, modifiers, angles, operands, span);
+        // PennyLane writes one `id` for several qubits.
+        let result = if name == "id" && gate.depth == 0 && modifiers.is_empty() && operands > 1 {
+            (0..operands).try_for_each(|_| self.unit.program.apply(index, Vec::new(), angles, 1, span))
+        } else {
+            self.unit.program.apply(index, modifiers, angles, operands, span)
+        };
         self.locate(start, result)
+    }
+
+    /// Qiskit builds a gate's data into its body, and still passes it as Python prints it, such as `0.5j` or `XYZ`.
+    fn skip_angle(&mut self) -> Parsed {
+        let (start, mut depth) = (self.span, 0_usize);
+        loop {
+            match self.token {
+                Token::Comma | Token::CloseParen if depth == 0 => break,
+                Token::OpenParen | Token::OpenBracket => depth += 1,
+                Token::CloseParen | Token::CloseBracket if depth > 0 => depth -= 1,
+                Token::CloseBracket | Token::Semicolon | Token::End => return Err(self.unexpected("`)`")),
+                _ => {}
+            }
+            self.advance();
+        }
+        self.push(0.0.into(), start);
+        Ok(())
     }
 
     fn gate_angle(&mut self) -> Parsed {

@@ -23,6 +23,8 @@ pub(super) struct Variable {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Mutable,
+    /// A mutable `bool`. Unlike a `bit`, it can be given a whole register.
+    Boolean,
     ReadOnly,
     /// Read-only, and visible in gates.
     Input,

@@ -219,7 +219,10 @@ impl Parser<'_> {
     }
 
     fn reset(&mut self, start: Span) -> Parsed {
-        self.outside_gate("`reset`", start)?;
+        match &mut self.unit.context {
+            Context::Gate(gate) if self.unit.version == Some(2) => gate.resets = true,
+            _ => self.outside_gate("`reset`", start)?,
+        }
         loop {
             self.operand()?;
             self.emit(Op::Reset, start);

@@ -150,7 +150,9 @@ impl Parser<'_> {
 
     fn writable(&self, name: &str, span: Span) -> Parsed<Variable> {
         match self.symbol(name, span)? {
-            Symbol::Variable(variable) if matches!(variable.kind, Kind::Mutable | Kind::Reference) => Ok(variable),
+            Symbol::Variable(variable) if matches!(variable.kind, Kind::Mutable | Kind::Boolean | Kind::Reference) => {
+                Ok(variable)
+            }
             symbol if symbol.is_quantum() => Err(self.error(span, format!("`{name}` holds qubits, not bits"))),
             _ => Err(self.error(span, format!("`{name}` is read-only"))),
         }
@@ -175,6 +177,9 @@ impl Parser<'_> {
         } else {
             self.expect(Token::Assign, "`=`")?;
             self.expression()?;
+        }
+        if self.writable(name, start)?.kind == Kind::Boolean {
+            self.compute(Compute::Truth, start)?;
         }
         self.emit(place.store(), start);
         self.semicolon()

@@ -86,6 +86,9 @@ pub const TRUTHS: &[(&str, &str)] = &[
         "s + sizeof(none) + sizeof(m, 1) == 0",
     ),
     ("bit[5] a = \"10100\";", "a[0:2:5] == \"110\" && a[1:3:6] == \"10\""),
+    ("bit[3] c = 6; uint[3] u = 2;", "c == ~1 && u == ~5 && c != ~0 && c != -2 && -2 == ~1"),
+    ("bit[2] c = 2; bool early = c; bool late; late = c;", "early && late"),
+    ("", "sign(-0.5) == -1 && sign(0) == 0 && conj(2) == 2 && conj(1 + 2im) == 1 - 2im"),
     ("bit[200] wide; wide[130] = 1;", "wide == 1361129467683753853853498429727072845824 && wide != 0 && wide > 5"),
 ];
 
@@ -124,6 +127,17 @@ fn own_definitions_replace_library_gates_and_unused_opaque_is_fine() {
     let source = "OPENQASM 2.0; opaque magic(a) q; opaque delay(t) q; gate h a { x a; } gate x a { x a; x a; }
                   qreg x[2]; creg c[2]; h x[0]; x x[1]; delay(10) x; measure x -> c;";
     assert_always(source, "01");
+}
+
+#[test]
+fn exporters_may_bend_the_rules_for_gates() {
+    let source = "OPENQASM 2.0; opaque delay_1407(t) a; qreg q[3]; creg c[3];
+                  gate prepare(p0, p1) a { x a; }
+                  gate initialize(p0, p1) a, b { h a; x b; reset a; reset b; prepare(0.5-0.1j, (1+0j)) b; }
+                  initialize(XZ, [[1, 0] [0, 1]]) q[0], q[1]; id q[0], q[2]; delay_1407(8) q; measure q -> c;";
+    assert_always(source, "010");
+    let effect = "gate g(t) a { } def f(qubit a) -> float { x a; return 1; } qubit q; g(f(q)) q; bit c = measure q;";
+    assert_always(effect, "1");
 }
 
 #[test]

@@ -15,6 +15,8 @@ pub(crate) enum Function {
     Log,
     Sqrt,
     Abs,
+    Sign,
+    Conjugate,
     Floor,
     Ceiling,
     RealPart,
@@ -40,8 +42,10 @@ impl Function {
             "exp" => Self::Exp,
             "log" | "ln" => Self::Log,
             "sqrt" => Self::Sqrt,
-            // Not in the specification, but Qiskit exports it.
+            // Not in the specification, but Qiskit exports them.
             "abs" => Self::Abs,
+            "sign" => Self::Sign,
+            "conj" => Self::Conjugate,
             "floor" => Self::Floor,
             "ceiling" => Self::Ceiling,
             "real" => Self::RealPart,
@@ -72,6 +76,7 @@ impl Function {
         match (self, first) {
             (Self::Exp, Value::Complex(z)) => Ok(Value::Complex(z.exp())),
             (Self::Sqrt, Value::Complex(z)) => Ok(Value::Complex(z.sqrt())),
+            (Self::Conjugate, Value::Complex(z)) => Ok(Value::Complex(z.conj())),
             // `floor(n / 2)` asks for the rounding, so it is no slip.
             (Self::Floor, Value::Int(int)) if int.value >= 0 => Ok((int.value as f64).into()),
             (Self::Sin, _) => real(f64::sin, f64::cos),
@@ -84,6 +89,8 @@ impl Function {
             (Self::Log, _) => real(f64::ln, f64::recip),
             (Self::Sqrt, _) => real(f64::sqrt, |x| 0.5 / x.sqrt()),
             (Self::Abs, _) => real(f64::abs, f64::signum),
+            (Self::Sign, _) => real(|x| if x == 0.0 { 0.0 } else { x.signum() }, |_| 0.0),
+            (Self::Conjugate, _) => first.real().map(Value::Real),
             (Self::Floor, _) => real(f64::floor, |_| 0.0),
             (Self::Ceiling, _) => real(f64::ceil, |_| 0.0),
             (Self::RealPart, _) => Ok(first.complex()?.re.into()),

@@ -62,6 +62,8 @@ impl Compute {
             Self::Negate => operator::negate(first),
             Self::Not => Ok((!first.truth()?).into()),
             Self::Invert => operator::invert(first),
+            // A measured bit can stay pending.
+            Self::Truth if matches!(first, Value::Bit(_)) => Ok(first.clone()),
             Self::Truth => Ok(first.truth()?.into()),
             Self::Convert => first.convert(&operands[1]),
             Self::ConvertExactly => {
