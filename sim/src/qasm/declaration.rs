@@ -198,6 +198,12 @@ impl Parser<'_> {
         } else {
             self.push(prototype.clone(), start);
         }
+        if qualifier == "output" && !matches!(word, "bit" | "creg") {
+            self.warn(
+                start,
+                "this output is not reported; count keys hold only bits, so copy it to an `output bit[n]`",
+            );
+        }
         self.semicolon()?;
 
         let kind = match qualifier {

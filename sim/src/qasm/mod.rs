@@ -47,4 +47,10 @@ impl Circuit {
         }
         Ok(Self::from_program(program))
     }
+
+    /// The value of a constant expression such as `pi / 4`, read as a gate's parameter is in version 2.
+    #[doc(hidden)]
+    pub fn evaluate(expression: &str) -> Result<f64, CircuitError> {
+        Compiler::evaluate(expression)
+    }
 }

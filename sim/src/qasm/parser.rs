@@ -52,6 +52,24 @@ pub(super) enum Context {
 
 impl Compiler {
     pub fn compile(&mut self, text: &str, name: &str, folder: &Path) -> Parsed {
+        let mut parser = self.open(text, name, folder)?;
+        while parser.token != Token::End {
+            parser.statement()?;
+        }
+        Ok(())
+    }
+
+    pub fn evaluate(expression: &str) -> Parsed<f64> {
+        let mut compiler = Self { version: Some(2), in_gate_angle: true, ..Self::default() };
+        let mut parser = compiler.open(expression, "<value>", Path::new(""))?;
+        let start = parser.span;
+        parser.expression()?;
+        parser.expect(Token::End, "the end of the value")?;
+        let value = parser.take_constant().unwrap_or(Value::Void);
+        parser.locate(start, value.finite()).map(|real| real.value)
+    }
+
+    fn open<'a>(&'a mut self, text: &'a str, name: &str, folder: &'a Path) -> Parsed<Parser<'a>> {
         let start = self.program.sources.last().map_or(0, |last| last.start as usize + last.text.len()) + 1;
         if start + text.len() > limits::SOURCE_BYTES {
             let limit = limits::SOURCE_BYTES;
@@ -63,10 +81,7 @@ impl Compiler {
         let lexer = Token::lexer(text);
         let mut parser = Parser { unit: self, folder, lexer, offset, token: Token::End, span, previous_end: offset };
         parser.advance();
-        while parser.token != Token::End {
-            parser.statement()?;
-        }
-        Ok(())
+        Ok(parser)
     }
 
     pub fn finish(mut self) -> Program {

@@ -24,7 +24,9 @@ impl KeyFormat {
         // Each character's measurement, or else the character itself.
         let mut characters: Vec<Result<Reading, u8>> = Vec::new();
         let registers = branch.cursor.registers();
-        if branch.has_measured && registers.iter().any(|register| !register.is_empty()) {
+        if (branch.has_measured || branch.wires().qubits() == 0)
+            && registers.iter().any(|register| !register.is_empty())
+        {
             let mut readings = branch.readings();
             readings.sort_unstable_by_key(|reading| reading.id);
             for (position, register) in registers.iter().rev().enumerate() {

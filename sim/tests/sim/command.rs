@@ -80,6 +80,30 @@ fn an_empty_register_keeps_its_place_in_the_keys() {
 }
 
 #[test]
+fn a_program_without_qubits_reports_its_bits() {
+    assert_eq!(report("bit[3] c = 2 + 4;", &["--shots=5"])["counts"], json!({"110": 5}));
+}
+
+#[test]
+fn a_value_may_be_an_expression_and_is_never_misread() {
+    let source = "input uint n; input float t; qubit q; rx(t) q; bit c = measure q; bit[4] copy = n;";
+    for (n, t, key) in [("0b0011", "-pi", "0011 1"), ("true", " 1/2 * 2^2 * π", "0001 0"), ("1e1", "−0.0", "1010 0")]
+    {
+        let options = [&format!("--param=n={n}"), &format!("--param=t={t}"), "--shots=5"];
+        assert_eq!(report(source, &options)["counts"], json!({key: 5}));
+    }
+    for (n, expected) in [
+        ("0011", "write 3 or 11"),
+        ("9007199254740993", "exact only below 2^53"),
+        ("1,5", "found `,`; write a value such as 0.25"),
+        ("m", "`m` is not declared"),
+    ] {
+        let message = failure(source, &[&format!("--param=n={n}"), "--param=t=0"]);
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
 fn mistakes_are_reported_once_by_any_number_of_ranks() {
     for (source, option, expected) in [
         (&ghz(50)[..], "--shots=1", "a state of 50 qubits in f64 needs 18014398509481984 bytes"),

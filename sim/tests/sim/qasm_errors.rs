@@ -112,6 +112,7 @@ fn valid_code_that_is_surely_a_slip_warns_once() {
     for (code, expected) in [
         ("rz(pi / (2 ^ k)) q; k = 2 ^ 5;", "a power is written `**`"),
         ("if (int[2](c) == 2) x q; if (int[2](c) != 3) x q;", "cast to `uint`"),
+        ("output int n; output float f;", "this output is not reported"),
     ] {
         assert!(matches!(&warnings(code)[..], [only] if only.contains(expected) && only.contains(":2:")), "{code}");
     }

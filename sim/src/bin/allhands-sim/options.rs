@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use allhands_sim::{Device, PauliString, Precision, Simulator};
-use anyhow::{Context, Result};
+use allhands_sim::{Circuit, Device, PauliString, Precision, Simulator};
+use anyhow::{Context, Result, anyhow};
 use clap::{Args, Parser, Subcommand};
 
-use crate::sweep::{Assignment, number};
+use crate::sweep::{Assignment, check_not_bits};
 
 /// A distributed quantum state-vector simulator.
 #[derive(Parser)]
@@ -68,7 +68,7 @@ pub struct Job {
     /// Report the energy under a sum of Pauli strings
     #[arg(long, value_name = "FILE")]
     pub hamiltonian: Option<PathBuf>,
-    /// Give a value to an input of the circuit
+    /// Give a value, such as 0.25 or pi/4, to an input of the circuit
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
     pub param: Vec<Assignment>,
     /// Report the derivatives of the energy, or else of the sum of the observed strings, by every input
@@ -127,5 +127,8 @@ fn basis_state(text: &str) -> Result<(String, u64)> {
 
 fn assignment(text: &str) -> Result<Assignment> {
     let (name, value) = text.split_once('=').context("expected NAME=VALUE, such as theta=0.25")?;
-    Ok((name.trim().to_owned(), number(value)?))
+    check_not_bits(value)?;
+    let value = Circuit::evaluate(&value.replace('−', "-"))
+        .map_err(|error| anyhow!("{}; write a value such as 0.25 or pi/4", error.message()))?;
+    Ok((name.trim().to_owned(), value))
 }

@@ -80,7 +80,19 @@ fn cell_number(cell: &str) -> Result<f64> {
     number(&cell.replacen(',', ".", 1))
 }
 
-pub fn number(text: &str) -> Result<f64> {
+/// Bits such as `0011` would be read as eleven. Without the leading 0, they overflow their register and are refused then.
+pub fn check_not_bits(text: &str) -> Result<()> {
+    let text = text.trim();
+    match u64::from_str_radix(text, 2) {
+        Ok(value @ 2..) if text.starts_with('0') => {
+            bail!("{text} may be binary or decimal; write {value} or {}", text.trim_start_matches('0'))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn number(text: &str) -> Result<f64> {
+    check_not_bits(text)?;
     let value = text.trim().replace('−', "-").parse().ok().filter(|value: &f64| value.is_finite());
     value.with_context(|| format!("\"{text}\" is not a number such as 0.25, with a decimal point"))
 }

@@ -68,6 +68,9 @@ impl Compute {
             Self::Convert => first.convert(&operands[1]),
             Self::ConvertExactly => {
                 let whole = first.integer()?;
+                if whole.unsigned_abs() >> f64::MANTISSA_DIGITS > 0 {
+                    return Err(invalid!("an input is passed as a double, which is exact only below 2^53"));
+                }
                 let converted = Value::int(whole).convert(&operands[1])?;
                 if converted.integer()? != whole {
                     return Err(invalid!("{whole} does not fit in this type"));
