@@ -151,6 +151,7 @@ impl<'a> Parser<'a> {
         let angle =
             if gate.ignores_angles && self.unit.subroutines.is_empty() { Self::skip_angle } else { Self::gate_angle };
         let angles = if self.token == Token::OpenParen { self.parenthesised(angle)? } else { 0 };
+        self.duration()?;
         let operands = self.separated(Token::Semicolon, Self::operand)?;
         let span = self.since(start);
         self.semicolon()?;

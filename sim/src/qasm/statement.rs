@@ -73,7 +73,9 @@ impl Parser<'_> {
             self.emit(Op::Pop, start);
             return self.semicolon();
         }
-        if matches!(self.token, Token::OpenBracket | Token::Assign | Token::Update(_)) {
+        // A bracket may also open a gate's duration, as in `x[20ns] q`.
+        let assigns = || self.after_token().split(';').next().is_some_and(|statement| statement.contains('='));
+        if matches!(self.token, Token::Assign | Token::Update(_)) || (self.token == Token::OpenBracket && assigns()) {
             return Err(self.undeclared(word, start));
         }
         if matches!(self.token, Token::Operator(_) | Token::Semicolon) && self.unit.scopes.find(word).is_some() {
@@ -183,7 +185,7 @@ impl Parser<'_> {
     }
 
     /// An optional `[duration]`, which has no effect.
-    fn duration(&mut self) -> Parsed {
+    pub(super) fn duration(&mut self) -> Parsed {
         if self.eat(Token::OpenBracket) {
             self.discarding(Self::expression)?;
             self.expect(Token::CloseBracket, "`]`")?;

@@ -243,7 +243,7 @@ fn inputs_become_parameters() {
 #[test]
 fn timing_pragmas_and_the_way_a_file_is_saved_change_nothing() {
     let source = "\u{feff}/* é */ OPENQASM 3;\n#pragma it's /* anything\nqubit[2] γ; // note\nstretch g;\n@mark 1\n\
-                  box[1us] { delay[2 * g + durationof({ x γ; })] γ[0]; x\u{a0}γ[1]; }\nbarrier;\nbit[2] c = measure γ;";
+                  box[1us] { delay[2 * g + durationof({ x γ; })] γ[0]; x\u{a0}γ[1]; }\nbarrier; z[20ns] γ; p(1)[g] γ;\nbit[2] c = measure γ;";
     for newline in ["\n", "\r\n", "\r"] {
         assert_always(&source.replace('\n', newline), "10");
     }

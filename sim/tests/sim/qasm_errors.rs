@@ -13,6 +13,7 @@ pub const MISTAKES: &[(&str, &str)] = &[
     ("h q[0]\nh q[1];", "expected `;`, found `h`"),
     ("H q;", "there is no gate `H`; names are case-sensitive, so write `h`"),
     ("h r;", "`r` is not declared"),
+    ("r[0] = measure q[0];", "`r` is not declared"),
     ("h c;", "expected a qubit, but `c` is classical"),
     ("h q[2];", "index 2 is out of range for a register of 2 qubits"),
     ("if (false) c[2] = 1;", "index 2 is out of range for a register of 2 bits"),
