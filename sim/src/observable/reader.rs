@@ -3,6 +3,8 @@
 //! The forms that tools print differ in their punctuation, but are all a sequence of Pauli strings and numbers: either
 //! in pairs, or all the strings and then all the numbers. So the text is reduced to that sequence, and then paired.
 
+use std::borrow::Cow;
+
 use logos::Logos;
 use num_complex::Complex64;
 
@@ -94,9 +96,31 @@ struct Bracket {
 }
 
 pub(super) fn read(text: &str) -> Result<Vec<(f64, PauliString)>, ObservableError> {
-    let text = &text.replace('−', "-");
+    let text = &without_margins(text).replace('−', "-");
     let terms = scan(text).and_then(|sequence| pair(text, sequence));
     terms.map_err(|(offset, message)| ObservableError::Line { line: text[..offset].matches('\n').count() + 1, message })
+}
+
+/// Drops what a table's header shows to be no part of the terms: a first column of row numbers, which pandas writes
+/// without a name, and a last one of remarks. Any other column might change their meaning, and stays to be refused.
+fn without_margins(text: &str) -> Cow<'_, str> {
+    let header = text.trim_start_matches(['\u{feff}', '\r', '\n']).lines().next().unwrap_or_default().to_lowercase();
+    let Some(separator) = header.chars().find(|c| ",;\t".contains(*c)) else { return text.into() };
+    let names: Vec<_> = header.split(separator).map(|name| name.trim().trim_matches('"')).collect();
+    let numbered = matches!(names[0], "" | "index");
+    let remarked = matches!(names[names.len() - 1].trim_end_matches('s'), "remark" | "note" | "comment");
+    let kept = usize::from(numbered)..names.len() - usize::from(remarked);
+    if !matches!(names[kept.clone()], [a, b] if (numbered || remarked) && DECORATION.contains(&a) && DECORATION.contains(&b))
+    {
+        return text.into();
+    }
+    // Without remarks the last cell takes the rest of its line, so that a decimal comma is still noticed.
+    let row = |line: &str| {
+        let cells: Vec<_> = line.splitn(names.len(), separator).collect();
+        // A row that is short of cells is left to be judged whole.
+        cells.get(kept.clone()).map_or(line.into(), |cells| cells.join(&separator.to_string())) + "\n"
+    };
+    text.lines().map(row).collect::<String>().into()
 }
 
 fn scan(text: &str) -> Result<Sequence, Placed<String>> {

@@ -154,6 +154,7 @@ fn a_doubtful_sweep_is_refused_with_its_cause() {
     for (table, expected) in [
         ("theta;phi\n1,500;1\n", "line 2: `theta`: the comma in \"1,500\" may mark"),
         ("theta,phi\n0,5,1\n", "line 2: `1` is in no column"),
+        ("theta;phi\n1,200.5;1\n", "\"1,200.5\" is not a plain number"),
         ("theta,phi\n0.5\n", "line 2: `phi`"),
         ("theta,psi\n0.5,1\n", "`psi` is skipped"),
         ("theta\n0.5\n", "`phi` needs a value"),
@@ -185,6 +186,14 @@ fn a_plan_needs_no_memory_for_the_state() {
     let plan: Value = serde_json::from_slice(&command.assert().success().get_output().stdout).unwrap();
     assert_eq!((plan["bytes_per_rank"].as_u64().unwrap() >> 24, &plan["hosts"]), (1 << 11, &json!(512)));
     assert!(plan["bytes_exchanged"].as_u64().unwrap() > 0);
+}
+
+#[test]
+fn a_plan_that_cannot_guess_an_input_says_that_it_guessed() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allhands-sim"));
+    let output = command.args(["plan", "-"]).write_stdin("input int layers; qubit q;").output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(message.contains("no --param") && message.contains("input int layers"), "{message}");
 }
 
 #[test]

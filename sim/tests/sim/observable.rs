@@ -40,6 +40,8 @@ fn every_form_gives_the_same_hamiltonian() {
         "\u{feff}# H2\r\nPauli;Coefficient\r\n\r\nIII;-1.5\r\nzix;.25\r\n-IYI;1e-5\r\n",
         "(−1.5) [I0]\n+ (0.25) [X0 Z2] -\n(1e-5) [Y1]",
         "(\n    -1.5 * I([0, 1, 2])\n  + 0.25 * (X(0) @ Z(2))\n  + -1e-05 * Y(1)\n)",
+        ",pauli,coeff\n0,III,(-1.5+0j)\n1,ZIX,(0.25+0j)\n2,IYI,(-1e-05+0j)\n",
+        "Weight;Term;Remarks\r\n-1.5;I;offset, 2 of them\r\n0.25;X0 Z2\r\n\r\n-1e-5;Y1;\"tiny; see XX\"",
         "III,ZIX,IYI\n-1.5,0.25,-1e-5",
         "-1.5 III\n+0.25\tZIX\n-1e-5,IYI",
     ];
@@ -86,6 +88,8 @@ fn bad_hamiltonians_name_the_line() {
         ("2 * 3 * XX + ZZ", "line 1: a number here has no Pauli string"),
         ("(0.5+0i) XX", "line 1: a number here has no Pauli string"),
         ("Z0,\nZ1,-0.3", "line 1: a Pauli string here has no coefficient"),
+        (",pauli,coeff\n0,XX,1\n1,ZZ,0,5", "line 3: a number here has no Pauli string; write decimals with a point"),
+        ("pauli,coeff,imag\nXX,1,2", "line 1: `imag` is neither"),
         ("", "line 1: there is no Pauli string"),
     ];
     for (text, message) in cases {

@@ -1,7 +1,8 @@
 //! `allhands-sim plan`.
 
 use allhands::Communicator;
-use anyhow::Result;
+use allhands_sim::Error;
+use anyhow::{Context, Result};
 use bytesize::ByteSize;
 
 use crate::input;
@@ -26,17 +27,19 @@ pub fn plan(comm: &Communicator, job: &Job, ranks: usize, hosts: Option<usize>) 
     // An input without a value gets one at which no gate is accidentally simple.
     let arbitrary = |index: usize| Some(0.1 + (index as f64 * 0.618).fract());
     let simulator = input::simulator(comm, job)?.0.parameters(&input::parameters(&circuit, &job.param, arbitrary)?);
+    let forecast = |hosts| match simulator.forecast(&circuit, ranks, hosts) {
+        Err(Error::Circuit(error)) if job.param.len() < circuit.parameters().len() => {
+            Err(error).context("with arbitrary fractions for the inputs that have no --param")
+        }
+        forecast => Ok(forecast?),
+    };
     let hosts = match hosts {
         Some(hosts) => hosts,
-        None if simulator.forecast(&circuit, ranks, 1)?.bytes_per_rank
-            <= allhands::available_memory() / ranks as u64 =>
-        {
-            1
-        }
+        None if forecast(1)?.bytes_per_rank <= allhands::available_memory() / ranks as u64 => 1,
         None => ranks,
     };
     let allhands_sim::Forecast { stored_qubits, states, bytes_per_rank, passes, exchanges, bytes_exchanged, .. } =
-        simulator.forecast(&circuit, ranks, hosts)?;
+        forecast(hosts)?;
     if comm.rank() != 0 {
         return Ok(());
     }

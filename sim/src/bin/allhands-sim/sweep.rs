@@ -77,7 +77,9 @@ fn cell_number(cell: &str) -> Result<f64> {
         !cell.split_once(',').is_some_and(thousands),
         "the comma in \"{cell}\" may mark decimals or thousands; write a point or nothing"
     );
-    number(&cell.replacen(',', ".", 1))
+    check_not_bits(cell)?;
+    let value = cell.replacen(',', ".", 1).replace('−', "-").parse().ok().filter(|value: &f64| value.is_finite());
+    value.with_context(|| format!("\"{cell}\" is not a plain number such as -1200.25"))
 }
 
 /// Bits such as `0011` would be read as eleven. Without the leading 0, they overflow their register and are refused then.
@@ -89,10 +91,4 @@ pub fn check_not_bits(text: &str) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-fn number(text: &str) -> Result<f64> {
-    check_not_bits(text)?;
-    let value = text.trim().replace('−', "-").parse().ok().filter(|value: &f64| value.is_finite());
-    value.with_context(|| format!("\"{text}\" is not a number such as 0.25, with a decimal point"))
 }
