@@ -69,14 +69,14 @@ impl FromStr for PauliString {
     /// Reads `X0 Z3 Y5`, in any letter case, with any spaces, commas or `*` between factors, or none, and PennyLane's
     /// `X(0) @ Z(3)`. `I`, `I2` and the empty string are the identity.
     fn from_str(text: &str) -> Result<Self, ObservableError> {
-        let is_gap = |c: char| c.is_whitespace() || ",*@()".contains(c);
+        let is_gap = |c: char| c.is_whitespace() || ",*@()[]".contains(c);
         let mut rest = text.trim_matches(is_gap);
         let mut factors = Vec::new();
         if rest.eq_ignore_ascii_case("I") {
             return Ok(Self::default());
         }
         while let Some(letter) = rest.chars().next() {
-            let number = rest[letter.len_utf8()..].trim_start().trim_start_matches('(');
+            let number = rest[letter.len_utf8()..].trim_start().trim_start_matches(['(', '[']);
             let after = number.trim_start_matches(|c: char| c.is_ascii_digit());
             let pauli = Pauli::from_letter(letter);
             match number[..number.len() - after.len()].parse() {

@@ -17,7 +17,7 @@ const IMAGINARY_NOISE: f64 = 1e-12;
 #[logos(skip r#"[ \t\r\n\u{A0}\u{FEFF},;:=*|'"]"#)]
 #[logos(skip(r"(#|//)[^\r\n]*", allow_greedy = true))]
 #[logos(subpattern number = r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")]
-#[logos(subpattern factor = r"[IXYZixyz]([0-9]+|\([0-9]+\))")]
+#[logos(subpattern factor = r"[IXYZixyz]([0-9]+|\([0-9]+\)|\[[0-9]+\])")]
 enum Token {
     /// Real, imaginary, or both as Python and NumPy print them.
     #[regex(r"[+-]?(?&number)[jJ]?|[+-]?(?&number) *[+-](?&number)[jJ]")]
@@ -143,7 +143,7 @@ fn scan(text: &str) -> Result<Sequence, Placed<String>> {
                 sequence.numbers.push((at, if negated { -number } else { number }));
             }
             Ok(Token::Sparse) => {
-                let string = word.trim_matches(['[', ']']).parse();
+                let string = word.parse();
                 sequence
                     .strings
                     .push((at, (negated, string.map_err(|error: ObservableError| (at, error.to_string()))?)));
@@ -186,7 +186,8 @@ fn scan(text: &str) -> Result<Sequence, Placed<String>> {
                 return Err((at, format!("`{}` {advice}", shown())));
             }
         }
-        signed |= word.starts_with(['+', '-']);
+        // A sign in quotes belongs to a label in a list.
+        signed |= word.starts_with(['+', '-']) && !text[..at].ends_with(['\'', '"']);
         if let Ok(item @ (Token::Number | Token::Sparse | Token::Identity | Token::Label)) = token {
             let starts_term = dangling.is_some() || sequence.tally() == [0, 1];
             alone = starts_term && matches!(item, Token::Sparse | Token::Identity);
@@ -247,6 +248,14 @@ fn pair(text: &str, Sequence { numbers, strings, bare }: Sequence) -> Result<Vec
             order.chunks(2).position(|term| !matches!(term, [(_, a), (_, b)] if *a == numbers_first && a != b))
         {
             return Err(unpaired(text, &order[2 * index..], numbers_first));
+        }
+        let is_sum =
+            |term: &&[(usize, bool)]| [" + ", " - "].iter().any(|sign| text[term[0].0..term[1].0].contains(sign));
+        if let Some(term) = order.chunks(2).find(is_sum) {
+            return Err((
+                term[0].0,
+                "a sign parts this string from its number; write a constant term as `1.5 * I`".into(),
+            ));
         }
     }
     let scale = numbers.iter().map(|(_, number)| number.norm()).fold(0.0, f64::max);

@@ -1,6 +1,7 @@
 //! Pauli strings and the text forms of Hamiltonians.
 
 use allhands_sim::observable::{Hamiltonian, Pauli, PauliString};
+use rand::prelude::*;
 
 #[test]
 fn pauli_strings_ignore_case_spacing_and_order() {
@@ -42,6 +43,7 @@ fn every_form_gives_the_same_hamiltonian() {
         "(\n    -1.5 * I([0, 1, 2])\n  + 0.25 * (X(0) @ Z(2))\n  + -1e-05 * Y(1)\n)",
         ",pauli,coeff\n0,III,(-1.5+0j)\n1,ZIX,(0.25+0j)\n2,IYI,(-1e-05+0j)\n",
         "Weight;Term;Remarks\r\n-1.5;I;offset, 2 of them\r\n0.25;X0 Z2\r\n\r\n-1e-5;Y1;\"tiny; see XX\"",
+        "['III', 'ZIX', '-IYI']\n[-1.5  0.25  1.e-05]",
         "III,ZIX,IYI\n-1.5,0.25,-1e-5",
         "-1.5 III\n+0.25\tZIX\n-1e-5,IYI",
     ];
@@ -54,6 +56,7 @@ fn every_form_gives_the_same_hamiltonian() {
 fn a_written_sum_may_leave_out_a_coefficient_of_one() {
     for (text, expected) in [
         ("Z(0) + Z(1)", "1 Z0 + 1 Z1"),
+        ("Z[0] Z[1] + X[0]", "1 Z0 Z1 + 1 X0"),
         ("Z0 Z1", "1 Z0 Z1"),
         ("-X0 + 0.5 Z1 - (Y0 Y1) + I()", "-1 X0 + 0.5 Z1 - 1 Y0 Y1 + 1 I"),
         ("X0 + Z1 * 2 - Y2", "1 X0 + 2 Z1 - 1 Y2"),
@@ -90,12 +93,29 @@ fn bad_hamiltonians_name_the_line() {
         ("Z0,\nZ1,-0.3", "line 1: a Pauli string here has no coefficient"),
         (",pauli,coeff\n0,XX,1\n1,ZZ,0,5", "line 3: a number here has no Pauli string; write decimals with a point"),
         ("pauli,coeff,imag\nXX,1,2", "line 1: `imag` is neither"),
+        ("0.5 XX + 1 - ZZ", "line 1: a sign parts this string from its number"),
+        ("0.5 + X0", "line 1: a number here has no Pauli string"),
         ("", "line 1: there is no Pauli string"),
     ];
     for (text, message) in cases {
         let error = text.parse::<Hamiltonian>().unwrap_err().to_string();
         assert!(error.starts_with(message), "{text}: {error}");
     }
+}
+
+#[test]
+fn any_jumble_of_pieces_gives_terms_or_a_line() {
+    let pieces: Vec<_> =
+        "X0|Z(1)|I()|XY|0.5|-2|1j| + |-|*|(|)|[|]|,|;|\n|'|#|é|−|pauli|coeff|notes| ".split('|').collect();
+    let (mut rng, mut accepted) = (StdRng::seed_from_u64(1), 0);
+    for _ in 0..20_000 {
+        let text: String = (0..rng.random_range(1..10)).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
+        match text.parse::<Hamiltonian>() {
+            Ok(sum) => accepted += usize::from(!sum.terms().is_empty()),
+            Err(error) => assert!(error.to_string().starts_with("line "), "{text}: {error}"),
+        }
+    }
+    assert!(accepted > 200, "{accepted}");
 }
 
 #[test]
