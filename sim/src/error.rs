@@ -28,6 +28,7 @@ pub enum Error {
     Request(String),
     /// A state could not be loaded or saved. No existing file was changed.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     StateFile {
         /// The file.
         path: std::path::PathBuf,
@@ -36,6 +37,7 @@ pub enum Error {
     },
     /// The ranks were not all given the same circuit and settings.
     #[error("rank {rank} was given another circuit, or other settings, than rank 0")]
+    #[non_exhaustive]
     DifferentJobs {
         /// The first rank that differs.
         rank: usize,
@@ -47,6 +49,7 @@ pub enum Error {
     DifferentPlans,
     /// Another rank failed where this one did not.
     #[error("{message}")]
+    #[non_exhaustive]
     OnRank {
         /// The first rank that failed.
         rank: usize,

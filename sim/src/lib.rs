@@ -35,10 +35,14 @@ mod qasm;
 mod run;
 mod state;
 
-pub use circuit::Circuit;
+// These two appear in the interface, so a program need not match their versions.
+pub use allhands;
+pub use num_complex::Complex64;
+
+pub use circuit::{Circuit, CircuitError};
 pub use device::Device;
 pub use error::{Error, TooLarge};
 pub use noise::{Noise, NoiseError};
-pub use observable::{Hamiltonian, PauliString};
+pub use observable::{Hamiltonian, ObservableError, Pauli, PauliString};
 pub use precision::Precision;
 pub use run::{Counts, Forecast, Outcome, Simulator, StandardErrors, Tuning};

@@ -14,6 +14,7 @@ impl Line {
 
 /// The floating-point type of the amplitudes. Sums of probabilities are always in `f64`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Precision {
     /// Half the memory and about twice the speed, to about six digits.
     F32,

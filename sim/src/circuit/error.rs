@@ -18,6 +18,7 @@ struct Report {
 
 /// A place in an OpenQASM file.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Location {
     /// The file's path or display name.
     pub file: String,

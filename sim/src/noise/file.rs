@@ -1,13 +1,14 @@
 //! The TOML form of a noise model.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use num_complex::Complex64;
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::channel::{Channel, Kraus, MAX_QUBITS};
-use super::{Noise, Qubits, Rule};
+use super::{Noise, NoiseError, Qubits, Rule};
 use crate::matrix::{IDENTITY, Matrix4, side_by_side, tabulate};
 
 #[derive(Deserialize)]
@@ -67,6 +68,15 @@ impl From<Number> for Complex64 {
             Number::Real(re) => re.into(),
             Number::Complex(re, im) => Self::new(re, im),
         }
+    }
+}
+
+impl Noise {
+    /// Reads a TOML file.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, NoiseError> {
+        let bytes = std::fs::read(&path).map_err(|error| error.to_string());
+        let noise = bytes.and_then(|bytes| read(&String::from_utf8_lossy(&bytes)));
+        noise.map_err(|cause| NoiseError(format!("{}: {cause}", path.as_ref().display())))
     }
 }
 

@@ -19,6 +19,7 @@ pub enum ObservableError {
     RepeatedQubit(u32),
     /// The text of a Hamiltonian is wrong.
     #[error("line {line}: {message}")]
+    #[non_exhaustive]
     Line {
         /// Counted from 1.
         line: usize,
@@ -27,6 +28,7 @@ pub enum ObservableError {
     },
     /// A file could not be read, or its text is wrong.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     File {
         /// The file.
         path: std::path::PathBuf,

@@ -257,6 +257,14 @@ fn mistakes_in_a_noise_file_name_their_cause_and_line() {
 }
 
 #[test]
+fn a_noise_file_reads_as_its_text_and_is_named_in_errors() {
+    let (file, text) = (tempfile::NamedTempFile::new().unwrap(), "[[readout]]\nzero_to_one = 0.1\none_to_zero = 0");
+    assert!(Noise::from_file(&file).unwrap_err().to_string().starts_with(file.path().to_str().unwrap()));
+    std::fs::write(&file, text).unwrap();
+    assert_eq!(Noise::from_file(&file), text.parse());
+}
+
+#[test]
 fn parts_of_a_model_that_never_act_are_pointed_out() {
     let circuit = Circuit::from_qasm("qubit[2] q; bit c; h q[0]; c = measure q[0]; if (c) cx q[0], q[1];").unwrap();
     let channel = "[[channel]]\ntype = \"depolarizing\"\nprobability = 0.1\n";

@@ -34,7 +34,7 @@ fn a_saved_state_is_in_qubit_order_and_loads_on_other_ranks() {
         assert_eq!(file.shape(), [1 << qubits]);
         let saved: Vec<Complex64> = match precision {
             Precision::F64 => file.into_vec().unwrap(),
-            Precision::F32 => file
+            _ => file
                 .data()
                 .unwrap()
                 .map(|value| value.map(|z: num_complex::Complex32| Complex64::new(z.re.into(), z.im.into())).unwrap())

@@ -233,7 +233,7 @@ fn ranks_with_different_circuits_all_fail() {
         circuit.rx(if comm.rank() == 2 { 0.31 } else { 0.3 }, 0);
         Simulator::new(&comm).run(&circuit)
     });
-    assert!(results.unwrap().iter().all(|result| matches!(result, Err(Error::DifferentJobs { rank: 2 }))));
+    assert!(results.unwrap().iter().all(|result| matches!(result, Err(Error::DifferentJobs { rank: 2, .. }))));
 }
 
 #[test]
