@@ -158,6 +158,7 @@ fn a_doubtful_sweep_is_refused_with_its_cause() {
         ("theta,phi\n0.5\n", "line 2: `phi`"),
         ("theta,psi\n0.5,1\n", "`psi` is skipped"),
         ("theta\n0.5\n", "`phi` needs a value"),
+        ("theta,phi\n0,0\n1e308,1e308\n", "in row 1 of the sweep"),
         ("0.5,1\n", "no line is a header"),
         ("theta,phi\n", "no rows"),
     ] {

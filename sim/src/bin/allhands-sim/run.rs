@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use allhands::Communicator;
+use allhands_sim::Error;
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -52,7 +53,12 @@ pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
         if let Some(seed) = job.seed {
             simulator = simulator.seed(seed.wrapping_add(number as u64));
         }
-        let outcome = simulator.run_with_progress(&circuit, &show)?;
+        let outcome = match simulator.run_with_progress(&circuit, &show) {
+            Err(Error::Circuit(error)) if sweep.is_some() => {
+                bail!("in row {number} of the sweep, counted from 0: {error}")
+            }
+            outcome => outcome?,
+        };
         runs.extend(speaks.then(|| Run::new(job, &circuit, row, outcome)));
     }
     drop(bar);
