@@ -82,7 +82,7 @@ fn cell_number(cell: &str) -> Result<f64> {
     value.with_context(|| format!("\"{cell}\" is not a plain number such as -1200.25"))
 }
 
-/// Bits such as `0011` would be read as eleven. Without the leading 0, they overflow their register and are refused then.
+/// Bits such as `0011` would be read as eleven. Those that start with 1 overflow their register, and are refused there.
 pub fn check_not_bits(text: &str) -> Result<()> {
     let text = text.trim();
     match u64::from_str_radix(text, 2) {
