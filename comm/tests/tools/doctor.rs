@@ -73,12 +73,16 @@ fn it_reports_when_start_up_fails() {
 fn it_warns_of_settings_that_have_no_effect() {
     let table = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&table, "[ranks=3 hosts=1]\n*=shm").unwrap();
-    let report = examine(
-        command("env", &["-i", "ALLHANDS_TIMOUT=5"]).arg(format!("ALLHANDS_TUNING={}", table.path().display())),
-    );
+    let report =
+        examine(command("env", &["ALLHANDS_TIMOUT=5"]).arg(format!("ALLHANDS_TUNING={}", table.path().display())));
     assert_found(&report, "settings", "warning", "no section [ranks=2 hosts=1]");
-    let names = |one: &Value| one["detail"] == "allhands does not read ALLHANDS_TIMOUT";
-    assert!(report["findings"].as_array().unwrap().iter().any(names), "{report:#}");
+    assert_found(&report, "settings", "warning", "ALLHANDS_TIMOUT");
+    let names_a_known_one = |one: &Value| {
+        let detail = one["detail"].as_str().unwrap();
+        detail.contains("does not read")
+            && ["_TUNING", "_RANK", "_DESCRIPTORS"].iter().any(|name| detail.contains(name))
+    };
+    assert!(!report["findings"].as_array().unwrap().iter().any(names_a_known_one), "{report:#}");
 }
 
 #[cfg(feature = "nccl")]
