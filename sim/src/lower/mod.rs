@@ -145,7 +145,12 @@ impl Lowering {
     /// The operations so far. Open blocks and pending matrices stay, so a swap that is cut in two is still a swap.
     pub fn pause(&mut self) -> Batch {
         let batch = self.wires.batch();
-        if batch.slots >= RECOVERY_SLOTS { Batch { ops: reversible::recover(batch.ops), ..batch } } else { batch }
+        if batch.slots < RECOVERY_SLOTS {
+            return batch;
+        }
+        let (ops, factor) = reversible::recover(batch.ops);
+        self.wires.scale(factor);
+        Batch { ops, ..batch }
     }
 
     fn block(&mut self, qubit: u32) -> Option<&mut Block> {

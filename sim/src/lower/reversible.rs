@@ -4,16 +4,21 @@
 //! *selectors*, are only read. For each value of the selectors it is one 2×2 matrix. If all of those map basis states
 //! to basis states, perhaps but for one common gate at the end, the stretch is only flips and phases.
 
+use std::collections::BTreeMap;
+
+use num_complex::Complex64;
 use smallvec::{SmallVec, smallvec};
 
 use super::decompose::Euler;
 use super::op::{Op, Phase};
 use super::wires::MAX_FLIP_CONTROLS;
-use crate::bits::{Condition, bit, mask_of, ones};
+use crate::bits::{Condition, bit, mask_of, ones, subsets};
 use crate::matrix::{IDENTITY, Matrix2, NOT, ONE, adjoint, diagonal, flips, negligible, product, unit};
 
 /// A Toffoli gate takes about ten operations on its target, and two of them fit in this.
 const MAX_STRETCH: usize = 24;
+/// Where selectors change too soon for one stretch, it may be cut this many times.
+const MAX_CUTS: usize = 4;
 
 enum Item {
     Op(Op),
@@ -31,9 +36,12 @@ struct Stretch {
     /// The replacement can follow the item at this index, and must precede the one at `deadline`.
     earliest: usize,
     deadline: usize,
+    /// Another stretch starts with the gate that this one leaves over.
+    is_cut: bool,
 }
 
-pub(super) fn recover(ops: Vec<Op>) -> Vec<Op> {
+/// Also returns a factor that the operations now owe to every amplitude.
+pub(super) fn recover(ops: Vec<Op>) -> (Vec<Op>, Complex64) {
     // Per slot, the indices of the operations that touch it and of those that mix it.
     let (mut touches, mut mixes) = (vec![Vec::new(); 64], vec![Vec::new(); 64]);
     for (index, op) in ops.iter().enumerate() {
@@ -43,36 +51,72 @@ pub(super) fn recover(ops: Vec<Op>) -> Vec<Op> {
     let mut items: Vec<_> = ops.into_iter().map(Item::Op).collect();
     let mut replacements: Vec<Vec<Op>> = vec![Vec::new(); items.len()];
     let mut recovered = Vec::with_capacity(items.len());
+    let mut has_replaced = false;
     for start in 0..items.len() {
         if let Item::Op(Op::Rotate { slot, .. }) | Item::Single(slot, _) = items[start] {
             let wire = &touches[slot as usize];
-            let ahead = &wire[wire.partition_point(|&index| index < start)..];
-            if let Some((stretch, length)) = longest(&items, slot, ahead, &mixes) {
-                ahead[..length].iter().for_each(|&index| items[index] = Item::Replaced);
+            let mut ahead = &wire[wire.partition_point(|&index| index < start)..];
+            for (stretch, length) in stretches(&items, slot, ahead, &mixes) {
+                let covered;
+                (covered, ahead) = ahead.split_at(length);
+                covered.iter().for_each(|&index| items[index] = Item::Replaced);
                 let left_over = stretch.replace(slot, &mut replacements[stretch.earliest]);
-                items[ahead[length - 1]] = left_over.map_or(Item::Replaced, |gate| Item::Single(slot, gate));
+                if let (Some(gate), false) = (left_over, stretch.is_cut) {
+                    items[covered[length - 1]] = Item::Single(slot, gate);
+                }
+                has_replaced = true;
             }
         }
         match &items[start] {
             Item::Op(op) => recovered.push(op.clone()),
             Item::Single(slot, gate) => {
                 let Euler { before, tan, after } = Euler::new(gate);
-                permutation(*slot, Condition::default(), &diagonal(ONE, before), &mut recovered);
+                Stretch::new(start, diagonal(ONE, before)).replace(*slot, &mut recovered);
                 recovered.push(Op::Rotate { slot: *slot, tan });
-                permutation(*slot, Condition::default(), &after, &mut recovered);
+                Stretch::new(start, after).replace(*slot, &mut recovered);
             }
             Item::Replaced => {}
         }
         recovered.append(&mut replacements[start]);
     }
-    recovered
+    if has_replaced { merge_phases(recovered) } else { (recovered, ONE) }
 }
 
-/// The best stretch of `slot` that starts at `ahead[0]`, and how many of `ahead` it covers.
-fn longest(items: &[Item], slot: u32, ahead: &[usize], mixes: &[Vec<usize>]) -> Option<(Stretch, usize)> {
-    let mut stretch =
-        Stretch { selectors: smallvec![], cases: smallvec![IDENTITY], earliest: ahead[0], deadline: usize::MAX };
-    let mut best = None;
+/// The best stretches of `slot` from `ahead[0]` on, each with how many of `ahead` it covers.
+fn stretches(items: &[Item], slot: u32, mut ahead: &[usize], mixes: &[Vec<usize>]) -> Vec<(Stretch, usize)> {
+    let mut reach = grow(Stretch::new(ahead[0], IDENTITY), items, slot, ahead, mixes);
+    let (partial, mut chain) = (reach.partial.take(), Vec::new());
+    loop {
+        match reach {
+            Reach { whole: Some(last), .. } => {
+                chain.push(last);
+                return chain;
+            }
+            // A cut saves no rotation, so it pays only if the last stretch leaves nothing over.
+            Reach { cut: Some((cut, length)), .. } if chain.len() < MAX_CUTS => {
+                let next = Stretch::new(ahead[length - 1], cut.cases[0]);
+                chain.push((Stretch { is_cut: true, ..cut }, length));
+                ahead = &ahead[length..];
+                reach = grow(next, items, slot, ahead, mixes);
+            }
+            _ => return Vec::from_iter(partial),
+        }
+    }
+}
+
+/// Where a stretch can end, each with how many items it then covers.
+#[derive(Default)]
+struct Reach {
+    /// At a rotation, with no gate left over.
+    whole: Option<(Stretch, usize)>,
+    /// At a rotation, with a gate left over that still makes it cheaper.
+    partial: Option<(Stretch, usize)>,
+    /// The last place of any kind, with a gate left over.
+    cut: Option<(Stretch, usize)>,
+}
+
+fn grow(mut stretch: Stretch, items: &[Item], slot: u32, ahead: &[usize], mixes: &[Vec<usize>]) -> Reach {
+    let mut reach = Reach::default();
     for (length, &index) in (1..).zip(ahead.iter().take(MAX_STRETCH)) {
         let (when, gate) = match &items[index] {
             Item::Single(_, gate) => (Condition::default(), *gate),
@@ -93,20 +137,26 @@ fn longest(items: &[Item], slot: u32, ahead: &[usize], mixes: &[Vec<usize>]) -> 
         if !stretch.extend(index, when, &gate, mixes) {
             break;
         }
-        if length > 1 && when.mask == 0 && flips(&gate).is_none() {
-            if stretch.is_reversible_after(&IDENTITY) {
-                return Some((stretch, length));
-            }
+        let rotates = when.mask == 0 && flips(&gate).is_none();
+        if rotates && stretch.is_reversible_after(&IDENTITY) {
+            return Reach { whole: Some((stretch, length)), ..reach };
+        }
+        if !stretch.selectors.is_empty() && stretch.is_reversible_after(&adjoint(&stretch.cases[0])) {
+            reach.cut = Some((stretch.clone(), length));
             // With one selector and a gate left over, the flip would cost more than the one rotation that it saves.
-            if stretch.selectors.len() > 1 && stretch.is_reversible_after(&adjoint(&stretch.cases[0])) {
-                best = Some((stretch.clone(), length));
+            if rotates && stretch.selectors.len() > 1 {
+                reach.partial.clone_from(&reach.cut);
             }
         }
     }
-    best
+    reach
 }
 
 impl Stretch {
+    fn new(start: usize, gate: Matrix2) -> Self {
+        Self { selectors: smallvec![], cases: smallvec![gate], earliest: start, deadline: usize::MAX, is_cut: false }
+    }
+
     /// The values of the selectors in one case.
     fn case(&self, number: usize) -> Condition {
         Condition {
@@ -147,19 +197,117 @@ impl Stretch {
     fn replace(&self, slot: u32, ops: &mut Vec<Op>) -> Option<Matrix2> {
         let left_over = (!self.is_reversible_after(&IDENTITY)).then_some(self.cases[0]);
         let undo = adjoint(&left_over.unwrap_or(IDENTITY));
+        let mut flipped = SmallVec::<[bool; 1 << MAX_FLIP_CONTROLS]>::new();
         for (number, case) in self.cases.iter().enumerate() {
-            permutation(slot, self.case(number), &product(&undo, case), ops);
+            let gate = product(&undo, case);
+            flipped.push(flips(&gate) == Some(true));
+            for from in [false, true] {
+                let factor = unit(gate[usize::from(from ^ flipped[number])][usize::from(from)]);
+                ops.push(Op::Phase(Phase { when: self.case(number).and(slot, from), factor }));
+            }
+        }
+        // Each flip also acts in the cases with further 1s, so that it has no more controls than it needs.
+        for number in 0..flipped.len() {
+            if flipped[number] {
+                (number..flipped.len()).for_each(|other| flipped[other] ^= other & number == number);
+                let set = self.case(number).value;
+                ops.push(Op::Flip { slot, when: Condition { mask: set, value: set } });
+            }
         }
         left_over
     }
 }
 
-/// Appends the operations for a gate that maps basis states to basis states, applied where `when` holds.
-fn permutation(slot: u32, when: Condition, gate: &Matrix2, ops: &mut Vec<Op>) {
-    let flipped = flips(gate) == Some(true);
-    for from in [false, true] {
-        let factor = unit(gate[usize::from(from ^ flipped)][usize::from(from)]);
-        ops.extend((!negligible(factor - ONE)).then(|| Op::Phase(Phase { when: when.and(slot, from), factor })));
+/// Rewrites phases as factors on sets of slots that are all 1. That form is unique, so those that cancel vanish: a
+/// stretch's own, and those that a Toffoli gate's spelling leaves on its controls. Also returns the empty set's factor.
+fn merge_phases(ops: Vec<Op>) -> (Vec<Op>, Complex64) {
+    let (mut merged, mut owed) = (Vec::with_capacity(ops.len()), BTreeMap::from([(0, ONE)]));
+    let phase = |(set, factor): (u64, Complex64)| {
+        let phase = Phase { when: Condition { mask: set, value: set }, factor: unit(factor) };
+        (!negligible(factor - ONE)).then_some(Op::Phase(phase))
+    };
+    for op in ops {
+        match op {
+            Op::Phase(phase @ Phase { when, factor })
+                if phase.is_unitary() && when.mask.count_ones() as usize <= MAX_FLIP_CONTROLS + 1 =>
+            {
+                for zeros in subsets(when.mask & !when.value) {
+                    *owed.entry(when.value | zeros).or_insert(ONE) *=
+                        if zeros.count_ones() % 2 == 0 { factor } else { factor.conj() };
+                }
+            }
+            _ => {
+                merged.extend(owed.extract_if(.., |set, _| set & op.mixes() != 0).filter_map(phase));
+                merged.push(op);
+            }
+        }
     }
-    ops.extend(flipped.then_some(Op::Flip { slot, when }));
+    let global = owed.remove(&0).map_or(ONE, unit);
+    merged.extend(owed.into_iter().filter_map(phase));
+    (merged, global)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::f64::consts::FRAC_PI_4;
+
+    use rand::prelude::*;
+
+    use super::*;
+
+    const SLOTS: u32 = 5;
+
+    /// The state after `ops`, and how many of them are rotations.
+    fn run(ops: &[Op]) -> (Vec<Complex64>, usize) {
+        let mut state: Vec<_> = (0..1 << SLOTS).map(|index| Complex64::cis(f64::from(index * index))).collect();
+        for op in ops {
+            let after = |index: u64| {
+                let (own, partner) = (state[index as usize], state[(index ^ op.mixes()) as usize]);
+                match *op {
+                    Op::Phase(Phase { when, factor }) if when.holds(index) => own * factor,
+                    Op::Flip { when, .. } if when.holds(index) => partner,
+                    Op::Rotate { tan, .. } => {
+                        (own + partner * if index & op.mixes() == 0 { -tan } else { tan }) / tan.hypot(1.0)
+                    }
+                    _ => own,
+                }
+            };
+            state = (0..1 << SLOTS).map(after).collect();
+        }
+        (state, ops.iter().filter(|op| matches!(op, Op::Rotate { .. })).count())
+    }
+
+    #[test]
+    fn flips_are_found_where_their_controls_change_in_between() {
+        let rotate = |tan| Op::Rotate { slot: 0, tan };
+        let cz = Op::Phase(Phase { when: Condition { mask: 0b11, value: 0b11 }, factor: -ONE });
+        let cx = Op::Flip { slot: 1, when: Condition::default().and(2, true) };
+        assert_eq!(run(&recover(vec![rotate(1.0), cz.clone(), cx, cz, rotate(-1.0)]).0).1, 0);
+    }
+
+    #[test]
+    fn recovery_keeps_the_state_and_adds_no_rotation() {
+        let mut rng = StdRng::seed_from_u64(0);
+        for _ in 0..5000 {
+            let (mut slots, kinds) = (Vec::from_iter(0..rng.random_range(3..=SLOTS)), rng.random_range(3..=7));
+            let op = |_| {
+                slots.shuffle(&mut rng);
+                let controls = &slots[1..rng.random_range(2..=3)];
+                let when = controls.iter().fold(Condition::default(), |when, &slot| when.and(slot, rng.random()));
+                let (slot, factor) = (slots[0], Complex64::cis(FRAC_PI_4 * f64::from(rng.random_range(0..8))));
+                match rng.random_range(0..kinds) {
+                    0 => Op::Rotate { slot, tan: if rng.random() { 1.0 } else { -1.0 } },
+                    1..3 => Op::Phase(Phase { when: when.and(slot, true), factor: -ONE }),
+                    3..5 => Op::Flip { slot, when },
+                    5 => Op::Phase(Phase { when: Condition::default().and(slot, true), factor }),
+                    _ => Op::Phase(Phase { when, factor }),
+                }
+            };
+            let ops: Vec<_> = (0..30).map(op).collect();
+            let (recovered, factor) = recover(ops.clone());
+            let [(expected, before), (state, after)] = [&ops, &recovered].map(|ops| run(ops));
+            assert!(expected.iter().zip(state).all(|(a, b)| (a - b * factor).norm() < 1e-12), "{ops:?}");
+            assert!(after <= before, "{ops:?}");
+        }
+    }
 }

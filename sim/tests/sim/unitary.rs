@@ -48,7 +48,7 @@ fn wide_random_circuits_match_the_reference() {
 
 #[test]
 fn reversible_logic_spelt_with_rotations_matches_the_reference() {
-    for_seeds(20, |rng| {
+    for_seeds(40, |rng| {
         let mut circuit = Circuit::new(14);
         (0..14).for_each(|qubit| _ = circuit.u(rng.random::<f64>(), 1.0, 2.0, qubit));
         let mut order: Vec<usize> = (0..14).collect();
@@ -58,7 +58,9 @@ fn reversible_logic_spelt_with_rotations_matches_the_reference() {
             match rng.random_range(0..8) {
                 0 => circuit.ry(rng.random::<f64>(), a).x(b),
                 1 => circuit.ccx(a, b, c),
-                2..5 => circuit.h(b).cz(a, b).h(b),
+                2..4 => circuit.h(b).cz(a, b).h(b),
+                // The target's Hadamard gates have cancelled between flips that cannot be moved together.
+                4 => circuit.h(b).cz(a, b).cx(c, a).ccx(order[3], a, c).cz(c, b).cx(a, c).cz(a, b).h(b),
                 _ => random::toffoli_in_clifford_and_t(&mut circuit, a, b, c),
             };
         }
