@@ -71,3 +71,21 @@ impl Condition {
         Self { mask: renumber(self.mask), value: renumber(self.value) }
     }
 }
+
+/// The basis states that have an odd, or else an even, number of 1s under `mask`. The default is all states.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Parity {
+    pub mask: u64,
+    pub is_odd: bool,
+}
+
+impl Parity {
+    pub fn holds(self, index: u64) -> bool {
+        ((index & self.mask).count_ones() % 2 == 1) == self.is_odd
+    }
+
+    /// The same states after `renumber` has moved the bits.
+    pub fn map(self, renumber: impl Fn(u64) -> u64) -> Self {
+        Self { mask: renumber(self.mask), ..self }
+    }
+}

@@ -124,6 +124,7 @@ pub struct Step {
     pub thread_mask: u32,
     pub thread_value: u32,
     pub registers: u32,
+    pub counted_threads: u32,
     pub number: u32,
     pub partner: u32,
 }
@@ -133,6 +134,7 @@ pub struct Step {
 pub struct Selector {
     pub mask: u64,
     pub value: u64,
+    pub counted: u64,
     pub keys: u64,
     pub start: u32,
     pub stride: u32,

@@ -6,7 +6,7 @@ use num_complex::Complex64;
 use super::abi::{Kind, MAX_STEPS, Map, NUMBER_BYTES, Program, REGISTER_BITS, Selector, Step, WARP_BITS};
 use super::seating::{IMAGE, Placing, Room, Seating, digits};
 use super::tasks::{Task, tasks};
-use crate::bits::{Condition, bit, mask_of, ones};
+use crate::bits::{Condition, Parity, bit, mask_of, ones};
 use crate::lower::{Op, Overlap};
 use crate::matrix::three_product_form;
 use crate::plan::{Pass, permutation};
@@ -120,8 +120,8 @@ impl<'r, 'a> Compiler<'r, 'a> {
                 let keys = self.keys(keys);
                 self.table(&keys, &table.entries(scale, keys.bits(), |positions| keys.digits(positions)));
             }
-            Task::Phase(when, factor) => {
-                let (step, selector) = self.conditional(when);
+            Task::Phase(when, parity, factor) => {
+                let (step, selector) = self.conditional(when, parity);
                 let number = self.number(&[factor]);
                 self.push(Kind::Phase, Step { number, ..step }, selector);
             }
@@ -140,7 +140,7 @@ impl<'r, 'a> Compiler<'r, 'a> {
             Task::Permute(ops) => self.permute(ops, &tasks[1..]),
             Task::Probe(overlap) => {
                 self.spill();
-                let (step, selector) = self.conditional(overlap.when.and(IMAGE, true));
+                let (step, selector) = self.conditional(overlap.when.and(IMAGE, true), overlap.parity);
                 let (number, partner) = (self.overlaps.len() as u32, self.room.offset(overlap.flip | bit(IMAGE)));
                 let step = Step { place: self.place(), number, partner, ..step };
                 self.push(Kind::Probe, step, selector);
@@ -229,17 +229,23 @@ impl<'r, 'a> Compiler<'r, 'a> {
         self.push(Kind::Fill, Step { place, ..Step::default() }, Selector::default());
     }
 
-    /// A step and a selector that pick out the amplitudes that meet `when`.
-    fn conditional(&self, when: Condition) -> (Step, Selector) {
+    /// A step and a selector that pick out the amplitudes that meet `when` and `parity`. If `parity` has any position,
+    /// `when` must have none among the registers.
+    fn conditional(&self, when: Condition, parity: Parity) -> (Step, Selector) {
         let Seating { registers, threads } = &self.seating;
-        let (in_registers, outside) = (when.map(|mask| digits(registers, mask).into()), when.within(!self.room.tile));
+        let in_registers = |mask| digits(registers, mask).into();
+        let is_chosen = |&register: &u32| {
+            when.map(in_registers).holds(register.into()) && parity.map(in_registers).holds(register.into())
+        };
         let step = Step {
             thread_mask: digits(threads, when.mask),
             thread_value: digits(threads, when.value),
-            registers: mask_of((0..1 << REGISTER_BITS).filter(|&register| in_registers.holds(register.into()))) as u32,
+            registers: mask_of((0..1 << REGISTER_BITS).filter(is_chosen)) as u32,
+            counted_threads: digits(threads, parity.mask),
             ..Step::default()
         };
-        (step, Selector { mask: outside.mask, value: outside.value, ..Selector::default() })
+        let Condition { mask, value } = when.within(!self.room.tile);
+        (step, Selector { mask, value, counted: parity.mask & !self.room.tile, ..Selector::default() })
     }
 
     /// Joins the step before, if that rotates only other register digits.

@@ -2,7 +2,7 @@
 
 use num_complex::Complex64;
 
-use crate::bits::{Condition, bit, mask_of};
+use crate::bits::{Condition, Parity, bit, mask_of};
 use crate::lower::{Op, Overlap};
 use crate::matrix::Matrix4;
 use crate::plan::{Action, Mixing, Pass, Table};
@@ -11,7 +11,8 @@ use crate::plan::{Action, Mixing, Pass, Table};
 pub(super) enum Task<'a> {
     /// A table, times a scale, by the positions that its phases read.
     Table(&'a Table, f64, u64),
-    Phase(Condition, Complex64),
+    /// A factor where both hold. One of them always does.
+    Phase(Condition, Parity, Complex64),
     Rotate(u32, f64),
     Dense([u32; 2], &'a Matrix4),
     Permute(&'a [Op]),
@@ -39,7 +40,7 @@ pub(super) fn tasks(pass: &Pass) -> Vec<Task<'_>> {
                     let scale = if number == 0 { *scale } else { 1.0 };
                     // Without lanes, a sweep that has a condition has one table without keys.
                     match table.phases.iter().fold(0, |keys, phase| keys | phase.when.mask) {
-                        0 => Task::Phase(*when, table.entries(scale, 0, |_| 0)[0]),
+                        0 => Task::Phase(*when, Parity::default(), table.entries(scale, 0, |_| 0)[0]),
                         keys => Task::Table(table, scale, keys),
                     }
                 });
@@ -53,6 +54,7 @@ pub(super) fn tasks(pass: &Pass) -> Vec<Task<'_>> {
                     tasks.extend(phases.chain(mixes))
                 }
             }
+            &Action::Parity(parity, factor) => tasks.push(Task::Phase(Condition::default(), parity, factor)),
             Action::Permute(ops) => tasks.push(Task::Permute(ops)),
             Action::Probe(overlaps) => tasks.extend(overlaps.iter().filter(|_| pass.backward).map(Task::Probe)),
             Action::Transpose(_) => unreachable!("a plan for a GPU has no lanes"),

@@ -5,6 +5,7 @@
 //! transpiler has spelt it in another basis.
 
 mod decompose;
+mod ladders;
 mod op;
 mod probe;
 mod reversible;
@@ -13,12 +14,13 @@ mod wires;
 
 use num_complex::Complex64;
 
+pub(crate) use ladders::Script;
 pub(crate) use op::{Batch, Op, Phase, drop_final_phases};
 pub(crate) use wires::{MAX_SLOTS, Place, Wires};
 
 use crate::circuit::{Control, Gate};
 use crate::matrix::{
-    IDENTITY, Matrix2, Matrix4, ONE, ZERO, adjoint, apply, diagonal, flips, negligible, product, side_by_side,
+    IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, flips, negligible, product, side_by_side,
 };
 use decompose::singular_values;
 use probe::Generators;
@@ -104,6 +106,24 @@ impl Lowering {
                 block.tail_generators[side].add(generators.before(&block.tails[side].unwrap_or(IDENTITY)));
             }
             (None, controls) => self.wires.probe(target, controls, generators),
+        }
+    }
+
+    /// Applies a gate that a [`Script`] has folded.
+    pub fn folded(&mut self, gate: &Gate) {
+        match gate.controls[..] {
+            [] => self.gate(gate),
+            // On two qubits, it may be part of a block.
+            [control] => {
+                self.pair(control, gate.target, &NOT);
+                self.gate(&Gate { controls: Default::default(), ..gate.clone() });
+                self.pair(control, gate.target, &NOT);
+            }
+            _ => {
+                let qubits = [&gate.controls[..], &[Control { qubit: gate.target, value: true }]].concat();
+                qubits.iter().for_each(|member| self.close(member.qubit));
+                self.wires.parity(&qubits, [gate.matrix[0][0], gate.matrix[1][1]], &Generators::of(gate));
+            }
         }
     }
 

@@ -3,7 +3,7 @@
 use num_complex::Complex64;
 
 use super::probe::Overlap;
-use crate::bits::{Condition, bit};
+use crate::bits::{Condition, Parity, bit};
 use crate::matrix::{Matrix4, negligible};
 
 /// Multiplies the amplitudes that meet a condition. The factor of a measurement's collapse is not a pure phase.
@@ -23,6 +23,8 @@ impl Phase {
 #[derive(Clone, Debug)]
 pub(crate) enum Op {
     Phase(Phase),
+    /// A pure phase on a parity of more slots than a table has room for.
+    Parity(Parity, Complex64),
     /// The real rotation proportional to `[[1, -tan], [tan, 1]]`.
     Rotate {
         slot: u32,
@@ -45,7 +47,7 @@ impl Op {
     /// The slots across which amplitudes are combined or moved. They must be near one another in memory.
     pub fn mixes(&self) -> u64 {
         match self {
-            Self::Phase(_) => 0,
+            Self::Phase(_) | Self::Parity(..) => 0,
             Self::Rotate { slot, .. } | Self::Flip { slot, .. } => bit(*slot),
             Self::Dense { slots, .. } => bit(slots[0]) | bit(slots[1]),
             Self::Probe(overlaps) => overlaps.iter().fold(0, |slots, overlap| slots | overlap.flip),
@@ -57,7 +59,10 @@ impl Op {
         match self {
             Self::Phase(Phase { when, .. }) | Self::Flip { when, .. } => when.mask,
             Self::Rotate { .. } | Self::Dense { .. } => 0,
-            Self::Probe(overlaps) => overlaps.first().map_or(0, |overlap| overlap.when.mask & !self.mixes()),
+            Self::Parity(parity, _) => parity.mask,
+            Self::Probe(overlaps) => {
+                overlaps.first().map_or(0, |overlap| (overlap.when.mask | overlap.parity.mask) & !self.mixes())
+            }
         }
     }
 
@@ -66,6 +71,7 @@ impl Op {
         let moved = |slot: &mut u32| *slot = renumber(bit(*slot)).trailing_zeros();
         match &mut self {
             Self::Phase(Phase { when, .. }) => *when = when.map(&renumber),
+            Self::Parity(parity, _) => *parity = parity.map(&renumber),
             Self::Rotate { slot, .. } => moved(slot),
             Self::Flip { slot, when } => {
                 moved(slot);
@@ -75,6 +81,7 @@ impl Op {
             Self::Probe(overlaps) => {
                 for overlap in overlaps {
                     (overlap.when, overlap.flip) = (overlap.when.map(&renumber), renumber(overlap.flip));
+                    overlap.parity = overlap.parity.map(&renumber);
                 }
             }
         }
@@ -100,7 +107,8 @@ pub(crate) fn drop_final_phases(ops: &mut Vec<Op>) {
     ops.reverse();
     ops.retain(|op| {
         mixed_later |= op.mixes();
-        !matches!(op, Op::Phase(phase) if phase.when.mask & mixed_later == 0 && phase.is_unitary())
+        let is_pure = matches!(op, Op::Phase(phase) if phase.is_unitary()) || matches!(op, Op::Parity(..));
+        !is_pure || op.reads() & mixed_later != 0
     });
     ops.reverse();
 }

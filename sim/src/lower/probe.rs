@@ -7,7 +7,7 @@
 use num_complex::Complex64;
 use smallvec::SmallVec;
 
-use crate::bits::{Condition, mask_of, ones};
+use crate::bits::{Condition, Parity, mask_of, ones};
 use crate::circuit::Gate;
 use crate::matrix::{Matrix, Matrix2, ZERO, adjoint, negligible, product};
 
@@ -15,11 +15,13 @@ use crate::matrix::{Matrix, Matrix2, ZERO, adjoint, negligible, product};
 #[derive(Clone, Debug, Default)]
 pub(super) struct Generators<const N: usize>(Vec<(usize, Matrix<N>)>);
 
-/// One entry of the generators: `Σ conj(λ[i]) · ψ[i ^ flip]` over the `i` that meet `when`, and its weight in the
-/// derivative by each parameter.
+/// One entry of the generators: `Σ conj(λ[i]) · ψ[i ^ flip]` over the `i` that meet `when` and `parity`, and its
+/// weight in the derivative by each parameter.
 #[derive(Clone, Debug)]
 pub(crate) struct Overlap {
     pub when: Condition,
+    /// Of no slots, unless `when` is.
+    pub parity: Parity,
     /// Within the mask of `when`.
     pub flip: u64,
     pub weights: SmallVec<[(usize, Complex64); 2]>,
@@ -35,6 +37,12 @@ impl Generators<2> {
     pub fn of(gate: &Gate) -> Self {
         let generator = |derivative: &Matrix2| product(derivative, &adjoint(&gate.matrix));
         Self(gate.derivatives.iter().map(|(parameter, derivative)| (*parameter, generator(derivative))).collect())
+    }
+
+    /// The entries of diagonal generators that act on a sum of slots, which is 1 where `parity` holds.
+    pub fn on_parity(&self, parity: Parity) -> Vec<Overlap> {
+        let on_one_slot = self.overlaps(&[0], Condition::default()).into_iter();
+        on_one_slot.map(|overlap| Overlap { when: Condition::default(), parity, ..overlap }).collect()
     }
 }
 
@@ -85,6 +93,7 @@ impl<const N: usize> Generators<N> {
                 self.0.iter().map(|(parameter, generator)| (*parameter, generator[row][column] - shift(generator)));
             Overlap {
                 when: Condition { mask: controls.mask | placed(N - 1), value: controls.value | placed(row) },
+                parity: Parity::default(),
                 flip: placed(row ^ column),
                 weights: weights.filter(|(_, weight)| !negligible(*weight)).collect(),
             }

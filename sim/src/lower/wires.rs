@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::decompose::{Euler, eigenbasis};
 use super::op::{Batch, Op, Phase};
 use super::probe::Generators;
-use crate::bits::{Condition, bit, ones};
+use crate::bits::{Condition, Parity, bit, ones, subsets};
 use crate::circuit::Control;
 use crate::matrix::{
     IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, flips, negligible, product, side_by_side,
@@ -24,6 +24,8 @@ pub(crate) const MAX_SLOTS: u32 = 56;
 pub(super) const MAX_FLIP_CONTROLS: usize = 3;
 /// See [`Wires::is_narrow`].
 const NARROW_QUBITS: usize = 11;
+/// A phase on the parity of up to this many slots is spelt as ordinary phases, which share their tables with others.
+const MAX_SPELT_PARITY: u32 = 4;
 /// Each gate on a wire conjugates the generators that wait there, so their number is bounded.
 const MAX_WAITING_GENERATORS: usize = 16;
 
@@ -182,6 +184,35 @@ impl Wires {
                 self.single(target, &basis);
             }
         }
+    }
+
+    /// Applies a diagonal gate, which has these generators, to the sum of `qubits` modulo 2.
+    pub(super) fn parity(&mut self, qubits: &[Control], [even, odd]: [Complex64; 2], generators: &Generators<2>) {
+        let mut parity = Parity { mask: 0, is_odd: true };
+        for &Control { qubit, .. } in qubits {
+            parity.is_odd ^= self.classical(qubit).unwrap_or_else(|| {
+                let zero = self.condition(&[Control { qubit, value: false }]);
+                parity.mask |= zero.mask;
+                zero.value != 0
+            });
+        }
+        let factor = odd * even.conj();
+        self.scale(even);
+        match parity.mask.count_ones() {
+            0 => return self.scale(if parity.holds(0) { factor } else { ONE }),
+            _ if negligible(factor - ONE) => {}
+            1..=MAX_SPELT_PARITY => {
+                let cases = subsets(parity.mask).filter(|&value| parity.holds(value));
+                let phase = |value| Op::Phase(Phase { when: Condition { mask: parity.mask, value }, factor });
+                self.ops.extend(cases.map(phase));
+            }
+            _ => match self.ops.last_mut() {
+                Some(Op::Parity(same, earlier)) if *same == parity => *earlier *= factor,
+                _ => self.ops.push(Op::Parity(parity, factor)),
+            },
+        }
+        let overlaps = if generators.is_empty() { Vec::new() } else { generators.on_parity(parity) };
+        self.ops.extend((!overlaps.is_empty()).then_some(Op::Probe(overlaps)));
     }
 
     pub fn dense(&mut self, qubits: [u32; 2], matrix: &Matrix4) {

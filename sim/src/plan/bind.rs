@@ -67,7 +67,8 @@ fn action(draft: &Draft, ops: &[Op], gain: &mut f64, lanes: u64) -> Action {
         }
         Task::Permute(indices) => Action::Permute(indices.iter().map(placed).collect()),
         Task::Transpose(pairs) => Action::Transpose(pairs.clone()),
-        Task::Probe(index) => match placed(index) {
+        Task::Parity(index) | Task::Probe(index) => match placed(index) {
+            Op::Parity(parity, factor) => Action::Parity(parity, factor),
             Op::Probe(overlaps) => Action::Probe(overlaps),
             _ => unreachable!("the schedule is for operations of this shape"),
         },

@@ -34,7 +34,7 @@ use layout::Positions;
 pub(crate) use reverse::reverse;
 pub(crate) use schedule::Planner;
 
-use crate::bits::{Condition, bit, low, mask_of, subsets};
+use crate::bits::{Condition, Parity, bit, low, mask_of, subsets};
 use crate::lower::{Op, Overlap, Phase};
 use crate::matrix::Matrix4;
 
@@ -123,6 +123,8 @@ pub(crate) struct Sweep {
 pub(crate) enum Action {
     /// Where `when` holds: multiplies by `scale` and by every table, then mixes. `scale` is 1 if there is no table.
     Mix { when: Condition, scale: f64, tables: Vec<Table>, mixing: Mixing },
+    /// Multiplies by a phase where a parity holds.
+    Parity(Parity, Complex64),
     /// Flips and phases, in order, that involve no lane.
     Permute(Vec<Op>),
     /// Swaps positions: a lane, then one above the lanes.

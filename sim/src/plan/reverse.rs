@@ -48,6 +48,7 @@ fn undo(mut action: Action, gain: &mut f64) -> [Option<Action>; 2] {
                 *scale = std::mem::replace(gain, 1.0).recip();
             }
         }
+        Action::Parity(_, factor) => *factor = factor.conj(),
         Action::Permute(ops) => {
             ops.reverse();
             for op in ops {

@@ -19,6 +19,7 @@ const REMEMBERED_OPS: usize = 1 << 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
     Phase,
+    Parity,
     Rotate,
     Flip,
     Dense,
@@ -41,6 +42,7 @@ impl Node {
     fn new((op, index): (&Op, u32)) -> Self {
         let (kind, weight) = match op {
             Op::Phase(_) => (Kind::Phase, 0),
+            Op::Parity(..) => (Kind::Parity, 0),
             Op::Rotate { .. } => (Kind::Rotate, 1),
             Op::Flip { .. } => (Kind::Flip, 1),
             Op::Dense { .. } => (Kind::Dense, 3),
@@ -74,6 +76,7 @@ pub(super) enum Task {
     Sparse(u32),
     Permute(OpList),
     Transpose(Vec<(u32, u32)>),
+    Parity(u32),
     Probe(u32),
 }
 

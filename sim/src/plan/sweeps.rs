@@ -125,7 +125,8 @@ impl<'a> Sweeper<'a> {
         Budget { lanes: self.geometry.lanes(), lane_bits, tile: self.tile, per_tile: total.min(per_tile), total }
     }
 
-    /// Finds what can run on the `joined` slots, and moves the phases that wait for nothing to `phases`.
+    /// Finds what can run on the `joined` slots, and moves the phases that wait for nothing to `phases`. Those on a
+    /// parity need a sweep of their own, and get it at once.
     fn choices(&mut self, joined: u64) -> Choices {
         let lanes = self.layout.slots(self.geometry.lanes());
         let (mut choices, mut blocked) = (Choices::default(), Blocked::default());
@@ -141,6 +142,10 @@ impl<'a> Sweeper<'a> {
                 match op.kind {
                     Kind::Phase => {
                         self.phases.push(op);
+                        continue;
+                    }
+                    Kind::Parity => {
+                        self.push(Task::Parity(op.op));
                         continue;
                     }
                     Kind::Rotate if op.mixes & lanes != 0 => choices.lane_rotations.push(kept),

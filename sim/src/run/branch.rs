@@ -10,7 +10,7 @@ use num_complex::Complex64;
 
 use super::draws::{Dice, Stream};
 use crate::circuit::{CircuitError, Control, Cursor, Step, Stop};
-use crate::lower::{Batch, Lowering, Place, Wires};
+use crate::lower::{Batch, Lowering, Place, Script, Wires};
 use crate::matrix::{NOT, flips};
 use crate::noise::{Channel, Kraus, Noise, UNSURE};
 use crate::state::Sample;
@@ -47,7 +47,7 @@ pub(super) struct Branch<'c> {
     pub noise: &'c Noise,
     lowering: Lowering,
     /// The cursor's latest steps, and why it stopped after them.
-    steps: Arc<Vec<Step>>,
+    script: Arc<Script>,
     stop: Stop,
     /// The steps still to do: those that were held back, then those from `next` on.
     held: Vec<usize>,
@@ -90,8 +90,8 @@ impl<'c> Branch<'c> {
             cursor,
             noise,
             watch: vec![Watch::Unmeasured; wires.qubits()],
+            script: Arc::new(Script::new(steps, wires.qubits())),
             lowering: Lowering::new(wires),
-            steps: Arc::new(steps),
             stop,
             held: Vec::new(),
             next: 0,
@@ -115,7 +115,7 @@ impl<'c> Branch<'c> {
     }
 
     pub fn steps(&self) -> &[Step] {
-        &self.steps
+        &self.script.steps
     }
 
     /// Lowers as much of the circuit as can run without a split.
@@ -132,9 +132,9 @@ impl<'c> Branch<'c> {
                 break Some(split);
             }
             // Stretches between measurements tend to be alike.
-            let mut steps = Vec::with_capacity(self.steps.len().min(MAX_HELD));
+            let mut steps = Vec::with_capacity(self.steps().len().min(MAX_HELD));
             self.stop = self.cursor.advance(&mut steps)?;
-            (self.steps, self.next) = (Arc::new(steps), 0);
+            (self.script, self.next) = (Arc::new(Script::new(steps, self.watch.len())), 0);
         };
         // Chance does not look at the state, which may therefore lag behind.
         let batch = if matches!(split, Some(Split::Chance(_))) { lowering.pause() } else { lowering.finish() };
@@ -143,7 +143,8 @@ impl<'c> Branch<'c> {
     }
 
     fn lower_steps(&mut self, lowering: &mut Lowering, dice: &mut Dice) -> Result<(), Split<'c>> {
-        let (steps, retries) = (Arc::clone(&self.steps), std::mem::take(&mut self.held));
+        let (script, retries) = (Arc::clone(&self.script), std::mem::take(&mut self.held));
+        let steps = &script.steps;
         let (mut blocked, mut collapsing) = (vec![false; self.watch.len()], Vec::new());
         for index in retries.into_iter().chain(self.next..steps.len()) {
             // Noise is never held back, so it waits here until nothing else is.
@@ -177,7 +178,7 @@ impl<'c> Branch<'c> {
             let thrifty = !collapsing.is_empty() && !controls.is_empty() && lowering.wires.slots() >= THRIFTY_SLOTS;
             let joins = |qubit: usize| matches!(lowering.wires.place(qubit as u32), Place::Classical(_));
             let waits = qubits().any(|qubit| blocked[qubit] || thrifty && joins(qubit));
-            if waits || !self.lower_step(lowering, &steps[index]) {
+            if waits || !self.lower_step(lowering, &script, index) {
                 collapsing.extend((!waits).then_some(target));
                 self.held.push(index);
                 qubits().for_each(|qubit| blocked[qubit] = true);
@@ -188,8 +189,8 @@ impl<'c> Branch<'c> {
     }
 
     /// Says false, having done nothing, if the step's target must collapse first.
-    fn lower_step(&mut self, lowering: &mut Lowering, step: &Step) -> bool {
-        match *step {
+    fn lower_step(&mut self, lowering: &mut Lowering, script: &Script, index: usize) -> bool {
+        match script.steps[index] {
             Step::Gate(ref gate) => {
                 if self.watch[gate.target as usize] != Watch::Unmeasured && flips(&gate.matrix) != Some(false) {
                     return false;
@@ -199,7 +200,7 @@ impl<'c> Branch<'c> {
                         self.watch[qubit as usize] = Watch::Read;
                     }
                 }
-                lowering.gate(gate);
+                if script.is_folded(index) { lowering.folded(gate) } else { lowering.gate(gate) }
             }
             Step::Measure { qubit, id } => {
                 self.has_measured = true;

@@ -106,3 +106,20 @@ fn memory_is_for_the_wider_branch_and_for_the_samples() {
     let comm = allhands::init().unwrap();
     assert!(Simulator::new(&comm).shots(10_000_000).forecast(&rotated(21), 1, 1).unwrap().bytes_per_rank > 256 << 20);
 }
+
+#[test]
+fn exponentials_of_strings_of_z_need_no_qubit_near() {
+    let comm = allhands::init().unwrap();
+    let forecast = |exponentials: usize| {
+        let mut circuit = Circuit::new(30);
+        (0..30).for_each(|qubit| _ = circuit.h(qubit));
+        for first in 0..exponentials {
+            (first..29).for_each(|qubit| _ = circuit.cx(qubit, qubit + 1));
+            circuit.rz(0.3, 29);
+            (first..29).rev().for_each(|qubit| _ = circuit.cx(qubit, qubit + 1));
+        }
+        let forecast = Simulator::new(&comm).amplitudes([0]).forecast(&circuit, 4, 4).unwrap();
+        (forecast.passes, forecast.bytes_exchanged)
+    };
+    assert_eq!(forecast(20), forecast(0));
+}

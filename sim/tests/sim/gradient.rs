@@ -24,7 +24,12 @@ fn build(qubits: usize, seed: u64, rotations: &[Rotation], angle: impl Fn(&mut C
     let mut circuit = if rng.random() { random::circuit(qubits, 6, rng) } else { Circuit::new(qubits) };
     for (index, rotation) in rotations.iter().enumerate() {
         let angle = angle(&mut circuit, index);
-        circuit.controlled(&rotation.controls, rotation.name, &[angle], &rotation.targets);
+        let others = (0..qubits).filter(|qubit| *qubit != rotation.targets[0]).sample(rng, qubits);
+        let ladder =
+            [&rotation.targets[..1], &others[..rng.random_range(0..2 * qubits).saturating_sub(qubits)]].concat();
+        random::in_ladder(&mut circuit, &ladder, rng, |circuit| {
+            circuit.controlled(&rotation.controls, rotation.name, &[angle], &rotation.targets);
+        });
         random::add_gates(&mut circuit, rng.random_range(0..5), rng);
     }
     circuit

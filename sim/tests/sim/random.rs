@@ -21,10 +21,36 @@ pub fn toffoli_in_clifford_and_t(circuit: &mut Circuit, a: usize, b: usize, c: u
     circuit.t(b).cx(a, b).t(a).tdg(b).cx(a, b)
 }
 
+/// Adds `wires` onto the first along a random tree of CX, calls `middle`, and undoes the tree. Now and then there is a
+/// stray gate among them.
+pub fn in_ladder<'c>(
+    circuit: &'c mut Circuit,
+    wires: &[usize],
+    rng: &mut StdRng,
+    middle: impl FnOnce(&mut Circuit),
+) -> &'c mut Circuit {
+    let rungs: Vec<_> = (1..wires.len()).map(|index| (wires[index], wires[rng.random_range(0..index)])).collect();
+    let mut climb = |circuit: &mut Circuit, &(control, target): &(usize, usize)| {
+        circuit.cx(control, target);
+        let wire = *wires.choose(rng).unwrap();
+        match rng.random_range(0..60) {
+            0 => circuit.h(wire),
+            1 => circuit.cz(control, target),
+            2 => circuit.cx(target, control).t(control).cx(target, control),
+            3..8 => circuit.t(wire),
+            _ => circuit,
+        };
+    };
+    rungs.iter().rev().for_each(|rung| climb(circuit, rung));
+    middle(circuit);
+    rungs.iter().for_each(|rung| climb(circuit, rung));
+    circuit
+}
+
 /// Appends gates from a random selection of kinds, so that some circuits are all permutations, all phases, and so on.
 pub fn add_gates(circuit: &mut Circuit, count: usize, rng: &mut StdRng) {
     let qubits = circuit.qubits();
-    let kinds: Vec<u32> = (0..rng.random_range(1..12)).map(|_| rng.random_range(0..19)).collect();
+    let kinds: Vec<u32> = (0..rng.random_range(1..12)).map(|_| rng.random_range(0..21)).collect();
     let mut order: Vec<usize> = (0..qubits).collect();
     for _ in 0..count {
         // Staying on the same qubits builds the blocks whose structure has to be recognised.
@@ -54,6 +80,10 @@ pub fn add_gates(circuit: &mut Circuit, count: usize, rng: &mut StdRng) {
                 circuit.controlled(&controls, name, &angles, &[target])
             }
             (16, &[a, b, c, ..]) => toffoli_in_clifford_and_t(circuit, a, b, c),
+            (17 | 18, wires) => {
+                let wires = &wires[..rng.random_range(1..=qubits)];
+                in_ladder(circuit, wires, rng, |circuit| _ = circuit.rz(x, wires[0]))
+            }
             _ => circuit.u(x, y, z, order[0]),
         };
     }

@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 use num_complex::Complex64;
 
 use super::vector::{Real, Vector, shuffle};
-use crate::bits::{Condition, bit, mask_of, subsets};
+use crate::bits::{Condition, Parity, bit, mask_of, subsets};
 use crate::lower::{Op, Phase};
 use crate::matrix::{Matrix4, ONE};
 use crate::plan::{Layout, MAX_GAIN};
@@ -48,6 +48,7 @@ pub(super) unsafe fn interpret<T: Real, S: Simd>(
             }
             match *op {
                 Op::Phase(phase) => state.phase(phase),
+                Op::Parity(parity, factor) => state.parity(parity, factor),
                 Op::Rotate { slot, tan } => {
                     state.rotate(slot, before, tan);
                     squared_gain *= 1.0 + tan * tan;
@@ -138,6 +139,30 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
             #[inline(always)]
             // SAFETY: the span is stored.
             |at| unsafe { Vector::load(simd, at).times(factors).store(at) },
+        );
+    }
+
+    #[inline(always)]
+    unsafe fn parity(&self, parity: Parity, factor: Complex64) {
+        let (simd, parity) = (self.simd, parity.map(|slots| self.layout.positions(slots)));
+        let mut factors = [Vector::<T, S>::zero(simd); 2];
+        for (factors, is_odd) in factors.iter_mut().zip([false, true]) {
+            *factors = Vector::from_fn(
+                simd,
+                #[inline(always)]
+                |lane| if parity.holds(lane) != is_odd { factor } else { ONE },
+            );
+        }
+        let counted = Self::offset(parity.mask & !Self::LANES);
+        self.each(
+            self.span,
+            Condition::default(),
+            #[inline(always)]
+            // SAFETY: the span is stored.
+            |at| unsafe {
+                let count = ((at.addr() - self.data.addr()) & counted).count_ones();
+                Vector::load(simd, at).times(factors[count as usize % 2]).store(at);
+            },
         );
     }
 

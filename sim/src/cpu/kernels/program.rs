@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 
 use super::moves::moves;
 use super::{Kernels, Line, Precision};
-use crate::bits::{Condition, bit, low, lowest, mask_of, ones, subsets};
+use crate::bits::{Condition, Parity, bit, low, lowest, mask_of, ones, subsets};
 use crate::lower::Overlap;
-use crate::matrix::{Matrix4, three_product_form};
+use crate::matrix::{Matrix4, ONE, ZERO, three_product_form};
 use crate::plan::{Action, MAX_REGISTER_BITS, MAX_TABLES, Mixing, Pass, Sweep, Table};
 
 /// Byte offsets into the scratch, and then into the numbers for each table.
@@ -85,7 +85,8 @@ pub(super) enum Work {
     Transpose([u32; MAX_REGISTER_BITS as usize]),
     /// A list of moves for each value of the positions `selectors`.
     Permute { selectors: u64, lists: Vec<Moves> },
-    /// Adds to the `number`th pair of registers of sums. The partner of a vector is `distance` bytes on, wrapping.
+    /// Adds to the `number`th pair of registers of sums. The partner of a vector is `distance` bytes on, wrapping. A
+    /// table, if there is one, weighs the terms.
     Probe { number: usize, distance: usize, flip_lanes: usize },
 }
 
@@ -127,6 +128,18 @@ pub(super) fn subset_sums(strides: impl Iterator<Item = usize>) -> Vec<usize> {
         sums[half..].iter_mut().for_each(|sum| *sum += stride);
     }
     sums
+}
+
+/// What a routine looks up.
+enum Factors<'a> {
+    /// Tables, and a scale for the first.
+    Tables(&'a [Table], f64),
+    /// One value where the parity fails, and one where it holds.
+    Parity(Parity, [Complex64; 2]),
+}
+
+impl Factors<'_> {
+    const NONE: Self = Self::Tables(&[], 1.0);
 }
 
 struct Compiler<'a> {
@@ -207,6 +220,7 @@ impl Compiler<'_> {
             Action::Transpose(pairs) => mask_of(pairs.iter().map(|pair| pair.1)),
             Action::Permute(ops) => ops.iter().fold(0, |mask, op| mask | op.mixes() | op.reads()),
             Action::Probe(overlaps) => overlaps.iter().fold(0, |mask, overlap| mask | overlap.flip),
+            Action::Parity(..) => 0,
         };
         positions & self.tile & !self.lanes()
     }
@@ -245,26 +259,34 @@ impl Compiler<'_> {
                         self.dense(matrix)
                     }
                 };
-                routines.push(self.routine(work, [piece, free], *when, &registers, (tables, *scale)));
+                routines.push(self.routine(work, [piece, free], *when, &registers, Factors::Tables(tables, *scale)));
+            }
+            &Action::Parity(parity, factor) => {
+                // More vectors per turn would make the table larger than what it saves.
+                registers.extend(ones(free).take(2));
+                let (work, free) = (self.rotate(&[], &mut registers), free & !lowest(free, 2));
+                let factors = Factors::Parity(parity, [ONE, factor]);
+                routines.push(self.routine(work, [piece, free], everywhere, &registers, factors));
             }
             Action::Transpose(pairs) => {
                 registers.extend(pairs.iter().map(|pair| pair.1));
                 let work = Work::Transpose(std::array::from_fn(|index| pairs.get(index).map_or(0, |pair| pair.0)));
-                routines.push(self.routine(work, [piece, free], everywhere, &registers, (&[], 1.0)));
+                routines.push(self.routine(work, [piece, free], everywhere, &registers, Factors::NONE));
             }
             Action::Permute(ops) => {
                 let work = moves(ops, piece & !free, &self.strides, &mut self.numbers);
-                routines.push(self.routine(work, [piece, free], everywhere, &[], (&[], 1.0)));
+                routines.push(self.routine(work, [piece, free], everywhere, &[], Factors::NONE));
             }
             Action::Probe(overlaps) => {
-                for overlap @ &Overlap { when, flip, .. } in overlaps {
+                for overlap @ &Overlap { when, parity, flip, .. } in overlaps {
                     let offset =
                         |index: u64| ones(index & flip).map(|position| self.strides[position as usize]).sum::<usize>();
                     let (distance, flip_lanes) =
                         (offset(!when.value).wrapping_sub(offset(when.value)), (flip & self.lanes()) as usize);
                     let work = Work::Probe { number: self.overlaps.len(), distance, flip_lanes };
                     self.overlaps.push(overlap.clone());
-                    routines.push(self.routine(work, [piece, piece], when.within(!self.lanes()), &[], (&[], 1.0)));
+                    let factors = if parity.mask == 0 { Factors::NONE } else { Factors::Parity(parity, [ZERO, ONE]) };
+                    routines.push(self.routine(work, [piece, piece], when.within(!self.lanes()), &[], factors));
                 }
             }
         }
@@ -277,7 +299,7 @@ impl Compiler<'_> {
         [piece, free]: [u64; 2],
         when: Condition,
         registers: &[u32],
-        (tables, scale): (&[Table], f64),
+        factors: Factors,
     ) -> Routine {
         let mut strides = [Offsets::default(); 64];
         let mut start = Offsets::default();
@@ -286,12 +308,24 @@ impl Compiler<'_> {
             strides[position as usize][0] = self.strides[position as usize] as u32;
         }
         start[0] = ones(when.value & piece).map(|position| self.strides[position as usize] as u32).sum();
-        for (channel, table) in (1..).zip(tables) {
-            let scale = if channel == 1 { scale } else { 1.0 };
-            start[channel] = self
-                .table(table, scale, registers, |position, stride| strides[position as usize][channel] = stride as u32)
-                as u32;
-            keys |= table.keys & !self.lanes();
+        let mut lookups = [Lookup::None; MAX_TABLES];
+        let mut note =
+            |channel: usize, position: u32, stride: usize| strides[position as usize][channel] = stride as u32;
+        match factors {
+            Factors::Tables(tables, scale) => {
+                for (channel, table) in (1..).zip(tables) {
+                    let scale = if channel == 1 { scale } else { 1.0 };
+                    start[channel] = self.table(table, scale, registers, |at, stride| note(channel, at, stride)) as u32;
+                    lookups[channel - 1] =
+                        if table.keys & self.lanes() == 0 { Lookup::Numbers } else { Lookup::Vectors };
+                    keys |= table.keys & !self.lanes();
+                }
+            }
+            Factors::Parity(parity, values) => {
+                start[1] = self.parity_table(parity, values, registers, |at, stride| note(1, at, stride)) as u32;
+                lookups[0] = Lookup::Vectors;
+                keys |= parity.mask & !self.lanes();
+            }
         }
 
         let walked = free & !when.mask;
@@ -316,11 +350,7 @@ impl Compiler<'_> {
             turns,
             registers: std::array::from_fn(offset),
             register_bits: registers.len() as u32,
-            lookups: std::array::from_fn(|index| match tables.get(index) {
-                None => Lookup::None,
-                Some(table) if table.keys & self.lanes() == 0 => Lookup::Numbers,
-                Some(_) => Lookup::Vectors,
-            }),
+            lookups,
             work,
         }
     }
@@ -360,5 +390,21 @@ impl Compiler<'_> {
         let entries =
             table.entries(scale, digits.into(), |mask| mask_of(ones(mask).map(|p| digit_of[p as usize].into())));
         self.numbers.push(&entries, lane_bits)
+    }
+
+    /// As [`Self::table`]. Offsets can only add up, so this one has a turn's entries for each count of 1s.
+    fn parity_table(
+        &mut self,
+        parity: Parity,
+        values: [Complex64; 2],
+        registers: &[u32],
+        mut report: impl FnMut(u32, usize),
+    ) -> usize {
+        let in_turn = self.lanes() | mask_of(registers.iter().copied());
+        let counted = parity.mask & !in_turn;
+        ones(counted).for_each(|position| report(position, self.kernels.vector_bytes() << registers.len()));
+        let entries = |is_odd| subsets(in_turn).map(move |index| values[usize::from(parity.holds(index) != is_odd)]);
+        let even_then_odd: Vec<_> = entries(false).chain(entries(true)).collect();
+        self.numbers.push(&even_then_odd.repeat(counted.count_ones() as usize / 2 + 1), self.kernels.lane_bits)
     }
 }

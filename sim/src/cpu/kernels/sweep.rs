@@ -59,7 +59,8 @@ pub(super) unsafe fn sweep<T: Real, S: Simd>(
         if let Work::Probe { number, distance, flip_lanes } = routine.work {
             let sums = &mut sums[2 * number * Vector::<T, S>::LANES..][..2 * Vector::<T, S>::LANES];
             let (state, image) = (cursor(scratches[0]).data.wrapping_add(distance), cursor(scratches[1]).data);
-            return probe::<T, S>(simd, &routine.turns, state, image, flip_lanes, sums);
+            let weights = matches!(routine.lookups[0], Lookup::Vectors).then_some(tables[0]);
+            return probe::<T, S>(simd, &routine.turns, [state, image], flip_lanes, weights, sums);
         }
         for &scratch in scratches {
             change::<T, S>(simd, routine, cursor(scratch), index, numbers);
@@ -319,13 +320,13 @@ unsafe fn permute<T: Real, S: Simd>(simd: S, routine: &Routine, at: Cursor, move
 unsafe fn probe<T: Real, S: Simd>(
     simd: S,
     turns: &[Offsets],
-    state: *const u8,
-    image: *const u8,
+    [state, image]: [*const u8; 2],
     flip_lanes: usize,
+    weights: Option<*const u8>,
     sums: &mut [f64],
 ) {
     simd.vectorize(
-        // SAFETY: the turns are within both tiles, and `sums` has two numbers per lane.
+        // SAFETY: the turns are within both tiles and the table, and `sums` has two numbers per lane.
         #[inline(always)]
         move || unsafe {
             let flip = shuffle::<T, S>(simd, |lane| lane ^ flip_lanes);
@@ -337,6 +338,9 @@ unsafe fn probe<T: Real, S: Simd>(
                     let mut right = Vector::<T, S>::load(simd, state.wrapping_add(turn[0] as usize));
                     if flip_lanes != 0 {
                         right = right.shuffled(flip);
+                    }
+                    if let Some(weights) = weights {
+                        right = right.times(Vector::load(simd, weights.add(turn[1] as usize)));
                     }
                     (*by_re, *by_im) = (by_re.plus_scaled(left.re, right), by_im.plus_scaled(left.im, right));
                 }

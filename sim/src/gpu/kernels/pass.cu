@@ -14,6 +14,8 @@ struct Step {
     Map place, entry;
     // The step concerns the threads whose number meets this, and a set of registers or of register digits.
     u32 thread_mask, thread_value, registers;
+    // It concerns the other registers where these digits and the selector's `counted` have an odd number of 1s.
+    u32 counted_threads;
     // Its first pair of numbers or, for a probe, its pair of sums.
     u32 number;
     // The offset in shared memory from an amplitude of the image to its partner in the state.
@@ -22,7 +24,7 @@ struct Step {
 
 // What a step takes from the positions outside the tile.
 struct Selector {
-    u64 mask, value;
+    u64 mask, value, counted;
     // The values at these positions pick a part of the table, each `stride` bytes long, from `start` on.
     u64 keys;
     u32 start, stride;
@@ -43,11 +45,15 @@ static_assert(sizeof(Selector) == SELECTOR_BYTES && sizeof(Program) == PROGRAM_B
 
 constexpr u32 SKIPPED = 0xffffffff;
 
-// The offset of the tile's part of the table, unless the tile is skipped.
+// The offset of the tile's part of the table, or the parity of its counted positions, unless the tile is skipped.
 INLINE u32 select(const Selector &selector, u64 index) {
-    u32 offset = selector.start, stride = selector.stride;
+    u32 offset = selector.start + (__popcll(index & selector.counted) & 1), stride = selector.stride;
     for (u64 keys = selector.keys; keys != 0; keys &= keys - 1, stride *= 2) offset += index & keys & -keys ? stride : 0;
     return (index & selector.mask) == selector.value ? offset : SKIPPED;
+}
+
+INLINE u32 chosen_registers(const Step &step, u32 selected) {
+    return (__popc(threadIdx.x & step.counted_threads) + selected) & 1 ? ~step.registers : step.registers;
 }
 
 INLINE u32 own_offset(const Map &map, const unsigned char *__restrict__ data) {
@@ -124,7 +130,8 @@ INLINE void run_step(Amplitude (&a)[REGISTERS], const Program &program, const St
         bool meets = *selected != SKIPPED & (threadIdx.x & step.thread_mask) == step.thread_value;
         if (__any_sync(ALL_LANES, meets)) {
             Amplitude factor = meets ? numbers[0] : Amplitude{1, 0};
-            FOR_REGISTERS(r) if (step.registers >> r & 1) a[r] = times(a[r], factor);
+            u32 registers = chosen_registers(step, *selected);
+            FOR_REGISTERS(r) if (registers >> r & 1) a[r] = times(a[r], factor);
         }
         break;
     }
@@ -156,9 +163,10 @@ INLINE void run_step(Amplitude (&a)[REGISTERS], const Program &program, const St
         bool meets = *selected != SKIPPED & (threadIdx.x & step.thread_mask) == step.thread_value;
         if (__any_sync(ALL_LANES, meets)) {
             u32 partner = own_offset(step.place, data) ^ step.partner, lane = threadIdx.x & 31;
+            u32 registers = chosen_registers(step, *selected);
             Amplitude sum = {0, 0};
             FOR_REGISTERS(r) {
-                if (step.registers >> r & 1) sum = add_product(sum, conjugate(a[r]), in_shared(partner ^ offset_of(step.place, r)));
+                if (registers >> r & 1) sum = add_product(sum, conjugate(a[r]), in_shared(partner ^ offset_of(step.place, r)));
             }
             sum = meets ? sum : Amplitude{0, 0};
             // Even lanes collect the real parts, and odd lanes the imaginary ones.
