@@ -95,7 +95,7 @@ pub(super) fn read(text: &str) -> Result<Noise, String> {
     });
     let readout =
         file.readout.into_iter().map(|entry| (Qubits(entry.qubits), [entry.zero_to_one.0, entry.one_to_zero.0]));
-    Ok(Noise { rules: rules.collect::<Result<_, String>>()?, readout: readout.collect() })
+    Ok(Noise::new(rules.collect::<Result<_, String>>()?, readout.collect()))
 }
 
 fn channel(entry: &Entry) -> Result<Channel, String> {

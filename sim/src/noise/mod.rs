@@ -3,11 +3,18 @@
 mod channel;
 mod file;
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
+
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 
 pub(crate) use channel::{Channel, Kraus, UNSURE, pick};
 
 use crate::circuit::{Circuit, Step, Stop, Wanted};
+
+/// Up to this many rules are quicker to try than to look up.
+const FEW_RULES: usize = 4;
 
 /// Which errors follow which gates, and how measurements are misread. It is read from TOML:
 ///
@@ -28,6 +35,8 @@ use crate::circuit::{Circuit, Step, Stop, Wanted};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Noise {
     rules: Vec<Rule>,
+    /// The numbers of the rules that name each qubit, or none. A device's model has rules for each of its qubits.
+    index: BTreeMap<Option<u32>, Vec<usize>>,
     /// A later entry overrides an earlier one.
     readout: Vec<(Qubits, [f64; 2])>,
 }
@@ -76,6 +85,28 @@ impl FromStr for Noise {
 }
 
 impl Noise {
+    fn new(rules: Vec<Rule>, readout: Vec<(Qubits, [f64; 2])>) -> Self {
+        let mut index = BTreeMap::<_, Vec<_>>::new();
+        for (number, rule) in rules.iter().enumerate() {
+            match &rule.qubits.0 {
+                Some(qubits) => qubits.iter().for_each(|&qubit| index.entry(Some(qubit)).or_default().push(number)),
+                None => index.entry(None).or_default().push(number),
+            }
+        }
+        Self { rules, index, readout }
+    }
+
+    /// The numbers, ascending, of the rules that may follow a gate on `qubits`.
+    fn candidates(&self, qubits: &[u32]) -> SmallVec<[usize; 16]> {
+        let mut numbers = SmallVec::new();
+        for key in qubits.iter().copied().map(Some).chain([None]) {
+            numbers.extend_from_slice(self.index.get(&key).map_or(&[], Vec::as_slice));
+        }
+        numbers.sort_unstable();
+        numbers.dedup();
+        numbers
+    }
+
     /// A sentence for each part of the model that never acts on `circuit`, as happens when a gate is misspelt or a
     /// channel has another number of qubits. Where gates depend on measurements, those of all 0s and all 1s are seen.
     pub fn warnings(&self, circuit: &Circuit, parameters: &[f64]) -> Vec<String> {
@@ -90,22 +121,24 @@ impl Noise {
                 cursor.resolve(id, outcome);
             }
         }
+        let mut followed = vec![FxHashSet::<&str>::default(); self.rules.len()];
+        for step in &steps {
+            let Step::Applied { name, qubits } = step else { continue };
+            for number in self.candidates(qubits) {
+                let rule = &self.rules[number];
+                followed[number].extend((rule.follows(name) && rule.sets(qubits).next().is_some()).then_some(&**name));
+            }
+        }
         let mut warnings = Vec::new();
-        for (number, rule) in (1..).zip(&self.rules) {
-            let acts = |wanted: Option<&str>| {
-                steps.iter().any(|step| {
-                    matches!(step, Step::Applied { name, qubits }
-                        if wanted.is_none_or(|wanted| name.eq_ignore_ascii_case(wanted)) && rule.follows(name) && rule.sets(qubits).next().is_some())
-                })
-            };
+        for ((number, rule), names) in (1..).zip(&self.rules).zip(followed) {
             match &rule.gates {
-                Some(gates) if acts(None) => {
-                    let unused = gates.iter().filter(|gate| !acts(Some(gate)));
+                Some(gates) if !names.is_empty() => {
+                    let unused = gates.iter().filter(|gate| !names.iter().any(|name| name.eq_ignore_ascii_case(gate)));
                     warnings.extend(
                         unused.map(|gate| format!("noise channel {number} follows no `{gate}` of the circuit")),
                     );
                 }
-                _ if acts(None) => {}
+                _ if !names.is_empty() => {}
                 _ => warnings.push(format!(
                     "noise channel {number} never acts: no gate of the circuit has its names and qubits"
                 )),
@@ -130,8 +163,14 @@ impl Noise {
         qubits: &[u32],
         mut visit: impl FnMut(&'n Channel, &[u32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut rules = self.rules.iter().filter(|rule| rule.follows(gate));
-        rules.try_for_each(|rule| rule.sets(qubits).try_for_each(|qubits| visit(&rule.channel, qubits)))
+        let mut apply = |rule: &'n Rule| match rule.follows(gate) {
+            true => rule.sets(qubits).try_for_each(|qubits| visit(&rule.channel, qubits)),
+            false => Ok(()),
+        };
+        if self.rules.len() <= FEW_RULES {
+            return self.rules.iter().try_for_each(apply);
+        }
+        self.candidates(qubits).iter().try_for_each(|&number| apply(&self.rules[number]))
     }
 
     /// The probabilities that a 0, and a 1, in this qubit are read as the other, unless both are zero.

@@ -16,7 +16,7 @@ pub enum ObservableError {
     Factor(String),
     /// Two factors act on one qubit.
     #[error("qubit {0} appears twice in one Pauli string")]
-    RepeatedQubit(u32),
+    RepeatedQubit(usize),
     /// The text of a Hamiltonian is wrong.
     #[error("line {line}: {message}")]
     #[non_exhaustive]

@@ -40,16 +40,16 @@ impl Pauli {
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PauliString {
-    factors: Vec<(u32, Pauli)>,
+    factors: Vec<(usize, Pauli)>,
 }
 
 impl PauliString {
     /// The product of these factors, each a qubit and its operator.
-    pub fn new(factors: impl IntoIterator<Item = (u32, Pauli)>) -> Result<Self, ObservableError> {
+    pub fn new(factors: impl IntoIterator<Item = (usize, Pauli)>) -> Result<Self, ObservableError> {
         Self::with_identities(factors.into_iter().map(|(qubit, pauli)| (qubit, Some(pauli))).collect())
     }
 
-    pub(super) fn with_identities(mut factors: Vec<(u32, Option<Pauli>)>) -> Result<Self, ObservableError> {
+    pub(super) fn with_identities(mut factors: Vec<(usize, Option<Pauli>)>) -> Result<Self, ObservableError> {
         factors.sort_unstable();
         if let Some(pair) = factors.windows(2).find(|pair| pair[0].0 == pair[1].0) {
             return Err(ObservableError::RepeatedQubit(pair[0].0));
@@ -58,7 +58,7 @@ impl PauliString {
     }
 
     /// The factors other than the identity, by rising qubit.
-    pub fn factors(&self) -> &[(u32, Pauli)] {
+    pub fn factors(&self) -> &[(usize, Pauli)] {
         &self.factors
     }
 }

@@ -20,7 +20,7 @@ pub struct Outcome {
     pub expectations: Vec<f64>,
     /// The expectation of the [Hamiltonian](Simulator::hamiltonian).
     pub energy: Option<f64>,
-    /// The uncertainty of those two, if they are means over two or more shots.
+    /// The uncertainty of those two and of the marginal, if they are means over two or more shots.
     pub standard_errors: Option<StandardErrors>,
     /// The [derivative](Simulator::gradient) by each of the circuit's parameters.
     pub gradient: Vec<f64>,
@@ -35,26 +35,31 @@ pub struct Outcome {
 }
 
 /// The standard errors of the means in an [`Outcome`].
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct StandardErrors {
     /// Of [`Outcome::expectations`].
     pub expectations: Vec<f64>,
     /// Of [`Outcome::energy`].
     pub energy: Option<f64>,
+    /// Of [`Outcome::marginal`].
+    pub marginal: Vec<f64>,
 }
 
 impl Outcome {
     pub(super) fn new(settings: &Simulator, findings: Findings, seed: u64, random: bool, bytes_exchanged: u64) -> Self {
-        let Findings { counts, means: [means, squares, marginal], amplitudes, most_likely, gradient } = findings;
-        let apart = |mut values: Vec<f64>| (values.pop().filter(|_| settings.requests.hamiltonian.is_some()), values);
+        let Findings { counts, means: [means, squares], amplitudes, most_likely, gradient } = findings;
+        let apart = |mut values: Vec<f64>| {
+            let marginal = values.split_off(settings.requests.observables.len() + 1);
+            (values.pop().filter(|_| settings.requests.hamiltonian.is_some()), values, marginal)
+        };
         let standard_errors = (random && settings.shots > 1).then(|| {
             let error =
                 |(mean, square): (&f64, f64)| ((square - mean * mean).max(0.0) / (settings.shots - 1) as f64).sqrt();
-            let (energy, expectations) = apart(means.iter().zip(squares).map(error).collect());
-            StandardErrors { expectations, energy }
+            let (energy, expectations, marginal) = apart(means.iter().zip(squares).map(error).collect());
+            StandardErrors { expectations, energy, marginal }
         });
-        let (energy, expectations) = apart(means);
+        let (energy, expectations, marginal) = apart(means);
         let counts = counts.merged();
         Self {
             seed,

@@ -20,7 +20,7 @@ use crate::state::{Engine, Machine, Sample, State, Term};
 pub(super) struct Requests {
     pub observables: Vec<PauliString>,
     pub hamiltonian: Option<Hamiltonian>,
-    pub marginal: Vec<u32>,
+    pub marginal: Vec<usize>,
     pub amplitudes: Vec<u64>,
     pub most_likely: usize,
     pub gradient: bool,
@@ -45,16 +45,15 @@ impl Requests {
 
     /// The strings on slots, and the factors that their other qubits contribute.
     pub fn terms(&self, branch: &Branch) -> (Vec<Term>, Vec<f64>) {
-        self.strings().map(|string| term(branch, string.factors().iter().copied())).unzip()
+        self.strings().map(|string| placed(branch, string)).unzip()
     }
 
     /// The sum that a gradient is taken of, on slots.
     pub fn objective(&self, branch: &Branch) -> (Vec<Term>, Vec<f64>) {
         let observed = self.observables.iter().filter(|_| self.hamiltonian.is_none()).map(|string| (1.0, string));
         let weighted = observed.chain(self.energy_terms().iter().map(|(coefficient, string)| (*coefficient, string)));
-        let placed =
-            weighted.map(|(coefficient, string)| (coefficient, term(branch, string.factors().iter().copied())));
-        placed.map(|(coefficient, (term, factor))| (term, coefficient * factor)).unzip()
+        let on_slots = weighted.map(|(coefficient, string)| (coefficient, placed(branch, string)));
+        on_slots.map(|(coefficient, (term, factor))| (term, coefficient * factor)).unzip()
     }
 }
 
@@ -62,9 +61,9 @@ impl Requests {
 #[derive(Default)]
 pub(super) struct Findings {
     pub counts: Counts,
-    /// Means over the shots, to which each branch adds its share: of the expectations and then the energy; of their
-    /// squares; and of the marginal probabilities.
-    pub means: [Vec<f64>; 3],
+    /// Means over the shots, to which each branch adds its share: of the expectations, the energy and the marginal
+    /// probabilities, in that order; and of their squares.
+    pub means: [Vec<f64>; 2],
     pub amplitudes: Vec<Complex64>,
     pub most_likely: Vec<(String, f64)>,
     pub gradient: Vec<f64>,
@@ -72,9 +71,8 @@ pub(super) struct Findings {
 
 impl Findings {
     pub fn new(requests: &Requests) -> Self {
-        let (values, marginal) = (requests.observables.len() + 1, requests.marginal.len());
-        let means = [values, values, if marginal == 0 { 0 } else { 1 << marginal }].map(|count| vec![0.0; count]);
-        Self { means, ..Self::default() }
+        let marginal = if requests.marginal.is_empty() { 0 } else { 1 << requests.marginal.len() };
+        Self { means: std::array::from_fn(|_| vec![0.0; requests.observables.len() + 1 + marginal]), ..Self::default() }
     }
 
     /// Adds the findings of other branches.
@@ -93,7 +91,11 @@ impl Findings {
         share: f64,
     ) -> Result<(), Error> {
         let _span = machine.frame().job.span("read-out").with("shots", branch.shots);
-        let [means, squares, marginal] = &mut self.means;
+        let [means, squares] = &mut self.means;
+        let mut add = |index: usize, value: f64| {
+            means[index] += share * value;
+            squares[index] += share * value * value;
+        };
         let (terms, factors) = requests.terms(branch);
         if !terms.is_empty() {
             let mut values: Vec<_> = machine
@@ -108,23 +110,22 @@ impl Findings {
                 .zip(requests.energy_terms())
                 .map(|(value, term)| value * term.0)
                 .sum();
-            for ((mean, square), value) in means.iter_mut().zip(squares).zip(values.into_iter().chain([energy])) {
-                (*mean, *square) = (*mean + share * value, *square + share * value * value);
-            }
+            values.into_iter().chain([energy]).enumerate().for_each(|(index, value)| add(index, value));
         }
-        if !marginal.is_empty() {
+        if !requests.marginal.is_empty() {
+            let qubits: Vec<_> = requests.marginal.iter().map(|&qubit| qubit as u32).collect();
             let digits = |wanted: Option<bool>| {
                 mask_of(
                     (0..)
-                        .zip(&requests.marginal)
+                        .zip(&qubits)
                         .filter(|(_, qubit)| branch.wires().classical(**qubit) == wanted)
                         .map(|(digit, _)| digit),
                 )
             };
             let (free, set) = (digits(None), digits(Some(true)));
-            let slots: Vec<_> = branch.slots(&requests.marginal).into_iter().rev().collect();
+            let slots: Vec<_> = branch.slots(&qubits).into_iter().rev().collect();
             for (outcome, probability) in (0..).zip(machine.probabilities(state, &slots)?) {
-                marginal[(deposit(outcome, free) | set) as usize] += share * probability;
+                add(requests.observables.len() + 1 + (deposit(outcome, free) | set) as usize, probability);
             }
         }
         if !requests.amplitudes.is_empty() {
@@ -183,6 +184,11 @@ pub(super) fn divide<E: Engine>(
             Ok(samples)
         }
     }
+}
+
+/// As [`term`], for a string whose qubits are known to exist.
+fn placed(branch: &Branch, string: &PauliString) -> (Term, f64) {
+    term(branch, string.factors().iter().map(|&(qubit, pauli)| (qubit as u32, pauli)))
 }
 
 /// A string on slots, and the factor that its other qubits contribute.

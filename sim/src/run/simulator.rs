@@ -124,7 +124,7 @@ impl<'a> Simulator<'a> {
     }
 
     /// Asks for the probability of every value of up to 20 qubits.
-    pub fn marginal(mut self, qubits: impl IntoIterator<Item = u32>) -> Self {
+    pub fn marginal(mut self, qubits: impl IntoIterator<Item = usize>) -> Self {
         self.requests.marginal = qubits.into_iter().collect();
         self
     }

@@ -26,14 +26,14 @@ impl<'c> Start<'c> {
     /// The branch at the very start, if the settings suit the circuit.
     pub fn root(settings: &'c Simulator, circuit: &'c Circuit) -> Result<Branch<'c>, Error> {
         let (qubits, requests) = (circuit.qubits(), &settings.requests);
-        let absent = |asker: String, qubit: u32| {
+        let absent = |asker: String, qubit: usize| {
             refuse(format!("{asker} names qubit {qubit}, but the circuit has {qubits} qubits, counted from 0"))
         };
         if let Some(threads) = settings.threads.filter(|threads| !(1..=MAX_THREADS).contains(threads)) {
             return refuse(format!("{threads} threads were asked for, but a rank takes 1 to {MAX_THREADS}"));
         }
         for string in requests.strings() {
-            if let Some(&(qubit, _)) = string.factors().iter().find(|factor| factor.0 as usize >= qubits) {
+            if let Some(&(qubit, _)) = string.factors().iter().find(|factor| factor.0 >= qubits) {
                 return absent(format!("\"{string}\""), qubit);
             }
         }
@@ -44,7 +44,7 @@ impl<'c> Start<'c> {
             ));
         }
         for (index, &qubit) in requests.marginal.iter().enumerate() {
-            if qubit as usize >= qubits {
+            if qubit >= qubits {
                 return absent("the marginal".into(), qubit);
             } else if requests.marginal[..index].contains(&qubit) {
                 return refuse(format!("the marginal names qubit {qubit} twice"));

@@ -62,7 +62,7 @@ impl Density {
             let matrix = [[rows[0][0], rows[0][1]], [rows[1][0], rows[1][1]]];
             reference::apply(
                 &mut image.entries,
-                &Gate { matrix, target: *target, controls: Default::default(), derivatives: Vec::new() },
+                &Gate { matrix, target: *target as u32, controls: Default::default(), derivatives: Vec::new() },
             );
         }
         image.diagonal().iter().sum()
@@ -296,4 +296,28 @@ fn pauli_noise_within_routing_swaps_stores_no_idle_qubit() {
     // Each CX has the travelling qubit, or a copy of it, as its control, but for the last of a swap.
     let error = outcome.standard_errors.unwrap().expectations[0];
     assert!((outcome.expectations[0] - 0.998_f64.powi(198)).abs() < 5.0 * error, "{:?}", outcome.expectations);
+}
+
+#[test]
+fn a_marginal_has_the_standard_error_of_the_matching_string() {
+    let circuit = Circuit::from_qasm("qubit[2] q; ry(0.4) q; cx q[0], q[1];").unwrap();
+    let noise: Noise = "[[channel]]\ntype = \"depolarizing\"\nprobability = 0.2".parse().unwrap();
+    let outcome =
+        Setup::plain(3).run(&circuit, |run| run.noise(noise.clone()).marginal([1]).observe(["Z1".parse().unwrap()]));
+    let errors = outcome.standard_errors.unwrap();
+    assert!(errors.expectations[0] > 0.005 && errors.marginal.len() == 2);
+    assert!(errors.marginal.iter().all(|error| (2.0 * error - errors.expectations[0]).abs() < 1e-12), "{errors:?}");
+}
+
+#[test]
+fn rules_for_other_qubits_change_nothing() {
+    let circuit = Circuit::from_qasm("qubit[9] q; h q[1]; cx q[1], q[0]; ry(1) q[2]; cx q[0], q[2];").unwrap();
+    let rule = |kind: &str, qubits: &str| format!("[[channel]]\ntype = \"{kind}\"\nprobability = 0.2\n{qubits}\n");
+    let few = rule("amplitude_damping", "qubits = [2, 0]")
+        + &rule("depolarizing", "")
+        + &rule("depolarizing", "qubits = [0, 1]");
+    let many = (3..9).fold(few.clone(), |text, qubit| rule("depolarizing", &format!("qubits = [{qubit}]")) + &text);
+    let [few, many] =
+        [few, many].map(|text| Setup::plain(1).run(&circuit, |run| run.noise(text.parse().unwrap()).seed(1)));
+    assert_eq!(few.counts, many.counts);
 }

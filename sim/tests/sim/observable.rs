@@ -19,7 +19,7 @@ fn pauli_strings_ignore_case_spacing_and_order() {
 fn bad_pauli_strings_name_the_cause() {
     let cases =
         [("X1 z1", "qubit 1 appears twice"), ("X0 Q1", "`Q1`"), ("XZ", "`XZ`"), ("X-1", "`X-1`"), ("é0", "`é0`")];
-    for (text, message) in cases.into_iter().chain([("X4294967296", "`X4294967296`")]) {
+    for (text, message) in cases.into_iter().chain([("X18446744073709551616", "`X18446744073709551616`")]) {
         assert!(text.parse::<PauliString>().unwrap_err().to_string().contains(message), "{text}");
     }
 }

@@ -106,7 +106,7 @@ pub fn pauli_string(qubits: usize, rng: &mut StdRng) -> PauliString {
     let (density, kinds) = (rng.random::<f64>(), rng.random_range(1..=3));
     let factor =
         |qubit| rng.random_bool(density).then(|| (qubit, [Pauli::Z, Pauli::X, Pauli::Y][rng.random_range(0..kinds)]));
-    PauliString::new((0..qubits as u32).filter_map(factor)).unwrap()
+    PauliString::new((0..qubits).filter_map(factor)).unwrap()
 }
 
 /// With `ALLHANDS_TEST_DEVICE=gpu`, every random [`Setup`] runs on a GPU or its double.

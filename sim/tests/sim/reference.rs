@@ -67,7 +67,10 @@ pub fn expectation(state: &State, string: &PauliString) -> f64 {
             Pauli::Y => [[zero, -i], [i, zero]],
             Pauli::Z => [[one, zero], [zero, -one]],
         };
-        apply(&mut image, &Gate { matrix, target, controls: Default::default(), derivatives: Vec::new() });
+        apply(
+            &mut image,
+            &Gate { matrix, target: target as u32, controls: Default::default(), derivatives: Vec::new() },
+        );
     }
     state.iter().zip(image).map(|(bra, ket)| (bra.conj() * ket).re).sum()
 }

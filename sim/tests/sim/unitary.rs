@@ -98,7 +98,7 @@ fn marginals_and_the_most_likely_outcomes_are_exact() {
     for_seeds(25, |rng| {
         let qubits = rng.random_range(1..=18);
         let (circuit, wanted) = (random::circuit(qubits, 40, rng), rng.random_range(1..40));
-        let chosen = (0..qubits as u32).sample(rng, 5);
+        let chosen = (0..qubits).sample(rng, 5);
         let outcome = Setup::random(rng).run(&circuit, |run| run.marginal(chosen.clone()).most_likely(wanted));
 
         let mut exact: Vec<f64> =

@@ -75,8 +75,8 @@ pub struct Job {
     #[arg(long)]
     pub gradient: bool,
     /// Report the probability of each value of these qubits; the first is the rightmost bit
-    #[arg(long, value_name = "Q,Q,…", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<u32>())]
-    pub marginal: Vec<u32>,
+    #[arg(long, value_name = "Q,Q,…", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<usize>())]
+    pub marginal: Vec<usize>,
     /// Report the amplitude of a basis state, such as 0110; qubit 0 is rightmost
     #[arg(long, value_name = "BITS", value_parser = basis_state)]
     pub amplitude: Vec<(String, u64)>,

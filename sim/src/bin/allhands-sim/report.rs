@@ -50,6 +50,8 @@ pub struct Run {
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     marginal: Named<f64>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    marginal_errors: Named<f64>,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
     amplitudes: Named<[f64; 2]>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     most_likely: Named<f64>,
@@ -96,21 +98,20 @@ impl Run {
         let observed = |values: Vec<f64>| job.observe.iter().map(|(text, _)| text.clone()).zip(values).collect();
         let amplitudes =
             job.amplitude.iter().zip(outcome.amplitudes).map(|((text, _), value)| (text.clone(), [value.re, value.im]));
-        let marginal = outcome
-            .marginal
-            .into_iter()
-            .enumerate()
-            .map(|(value, chance)| (format!("{value:00$b}", job.marginal.len()), chance));
+        let by_value =
+            |values: Vec<f64>| (0..).map(|value| format!("{value:00$b}", job.marginal.len())).zip(values).collect();
+        let errors = outcome.standard_errors.unwrap_or_default();
         Self {
             parameters: swept.iter().cloned().collect(),
             seed: outcome.seed,
             counts: outcome.counts,
             expectations: observed(outcome.expectations),
             energy: outcome.energy,
-            energy_error: outcome.standard_errors.as_ref().and_then(|errors| errors.energy),
-            expectation_errors: observed(outcome.standard_errors.map_or(Vec::new(), |errors| errors.expectations)),
+            energy_error: errors.energy,
+            expectation_errors: observed(errors.expectations),
             gradient: circuit.parameters().iter().cloned().zip(outcome.gradient).collect(),
-            marginal: marginal.collect(),
+            marginal: by_value(outcome.marginal),
+            marginal_errors: by_value(errors.marginal),
             amplitudes: amplitudes.collect(),
             most_likely: outcome.most_likely.into_iter().collect(),
             bytes_exchanged: outcome.bytes_exchanged,
@@ -136,7 +137,9 @@ impl Run {
         }
         self.energy.iter().try_for_each(|&energy| writeln!(out, "energy = {}", estimate(energy, self.energy_error)))?;
         self.gradient.iter().try_for_each(|(name, value)| writeln!(out, "d/d {name} = {value:.12}"))?;
-        self.marginal.iter().try_for_each(|(key, value)| writeln!(out, "marginal {key} = {value:.12}"))?;
+        for (key, &value) in &self.marginal {
+            writeln!(out, "marginal {key} = {}", estimate(value, self.marginal_errors.get(key).copied()))?;
+        }
         self.amplitudes.iter().try_for_each(|(key, [re, im])| writeln!(out, "amplitude {key} = {re:e} {im:+e}i"))?;
         self.most_likely.iter().try_for_each(|(key, value)| writeln!(out, "probability {key} = {value:.6e}"))
     }
