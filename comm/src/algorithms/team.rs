@@ -172,6 +172,17 @@ impl<'a> Team<'a> {
     }
 }
 
+/// Makes `list` the span of each of `size` ranks. It nearly always has that length already.
+#[inline(always)]
+fn list(list: &mut Vec<Span>, size: usize, mut spans: impl Spans) {
+    if list.len() != size {
+        list.resize(size, 0..0);
+    }
+    for (rank, span) in list.iter_mut().enumerate() {
+        *span = spans(rank);
+    }
+}
+
 impl Rounds for Team<'_> {
     #[inline(always)]
     fn rank(&self) -> usize {
@@ -192,10 +203,8 @@ impl Rounds for Team<'_> {
         receives: impl Spans,
         fold: Option<&dyn Fold>,
     ) -> Step {
-        self.lists.sends.clear();
-        self.lists.sends.extend((0..self.size).map(sends));
-        self.lists.receives.clear();
-        self.lists.receives.extend((0..self.size).map(receives));
+        list(&mut self.lists.sends, self.size, sends);
+        list(&mut self.lists.receives, self.size, receives);
         if fold.is_none() && self.mixed {
             self.copy_within_host(buffers.lend(), shape)?;
         }

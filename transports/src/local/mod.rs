@@ -14,7 +14,7 @@ pub(crate) mod spaces;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, RwLockReadGuard};
+use std::sync::{Arc, OnceLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 
 pub use domains::Domains;
@@ -22,10 +22,11 @@ use domains::Home;
 pub use heap::Buffer;
 use heap::Heap;
 use segment::{Layout, Segment};
+use spin::mutex::SpinMutex;
 
 use crate::os::Mapping;
 use crate::wait::wait;
-use crate::{Departure, Fault, Header, Mailbox, Progress, Round, Transport, Watch, all_gather, lock, mix};
+use crate::{Departure, Fault, Header, Mailbox, Progress, Round, Transport, Watch, all_gather, mix};
 
 /// What one member hands to another outside any segment.
 pub(crate) enum Parcel {
@@ -102,7 +103,8 @@ struct Endpoint {
 /// One rank's end of a group of ranks that share memory.
 pub struct Group {
     end: Arc<Endpoint>,
-    rounds: Mutex<rounds::State>,
+    /// Callers take turns anyway, and this lock opens without an atomic operation.
+    rounds: SpinMutex<rounds::State>,
 }
 
 /// The keys under which the first group is made.
@@ -191,7 +193,7 @@ impl Group {
     }
 
     fn new(end: Endpoint) -> Self {
-        Self { rounds: Mutex::new(rounds::State::new(end.rank, end.members.len())), end: Arc::new(end) }
+        Self { rounds: SpinMutex::new(rounds::State::new(end.rank, end.members.len())), end: Arc::new(end) }
     }
 
     /// Makes a group of `ranks`, of which this rank is one.
@@ -309,7 +311,7 @@ impl Transport for Group {
     }
 
     fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
-        lock(&self.rounds).run(&self.end, round, watch)
+        self.rounds.lock().run(&self.end, round, watch)
     }
 
     fn mailbox(&self) -> Box<dyn Mailbox> {

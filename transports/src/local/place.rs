@@ -130,18 +130,20 @@ impl Endpoint {
         target: *mut [u8],
         route: Route,
     ) -> Result<(), Fault> {
-        match (remote, self.site.host.reach()) {
-            (Remote::Mapped(data), _) => {
+        match remote {
+            Remote::Mapped(data) => {
                 // SAFETY: the caller vouches for both sides, and a peer's source is never our target.
                 unsafe { copy(data.add(offset), target.cast(), target.len(), route.bypass_cache) };
                 Ok(())
             }
-            (Remote::Foreign(address), Reach::Kernel(kernel)) => {
+            Remote::Foreign(address) => {
+                let Reach::Kernel(kernel) = self.site.host.reach() else {
+                    unreachable!("all ranks agree on whether they can pull")
+                };
                 // SAFETY: the caller vouches for the target.
                 let pulled = unsafe { kernel.pull(self.members[from], address + offset, target, route.split) };
                 pulled.map_err(|error| self.explain(from, &error))
             }
-            (Remote::Foreign(_), _) => unreachable!("all ranks agree on whether they can pull"),
         }
     }
 

@@ -141,12 +141,18 @@ impl Layout {
 pub(super) struct Segment {
     mapping: Arc<Mapping>,
     pub layout: Layout,
+    /// For each rank, [`Self::slot`] in the beats of one cycle.
+    slots: Box<[[usize; 2 * SLOTS]]>,
 }
 
 impl Segment {
     pub fn new(mapping: Arc<Mapping>, layout: Layout) -> Self {
         assert!(mapping.len() >= layout.len);
-        Self { mapping, layout }
+        let slot = |rank: usize, beat: usize| {
+            layout.slot(if layout.size == 2 { rank ^ (beat / SLOTS) } else { rank }, beat % SLOTS)
+        };
+        let slots = (0..layout.size).map(|rank| std::array::from_fn(|beat| slot(rank, beat))).collect();
+        Self { mapping, layout, slots }
     }
 
     /// The `index`th of `count` values of type `T` that start at `offset`.
@@ -181,9 +187,7 @@ impl Segment {
     /// They pass their staging [spaces](super::spaces) on separately.
     #[inline]
     fn slot(&self, rank: usize, beat: u32) -> usize {
-        assert!(rank < self.layout.size);
-        let holder = if self.layout.size == 2 { rank ^ (beat as usize / SLOTS % 2) } else { rank };
-        self.layout.slot(holder, beat as usize % SLOTS)
+        self.slots[rank][beat as usize % (2 * SLOTS)]
     }
 
     pub fn relay(&self, leader: usize) -> &Relay {

@@ -50,11 +50,11 @@ impl Tally {
     }
 }
 
-impl Run<'_> {
+impl<const PAIR: bool> Run<'_, PAIR> {
     #[inline]
     pub(super) fn publish(&mut self) {
         self.state.beat = self.state.beat.wrapping_add(1);
-        self.end.segment.line(self.end.rank, self.state.beat).flag.set(self.state.beat);
+        self.end.segment.line(self.rank(), self.state.beat).flag.set(self.state.beat);
     }
 
     /// Waits until all have finished with the slot of this rank's next beat, and returns that beat. It is told whether
@@ -66,7 +66,7 @@ impl Run<'_> {
             self.catch_up()?;
         }
         let (state, mut kind) = (&mut *self.state, 0);
-        if end.members.len() == 2 {
+        if PAIR {
             // SAFETY: the peer has published the beat, and the next to write its line is this rank.
             let kind_of = |beat| unsafe { end.segment.line(1 - end.rank, beat).kind.get().read() };
             kind = state.spaces.pass([state.beat, state.common, unread], filled, kind_of).bits();
@@ -86,9 +86,9 @@ impl Run<'_> {
     /// a peer that polled a line early would be that one.
     #[cold]
     pub(super) fn move_in(&mut self) -> Result<(), Fault> {
-        let (segment, size) = (&self.end.segment, self.end.members.len());
-        segment.touch_lines(self.end.rank);
-        segment.seat(self.end.rank).moved_in.set(1);
+        let (segment, size) = (&self.end.segment, self.size());
+        segment.touch_lines(self.rank());
+        segment.seat(self.rank()).moved_in.set(1);
         let is_missing = |rank| segment.seat(rank).moved_in.get() == 0;
         let is_incomplete = |_| (0..size).any(is_missing);
         self.await_ranks(&segment.commons().bell, 0..size, is_missing, is_incomplete)?;
@@ -103,7 +103,7 @@ impl Run<'_> {
         self.publish();
         let beat = self.state.beat;
         self.state.common = beat;
-        if end.members.len() == 2 {
+        if PAIR {
             bell.settle_and_ring();
             let line = end.segment.line(1 - end.rank, beat);
             self.await_ranks(bell, 0..1, |_| line.poll() != beat, |_| true)?;
@@ -121,14 +121,14 @@ impl Run<'_> {
         self.await_flags(beat, |_| true, true)?;
         // Only the last to arrive should wake the sleepers.
         end.segment.commons().bell.ring();
-        let peers = (0..end.members.len()).filter(|&peer| peer != end.rank);
+        let peers = (0..self.size()).filter(|&peer| peer != end.rank);
         Ok(own.map_or(Tally::default(), |own| peers.fold(own, |tally, peer| tally.add(end.segment.line(peer, beat)))))
     }
 
     #[inline(never)]
     fn meet_through_leaders(&mut self, domains: &Domains, own: Option<Tally>) -> Result<Tally, Fault> {
         self.state.meetings = self.state.meetings.wrapping_add(1);
-        let (rank, segment, beat, meeting) = (self.end.rank, &self.end.segment, self.state.beat, self.state.meetings);
+        let (rank, segment, beat, meeting) = (self.rank(), &self.end.segment, self.state.beat, self.state.meetings);
         let (runs, domain) = (domains.runs(), domains.place(rank).0);
         let (leader, turn) = (runs[domain].start, meeting as usize % 2);
         let (relay, sum_of) = (segment.relay(leader), |domain: usize| &segment.relay(runs[domain].start).sums[turn]);
@@ -136,7 +136,7 @@ impl Run<'_> {
         // A rank of another domain may be through, and gone, before the total has come down here.
         let went_early = |gone: usize| {
             let owes_sum = || matches!(domains.place(gone), (domain, 0) if sum_of(domain).flag.get() != meeting);
-            (0..self.end.members.len()).any(is_missing)
+            (0..self.size()).any(is_missing)
                 || owes_sum()
                 || (gone == leader && relay.totals[turn].flag.get() != meeting)
         };
@@ -166,7 +166,7 @@ impl Run<'_> {
     pub(super) fn await_flags(&self, beat: u32, needed: impl Fn(usize) -> bool, meet: bool) -> Result<(), Fault> {
         let end = self.end;
         let is_missing = |rank: usize| rank != end.rank && needed(rank) && end.segment.line(rank, beat).poll() != beat;
-        self.await_ranks(&end.segment.commons().bell, 0..end.members.len(), is_missing, |gone| meet || is_missing(gone))
+        self.await_ranks(&end.segment.commons().bell, 0..self.size(), is_missing, |gone| meet || is_missing(gone))
     }
 
     /// Waits until none of `all` is missing. A rank that is gone ends the wait if it `went_early`.
@@ -186,7 +186,7 @@ impl Run<'_> {
         let check = |waited| {
             let (end, ask_host) = (self.end, waited > Duration::from_millis(10));
             // A rank that has gone can publish no more, so its flag is read after its departure.
-            let gone = (0..end.members.len()).filter(|&rank| end.departure(rank, ask_host).is_some());
+            let gone = (0..self.size()).filter(|&rank| end.departure(rank, ask_host).is_some());
             end.check(gone.filter(|&rank| went_early(rank)), ask_host)
         };
         wait(bell, self.watch, poll, check)

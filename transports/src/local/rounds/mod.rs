@@ -115,10 +115,26 @@ impl State {
         }
     }
 
+    #[inline]
     pub fn run(&mut self, end: &Endpoint, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
-        let size = end.members.len();
+        if end.members.len() == 2 {
+            self.run_as::<true>(end, round, watch)
+        } else {
+            self.run_as::<false>(end, round, watch)
+        }
+    }
+
+    #[inline(never)]
+    fn run_as<const PAIR: bool>(
+        &mut self,
+        end: &Endpoint,
+        round: &mut Round<'_>,
+        watch: &dyn Watch,
+    ) -> Result<Header, Fault> {
+        let size = if PAIR { 2 } else { end.members.len() };
         let raw = round.checked(end.rank, size);
         let lanes = match (round.shape, round.route.lanes) {
+            _ if PAIR => 1,
             (Shape::Whole, _) => 1,
             (Shape::Pieces, Lanes::Ranks) => (size - 1).max(1),
             (Shape::Pieces, Lanes::Positions) => domains(end).largest(),
@@ -131,7 +147,7 @@ impl State {
         let chunk = if unit.is_power_of_two() { lane_len & !(unit - 1) } else { lane_len / unit * unit }.max(unit);
         let (target_len, guard) = (round.buffers.target().len(), FailOnUnwind(end));
         let mut merged = Header::default();
-        let run = &mut Run { state: self, end, round, raw, target_len, lanes, chunk, invites: false, watch };
+        let run = &mut Run::<PAIR> { state: self, end, round, raw, target_len, lanes, chunk, invites: false, watch };
         let outcome = run.run(&mut merged);
         std::mem::forget(guard);
         self.kept.clear();
@@ -142,8 +158,8 @@ impl State {
     }
 }
 
-/// One round in progress.
-struct Run<'a> {
+/// One round in progress. It is compiled apart for a `PAIR` of ranks, where the loops over ranks and lanes vanish.
+struct Run<'a, const PAIR: bool> {
     state: &'a mut State,
     end: &'a Endpoint,
     round: &'a Round<'a>,
@@ -156,36 +172,61 @@ struct Run<'a> {
     watch: &'a dyn Watch,
 }
 
-impl Run<'_> {
-    #[inline]
+impl<'a, const PAIR: bool> Run<'a, PAIR> {
+    #[inline(always)]
+    fn size(&self) -> usize {
+        if PAIR { 2 } else { self.end.members.len() }
+    }
+
+    #[inline(always)]
+    fn rank(&self) -> usize {
+        if PAIR { self.end.rank % 2 } else { self.end.rank }
+    }
+
+    #[inline(always)]
+    fn lane_count(&self) -> usize {
+        if PAIR { 1 } else { self.lanes }
+    }
+
+    #[inline(always)]
+    fn sends(&self) -> &'a [Span] {
+        &self.round.sends[..self.size()]
+    }
+
+    #[inline(always)]
+    fn receives(&self) -> &'a [Span] {
+        &self.round.receives[..self.size()]
+    }
+
+    #[inline(always)]
     fn run(&mut self, merged: &mut Header) -> Result<(), Fault> {
         let (end, header) = (self.end, self.round.header.unwrap_or_default());
         end.alarm()?;
         if std::mem::take(&mut self.state.is_new) {
             self.move_in()?;
         }
-        let longest = self.lanes().map(|(_, span)| span.len()).max().unwrap_or(0);
+        let longest = self.lanes().fold(0, |longest, (_, span)| span.len().max(longest));
         let source = std::ptr::slice_from_raw_parts(self.raw.source, self.raw.source_len);
         let place = if self.round.route.spreads {
             end.shared(source).filter(|_| !self.raw.overwrites_sends).expect("only shared buffers are spread from")
         } else if self.raw.overwrites_sends {
             Place::Staged
         } else {
-            end.place(source, longest * self.lanes, self.round.route)
+            end.place(source, longest * self.lane_count(), self.round.route)
         };
         let staging = if place == Place::Staged { longest } else { 0 };
-        let first = self.claim_slot(staging * self.lanes > INLINE, 0)?;
+        let first = self.claim_slot(staging * self.lane_count() > INLINE, 0)?;
         let line = end.segment.line(end.rank, first);
-        if end.members.len() == 2 {
+        if PAIR {
             // Writing the second cache line too, needed or not, makes it move to the peer as the first does.
             // SAFETY: the slot is ours to write until we set its flag.
             unsafe { line.inline.get().cast::<u8>().add(INLINE - 1).write_volatile(0) };
         }
         let kind = if place != Place::Staged {
             self.direct(first, place);
-            assert!(!self.round.route.spreads || self.invite(first, self.round.sends));
+            assert!(!self.round.route.spreads || self.invite(first, self.sends()));
             IN_PLACE
-        } else if longest == 0 && self.wants_help() && self.invite(first, self.round.receives) {
+        } else if longest == 0 && self.wants_help() && self.invite(first, self.receives()) {
             self.invites = true;
             INVITING
         } else {
@@ -198,12 +239,27 @@ impl Run<'_> {
             line.body.get().write(Opening { header, longest: longest as u64 });
         }
         let own = Tally { header, staged: staging, in_place: kind == IN_PLACE };
-        let Tally { header, staged, in_place } = self.meet(Some(own))?;
+        let tally @ Tally { header, staged, in_place } = self.meet(Some(own))?;
         *merged = header;
         if !header.agrees() {
             return Ok(());
         }
         self.find_sources(first)?;
+        if staged <= self.chunk && !in_place {
+            return self.write(first, 0..usize::MAX);
+        }
+        self.go_on(first, kind, staging, tally)
+    }
+
+    /// The rest of a round in which this rank is `staging` so many bytes, and that takes more than its `first` beat.
+    #[inline(never)]
+    fn go_on(
+        &mut self,
+        first: u32,
+        kind: u32,
+        staging: usize,
+        Tally { staged, in_place, .. }: Tally,
+    ) -> Result<(), Fault> {
         if kind == IN_PLACE && self.round.route.pushed > 0 {
             self.push(first)?;
         }
@@ -214,12 +270,12 @@ impl Run<'_> {
             let next = self.claim_slot(done + self.chunk < staging, 1)?;
             self.stage(next, done + self.chunk, staging);
             self.publish();
-            end.segment.commons().bell.ring();
+            self.end.segment.commons().bell.ring();
             self.consume(beat, done..done + self.chunk, in_place)?;
             (beat, done) = (next, done + self.chunk);
             // A rank that only sends waits for nobody here, and may be gone before the others have read.
             let stages_more = |from: usize| {
-                matches!(self.state.sources[from], Source::Staged { .. }) && self.round.receives[from].len() > done
+                matches!(self.state.sources[from], Source::Staged { .. }) && self.receives()[from].len() > done
             };
             self.await_flags(beat, stages_more, false)?;
         }
@@ -234,10 +290,11 @@ impl Run<'_> {
     /// The lanes that this rank fills, with the span of the source that each carries.
     #[inline]
     fn lanes(&self) -> impl Iterator<Item = (usize, Span)> {
-        (0..self.lanes).map(|lane| match (self.round.shape, self.round.route.lanes) {
-            (Shape::Whole, _) => (lane, self.round.whole(self.end.rank)),
+        (0..self.lane_count()).map(|lane| match (self.round.shape, self.round.route.lanes) {
+            _ if PAIR => (lane, self.sends()[1 - self.rank()].clone()),
+            (Shape::Whole, _) => (lane, self.round.whole(self.rank())),
             (Shape::Pieces, Lanes::Ranks) => {
-                (lane, self.round.sends.get(lane + usize::from(lane >= self.end.rank)).cloned().unwrap_or_default())
+                (lane, self.sends().get(lane + usize::from(lane >= self.rank())).cloned().unwrap_or_default())
             }
             (Shape::Pieces, _) => (lane, self.common_lane(lane)),
         })
@@ -247,8 +304,7 @@ impl Run<'_> {
     #[inline(never)]
     fn common_lane(&self, lane: usize) -> Span {
         let runs = domains(self.end).runs();
-        let span =
-            |to: usize| Some(self.round.sends[to].clone()).filter(|span| to != self.end.rank && !span.is_empty());
+        let span = |to: usize| Some(self.sends()[to].clone()).filter(|span| to != self.rank() && !span.is_empty());
         match self.round.route.lanes {
             Lanes::Positions => runs.iter().find_map(|run| span(run.clone().nth(lane)?)),
             _ => runs[lane].clone().find_map(span),
@@ -259,19 +315,19 @@ impl Run<'_> {
     /// Where lane `lane` of `rank` starts in `beat`, when each lane holds up to `len` bytes.
     #[inline(always)]
     fn lane(&self, rank: usize, beat: u32, lane: usize, len: usize) -> *mut u8 {
-        let packed = self.lanes * len <= INLINE;
+        let packed = self.lane_count() * len <= INLINE;
         let stride = if packed { len } else { len.next_multiple_of(64).min(self.chunk.max(len)) };
-        self.end.segment.payload(rank, beat, self.lanes * stride).wrapping_add(lane * stride)
+        self.end.segment.payload(rank, beat, self.lane_count() * stride).wrapping_add(lane * stride)
     }
 
     /// This rank's lane among those of `from`.
-    #[inline]
+    #[inline(always)]
     fn incoming(&self, from: usize, beat: u32, len: usize) -> *const u8 {
         let lane = match self.round.route.lanes {
-            _ if self.lanes == 1 => 0,
-            Lanes::Ranks => self.end.rank - usize::from(self.end.rank > from),
-            Lanes::Positions => domains(self.end).place(self.end.rank).1,
-            Lanes::Domains => domains(self.end).place(self.end.rank).0,
+            _ if self.lane_count() == 1 => 0,
+            Lanes::Ranks => self.rank() - usize::from(self.rank() > from),
+            Lanes::Positions => domains(self.end).place(self.rank()).1,
+            Lanes::Domains => domains(self.end).place(self.rank()).0,
         };
         self.lane(from, beat, lane, len)
     }
@@ -284,7 +340,7 @@ impl Run<'_> {
         }
         for (lane, span) in self.lanes() {
             let part = clip(&span, &(offset..offset + self.chunk));
-            let lane = self.lane(self.end.rank, beat, lane, longest.min(self.chunk));
+            let lane = self.lane(self.rank(), beat, lane, longest.min(self.chunk));
             // SAFETY: the span was checked, the lane holds a chunk, and the slot is ours until we set its flag.
             unsafe { copy(self.raw.source.wrapping_add(part.start), lane, part.len(), false) };
         }
@@ -293,7 +349,7 @@ impl Run<'_> {
     /// Tells each receiver where its data lies.
     fn direct(&self, beat: u32, place: Place) {
         for (lane, span) in self.lanes() {
-            let lane = self.lane(self.end.rank, beat, lane, size_of::<Directions>());
+            let lane = self.lane(self.rank(), beat, lane, size_of::<Directions>());
             // SAFETY: the lane has room, and the slot is ours until we set its flag.
             unsafe { lane.cast::<Directions>().write_unaligned((place.encode(), [span.start, span.len()])) };
         }
@@ -308,11 +364,11 @@ impl Run<'_> {
 
     #[inline]
     fn find_sources(&mut self, beat: u32) -> Result<(), Fault> {
-        for (from, span) in self.round.receives.iter().enumerate() {
+        for (from, span) in self.receives().iter().enumerate() {
             self.state.sources[from] = if span.is_empty() {
                 Source::Nothing
-            } else if from == self.end.rank {
-                Source::Remote(Remote::Mapped(self.raw.source.wrapping_add(self.round.sends[from].start)))
+            } else if from == self.rank() {
+                Source::Remote(Remote::Mapped(self.raw.source.wrapping_add(self.sends()[from].start)))
             } else if let (STAGED | INVITING, opening) = self.opening(from, beat) {
                 assert!(span.len() as u64 <= opening.longest, "a receive is longer than its send");
                 Source::Staged { longest: opening.longest as usize }
@@ -343,12 +399,13 @@ impl Run<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn copy(&self, beat: u32, window: Span) -> Result<(), Fault> {
-        let (rank, size, route) = (self.end.rank, self.end.members.len(), self.round.route);
+        let (rank, size, route) = (self.rank(), self.size(), self.round.route);
         // Each rank starts with itself, so that no source is read by all at once.
-        for from in (rank..size).chain(0..rank) {
-            let mut span = self.round.receives[from].clone();
+        for turn in 0..size {
+            let from = if rank + turn < size { rank + turn } else { rank + turn - size };
+            let mut span = self.receives()[from].clone();
             if self.invites && from != rank && matches!(self.state.sources[from], Source::Remote(_)) {
                 span.end = span.start + self.unpushed(span.len());
             }

@@ -13,7 +13,7 @@ const INVITE_FROM: usize = 64 << 10;
 /// How much a rank writes before it looks again whether the group has failed.
 const VISIT: usize = 1 << 20;
 
-impl Run<'_> {
+impl<const PAIR: bool> Run<'_, PAIR> {
     /// Where `rank` invites `guest` in `beat`.
     fn invitation(&self, rank: usize, beat: u32, guest: usize) -> *mut Directions {
         let len = self.end.segment.layout.slot_len;
@@ -24,7 +24,7 @@ impl Run<'_> {
     #[inline]
     pub(super) fn wants_help(&self) -> bool {
         let is_long = |span: &Span| span.len() >= INVITE_FROM;
-        self.round.route.pushed > 0 && self.round.fold.is_none() && self.round.receives.iter().any(is_long)
+        self.round.route.pushed > 0 && self.round.fold.is_none() && self.receives().iter().any(is_long)
     }
 
     /// Invites each rank to its span, if the target is a shared buffer.
@@ -33,7 +33,7 @@ impl Run<'_> {
         let Some(place) = self.end.shared(target) else { return false };
         for (guest, span) in spans.iter().enumerate() {
             assert!(span.is_empty() || span.end <= self.target_len);
-            let invitation = self.invitation(self.end.rank, beat, guest);
+            let invitation = self.invitation(self.rank(), beat, guest);
             // SAFETY: the slot has room, and is ours until we set its flag.
             unsafe { invitation.write_unaligned((place.encode(), [span.start, span.len()])) };
         }
@@ -43,7 +43,7 @@ impl Run<'_> {
     /// Finds the `len` bytes that `host` has invited this rank to write.
     fn accept(&mut self, host: usize, beat: u32, len: usize) -> Result<*mut u8, Fault> {
         // SAFETY: the rank wrote its invitations before it published the beat.
-        let (place, [start, room]) = unsafe { self.invitation(host, beat, self.end.rank).read_unaligned() };
+        let (place, [start, room]) = unsafe { self.invitation(host, beat, self.rank()).read_unaligned() };
         assert_eq!(room, len, "a receive differs from its send");
         match self.end.find(host, Place::decode(place), start, &mut self.state.kept)? {
             Remote::Mapped(target) => Ok(target.cast_mut()),
@@ -58,7 +58,7 @@ impl Run<'_> {
 
     /// Writes the ends of this rank's sends to the ranks that invite it.
     pub(super) fn push(&mut self, beat: u32) -> Result<(), Fault> {
-        for (to, span) in self.round.sends.iter().enumerate() {
+        for (to, span) in self.sends().iter().enumerate() {
             if span.is_empty() || self.opening(to, beat).0 != INVITING {
                 continue;
             }
@@ -80,7 +80,7 @@ impl Run<'_> {
     pub(super) fn spread(&mut self, fold: &dyn Fold, beat: u32) -> Result<(), Fault> {
         let (folded, route, end) = (self.round.folded(), self.round.route, self.end);
         self.state.targets.clear();
-        for rank in (end.rank..end.members.len()).chain(0..end.rank) {
+        for rank in (end.rank..self.size()).chain(0..end.rank) {
             let target = self.accept(rank, beat, folded.len())?;
             self.state.targets.push(target);
         }
