@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use crate::circuit::{Control, Gate, Step};
-use crate::matrix::{Matrix2, NOT, ZERO};
+use crate::matrix::{IDENTITY, Matrix2, NOT, ZERO};
 
 /// A CX looks for its partner past this many gates on either wire, which keeps the time linear.
 const LOOKBACK: usize = 256;
@@ -46,7 +46,7 @@ impl Script {
                             .get_disjoint_mut([qubit as usize, gate.target as usize])
                             .expect("a gate's qubits are distinct");
                         if let Some((partner, enclosed)) = take_partner(control, target) {
-                            (steps[partner], steps[index]) = (Step::Phase(0.0), Step::Phase(0.0));
+                            (steps[partner], steps[index]) = (identity(qubit), identity(gate.target));
                             folded.extend(enclosed.iter().filter_map(|&sum| toggle(&mut steps, sum, qubit, control)));
                         } else {
                             let follows_mirror = matches!((control.last(), target.last()),
@@ -71,6 +71,11 @@ impl Script {
     pub fn is_folded(&self, index: usize) -> bool {
         !self.folded.is_empty() && self.folded.contains(&index)
     }
+}
+
+/// What a pair of CX leaves on each of its wires, so that a measurement before the pair does not pass for a final one.
+fn identity(target: u32) -> Step {
+    Step::Gate(Gate { matrix: IDENTITY, target, controls: SmallVec::new(), derivatives: Vec::new() })
 }
 
 /// A gate that is diagonal only for the present values of its parameters does not count.

@@ -71,6 +71,15 @@ fn a_measurement_before_a_control_destroys_coherence() {
 }
 
 #[test]
+fn a_measurement_before_gates_that_cancel_destroys_coherence() {
+    for pair in ["cx q[0], q[1];", "cx q[1], q[0];"] {
+        let circuit = Circuit::from_qasm(&format!("qubit[2] q; bit m; h q; m = measure q[0]; {pair} {pair}")).unwrap();
+        let outcome = Setup::plain(1).run(&circuit, |run| run.observe(["X0", "X1"].map(|s| s.parse().unwrap())));
+        assert!(outcome.expectations[0] == 0.0 && (outcome.expectations[1] - 1.0).abs() < 1e-12, "{pair}");
+    }
+}
+
+#[test]
 fn a_branch_may_be_much_wider_than_the_start() {
     let source = "qubit[20] q; bit m; bit[20] c; h q[0]; m = measure q[0];
         if (m) { h q[1]; for int i in [2:19] cx q[1], q[i]; } c = measure q;";
