@@ -39,7 +39,7 @@ pub(super) fn tasks(pass: &Pass) -> Vec<Task<'_>> {
                 let phases = tables.iter().enumerate().map(|(number, table)| {
                     let scale = if number == 0 { *scale } else { 1.0 };
                     // Without lanes, a sweep that has a condition has one table without keys.
-                    match table.phases.iter().fold(0, |keys, phase| keys | phase.when.mask) {
+                    match table.reads() {
                         0 => Task::Phase(*when, Parity::default(), table.entries(scale, 0, |_| 0)[0]),
                         keys => Task::Table(table, scale, keys),
                     }

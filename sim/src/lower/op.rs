@@ -23,7 +23,7 @@ impl Phase {
 #[derive(Clone, Debug)]
 pub(crate) enum Op {
     Phase(Phase),
-    /// A pure phase on a parity of more slots than a table has room for.
+    /// A pure phase where a parity holds.
     Parity(Parity, Complex64),
     /// The real rotation proportional to `[[1, -tan], [tan, 1]]`.
     Rotate {

@@ -19,6 +19,8 @@ use crate::matrix::{IDENTITY, Matrix2, NOT, ONE, adjoint, diagonal, flips, negli
 const MAX_STRETCH: usize = 24;
 /// Where selectors change too soon for one stretch, it may be cut this many times.
 const MAX_CUTS: usize = 4;
+/// Each operation looks through the phases that wait to be merged, so their number is bounded.
+const MAX_OWED: usize = 256;
 
 enum Item {
     Op(Op),
@@ -237,7 +239,8 @@ fn merge_phases(ops: Vec<Op>) -> (Vec<Op>, Complex64) {
                 }
             }
             _ => {
-                merged.extend(owed.extract_if(.., |set, _| set & op.mixes() != 0).filter_map(phase));
+                let due = if owed.len() > MAX_OWED { !0 } else { op.mixes() };
+                merged.extend(owed.extract_if(.., |set, _| set & due != 0).filter_map(phase));
                 merged.push(op);
             }
         }

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::decompose::{Euler, eigenbasis};
 use super::op::{Batch, Op, Phase};
 use super::probe::Generators;
-use crate::bits::{Condition, Parity, bit, ones, subsets};
+use crate::bits::{Condition, Parity, bit, ones};
 use crate::circuit::Control;
 use crate::matrix::{
     IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, flips, negligible, product, side_by_side,
@@ -24,8 +24,6 @@ pub(crate) const MAX_SLOTS: u32 = 56;
 pub(super) const MAX_FLIP_CONTROLS: usize = 3;
 /// See [`Wires::is_narrow`].
 const NARROW_QUBITS: usize = 11;
-/// A phase on the parity of up to this many slots is spelt as ordinary phases, which share their tables with others.
-const MAX_SPELT_PARITY: u32 = 4;
 /// Each gate on a wire conjugates the generators that wait there, so their number is bounded.
 const MAX_WAITING_GENERATORS: usize = 16;
 
@@ -198,18 +196,10 @@ impl Wires {
         }
         let factor = odd * even.conj();
         self.scale(even);
-        match parity.mask.count_ones() {
-            0 => return self.scale(if parity.holds(0) { factor } else { ONE }),
-            _ if negligible(factor - ONE) => {}
-            1..=MAX_SPELT_PARITY => {
-                let cases = subsets(parity.mask).filter(|&value| parity.holds(value));
-                let phase = |value| Op::Phase(Phase { when: Condition { mask: parity.mask, value }, factor });
-                self.ops.extend(cases.map(phase));
-            }
-            _ => match self.ops.last_mut() {
-                Some(Op::Parity(same, earlier)) if *same == parity => *earlier *= factor,
-                _ => self.ops.push(Op::Parity(parity, factor)),
-            },
+        match self.ops.last_mut() {
+            _ if parity.mask == 0 => return self.scale(if parity.holds(0) { factor } else { ONE }),
+            Some(Op::Parity(same, earlier)) if *same == parity => *earlier = unit(*earlier * factor),
+            _ => self.ops.extend((!negligible(factor - ONE)).then_some(Op::Parity(parity, factor))),
         }
         let overlaps = if generators.is_empty() { Vec::new() } else { generators.on_parity(parity) };
         self.ops.extend((!overlaps.is_empty()).then_some(Op::Probe(overlaps)));

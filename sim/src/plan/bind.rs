@@ -1,6 +1,6 @@
 //! Fills a schedule with the numbers of its operations.
 
-use super::schedule::{Draft, Task};
+use super::schedule::{Draft, OpList, Task};
 use super::{Action, Mixing, Pass, Stage, Sweep, Table};
 use crate::bits::{Condition, bit, mask_of};
 use crate::lower::{Op, Phase};
@@ -24,16 +24,20 @@ pub(super) fn bind(stage: &Stage<Draft>, ops: &[Op], gain: &mut f64, lanes: u64)
 
 fn action(draft: &Draft, ops: &[Op], gain: &mut f64, lanes: u64) -> Action {
     let placed = |&index: &u32| ops[index as usize].clone().map(|slots| draft.positions.of(slots));
-    let phase = |&index: &u32| match ops[index as usize] {
-        Op::Phase(Phase { when, factor }) => Phase { when: when.map(|slots| draft.positions.of(slots)), factor },
-        _ => unreachable!("the schedule is for operations of this shape"),
+    let table = |(keys, phases): &(u64, OpList)| {
+        let mut table = Table { keys: *keys, phases: Vec::with_capacity(phases.len()), parities: Vec::new() };
+        for op in phases.iter().map(placed) {
+            match op {
+                Op::Phase(phase) => table.phases.push(phase),
+                Op::Parity(parity, factor) => table.parities.push((parity, factor)),
+                _ => unreachable!("the schedule is for operations of this shape"),
+            }
+        }
+        table
     };
     match &draft.task {
         Task::Mix(tables, mixed) => {
-            let mut tables: Vec<_> = tables
-                .iter()
-                .map(|(keys, phases)| Table { keys: *keys, phases: phases.iter().map(phase).collect() })
-                .collect();
+            let mut tables: Vec<_> = tables.iter().map(table).collect();
             let mut mixing = Mixing::Rotations(Default::default());
             let mut positions = 0;
             for op in mixed.iter().map(placed) {
@@ -50,24 +54,23 @@ fn action(draft: &Draft, ops: &[Op], gain: &mut f64, lanes: u64) -> Action {
                 }
             }
             if tables.is_empty() && *gain > MAX_GAIN {
-                tables.push(Table { keys: positions & !lanes, phases: Vec::new() });
+                tables.push(Table { keys: positions & !lanes, ..Table::default() });
             }
             let scale = if tables.is_empty() { 1.0 } else { std::mem::replace(gain, 1.0).recip() };
             Action::Mix { when: Condition::default(), scale, tables, mixing }
         }
-        Task::Sparse(index) => {
-            let Phase { when, factor } = phase(index);
-            let table = Table { keys: when.mask & lanes, phases: vec![Phase { when: when.within(lanes), factor }] };
-            Action::Mix {
-                when: when.within(!lanes),
-                scale: 1.0,
-                tables: vec![table],
-                mixing: Mixing::Rotations(Default::default()),
-            }
-        }
         Task::Permute(indices) => Action::Permute(indices.iter().map(placed).collect()),
         Task::Transpose(pairs) => Action::Transpose(pairs.clone()),
-        Task::Parity(index) | Task::Probe(index) => match placed(index) {
+        Task::Sparse(index) | Task::Probe(index) => match placed(index) {
+            Op::Phase(Phase { when, factor }) => {
+                let phases = vec![Phase { when: when.within(lanes), factor }];
+                Action::Mix {
+                    when: when.within(!lanes),
+                    scale: 1.0,
+                    tables: vec![Table { keys: when.mask & lanes, phases, parities: Vec::new() }],
+                    mixing: Mixing::Rotations(Default::default()),
+                }
+            }
             Op::Parity(parity, factor) => Action::Parity(parity, factor),
             Op::Probe(overlaps) => Action::Probe(overlaps),
             _ => unreachable!("the schedule is for operations of this shape"),

@@ -67,7 +67,7 @@ impl Costs {
                             self.table * tables.len() as f64 + mixing.sum::<f64>()
                         }
                         Task::Permute(_) => self.permutation,
-                        Task::Sparse(_) | Task::Parity(_) | Task::Transpose(_) | Task::Probe(_) => 0.0,
+                        Task::Sparse(_) | Task::Transpose(_) | Task::Probe(_) => 0.0,
                     };
                     vectors(sweep.span | pass.outer()) * arithmetic.max(self.load_and_store)
                 });

@@ -145,9 +145,17 @@ pub(crate) enum Mixing {
 pub(crate) struct Table {
     pub keys: u64,
     pub phases: Vec<Phase>,
+    pub parities: Vec<(Parity, Complex64)>,
 }
 
 impl Table {
+    /// The keys on which the product depends.
+    #[cfg(feature = "cuda")]
+    pub fn reads(&self) -> u64 {
+        let masks = self.phases.iter().map(|phase| phase.when.mask);
+        masks.chain(self.parities.iter().map(|(parity, _)| parity.mask)).fold(0, |all, mask| all | mask)
+    }
+
     /// The product, times `scale`, for each of 2^`bits` entries. `digits` turns positions into bits of an entry's number.
     pub fn entries(&self, scale: f64, bits: u32, digits: impl Fn(u64) -> u64) -> Vec<Complex64> {
         let mut phases: Vec<_> = self.phases.iter().map(|phase| (phase.when.map(&digits), phase.factor)).collect();
@@ -165,6 +173,12 @@ impl Table {
         }
         while entries.len() < 1 << bits {
             entries.extend_from_within(..);
+        }
+        for (parity, factor) in &self.parities {
+            let parity = parity.map(&digits);
+            for (index, entry) in (0..).zip(&mut entries) {
+                *entry *= if parity.holds(index) { *factor } else { Complex64::ONE };
+            }
         }
         entries
     }

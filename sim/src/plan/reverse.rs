@@ -41,8 +41,9 @@ fn undo(mut action: Action, gain: &mut f64) -> [Option<Action>; 2] {
                     }
                 }
             }
-            for phase in tables.iter_mut().flat_map(|Table { phases, .. }| phases) {
-                phase.factor = phase.factor.conj();
+            for Table { phases, parities, .. } in &mut *tables {
+                phases.iter_mut().for_each(|phase| phase.factor = phase.factor.conj());
+                parities.iter_mut().for_each(|(_, factor)| *factor = factor.conj());
             }
             if !tables.is_empty() && when.mask == 0 {
                 *scale = std::mem::replace(gain, 1.0).recip();

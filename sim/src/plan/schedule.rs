@@ -72,11 +72,10 @@ pub(super) struct Draft {
 pub(super) enum Task {
     /// The keys and phases of each table; then rotations, or one dense gate.
     Mix(Vec<(u64, OpList)>, OpList),
-    /// One phase, applied only where its condition holds.
+    /// One phase that is too wide for a table.
     Sparse(u32),
     Permute(OpList),
     Transpose(Vec<(u32, u32)>),
-    Parity(u32),
     Probe(u32),
 }
 

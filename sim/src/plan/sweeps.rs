@@ -125,8 +125,8 @@ impl<'a> Sweeper<'a> {
         Budget { lanes: self.geometry.lanes(), lane_bits, tile: self.tile, per_tile: total.min(per_tile), total }
     }
 
-    /// Finds what can run on the `joined` slots, and moves the phases that wait for nothing to `phases`. Those on a
-    /// parity need a sweep of their own, and get it at once.
+    /// Finds what can run on the `joined` slots, and moves the phases that wait for nothing to `phases`. One on a
+    /// parity that no table holds gets its own sweep at once, while the state is smallest.
     fn choices(&mut self, joined: u64) -> Choices {
         let lanes = self.layout.slots(self.geometry.lanes());
         let (mut choices, mut blocked) = (Choices::default(), Blocked::default());
@@ -140,12 +140,12 @@ impl<'a> Sweeper<'a> {
             seen += 1;
             if blocked.admits(&op, op.mixes & !joined == 0 && op.above_lanes() & lanes == 0) {
                 match op.kind {
-                    Kind::Phase => {
-                        self.phases.push(op);
+                    Kind::Parity if !self.budget().holds(self.layout.positions(op.reads)) => {
+                        self.push(Task::Sparse(op.op));
                         continue;
                     }
-                    Kind::Parity => {
-                        self.push(Task::Parity(op.op));
+                    Kind::Phase | Kind::Parity => {
+                        self.phases.push(op);
                         continue;
                     }
                     Kind::Rotate if op.mixes & lanes != 0 => choices.lane_rotations.push(kept),
@@ -242,7 +242,7 @@ impl<'a> Sweeper<'a> {
 
         let mut due = self.due(mixed);
         due.retain(|phase| {
-            let inside = fits(involved | phase.reads);
+            let inside = phase.kind == Kind::Phase && fits(involved | phase.reads);
             if inside {
                 involved |= phase.reads;
                 moves.insert(0, phase.op);
