@@ -65,12 +65,22 @@ pub(crate) struct Wires {
     restart: bool,
     /// A factor that is owed to every amplitude.
     global: Complex64,
+    /// Whether the operations will be planned however narrow the state is, as those of a gradient are.
+    pub needs_plan: bool,
 }
 
 impl Wires {
     pub fn new(qubits: usize) -> Self {
         let wire = Wire { pending: IDENTITY, slot: None, dense: None, generators: Generators::default() };
-        Self { wires: vec![wire; qubits], ops: Vec::new(), slots: 0, idle: 0, restart: false, global: ONE }
+        Self {
+            wires: vec![wire; qubits],
+            ops: Vec::new(),
+            slots: 0,
+            idle: 0,
+            restart: false,
+            global: ONE,
+            needs_plan: false,
+        }
     }
 
     /// The wires of a state that was loaded, in which qubit `q` has slot `q`.
@@ -162,9 +172,11 @@ impl Wires {
             return self.single(target, gate);
         }
         let pending = self.wires[target as usize].pending;
-        // As a phase, a flip needs a rotation on either side, which is free where there is one anyway.
+        // As a phase, a flip needs a rotation on either side, which is free where there is one anyway. Without
+        // a plan, a flip is quicker than even one.
         let free_rotations = usize::from(flips(&pending).is_none()) + usize::from(rotates_next);
-        let as_flip = free_rotations <= usize::from(self.is_narrow()) && controls.len() <= MAX_FLIP_CONTROLS;
+        let as_flip =
+            free_rotations <= usize::from(self.is_narrow() && !self.needs_plan) && controls.len() <= MAX_FLIP_CONTROLS;
         match flips(gate) {
             Some(false) => self.diagonal(target, &controls, [gate[0][0], gate[1][1]]),
             Some(true) if as_flip && *gate == NOT => self.flip(target, &controls),

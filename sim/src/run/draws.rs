@@ -12,6 +12,8 @@ use crate::state::{Engine, Machine, Sample, State};
 
 /// Shots are drawn in batches of this many, which bounds their memory.
 const BATCH: u64 = 1 << 22;
+/// A table of the outcomes of this many slots stays in cache. Where the shots outnumber it, that beats sorting them.
+const TABULATED_SLOTS: usize = 13;
 
 /// The peak memory of sampling `qubits` qubits: two arrays of draws, and for each distinct outcome its nodes in the
 /// descent, its sample and two copies of its key.
@@ -56,6 +58,9 @@ impl Stream {
             return Ok(Vec::from_iter((shots > 0).then_some(Sample { outcome: 0, shots, weight: 1.0 })));
         }
         let (mut generator, mut samples) = (self.generator(), Vec::new());
+        if slots.len() <= TABULATED_SLOTS && shots >> slots.len() >= 4 {
+            return machine.sample_unsorted(state, slots, (0..shots).map(|_| fraction(generator.next_u64())));
+        }
         for first in (0..shots).step_by(BATCH as usize) {
             let draws = sorted_draws(&mut generator, BATCH.min(shots - first) as usize);
             samples.extend(machine.sample(state, slots, &draws)?);

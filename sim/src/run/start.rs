@@ -62,7 +62,8 @@ impl<'c> Start<'c> {
             return refuse("a gradient needs a circuit with inputs, and this one has none");
         }
         let wanted = Wanted { derivatives: requests.gradient, applied: settings.noise.has_channels() };
-        let wires = if settings.initial_state.is_some() { Wires::loaded(qubits) } else { Wires::new(qubits) };
+        let mut wires = if settings.initial_state.is_some() { Wires::loaded(qubits) } else { Wires::new(qubits) };
+        wires.needs_plan = requests.gradient;
         Ok(Branch::root(circuit.cursor(&settings.parameters, wanted)?, &settings.noise, wires, settings.shots)?)
     }
 

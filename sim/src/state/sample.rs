@@ -63,9 +63,54 @@ impl<E: Engine> Machine<E> {
         Ok(samples)
     }
 
+    /// As [`Self::sample`], for draws in any order. It looks each up in a table of all outcomes, so those must be few.
+    pub fn sample_unsorted(
+        &self,
+        state: &mut State<E>,
+        slots: &[u32],
+        draws: impl Iterator<Item = f64>,
+    ) -> Result<Vec<Sample>, Error> {
+        let asked: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
+        let weights = self.weigh(state, &Question { given: 0, cases: &[0], asked: &asked })?;
+        let mut total = 0.0;
+        let mut limits: Vec<f64> = weights
+            .iter()
+            .map(|weight| {
+                total += weight;
+                total
+            })
+            .collect();
+        limits[last_possible(&weights)..].fill(f64::INFINITY);
+        let search = |mut outcome: usize, draw: f64| {
+            while draw * total >= limits[outcome] {
+                outcome += 1;
+            }
+            outcome
+        };
+        // Most of the equal parts of [0, 1) lie within one outcome, so a search from the start of its part is short.
+        let parts = 8 * weights.len();
+        let starts: Vec<usize> = (0..parts)
+            .scan(0, |outcome, part| {
+                *outcome = search(*outcome, part as f64 / parts as f64);
+                Some(*outcome)
+            })
+            .collect();
+        let mut counts = vec![0; weights.len()];
+        draws.for_each(|draw| counts[search(starts[(draw * parts as f64) as u32 as usize], draw)] += 1);
+        let seen = (0..).zip(counts).zip(weights).filter(|((_, shots), _)| *shots > 0);
+        Ok(seen
+            .map(|((outcome, shots), weight)| Sample { outcome, shots, weight: weight / state.gain.powi(2) })
+            .collect())
+    }
+
     pub(super) fn weigh(&self, state: &mut State<E>, question: &Question) -> Result<Vec<f64>, Error> {
         self.add_up(self.engine.weigh(&mut state.memory, state.layout.stored, question)?)
     }
+}
+
+/// The outcome of a draw that rounding has left past the end.
+fn last_possible(weights: &[f64]) -> usize {
+    weights.iter().rposition(|&weight| weight > 0.0).unwrap_or(0)
 }
 
 /// The index in which the positions `asked`, most significant first, have the value `answer`.
@@ -99,8 +144,7 @@ pub(crate) fn descend(
             let weights = weigh(&Question { given, cases: &cases, asked })?;
             let total: f64 = *total.get_or_insert_with(|| weights.iter().sum());
             for (node, weights) in batch.iter().zip(weights.chunks(1 << asked.len())) {
-                // Rounding can leave a draw past the end. It goes to the last outcome that is possible.
-                let last = weights.iter().rposition(|&weight| weight > 0.0).unwrap_or(0);
+                let last = last_possible(weights);
                 let (mut before, mut next) = (node.before, node.draws.start);
                 for (answer, &weight) in weights[..=last].iter().enumerate() {
                     let (first, limit) = (next, if answer == last { f64::INFINITY } else { before + weight });

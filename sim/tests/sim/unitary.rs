@@ -248,3 +248,14 @@ fn a_mistake_on_one_rank_fails_all() {
         assert!(message.contains("names qubit 2, but the circuit has 2 qubits"), "{message}");
     }
 }
+
+#[test]
+fn one_more_shot_adds_one_count_whether_or_not_the_draws_are_sorted() {
+    for_seeds(30, |rng| {
+        let qubits = rng.random_range(1..=9);
+        let (circuit, setup) = (random::circuit(qubits, 30, rng), Setup::random(rng));
+        let [fewer, more] =
+            [1, 0].map(|less| setup.run(&circuit, |run| run.seed(5).shots((4 << qubits) - less)).counts);
+        assert_eq!(more.iter().map(|(key, shots)| shots.abs_diff(fewer.get(key))).sum::<u64>(), 1);
+    });
+}
