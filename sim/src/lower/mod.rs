@@ -114,15 +114,15 @@ impl Lowering {
         match gate.controls[..] {
             [] => self.gate(gate),
             // On two qubits, it may be part of a block.
-            [control] => {
+            [control] if !self.wires.is_unplanned() => {
                 self.pair(control, gate.target, &NOT);
                 self.gate(&Gate { controls: Default::default(), ..gate.clone() });
                 self.pair(control, gate.target, &NOT);
             }
             _ => {
-                let qubits = [&gate.controls[..], &[Control { qubit: gate.target, value: true }]].concat();
-                qubits.iter().for_each(|member| self.close(member.qubit));
-                self.wires.parity(&qubits, [gate.matrix[0][0], gate.matrix[1][1]], &Generators::of(gate));
+                let qubits = gate.controls.iter().map(|control| control.qubit).chain([gate.target]);
+                qubits.clone().for_each(|qubit| self.close(qubit));
+                self.wires.parity(qubits, [gate.matrix[0][0], gate.matrix[1][1]], &Generators::of(gate));
             }
         }
     }

@@ -99,6 +99,11 @@ impl Wires {
         self.qubits() <= NARROW_QUBITS
     }
 
+    /// Whether the operations are likely to be applied one by one, so that each costs the same in any company.
+    pub fn is_unplanned(&self) -> bool {
+        self.is_narrow() && !self.needs_plan
+    }
+
     /// The most qubits that have needed storage at once. Past [`MAX_SLOTS`] only this count is meaningful.
     pub fn slots(&self) -> u32 {
         self.slots
@@ -175,8 +180,7 @@ impl Wires {
         // As a phase, a flip needs a rotation on either side, which is free where there is one anyway. Without
         // a plan, a flip is quicker than even one.
         let free_rotations = usize::from(flips(&pending).is_none()) + usize::from(rotates_next);
-        let as_flip =
-            free_rotations <= usize::from(self.is_narrow() && !self.needs_plan) && controls.len() <= MAX_FLIP_CONTROLS;
+        let as_flip = free_rotations <= usize::from(self.is_unplanned()) && controls.len() <= MAX_FLIP_CONTROLS;
         match flips(gate) {
             Some(false) => self.diagonal(target, &controls, [gate[0][0], gate[1][1]]),
             Some(true) if as_flip && *gate == NOT => self.flip(target, &controls),
@@ -197,9 +201,14 @@ impl Wires {
     }
 
     /// Applies a diagonal gate, which has these generators, to the sum of `qubits` modulo 2.
-    pub(super) fn parity(&mut self, qubits: &[Control], [even, odd]: [Complex64; 2], generators: &Generators<2>) {
+    pub(super) fn parity(
+        &mut self,
+        qubits: impl Iterator<Item = u32>,
+        [even, odd]: [Complex64; 2],
+        generators: &Generators<2>,
+    ) {
         let mut parity = Parity { mask: 0, is_odd: true };
-        for &Control { qubit, .. } in qubits {
+        for qubit in qubits {
             parity.is_odd ^= self.classical(qubit).unwrap_or_else(|| {
                 let zero = self.condition(&[Control { qubit, value: false }]);
                 parity.mask |= zero.mask;
