@@ -69,7 +69,7 @@ impl Script {
     }
 
     pub fn is_folded(&self, index: usize) -> bool {
-        !self.folded.is_empty() && self.folded.contains(&index)
+        self.folded.contains(&index)
     }
 }
 

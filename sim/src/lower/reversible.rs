@@ -38,8 +38,6 @@ struct Stretch {
     /// The replacement can follow the item at this index, and must precede the one at `deadline`.
     earliest: usize,
     deadline: usize,
-    /// Another stretch starts with the gate that this one leaves over.
-    is_cut: bool,
 }
 
 /// Also returns a factor that the operations now owe to every amplitude.
@@ -58,15 +56,17 @@ pub(super) fn recover(ops: Vec<Op>) -> (Vec<Op>, Complex64) {
         if let Item::Op(Op::Rotate { slot, .. }) | Item::Single(slot, _) = items[start] {
             let wire = &touches[slot as usize];
             let mut ahead = &wire[wire.partition_point(|&index| index < start)..];
+            let mut last = None;
             for (stretch, length) in stretches(&items, slot, ahead, &mixes) {
                 let covered;
                 (covered, ahead) = ahead.split_at(length);
                 covered.iter().for_each(|&index| items[index] = Item::Replaced);
-                let left_over = stretch.replace(slot, &mut replacements[stretch.earliest]);
-                if let (Some(gate), false) = (left_over, stretch.is_cut) {
-                    items[covered[length - 1]] = Item::Single(slot, gate);
-                }
-                has_replaced = true;
+                last = Some((covered[length - 1], stretch.replace(slot, &mut replacements[stretch.earliest])));
+            }
+            has_replaced |= last.is_some();
+            // What the other stretches leave over, the next has started with.
+            if let Some((index, Some(left_over))) = last {
+                items[index] = Item::Single(slot, left_over);
             }
         }
         match &items[start] {
@@ -97,7 +97,7 @@ fn stretches(items: &[Item], slot: u32, mut ahead: &[usize], mixes: &[Vec<usize>
             // A cut saves no rotation, so it pays only if the last stretch leaves nothing over.
             Reach { cut: Some((cut, length)), .. } if chain.len() < MAX_CUTS => {
                 let next = Stretch::new(ahead[length - 1], cut.cases[0]);
-                chain.push((Stretch { is_cut: true, ..cut }, length));
+                chain.push((cut, length));
                 ahead = &ahead[length..];
                 reach = grow(next, items, slot, ahead, mixes);
             }
@@ -156,7 +156,7 @@ fn grow(mut stretch: Stretch, items: &[Item], slot: u32, ahead: &[usize], mixes:
 
 impl Stretch {
     fn new(start: usize, gate: Matrix2) -> Self {
-        Self { selectors: smallvec![], cases: smallvec![gate], earliest: start, deadline: usize::MAX, is_cut: false }
+        Self { selectors: smallvec![], cases: smallvec![gate], earliest: start, deadline: usize::MAX }
     }
 
     /// The values of the selectors in one case.

@@ -27,8 +27,7 @@ struct Search<'a, E: Engine> {
 impl<E: Engine> Machine<E> {
     /// The probability of each outcome of `slots`, the first of which is the most significant.
     pub fn probabilities(&self, state: &mut State<E>, slots: &[u32]) -> Result<Vec<f64>, Error> {
-        let asked: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
-        let weights = self.weigh(state, &Question { given: 0, cases: &[0], asked: &asked })?;
+        let weights = self.weigh_all(state, slots)?;
         let total: f64 = weights.iter().sum();
         Ok(weights.into_iter().map(|weight| weight / total).collect())
     }

@@ -70,8 +70,7 @@ impl<E: Engine> Machine<E> {
         slots: &[u32],
         draws: impl Iterator<Item = f64>,
     ) -> Result<Vec<Sample>, Error> {
-        let asked: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
-        let weights = self.weigh(state, &Question { given: 0, cases: &[0], asked: &asked })?;
+        let weights = self.weigh_all(state, slots)?;
         let mut total = 0.0;
         let mut limits: Vec<f64> = weights
             .iter()
@@ -101,6 +100,12 @@ impl<E: Engine> Machine<E> {
         Ok(seen
             .map(|((outcome, shots), weight)| Sample { outcome, shots, weight: weight / state.gain.powi(2) })
             .collect())
+    }
+
+    /// The weight of each outcome of `slots`, the first of which is the most significant.
+    pub(super) fn weigh_all(&self, state: &mut State<E>, slots: &[u32]) -> Result<Vec<f64>, Error> {
+        let asked: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
+        self.weigh(state, &Question { given: 0, cases: &[0], asked: &asked })
     }
 
     pub(super) fn weigh(&self, state: &mut State<E>, question: &Question) -> Result<Vec<f64>, Error> {

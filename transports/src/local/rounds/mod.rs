@@ -178,6 +178,7 @@ impl<'a, const PAIR: bool> Run<'a, PAIR> {
         if PAIR { 2 } else { self.end.members.len() }
     }
 
+    /// The remainder changes nothing, but tells the compiler that indexing by it needs no check.
     #[inline(always)]
     fn rank(&self) -> usize {
         if PAIR { self.end.rank % 2 } else { self.end.rank }
