@@ -259,3 +259,16 @@ fn one_more_shot_adds_one_count_whether_or_not_the_draws_are_sorted() {
         assert_eq!(more.iter().map(|(key, shots)| shots.abs_diff(fewer.get(key))).sum::<u64>(), 1);
     });
 }
+
+#[test]
+fn shots_of_several_sorted_batches_are_all_counted_without_bias() {
+    let (mut circuit, shots) = (Circuit::new(14), 10_000_000);
+    (0..14).for_each(|qubit| _ = circuit.ry(1.0, qubit));
+    let counts = Setup::plain(1).run(&circuit, |run| run.precision(Precision::F32).seed(1).shots(shots)).counts;
+    assert_eq!(counts.iter().map(|(_, shots)| shots).sum::<u64>(), shots);
+    let expected = shots as f64 * 0.5_f64.sin().powi(2);
+    for column in 0..14 {
+        let ones: u64 = counts.iter().filter(|(key, _)| key.as_bytes()[column] == b'1').map(|(_, shots)| shots).sum();
+        assert!((ones as f64 - expected).abs() < 5.0 * expected.sqrt(), "{ones} in column {column}");
+    }
+}
