@@ -23,6 +23,18 @@ pub enum Error {
     /// The state does not fit in memory. It was not allocated.
     #[error(transparent)]
     TooLarge(#[from] TooLarge),
+    /// The probabilities no longer add up to 1, so no result is given.
+    #[error(
+        "the state's probabilities add up to {squared_norm}, so it gives no result; {}",
+        if *precision == Precision::F32 { "run the circuit in f64" } else { "the fault is in the simulator or the hardware" }
+    )]
+    #[non_exhaustive]
+    BrokenState {
+        /// Their sum.
+        squared_norm: f64,
+        /// The precision of the run.
+        precision: Precision,
+    },
     /// Something was asked that the circuit cannot answer.
     #[error("{0}")]
     Request(String),

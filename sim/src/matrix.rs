@@ -13,13 +13,6 @@ pub(crate) const ONE: Complex64 = Complex64::ONE;
 pub(crate) const IDENTITY: Matrix2 = diagonal(ONE, ONE);
 pub(crate) const NOT: Matrix2 = [[ZERO, ONE], [ONE, ZERO]];
 
-/// Entries below this are rounding left by products of gates, or by the tool that wrote the angles.
-const NEGLIGIBLE: f64 = 1e-13;
-
-pub(crate) fn negligible(entry: Complex64) -> bool {
-    entry.norm_sqr() < NEGLIGIBLE * NEGLIGIBLE
-}
-
 /// The modulus, without the overflow guards that make `norm` slow.
 pub(crate) fn modulus(entry: Complex64) -> f64 {
     entry.norm_sqr().sqrt()
@@ -55,9 +48,15 @@ pub(crate) fn adjoint<const N: usize>(matrix: &Matrix<N>) -> Matrix<N> {
     tabulate(|row, column| matrix[column][row].conj())
 }
 
-/// For a unitary that maps basis states to basis states, whether it swaps them.
+/// For a unitary that maps basis states to basis states exactly, whether it swaps them.
 pub(crate) fn flips(unitary: &Matrix2) -> Option<bool> {
-    if negligible(unitary[1][0]) { Some(false) } else { negligible(unitary[0][0]).then_some(true) }
+    if unitary[1][0] == ZERO { Some(false) } else { (unitary[0][0] == ZERO).then_some(true) }
+}
+
+/// The unitary nearest to a matrix that is within 10⁻⁸ of one, by a step of the Newton–Schulz iteration.
+pub(crate) fn nearest_unitary(matrix: &Matrix2) -> Matrix2 {
+    let cubed = product(matrix, &product(&adjoint(matrix), matrix));
+    tabulate(|row, column| matrix[row][column] + (matrix[row][column] - cubed[row][column]) * 0.5)
 }
 
 /// Multiplies `pair` from the left by `gate` on its qubit `side`; with a `control`, only where the other qubit has it.

@@ -5,7 +5,7 @@ use super::matrix::distance;
 use super::modifier::Modifier;
 use super::program::{Body, Definition, Op, Program, Slot};
 use super::{Angle, Circuit, CircuitError, Fault, Matrix2, Parameter, Span, invalid, plural};
-use crate::matrix::{IDENTITY, adjoint, product};
+use crate::matrix::{IDENTITY, adjoint, nearest_unitary, product};
 
 /// How far `M†M` may be from the identity: enough for entries typed with ten digits.
 const UNITARY_TOLERANCE: f64 = 1e-9;
@@ -162,7 +162,7 @@ impl Circuit {
             if error > UNITARY_TOLERANCE {
                 return Err(invalid!("the matrix is not unitary: M†M differs from the identity by {error:.1e}"));
             }
-            let body = Body::Matrix(Box::new(matrix));
+            let body = Body::Matrix(Box::new(nearest_unitary(&matrix)));
             let gate = program.define_gate(Definition { name: "unitary".into(), angles: 0, qubits: 1, body });
             call(program, gate, controls, &[], &[target])
         })

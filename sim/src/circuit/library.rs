@@ -1,7 +1,7 @@
 //! The gates that every circuit can use, one row each: `stdgates.inc`, Qiskit's extended `qelib1.inc`, and the rest of
 //! Qiskit's standard gates, and then Braket's. The matrices are those tools', global phase included.
 
-use std::f64::consts::{FRAC_1_SQRT_2 as ROOT_HALF, FRAC_PI_2};
+use std::f64::consts::{FRAC_1_SQRT_2 as ROOT_HALF, FRAC_PI_2, TAU};
 
 use num_complex::Complex64;
 use smallvec::SmallVec;
@@ -256,9 +256,12 @@ impl Shape {
         for (index, angle) in angles.iter().enumerate().filter(|(_, angle)| !angle.slopes().is_empty()) {
             // Each entry is a constant plus a sinusoid, so the values a quarter period away give its exact derivative.
             let frequency = if index == 0 { first_frequency } else { 1.0 };
+            // A large angle is first reduced to one period, or the shift would be lost to rounding.
+            let phase = angle.value * frequency;
+            let phase = if phase.abs() > TAU { Complex64::cis(phase).arg() } else { phase };
             let [ahead, behind] = [FRAC_PI_2, -FRAC_PI_2].map(|shift| {
                 let mut shifted = values;
-                shifted[index] += shift / frequency;
+                shifted[index] = (phase + shift) / frequency;
                 matrix_at(&shifted)
             });
             let derivative = tabulate(|row, column| (ahead[row][column] - behind[row][column]) * (frequency / 2.0));

@@ -13,6 +13,12 @@ impl Gate {
         Self { matrix, target, controls: Default::default(), derivatives: Vec::new() }
     }
 
+    /// A gate that is diagonal only for the present values of its parameters does not count.
+    pub(crate) fn is_diagonal(&self) -> bool {
+        let is_diagonal = |matrix: &Matrix2| matrix[0][1] == ZERO && matrix[1][0] == ZERO;
+        is_diagonal(&self.matrix) && self.derivatives.iter().all(|(_, derivative)| is_diagonal(derivative))
+    }
+
     /// Adds `factor × matrix` to the derivative by `parameter`.
     pub(super) fn add_derivative(&mut self, parameter: usize, factor: f64, matrix: &Matrix2) {
         let position = self.derivatives.binary_search_by_key(&parameter, |entry| entry.0).unwrap_or_else(|position| {

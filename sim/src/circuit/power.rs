@@ -1,6 +1,6 @@
 //! Powers of a gate. A fractional power takes the principal branch: eigenvalues have phases in (−π, π].
 
-use std::f64::consts::PI;
+use std::f64::consts::{PI, TAU};
 
 use num_complex::Complex64;
 
@@ -11,10 +11,11 @@ use super::modifier::{NO_TARGET, invert};
 use super::{Control, Fault, Gate, Matrix2, invalid};
 use crate::matrix::{IDENTITY, ONE, ZERO, adjoint, diagonal, product, tabulate};
 
-/// Smaller numbers are rounding noise. Dropping them keeps diagonal and permuting gates recognisable.
+/// Rounding noise, as a fraction of a matrix's distance from the identity, so that a tiny angle is never taken for it.
+/// Dropping it keeps diagonal and permuting gates recognisable.
 const NOISE: f64 = 1e-15;
-/// Phases this close are the same eigenvalue. In particular, one this close to −π is π.
-const SAME_PHASE: f64 = 1e-9;
+/// A phase this close to −π is π, which rounding has pushed across the branch cut.
+const CUT_ROUNDING: f64 = 1e-12;
 /// Jacobi's method converges quadratically, in about ten sweeps at the widest.
 const MAX_SWEEPS: usize = 100;
 
@@ -88,8 +89,11 @@ fn raise_single(mut gate: Gate, exponent: &Real) -> Result<Gate, Fault> {
     let from_eigenbasis = |matrix: Matrix2| product(&product(&basis, &matrix), &adjoint(&basis));
     // Daleckii and Krein: in the eigenbasis, a derivative is scaled by divided differences of z ↦ z^k.
     let divided_difference = |row: usize, column: usize| {
-        let (mean, half) = ((phases[row] + phases[column]) / 2.0, (phases[row] - phases[column]) / 2.0);
-        Complex64::cis((k - 1.0) * mean) * if half.abs() < SAME_PHASE { k } else { (k * half).sin() / half.sin() }
+        // A whole power has no branch cut, so it takes the shorter way round, on which the quotient is accurate.
+        let gap = phases[row] - phases[column];
+        let half = if k.fract() == 0.0 && gap.abs() > PI { gap - TAU.copysign(gap) } else { gap } / 2.0;
+        Complex64::cis((k - 1.0) * (phases[column] + half))
+            * if half == 0.0 { k } else { (k * half).sin() / half.sin() }
     };
     for (_, derivative) in &mut gate.derivatives {
         let inner = product(&product(&adjoint(&basis), derivative), &basis);
@@ -109,6 +113,19 @@ struct Square(Vec<Vec<Complex64>>);
 impl Square {
     fn identity(size: usize) -> Self {
         Self((0..size).map(|row| (0..size).map(|column| if row == column { ONE } else { ZERO }).collect()).collect())
+    }
+
+    /// Adds `amount` times the identity.
+    fn shift(&mut self, amount: f64) {
+        self.0.iter_mut().enumerate().for_each(|(index, row)| row[index] += amount);
+    }
+
+    /// The size of the rounding in a unitary's entries off its diagonal.
+    fn noise(&self) -> f64 {
+        let distances = self.0.iter().enumerate().flat_map(|(index, row)| {
+            row.iter().enumerate().map(move |(column, entry)| (entry - f64::from(column == index)).norm())
+        });
+        NOISE * distances.fold(0.0, f64::max).clamp(1e-100, 1.0)
     }
 
     /// The product of the gates. `qubits` is sorted, and `qubits[0]` is the lowest bit of an index.
@@ -149,7 +166,7 @@ impl Square {
     /// Reduces a unitary to the identity by Givens rotations between neighbours in Gray code order. Those differ in
     /// one qubit, so each rotation is a gate controlled on all the others.
     fn into_gates(mut self, qubits: &[u32]) -> Vec<Gate> {
-        let size = self.0.len();
+        let (size, noise) = (self.0.len(), self.noise());
         let gray = |index: usize| index ^ (index >> 1);
         let mut gates = Vec::new();
         for column in 0..size - 1 {
@@ -159,12 +176,12 @@ impl Square {
                 let norm = a.norm().hypot(b.norm());
                 let rotation = if column == size - 2 {
                     adjoint(&tabulate(|row, column| self.0[[p, q][row]][[p, q][column]]))
-                } else if b.norm() > NOISE || row == column + 1 {
+                } else if b.norm() > noise || row == column + 1 {
                     [[a.conj() / norm, b.conj() / norm], [-b / norm, a / norm]]
                 } else {
                     continue;
                 };
-                if distance(&rotation, &IDENTITY) <= NOISE {
+                if distance(&rotation, &IDENTITY) <= noise {
                     continue;
                 }
                 self.mix_rows(p, q, &rotation);
@@ -189,38 +206,48 @@ struct Spectrum {
 impl Spectrum {
     /// Jacobi's method for normal matrices.
     fn of(mut unitary: Square) -> Result<Self, Fault> {
-        let size = unitary.0.len();
+        let (size, noise) = (unitary.0.len(), unitary.noise());
+        // The identity has any eigenvectors, and its rounding would swamp a small angle.
+        unitary.shift(-1.0);
         let mut vectors = Square::identity(size);
-        for _ in 0..MAX_SWEEPS {
+        for sweep in 1..=MAX_SWEEPS {
             let mut largest = 0.0f64;
             for (p, q) in (0..size).flat_map(|q| (0..q).map(move |p| (p, q))) {
                 let block = tabulate(|row, column| unitary.0[[p, q][row]][[p, q][column]]);
                 let off_diagonal = block[0][1].norm().max(block[1][0].norm());
                 largest = largest.max(off_diagonal);
-                if off_diagonal > NOISE {
+                if off_diagonal > noise {
                     let rotation = most_diagonalising(&block);
                     unitary.mix_rows(p, q, &adjoint(&rotation));
                     unitary.mix_columns(p, q, &rotation);
                     vectors.mix_columns(p, q, &rotation);
                 }
             }
-            if largest < 1e3 * NOISE {
-                let principal = |phase: f64| if phase < SAME_PHASE - PI { phase + 2.0 * PI } else { phase };
-                return Ok(Self { vectors, phases: (0..size).map(|i| principal(unitary.0[i][i].arg())).collect() });
+            // Where gates cancel to nearly the identity, their rounding remains, and no basis makes that diagonal.
+            if largest < 1e3 * if sweep < MAX_SWEEPS { noise } else { NOISE } {
+                let principal = |phase: f64| if phase < CUT_ROUNDING - PI { phase + TAU } else { phase };
+                return Ok(Self {
+                    vectors,
+                    phases: (0..size).map(|i| principal((unitary.0[i][i] + 1.0).arg())).collect(),
+                });
             }
         }
         Err(invalid!("the eigenvalues of this gate could not be found, so it cannot be raised to a power"))
     }
 
     fn power(&self, exponent: f64) -> Square {
-        let values: Vec<_> = self.phases.iter().map(|phase| Complex64::cis(exponent * phase % (2.0 * PI))).collect();
-        let clean = |part: f64| if part.abs() < NOISE { 0.0 } else { part };
-        let entry = |row: &[Complex64], column: &[Complex64]| {
-            let sum: Complex64 = row.iter().zip(column).zip(&values).map(|((a, b), value)| a * value * b.conj()).sum();
+        // In turns, the usual phases are binary fractions, whose multiples have no rounding.
+        let turns = self.phases.iter().map(|phase| exponent * (phase / TAU));
+        let changes: Vec<_> = turns.map(|turns| Complex64::cis(TAU * (turns - turns.round())) - 1.0).collect();
+        let noise = NOISE * changes.iter().map(|change| change.norm()).fold(0.0, f64::max).min(1.0);
+        let clean = |part: f64| if part.abs() < noise { 0.0 } else { part };
+        let rows = self.vectors.0.iter().enumerate();
+        let entry = |(row, left): (usize, &Vec<Complex64>), (column, right): (usize, &Vec<Complex64>)| {
+            let terms = left.iter().zip(right).zip(&changes).map(|((a, b), change)| a * change * b.conj());
+            let sum = terms.sum::<Complex64>() + f64::from(row == column);
             Complex64::new(clean(sum.re), clean(sum.im))
         };
-        let rows = &self.vectors.0;
-        Square(rows.iter().map(|row| rows.iter().map(|column| entry(row, column)).collect()).collect())
+        Square(rows.clone().map(|row| rows.clone().map(|column| entry(row, column)).collect()).collect())
     }
 }
 

@@ -2,7 +2,8 @@
 
 use num_complex::Complex64;
 
-use crate::matrix::{IDENTITY, Matrix2, ONE, ZERO, adjoint, diagonal, modulus, negligible, product, unit};
+use super::tolerance::{ROUNDING, Tolerance};
+use crate::matrix::{IDENTITY, Matrix2, ONE, ZERO, adjoint, diagonal, modulus, product, unit};
 
 /// The unitary whose columns are the eigenvectors of `x X + y Y + z Z`, for a vector that is not zero.
 pub(super) fn basis_along([x, y, z]: [f64; 3]) -> Matrix2 {
@@ -14,20 +15,21 @@ pub(super) fn basis_along([x, y, z]: [f64; 3]) -> Matrix2 {
 }
 
 /// The eigenvectors, as columns, of a unitary that is not diagonal.
-pub(super) fn eigenbasis(unitary: &Matrix2) -> Matrix2 {
+pub(super) fn eigenbasis(unitary: &Matrix2, tolerance: &mut Tolerance) -> Matrix2 {
     let [[a, b], [c, d]] = *unitary;
     // The traceless part is a complex number times the real vector of the rotation's axis.
     let axis = [b + c, (b - c) * Complex64::I, a - d];
-    // A tiny rotation's axis is blurred by rounding, so one that could be exactly X or Y is taken to be.
-    let axis = axis.map(|component| if negligible(component) { ZERO } else { component });
     let largest = axis.into_iter().fold(ZERO, |best, next| if next.norm_sqr() > best.norm_sqr() { next } else { best });
+    // Rounding blurs the axis of a small rotation, so one that could be exactly X or Y is taken to be.
+    let axis =
+        axis.map(|component| if component != largest && tolerance.discards(component) { ZERO } else { component });
     basis_along(axis.map(|component| (component * largest.conj()).re))
 }
 
 /// A matrix that is not zero as a unitary, then two real factors, then a unitary.
 pub(super) fn singular_values(matrix: &Matrix2) -> (Matrix2, [f64; 2], Matrix2) {
     let gram = product(&adjoint(matrix), matrix);
-    let basis = if negligible(gram[1][0]) {
+    let basis = if modulus(gram[1][0]) <= ROUNDING * (gram[0][0] + gram[1][1]).re {
         IDENTITY
     } else {
         basis_along([gram[1][0].re, gram[1][0].im, (gram[0][0] - gram[1][1]).re / 2.0])
@@ -38,7 +40,7 @@ pub(super) fn singular_values(matrix: &Matrix2) -> (Matrix2, [f64; 2], Matrix2) 
     let (long, short) = if factors[0] >= factors[1] { (0, 1) } else { (1, 0) };
     let [a, b] = image.map(|row| row[long] / factors[long]);
     let along = a * image[1][short] - b * image[0][short];
-    let phase = if negligible(along) { ONE } else { unit(along) };
+    let phase = if modulus(along) <= ROUNDING * factors[long] { ONE } else { unit(along) };
     let mut after = [[a; 2], [b; 2]];
     (after[0][short], after[1][short]) = (-b.conj() * phase, a.conj() * phase);
     (adjoint(&basis), factors, after)
@@ -57,17 +59,19 @@ impl Euler {
     /// Rotations nearer than this to a quarter turn become a NOT and a small rotation, which bounds their tangents.
     const MIN_COSINE: f64 = 1.0 / 256.0;
 
-    /// `unitary` must have no negligible entry.
+    /// `unitary` must not map basis states to basis states.
     pub fn new(unitary: &Matrix2) -> Self {
         let flipped = unitary[0][0].norm_sqr() < Self::MIN_COSINE * Self::MIN_COSINE;
         let [upper, lower] = if flipped { [unitary[1], unitary[0]] } else { *unitary };
-        // The phases are taken so that rounding in a tiny sine stays as small as the sine.
-        let (mut tan, mut bottom) = (modulus(lower[0]) / modulus(upper[0]), unit(lower[0]));
-        let mut before = unit(lower[1]) * bottom.conj();
+        // Rounding blurs the phase of a small entry. With one phase from each row and the third from the determinant,
+        // that blur reaches only the entries that are as small.
+        let (top, mut bottom) = (unit(upper[0]), unit(lower[0]));
+        let mut before = unit((upper[0] * lower[1] - upper[1] * lower[0]) * (top * bottom).conj());
+        let mut tan = modulus(lower[0]) / modulus(upper[0]);
         if before.re < 0.0 {
             (before, bottom, tan) = (-before, -bottom, -tan);
         }
-        let [upper, lower] = diagonal(unit(upper[0]), bottom);
+        let [upper, lower] = diagonal(top, bottom);
         Self { before, tan, after: if flipped { [lower, upper] } else { [upper, lower] } }
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use crate::circuit::{Control, Gate, Step};
-use crate::matrix::{IDENTITY, Matrix2, NOT, ZERO};
+use crate::matrix::{IDENTITY, NOT};
 
 /// A CX looks for its partner past this many gates on either wire, which keeps the time linear.
 const LOOKBACK: usize = 256;
@@ -40,7 +40,7 @@ impl Script {
         for index in 0..steps.len() {
             match &steps[index] {
                 Step::Gate(gate) => match gate.controls[..] {
-                    [] if is_diagonal(gate) => trails[gate.target as usize].push(Use::Sum(index)),
+                    [] if gate.is_diagonal() => trails[gate.target as usize].push(Use::Sum(index)),
                     [Control { qubit, value: true }] if gate.matrix == NOT && gate.derivatives.is_empty() => {
                         let [control, target] = trails
                             .get_disjoint_mut([qubit as usize, gate.target as usize])
@@ -76,12 +76,6 @@ impl Script {
 /// What a pair of CX leaves on each of its wires, so that a measurement before the pair does not pass for a final one.
 fn identity(target: u32) -> Step {
     Step::Gate(Gate { matrix: IDENTITY, target, controls: SmallVec::new(), derivatives: Vec::new() })
-}
-
-/// A gate that is diagonal only for the present values of its parameters does not count.
-fn is_diagonal(gate: &Gate) -> bool {
-    let is_diagonal = |matrix: &Matrix2| matrix[0][1] == ZERO && matrix[1][0] == ZERO;
-    is_diagonal(&gate.matrix) && gate.derivatives.iter().all(|(_, derivative)| is_diagonal(derivative))
 }
 
 /// Removes the earlier CX that one on these wires would undo, and gives its index and the gates between the two.

@@ -10,6 +10,7 @@ mod op;
 mod probe;
 mod reversible;
 mod structure;
+mod tolerance;
 mod wires;
 
 use num_complex::Complex64;
@@ -19,13 +20,12 @@ pub(crate) use op::{Batch, Op, Phase, drop_final_phases};
 pub(crate) use wires::{MAX_SLOTS, Place, Wires};
 
 use crate::circuit::{Control, Gate};
-use crate::matrix::{
-    IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, flips, negligible, product, side_by_side,
-};
+use crate::matrix::{IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, product, side_by_side};
 use decompose::singular_values;
 use probe::Generators;
 pub(crate) use probe::Overlap;
 use structure::recognise;
+use tolerance::{ROUNDING, rotates};
 
 /// In a narrower state, a rotation takes less time than finding out that it is not needed.
 const RECOVERY_SLOTS: u32 = 14;
@@ -89,6 +89,7 @@ impl Lowering {
 
     pub fn gate(&mut self, gate: &Gate) {
         let (target, generators) = (gate.target, Generators::of(gate));
+        self.wires.tolerance.credit(&gate.matrix);
         match gate.controls[..] {
             [] => self.single(target, &gate.matrix),
             [control] => self.pair(control, target, &gate.matrix),
@@ -122,6 +123,7 @@ impl Lowering {
             _ => {
                 let qubits = gate.controls.iter().map(|control| control.qubit).chain([gate.target]);
                 qubits.clone().for_each(|qubit| self.close(qubit));
+                self.wires.tolerance.credit(&gate.matrix);
                 self.wires.parity(qubits, [gate.matrix[0][0], gate.matrix[1][1]], &Generators::of(gate));
             }
         }
@@ -130,16 +132,18 @@ impl Lowering {
     /// Applies a matrix that need not be unitary, and must not annihilate the state.
     pub fn filter(&mut self, qubit: u32, matrix: &Matrix2) {
         let (before, factors, after) = singular_values(matrix);
+        self.wires.tolerance.credit(matrix);
         self.single(qubit, &before);
-        if !negligible((factors[0] - factors[1]).into()) {
+        if (factors[0] - factors[1]).abs() > 4.0 * ROUNDING * factors[0] {
             self.close(qubit);
             self.wires.weigh(qubit, factors);
         }
         self.single(qubit, &after);
     }
 
-    /// As [`Self::filter`], on two qubits.
-    pub fn filter_pair(&mut self, qubits: [u32; 2], matrix: &Matrix4) {
+    /// As [`Self::filter`], on two qubits. It multiplies the squared norm by a factor within `bounds`.
+    pub fn filter_pair(&mut self, qubits: [u32; 2], matrix: &Matrix4, bounds: [f64; 2]) {
+        self.wires.stretch(bounds);
         qubits.into_iter().for_each(|qubit| self.close(qubit));
         self.wires.dense(qubits, matrix);
     }
@@ -168,7 +172,7 @@ impl Lowering {
         if batch.slots < RECOVERY_SLOTS {
             return batch;
         }
-        let (ops, factor) = reversible::recover(batch.ops);
+        let (ops, factor) = reversible::recover(batch.ops, &mut self.wires.tolerance);
         self.wires.scale(factor);
         Batch { ops, ..batch }
     }
@@ -222,8 +226,9 @@ impl Lowering {
             return;
         };
         let Block { qubits, first, matrix, tails, generators, tail_generators } = *block;
-        let rotates_next = tails.map(|tail| tail.is_some_and(|tail| flips(&tail).is_none()));
-        match matrix.as_ref().map(|matrix| (matrix, recognise(matrix, !self.wires.is_narrow()))) {
+        let rotates_next = tails.map(|tail| tail.is_some_and(|tail| rotates(&tail)));
+        let thorough = !self.wires.is_narrow();
+        match matrix.as_ref().map(|matrix| (matrix, recognise(matrix, thorough, &mut self.wires.tolerance))) {
             None => {
                 let control = Control { qubit: qubits[0], value: first.1 };
                 self.wires.controlled(qubits[1], &[control], &first.0, rotates_next[1]);
@@ -233,7 +238,7 @@ impl Lowering {
                 let (selector, other) = (qubits[parts.side], qubits[1 - parts.side]);
                 let difference = product(&adjoint(&parts.cases[0]), &parts.cases[1]);
                 let after = tails[(1 - parts.side) ^ usize::from(parts.swap)].unwrap_or(IDENTITY);
-                let rotates_next = flips(&product(&after, &parts.cases[0])).is_none();
+                let rotates_next = rotates(&product(&after, &parts.cases[0]));
                 self.wires.single(selector, &parts.enter);
                 self.wires.controlled(other, &[Control { qubit: selector, value: true }], &difference, rotates_next);
                 self.wires.single(other, &parts.cases[0]);

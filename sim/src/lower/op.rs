@@ -3,8 +3,9 @@
 use num_complex::Complex64;
 
 use super::probe::Overlap;
+use super::tolerance::ROUNDING;
 use crate::bits::{Condition, Parity, bit};
-use crate::matrix::{Matrix4, negligible};
+use crate::matrix::Matrix4;
 
 /// Multiplies the amplitudes that meet a condition. The factor of a measurement's collapse is not a pure phase.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +16,7 @@ pub(crate) struct Phase {
 
 impl Phase {
     pub fn is_unitary(&self) -> bool {
-        negligible((self.factor.norm_sqr() - 1.0).into())
+        (self.factor.norm_sqr() - 1.0).abs() <= 8.0 * ROUNDING
     }
 }
 
@@ -99,6 +100,8 @@ pub(crate) struct Batch {
     pub slots: u32,
     /// The slots that hold |0> afterwards and belong to no qubit.
     pub idle: u64,
+    /// The least and the most that the squared norm can be afterwards, if the operations are applied without rounding.
+    pub norm: [f64; 2],
 }
 
 /// Removes the pure phases that nothing mixes afterwards. No probability depends on them.

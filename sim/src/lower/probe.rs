@@ -7,9 +7,10 @@
 use num_complex::Complex64;
 use smallvec::SmallVec;
 
+use super::tolerance::ROUNDING;
 use crate::bits::{Condition, Parity, mask_of, ones};
 use crate::circuit::Gate;
-use crate::matrix::{Matrix, Matrix2, ZERO, adjoint, negligible, product};
+use crate::matrix::{Matrix, Matrix2, ZERO, adjoint, product};
 
 /// The generators on one or two wires, by parameter.
 #[derive(Clone, Debug, Default)]
@@ -84,6 +85,12 @@ impl<const N: usize> Generators<N> {
     /// The entries that are not zero, for generators that act on `slots` where `controls` hold.
     pub fn overlaps(&self, slots: &[u32], controls: Condition) -> Vec<Overlap> {
         let placed = |index: usize| mask_of(ones(index as u64).map(|digit| slots[digit as usize]));
+        // A generator is as large as its parameter's slope, so rounding in it is measured against its largest entry.
+        let rounding = |generator: &Matrix<N>| {
+            let largest = generator.as_flattened().iter().map(|entry| entry.l1_norm()).fold(0.0, f64::max);
+            8.0 * ROUNDING * largest
+        };
+        let roundings: SmallVec<[f64; 4]> = self.0.iter().map(|(_, generator)| rounding(generator)).collect();
         let entries = (0..N).flat_map(|row| (0..N).map(move |column| (row, column)));
         let overlaps = entries.map(|(row, column)| {
             // `<λ|ψ>` is the energy, which is real, so an imaginary multiple of the identity adds nothing.
@@ -95,7 +102,11 @@ impl<const N: usize> Generators<N> {
                 when: Condition { mask: controls.mask | placed(N - 1), value: controls.value | placed(row) },
                 parity: Parity::default(),
                 flip: placed(row ^ column),
-                weights: weights.filter(|(_, weight)| !negligible(*weight)).collect(),
+                weights: weights
+                    .zip(&roundings)
+                    .filter(|(own, least)| own.1.l1_norm() > **least)
+                    .map(|own| own.0)
+                    .collect(),
             }
         });
         overlaps.filter(|overlap| !overlap.weights.is_empty()).collect()

@@ -11,9 +11,10 @@ use smallvec::{SmallVec, smallvec};
 
 use super::decompose::Euler;
 use super::op::{Op, Phase};
+use super::tolerance::Tolerance;
 use super::wires::MAX_FLIP_CONTROLS;
 use crate::bits::{Condition, bit, mask_of, ones, subsets};
-use crate::matrix::{IDENTITY, Matrix2, NOT, ONE, adjoint, diagonal, flips, negligible, product, unit};
+use crate::matrix::{IDENTITY, Matrix2, NOT, ONE, adjoint, diagonal, nearest_unitary, product, unit};
 
 /// A Toffoli gate takes about ten operations on its target, and two of them fit in this.
 const MAX_STRETCH: usize = 24;
@@ -38,10 +39,12 @@ struct Stretch {
     /// The replacement can follow the item at this index, and must precede the one at `deadline`.
     earliest: usize,
     deadline: usize,
+    /// The common gate at its end, if it needs one.
+    left_over: Option<Matrix2>,
 }
 
 /// Also returns a factor that the operations now owe to every amplitude.
-pub(super) fn recover(ops: Vec<Op>) -> (Vec<Op>, Complex64) {
+pub(super) fn recover(ops: Vec<Op>, tolerance: &mut Tolerance) -> (Vec<Op>, Complex64) {
     // Per slot, the indices of the operations that touch it and of those that mix it.
     let (mut touches, mut mixes) = (vec![Vec::new(); 64], vec![Vec::new(); 64]);
     for (index, op) in ops.iter().enumerate() {
@@ -57,11 +60,12 @@ pub(super) fn recover(ops: Vec<Op>) -> (Vec<Op>, Complex64) {
             let wire = &touches[slot as usize];
             let mut ahead = &wire[wire.partition_point(|&index| index < start)..];
             let mut last = None;
-            for (stretch, length) in stretches(&items, slot, ahead, &mixes) {
+            for (stretch, length) in stretches(&items, slot, ahead, &mixes, tolerance) {
                 let covered;
                 (covered, ahead) = ahead.split_at(length);
                 covered.iter().for_each(|&index| items[index] = Item::Replaced);
-                last = Some((covered[length - 1], stretch.replace(slot, &mut replacements[stretch.earliest])));
+                tolerance.charge(stretch.replace(slot, &mut replacements[stretch.earliest]));
+                last = Some((covered[length - 1], stretch.left_over));
             }
             has_replaced |= last.is_some();
             // What the other stretches leave over, the next has started with.
@@ -81,12 +85,18 @@ pub(super) fn recover(ops: Vec<Op>) -> (Vec<Op>, Complex64) {
         }
         recovered.append(&mut replacements[start]);
     }
-    if has_replaced { merge_phases(recovered) } else { (recovered, ONE) }
+    if has_replaced { merge_phases(recovered, tolerance) } else { (recovered, ONE) }
 }
 
 /// The best stretches of `slot` from `ahead[0]` on, each with how many of `ahead` it covers.
-fn stretches(items: &[Item], slot: u32, mut ahead: &[usize], mixes: &[Vec<usize>]) -> Vec<(Stretch, usize)> {
-    let mut reach = grow(Stretch::new(ahead[0], IDENTITY), items, slot, ahead, mixes);
+fn stretches(
+    items: &[Item],
+    slot: u32,
+    mut ahead: &[usize],
+    mixes: &[Vec<usize>],
+    tolerance: &Tolerance,
+) -> Vec<(Stretch, usize)> {
+    let mut reach = grow(Stretch::new(ahead[0], IDENTITY), items, slot, ahead, mixes, tolerance);
     let (partial, mut chain) = (reach.partial.take(), Vec::new());
     loop {
         match reach {
@@ -96,10 +106,10 @@ fn stretches(items: &[Item], slot: u32, mut ahead: &[usize], mixes: &[Vec<usize>
             }
             // A cut saves no rotation, so it pays only if the last stretch leaves nothing over.
             Reach { cut: Some((cut, length)), .. } if chain.len() < MAX_CUTS => {
-                let next = Stretch::new(ahead[length - 1], cut.cases[0]);
+                let next = Stretch::new(ahead[length - 1], cut.left_over.unwrap_or(IDENTITY));
                 chain.push((cut, length));
                 ahead = &ahead[length..];
-                reach = grow(next, items, slot, ahead, mixes);
+                reach = grow(next, items, slot, ahead, mixes, tolerance);
             }
             _ => return Vec::from_iter(partial),
         }
@@ -117,7 +127,15 @@ struct Reach {
     cut: Option<(Stretch, usize)>,
 }
 
-fn grow(mut stretch: Stretch, items: &[Item], slot: u32, ahead: &[usize], mixes: &[Vec<usize>]) -> Reach {
+fn grow(
+    mut stretch: Stretch,
+    items: &[Item],
+    slot: u32,
+    ahead: &[usize],
+    mixes: &[Vec<usize>],
+    tolerance: &Tolerance,
+) -> Reach {
+    let permutes = |gate: &Matrix2| tolerance.allows(gate[1][0]) || tolerance.allows(gate[0][0]);
     let mut reach = Reach::default();
     for (length, &index) in (1..).zip(ahead.iter().take(MAX_STRETCH)) {
         let (when, gate) = match &items[index] {
@@ -139,12 +157,15 @@ fn grow(mut stretch: Stretch, items: &[Item], slot: u32, ahead: &[usize], mixes:
         if !stretch.extend(index, when, &gate, mixes) {
             break;
         }
-        let rotates = when.mask == 0 && flips(&gate).is_none();
-        if rotates && stretch.is_reversible_after(&IDENTITY) {
+        let rotates = when.mask == 0 && !permutes(&gate);
+        if rotates && stretch.cases.iter().all(permutes) {
             return Reach { whole: Some((stretch, length)), ..reach };
         }
-        if !stretch.selectors.is_empty() && stretch.is_reversible_after(&adjoint(&stretch.cases[0])) {
-            reach.cut = Some((stretch.clone(), length));
+        let undo = adjoint(&stretch.cases[0]);
+        if !stretch.selectors.is_empty() && stretch.cases[1..].iter().all(|case| permutes(&product(&undo, case))) {
+            // The adjoint of the gate left over serves as its inverse, and the next stretch may start with it.
+            let left_over = Some(stretch.cases[0]).filter(|gate| !permutes(gate)).as_ref().map(nearest_unitary);
+            reach.cut = Some((Stretch { left_over, ..stretch.clone() }, length));
             // With one selector and a gate left over, the flip would cost more than the one rotation that it saves.
             if rotates && stretch.selectors.len() > 1 {
                 reach.partial.clone_from(&reach.cut);
@@ -156,7 +177,7 @@ fn grow(mut stretch: Stretch, items: &[Item], slot: u32, ahead: &[usize], mixes:
 
 impl Stretch {
     fn new(start: usize, gate: Matrix2) -> Self {
-        Self { selectors: smallvec![], cases: smallvec![gate], earliest: start, deadline: usize::MAX }
+        Self { selectors: smallvec![], cases: smallvec![gate], earliest: start, deadline: usize::MAX, left_over: None }
     }
 
     /// The values of the selectors in one case.
@@ -191,18 +212,15 @@ impl Stretch {
         true
     }
 
-    fn is_reversible_after(&self, gate: &Matrix2) -> bool {
-        self.cases.iter().all(|case| flips(&product(gate, case)).is_some())
-    }
-
-    /// Appends the flips and phases, and returns the gate that must follow them, if any.
-    fn replace(&self, slot: u32, ops: &mut Vec<Op>) -> Option<Matrix2> {
-        let left_over = (!self.is_reversible_after(&IDENTITY)).then_some(self.cases[0]);
-        let undo = adjoint(&left_over.unwrap_or(IDENTITY));
+    /// Appends the flips and phases that come before the gate left over. Returns the largest entry that they omit.
+    fn replace(&self, slot: u32, ops: &mut Vec<Op>) -> Complex64 {
+        let (undo, mut omitted) = (adjoint(&self.left_over.unwrap_or(IDENTITY)), 0.0_f64);
         let mut flipped = SmallVec::<[bool; 1 << MAX_FLIP_CONTROLS]>::new();
         for (number, case) in self.cases.iter().enumerate() {
             let gate = product(&undo, case);
-            flipped.push(flips(&gate) == Some(true));
+            let [stays, moves] = gate.map(|row| row[0].norm_sqr());
+            flipped.push(moves > stays);
+            omitted = omitted.max(moves.min(stays));
             for from in [false, true] {
                 let factor = unit(gate[usize::from(from ^ flipped[number])][usize::from(from)]);
                 ops.push(Op::Phase(Phase { when: self.case(number).and(slot, from), factor }));
@@ -216,17 +234,17 @@ impl Stretch {
                 ops.push(Op::Flip { slot, when: Condition { mask: set, value: set } });
             }
         }
-        left_over
+        omitted.sqrt().into()
     }
 }
 
 /// Rewrites phases as factors on sets of slots that are all 1. That form is unique, so those that cancel vanish: a
 /// stretch's own, and those that a Toffoli gate's spelling leaves on its controls. Also returns the empty set's factor.
-fn merge_phases(ops: Vec<Op>) -> (Vec<Op>, Complex64) {
+fn merge_phases(ops: Vec<Op>, tolerance: &mut Tolerance) -> (Vec<Op>, Complex64) {
     let (mut merged, mut owed) = (Vec::with_capacity(ops.len()), BTreeMap::from([(0, ONE)]));
-    let phase = |(set, factor): (u64, Complex64)| {
+    let mut phase = |(set, factor): (u64, Complex64)| {
         let phase = Phase { when: Condition { mask: set, value: set }, factor: unit(factor) };
-        (!negligible(factor - ONE)).then_some(Op::Phase(phase))
+        (!tolerance.discards_phase(factor)).then_some(Op::Phase(phase))
     };
     for op in ops {
         match op {
@@ -240,7 +258,7 @@ fn merge_phases(ops: Vec<Op>) -> (Vec<Op>, Complex64) {
             }
             _ => {
                 let due = if owed.len() > MAX_OWED { !0 } else { op.mixes() };
-                merged.extend(owed.extract_if(.., |set, _| set & due != 0).filter_map(phase));
+                merged.extend(owed.extract_if(.., |set, _| set & due != 0).filter_map(&mut phase));
                 merged.push(op);
             }
         }
@@ -259,6 +277,12 @@ mod tests {
     use super::*;
 
     const SLOTS: u32 = 5;
+
+    fn allowance() -> Tolerance {
+        let mut tolerance = Tolerance::default();
+        (0..30).for_each(|_| tolerance.credit(&diagonal(ONE, -ONE)));
+        tolerance
+    }
 
     /// The state after `ops`, and how many of them are rotations.
     fn run(ops: &[Op]) -> (Vec<Complex64>, usize) {
@@ -285,7 +309,7 @@ mod tests {
         let rotate = |tan| Op::Rotate { slot: 0, tan };
         let cz = Op::Phase(Phase { when: Condition { mask: 0b11, value: 0b11 }, factor: -ONE });
         let cx = Op::Flip { slot: 1, when: Condition::default().and(2, true) };
-        assert_eq!(run(&recover(vec![rotate(1.0), cz.clone(), cx, cz, rotate(-1.0)]).0).1, 0);
+        assert_eq!(run(&recover(vec![rotate(1.0), cz.clone(), cx, cz, rotate(-1.0)], &mut allowance()).0).1, 0);
     }
 
     #[test]
@@ -299,6 +323,7 @@ mod tests {
                 let when = controls.iter().fold(Condition::default(), |when, &slot| when.and(slot, rng.random()));
                 let (slot, factor) = (slots[0], Complex64::cis(FRAC_PI_4 * f64::from(rng.random_range(0..8))));
                 match rng.random_range(0..kinds) {
+                    0 if rng.random_bool(0.1) => Op::Rotate { slot, tan: 1e-15 },
                     0 => Op::Rotate { slot, tan: if rng.random() { 1.0 } else { -1.0 } },
                     1..3 => Op::Phase(Phase { when: when.and(slot, true), factor: -ONE }),
                     3..5 => Op::Flip { slot, when },
@@ -307,7 +332,7 @@ mod tests {
                 }
             };
             let ops: Vec<_> = (0..30).map(op).collect();
-            let (recovered, factor) = recover(ops.clone());
+            let (recovered, factor) = recover(ops.clone(), &mut allowance());
             let [(expected, before), (state, after)] = [&ops, &recovered].map(|ops| run(ops));
             assert!(expected.iter().zip(state).all(|(a, b)| (a - b * factor).norm() < 1e-12), "{ops:?}");
             assert!(after <= before, "{ops:?}");

@@ -5,9 +5,8 @@ use std::array::from_fn;
 use num_complex::Complex64;
 
 use super::decompose::basis_along;
-use crate::matrix::{
-    IDENTITY, Matrix2, Matrix4, ZERO, adjoint, mirrored, negligible, product, side_by_side, tabulate, then_swap,
-};
+use super::tolerance::Tolerance;
+use crate::matrix::{IDENTITY, Matrix2, Matrix4, ZERO, adjoint, mirrored, product, side_by_side, tabulate, then_swap};
 
 /// A two-qubit gate as, in order: `enter` on the selecting qubit; `cases[v]` on the other where the selecting qubit is
 /// `v`; `leave` on the selecting qubit; and perhaps a swap. This covers products of one-qubit gates, swaps, CX, CZ,
@@ -22,19 +21,19 @@ pub(super) struct Selected {
 }
 
 /// Unless `thorough`, only the computational basis is tried for the selecting qubit.
-pub(super) fn recognise(pair: &Matrix4, thorough: bool) -> Option<Selected> {
+pub(super) fn recognise(pair: &Matrix4, thorough: bool, tolerance: &mut Tolerance) -> Option<Selected> {
     let unswapped = then_swap(pair);
     let views = [(*pair, 0, false), (mirrored(pair), 1, false), (unswapped, 0, true), (mirrored(&unswapped), 1, true)];
     // The computational basis is tried first: it costs no rotation, and a search for the axis is ill-conditioned
     // when the interaction is weak.
     let in_place = views.iter().find_map(|(view, side, swap)| {
-        let (cases, leave) = split(view)?;
+        let (cases, leave) = split(view, tolerance)?;
         Some(Selected { side: *side, enter: IDENTITY, cases, leave, swap: *swap })
     });
     in_place.or_else(|| {
         [&views[0], &views[2]].into_iter().filter(|_| thorough).find_map(|(view, side, swap)| {
             let basis = basis_along(preserved_axis(view)?);
-            let (cases, leave) = split(&product(view, &side_by_side(&basis, &IDENTITY)))?;
+            let (cases, leave) = split(&product(view, &side_by_side(&basis, &IDENTITY)), tolerance)?;
             Some(Selected { side: *side, enter: adjoint(&basis), cases, leave, swap: *swap })
         })
     })
@@ -51,25 +50,29 @@ fn inner(left: &Matrix2, right: &Matrix2) -> Complex64 {
 }
 
 /// The `cases` and `leave` of a matrix whose first qubit selects in the computational basis.
-fn split(pair: &Matrix4) -> Option<([Matrix2; 2], Matrix2)> {
-    let (mut cases, mut leave) = ([IDENTITY; 2], IDENTITY);
+fn split(pair: &Matrix4, tolerance: &mut Tolerance) -> Option<([Matrix2; 2], Matrix2)> {
+    let (mut cases, mut leave, mut worst) = ([IDENTITY; 2], IDENTITY, ZERO);
+    let mut allows = |error: Complex64| {
+        worst = if error.norm_sqr() > worst.norm_sqr() { error } else { worst };
+        tolerance.allows(error)
+    };
     for from in 0..2 {
         let blocks = [block(pair, 0, from), block(pair, 1, from)];
         let weights = blocks.each_ref().map(|block| inner(block, block).re);
         let larger = usize::from(weights[1] > weights[0]);
-        let scale = weights[larger].sqrt().recip();
-        cases[from] = tabulate(|row, column| blocks[larger][row][column] * scale);
-        for (to, block) in blocks.iter().enumerate() {
-            let factor = inner(&cases[from], block);
-            let mut entries = block.as_flattened().iter().zip(cases[from].as_flattened());
-            if !entries.all(|(entry, case)| negligible(entry - factor * case)) {
-                return None;
-            }
-            leave[to][from] = factor;
+        let length = weights[larger].sqrt();
+        cases[from] = tabulate(|row, column| blocks[larger][row][column] * length.recip());
+        // The other block must be a multiple of the larger.
+        let factor = inner(&cases[from], &blocks[1 - larger]);
+        let mut entries = blocks[1 - larger].as_flattened().iter().zip(cases[from].as_flattened());
+        if !entries.all(|(entry, case)| allows(entry - factor * case)) {
+            return None;
         }
+        (leave[larger][from], leave[1 - larger][from]) = (length.into(), factor);
     }
     // A matrix that leaves its first qubit alone passes in any basis, but `leave` must still be unitary.
-    negligible(leave[0][0].conj() * leave[0][1] + leave[1][0].conj() * leave[1][1]).then_some((cases, leave))
+    let overlap = leave[0][0].conj() * leave[0][1] + leave[1][0].conj() * leave[1][1];
+    (allows(overlap) && tolerance.discards(worst)).then_some((cases, leave))
 }
 
 /// The only candidate for a Pauli axis of the first qubit that `pair` does not spread onto the second.

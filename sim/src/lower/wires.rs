@@ -11,11 +11,11 @@ use smallvec::SmallVec;
 use super::decompose::{Euler, eigenbasis};
 use super::op::{Batch, Op, Phase};
 use super::probe::Generators;
+use super::tolerance::{Tolerance, rotates};
 use crate::bits::{Condition, Parity, bit, ones};
 use crate::circuit::Control;
 use crate::matrix::{
-    IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, flips, negligible, product, side_by_side,
-    unit,
+    IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, flips, product, side_by_side, unit,
 };
 
 /// Masks have 64 bits, and byte counts must fit in them too.
@@ -38,6 +38,7 @@ pub(crate) enum Place {
 
 #[derive(Clone, Debug)]
 struct Wire {
+    /// It is only ever multiplied by gates, or replaced. Multiplying it by its own adjoint would compound its rounding.
     pending: Matrix2,
     /// Without one, `pending` acts on |0>.
     slot: Option<u32>,
@@ -67,6 +68,9 @@ pub(crate) struct Wires {
     global: Complex64,
     /// Whether the operations will be planned however narrow the state is, as those of a gradient are.
     pub needs_plan: bool,
+    pub(super) tolerance: Tolerance,
+    /// Bounds on the squared norm, which only Kraus operators move away from 1.
+    norm: [f64; 2],
 }
 
 impl Wires {
@@ -80,6 +84,8 @@ impl Wires {
             restart: false,
             global: ONE,
             needs_plan: false,
+            tolerance: Tolerance::default(),
+            norm: [1.0; 2],
         }
     }
 
@@ -124,7 +130,7 @@ impl Wires {
     /// The factor that the stored amplitudes lack.
     pub fn global(&self) -> Complex64 {
         let entry = |wire: &Wire| Some(wire.pending[usize::from(wire.classical()?)][0]);
-        self.global * self.wires.iter().filter_map(entry).product::<Complex64>()
+        unit(self.global * self.wires.iter().filter_map(entry).product::<Complex64>())
     }
 
     pub fn scale(&mut self, factor: Complex64) {
@@ -134,6 +140,7 @@ impl Wires {
     pub fn single(&mut self, qubit: u32, gate: &Matrix2) {
         let Wire { pending, generators, .. } = &mut self.wires[qubit as usize];
         *pending = product(gate, pending);
+        self.tolerance.snap(pending);
         if !generators.is_empty() {
             *generators = std::mem::take(generators).after(gate);
         }
@@ -176,24 +183,37 @@ impl Wires {
         if controls.is_empty() {
             return self.single(target, gate);
         }
-        let pending = self.wires[target as usize].pending;
+        let (pending, mut gate) = (self.wires[target as usize].pending, *gate);
+        self.tolerance.snap(&mut gate);
         // As a phase, a flip needs a rotation on either side, which is free where there is one anyway. Without
         // a plan, a flip is quicker than even one.
-        let free_rotations = usize::from(flips(&pending).is_none()) + usize::from(rotates_next);
+        let free_rotations = usize::from(rotates(&pending)) + usize::from(rotates_next);
         let as_flip = free_rotations <= usize::from(self.is_unplanned()) && controls.len() <= MAX_FLIP_CONTROLS;
-        match flips(gate) {
+        match flips(&gate) {
             Some(false) => self.diagonal(target, &controls, [gate[0][0], gate[1][1]]),
-            Some(true) if as_flip && *gate == NOT => self.flip(target, &controls),
+            Some(true) if as_flip && gate == NOT => self.flip(target, &controls),
             Some(true) if as_flip => {
                 self.diagonal(target, &controls, [gate[1][0], gate[0][1]]);
                 self.flip(target, &controls);
             }
             // In its eigenbasis the gate is a phase, and the changes of basis merge with the neighbouring gates.
             _ => {
-                let seen_from = |basis: &Matrix2| product(&adjoint(basis), &product(gate, basis));
-                let basis = if flips(&seen_from(&pending)) == Some(false) { pending } else { eigenbasis(gate) };
-                let eigenvalues = seen_from(&basis);
-                self.single(target, &adjoint(&basis));
+                let seen_from = |basis: &Matrix2| product(&adjoint(basis), &product(&gate, basis));
+                // Rounding hides the axis of a small rotation, so the pending matrix is tried as its basis first.
+                let seen = flips(&gate).is_none().then(|| seen_from(&pending));
+                let (basis, eigenvalues) = match seen.filter(|seen| self.tolerance.discards(seen[1][0])) {
+                    Some(eigenvalues) => {
+                        let wire = &mut self.wires[target as usize];
+                        wire.pending = IDENTITY;
+                        wire.generators = std::mem::take(&mut wire.generators).before(&pending);
+                        (pending, eigenvalues)
+                    }
+                    None => {
+                        let basis = eigenbasis(&gate, &mut self.tolerance);
+                        self.single(target, &adjoint(&basis));
+                        (basis, seen_from(&basis))
+                    }
+                };
                 self.diagonal(target, &controls, [unit(eigenvalues[0][0]), unit(eigenvalues[1][1])]);
                 self.single(target, &basis);
             }
@@ -215,12 +235,12 @@ impl Wires {
                 zero.value != 0
             });
         }
-        let factor = odd * even.conj();
+        let factor = unit(odd * even.conj());
         self.scale(even);
         match self.ops.last_mut() {
             _ if parity.mask == 0 => return self.scale(if parity.holds(0) { factor } else { ONE }),
             Some(Op::Parity(same, earlier)) if *same == parity => *earlier = unit(*earlier * factor),
-            _ => self.ops.extend((!negligible(factor - ONE)).then_some(Op::Parity(parity, factor))),
+            _ => self.ops.extend((!self.tolerance.discards_phase(factor)).then_some(Op::Parity(parity, factor))),
         }
         let overlaps = if generators.is_empty() { Vec::new() } else { generators.on_parity(parity) };
         self.ops.extend((!overlaps.is_empty()).then_some(Op::Probe(overlaps)));
@@ -259,21 +279,30 @@ impl Wires {
             let wire = &mut self.wires[qubit as usize];
             (wire.slot, wire.pending) = (None, if value { NOT } else { IDENTITY });
         }
+        if !outcomes.is_empty() {
+            self.norm = [1.0; 2];
+        }
         if self.all_stored_among(&[]) {
             self.ops.clear();
             self.restart = true;
         }
     }
 
-    /// Multiplies the amplitudes in which the qubit is 0, and 1, by real factors. The length of the state is then
-    /// arbitrary, so a classical qubit needs nothing.
+    /// Multiplies the amplitudes in which the qubit is 0, and 1, by real factors. For a classical qubit that would
+    /// only change the norm, by which every reading is divided, so it is left out.
     pub(super) fn weigh(&mut self, qubit: u32, factors: [f64; 2]) {
         if self.classical(qubit).is_none() {
             for (value, factor) in [false, true].into_iter().zip(factors) {
                 let when = self.condition(&[Control { qubit, value }]);
                 self.ops.push(Op::Phase(Phase { when, factor: factor.into() }));
             }
+            self.stretch([factors[0].min(factors[1]).powi(2), factors[0].max(factors[1]).powi(2)]);
         }
+    }
+
+    /// Notes that an operation multiplies the squared norm by a factor within `bounds`.
+    pub(super) fn stretch(&mut self, bounds: [f64; 2]) {
+        self.norm = [self.norm[0] * bounds[0], self.norm[1] * bounds[1]];
     }
 
     /// Pays everything that is pending.
@@ -300,11 +329,13 @@ impl Wires {
     /// Hands over the operations so far.
     pub(super) fn batch(&mut self) -> Batch {
         self.wires.iter_mut().for_each(|wire| wire.dense = None);
+        let error = self.tolerance.norm_error();
         Batch {
             restart: std::mem::take(&mut self.restart),
             ops: std::mem::take(&mut self.ops),
             slots: self.slots,
             idle: self.idle,
+            norm: [self.norm[0] * (1.0 - error), self.norm[1] * (1.0 + error)],
         }
     }
 
@@ -330,7 +361,7 @@ impl Wires {
     }
 
     fn phase(&mut self, controls: &[Control], factor: Complex64) {
-        if negligible(factor - ONE) {
+        if self.tolerance.discards_phase(factor) {
             return;
         }
         match self.undecided(controls).as_deref() {
@@ -341,7 +372,7 @@ impl Wires {
             }
             Some(several) => {
                 let when = self.condition(several);
-                self.ops.push(Op::Phase(Phase { when, factor }));
+                self.ops.push(Op::Phase(Phase { when, factor: unit(factor) }));
             }
         }
     }
@@ -440,7 +471,7 @@ impl Wires {
     /// Multiplies the amplitudes in which the qubit's slot is 1. Without a slot there are none.
     #[inline]
     fn push_phase(&mut self, qubit: u32, factor: Complex64) {
-        if self.wires[qubit as usize].slot.is_some() && !negligible(factor - ONE) {
+        if self.wires[qubit as usize].slot.is_some() && !self.tolerance.discards_phase(factor) {
             let when = Condition::default().and(self.touch(qubit), true);
             self.ops.push(Op::Phase(Phase { when, factor }));
         }

@@ -47,7 +47,9 @@ struct Operator {
     matrix: Matrix4,
     /// `matrix† · matrix`, whose expectation is the operator's probability.
     effect: Matrix4,
+    /// Bounds on that probability, in any state.
     floor: f64,
+    ceiling: f64,
 }
 
 /// The index of the weight in which `fraction` of their sum falls, which is never a zero weight.
@@ -101,12 +103,13 @@ impl Channel {
     /// `weight` is the squared length that the outcome leaves of the state, if that is known.
     pub fn apply(&self, outcome: u64, weight: Option<f64>, qubits: &[u32], lowering: &mut Lowering) {
         if let Self::Kraus(kraus) = self {
-            let Operator { matrix, effect, .. } = &kraus.operators[outcome as usize];
+            let Operator { matrix, effect, floor, ceiling } = &kraus.operators[outcome as usize];
             let scale =
                 weight.unwrap_or_else(|| (0..4).map(|index| effect[index][index].re / 4.0).sum()).sqrt().recip();
             match *qubits {
                 [first, second] => {
-                    lowering.filter_pair([first, second], &matrix.map(|row| row.map(|entry| entry * scale)))
+                    let bounds = [floor, ceiling].map(|bound| bound * scale * scale);
+                    lowering.filter_pair([first, second], &matrix.map(|row| row.map(|entry| entry * scale)), bounds)
                 }
                 _ => lowering.filter(qubits[0], &tabulate(|row, column| matrix[row][column] * scale)),
             }
@@ -125,10 +128,10 @@ impl Kraus {
     pub fn new(qubits: usize, matrices: impl IntoIterator<Item = Matrix4>) -> Result<Self, String> {
         let operator = |matrix: Matrix4| {
             let effect = product(&adjoint(&matrix), &matrix);
-            // Gershgorin's bound on the least eigenvalue, which is exact for the diagonal effects of the usual channels.
-            let bounds =
-                (0..4).map(|row| 2.0 * effect[row][row].re - effect[row].into_iter().map(modulus).sum::<f64>());
-            Operator { matrix, effect, floor: bounds.fold(1.0, f64::min).max(0.0) }
+            // Gershgorin's bounds on the eigenvalues, which are exact for the diagonal effects of the usual channels.
+            let sums = effect.map(|row| row.into_iter().map(modulus).sum::<f64>());
+            let floor = (0..4).map(|row| 2.0 * effect[row][row].re - sums[row]).fold(1.0, f64::min).max(0.0);
+            Operator { matrix, effect, floor, ceiling: sums.into_iter().fold(0.0, f64::max) }
         };
         let mut operators: Vec<_> = matrices.into_iter().map(operator).collect();
         operators.sort_by(|a, b| b.floor.total_cmp(&a.floor));

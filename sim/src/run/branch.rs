@@ -11,7 +11,7 @@ use num_complex::Complex64;
 use super::draws::{Dice, Stream};
 use crate::circuit::{CircuitError, Control, Cursor, Step, Stop};
 use crate::lower::{Batch, Lowering, Place, Script, Wires};
-use crate::matrix::{NOT, flips};
+use crate::matrix::NOT;
 use crate::noise::{Channel, Kraus, Noise, UNSURE};
 use crate::state::Sample;
 
@@ -192,7 +192,7 @@ impl<'c> Branch<'c> {
     fn lower_step(&mut self, lowering: &mut Lowering, script: &Script, index: usize) -> bool {
         match script.steps[index] {
             Step::Gate(ref gate) => {
-                if self.watch[gate.target as usize] != Watch::Unmeasured && flips(&gate.matrix) != Some(false) {
+                if self.watch[gate.target as usize] != Watch::Unmeasured && !gate.is_diagonal() {
                     return false;
                 }
                 for qubit in gate.controls.iter().map(|control| control.qubit).chain([gate.target]) {

@@ -16,8 +16,10 @@ use crate::plan::Stage;
 use crate::state::{Engine, Machine, State};
 use crate::{Error, Precision};
 
-/// How far the squared length of a loaded state may be from 1. Deep circuits in `f32` drift by a tenth of this.
+/// How far the squared length of a loaded state may be from 1.
 const NORM_TOLERANCE: f64 = 1e-3;
+/// The same for a file in single precision, which drifts this far in about a million gates unless it is normalised.
+const F32_NORM_TOLERANCE: f64 = 1e-2;
 /// NumPy pads its header to a multiple of 64 bytes, and any that is written here fits in this.
 const HEADER_BYTES: usize = 128;
 
@@ -69,18 +71,17 @@ impl Files {
     /// Replaces a fresh state by the initial one, if there is one.
     pub fn load<E: Engine>(&self, machine: &Machine<E>, state: &mut State<E>) -> Result<(), Error> {
         let Some(source) = &self.source else { return Ok(()) };
-        let loaded =
-            machine.load(state, source.qubits, &|first, amplitudes, bytes| source.read(first, amplitudes, bytes))?;
+        let is_f32 = source.number_bytes == 4 && !source.integer;
+        let tolerance = if is_f32 { F32_NORM_TOLERANCE } else { NORM_TOLERANCE };
+        let read = |first, amplitudes: &mut [_], bytes: &mut _| source.read(first, amplitudes, bytes);
+        let loaded = machine.load(state, source.qubits, tolerance, &read)?;
         together(machine, loaded.map_err(|cause| failure(&source.path, cause)))?;
-        let norm = machine.expect(state, &[])?.1;
-        if !(0.0..=NORM_TOLERANCE).contains(&(norm - 1.0).abs()) {
-            return Err(failure(
-                &source.path,
-                format!("the state is not normalised: its probabilities add up to {norm}"),
-            ));
-        }
-        state.normalise(norm);
-        Ok(())
+        machine.normalise(state).map_err(|error| match error {
+            Error::BrokenState { squared_norm: sum, .. } => {
+                failure(&source.path, format!("the state is not normalised: its probabilities add up to {sum}"))
+            }
+            error => error,
+        })
     }
 
     /// Writes this rank's part, if the state is to be saved. Returns what that did to the layout.

@@ -128,6 +128,15 @@ impl Findings {
                 add(requests.observables.len() + 1 + (deposit(outcome, free) | set) as usize, probability);
             }
         }
+        let format = KeyFormat::new(branch);
+        for (outcome, probability) in machine.most_likely(state, &format.slots, requests.most_likely)? {
+            let mut key = Vec::new();
+            format.key(outcome, &mut key);
+            self.most_likely.push((String::from_utf8_lossy(&key).into_owned(), probability));
+        }
+        let samples = branch.stream.sample(machine, state, &format.slots, branch.shots)?;
+        format.write(&samples, &mut Dice::new(branch.stream.child(0)), &mut self.counts);
+        // Amplitudes come last, since they need the norm that any other reading has found.
         if !requests.amplitudes.is_empty() {
             let slots: Vec<_> = requests.amplitudes.iter().map(|&index| basis_state(branch, index)).collect();
             let stored =
@@ -139,14 +148,6 @@ impl Findings {
                 .map(|(value, slots)| slots.map_or(Complex64::ZERO, |_| value * global))
                 .collect();
         }
-        let format = KeyFormat::new(branch);
-        for (outcome, probability) in machine.most_likely(state, &format.slots, requests.most_likely)? {
-            let mut key = Vec::new();
-            format.key(outcome, &mut key);
-            self.most_likely.push((String::from_utf8_lossy(&key).into_owned(), probability));
-        }
-        let samples = branch.stream.sample(machine, state, &format.slots, branch.shots)?;
-        format.write(&samples, &mut Dice::new(branch.stream.child(0)), &mut self.counts);
         Ok(())
     }
 }

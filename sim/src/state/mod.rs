@@ -4,6 +4,7 @@ mod deal;
 mod engine;
 mod frame;
 mod likely;
+mod norm;
 mod observe;
 mod pauli;
 mod sample;
@@ -18,6 +19,7 @@ pub(crate) use deal::{Deal, share};
 pub(crate) use engine::Engine;
 pub(crate) use frame::{Frame, Team};
 pub(crate) use likely::MAX_MARGINAL;
+use norm::Norm;
 pub(crate) use pauli::{Basis, Group, TRIP_GROUPS, TRIP_WINDOW, Term};
 #[cfg(test)]
 pub(crate) use sample::descend;
@@ -33,14 +35,8 @@ pub(crate) struct State<E: Engine> {
     layout: Layout,
     /// The stored amplitudes are this many times the true ones.
     gain: f64,
+    norm: Norm,
     memory: E::Memory,
-}
-
-impl<E: Engine> State<E> {
-    /// Makes a state whose squared length is `norm` count as one of length 1.
-    pub fn normalise(&mut self, norm: f64) {
-        self.gain *= norm.sqrt();
-    }
 }
 
 /// Everything that works on states. With a team, all its ranks must make the same calls.
@@ -62,18 +58,24 @@ impl<E: Engine> Machine<E> {
     pub fn allocate(&self) -> Result<State<E>, Error> {
         let Frame { geometry, team, .. } = self.frame();
         let width = team.map_or(geometry.min_width(), |team| team.deal.width);
-        let mut state = State { layout: Layout::new(width, geometry), gain: 1.0, memory: self.engine.allocate(width)? };
+        let mut state = State {
+            layout: Layout::new(width, geometry),
+            gain: 1.0,
+            norm: Norm::ONE,
+            memory: self.engine.allocate(width)?,
+        };
         self.reset(&mut state)?;
         Ok(state)
     }
 
     pub fn reset(&self, state: &mut State<E>) -> Result<(), Error> {
-        (state.layout, state.gain) = (Layout::new(state.layout.width, &self.frame().geometry), 1.0);
+        state.layout = Layout::new(state.layout.width, &self.frame().geometry);
+        (state.gain, state.norm) = (1.0, Norm::ONE);
         self.frame().offset(0).map_or(Ok(()), |_| self.engine.write_ground_state(&mut state.memory))
     }
 
     pub fn copy(&self, from: &State<E>, to: &mut State<E>) -> Result<(), Error> {
-        (to.layout, to.gain) = (from.layout.clone(), from.gain);
+        (to.layout, to.gain, to.norm) = (from.layout.clone(), from.gain, from.norm);
         self.engine.copy(&from.memory, &mut to.memory)
     }
 
@@ -92,6 +94,7 @@ impl<E: Engine> Machine<E> {
             self.reset(state)?;
         }
         self.widen(state, batch.slots)?;
+        state.norm = Norm { bounds: batch.norm, ops: state.norm.ops + batch.ops.len(), checked: None };
         // A gradient takes the plan backwards.
         if !batch.ops.iter().any(|op| matches!(op, Op::Probe(_)))
             && self.engine.interpret(&mut state.memory, &batch.ops, &mut state.layout, &mut state.gain)

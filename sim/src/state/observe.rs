@@ -8,7 +8,8 @@ use crate::plan::{Stage, reverse};
 
 impl<E: Engine> Machine<E> {
     /// The amplitudes of some basis states, each given as the mask of its slots that are 1.
-    pub fn amplitudes(&self, state: &State<E>, basis_states: &[u64]) -> Result<Vec<Complex64>, Error> {
+    pub fn amplitudes(&self, state: &mut State<E>, basis_states: &[u64]) -> Result<Vec<Complex64>, Error> {
+        self.normalise(state)?;
         let indices = basis_states.iter().map(|&slots| state.layout.positions(slots)).enumerate();
         let stored = indices.filter(|(_, index)| index & !state.layout.stored == 0);
         let (numbers, offsets): (Vec<_>, Vec<_>) =
@@ -24,8 +25,8 @@ impl<E: Engine> Machine<E> {
     pub fn expect(&self, state: &mut State<E>, terms: &[Term]) -> Result<(Vec<f64>, f64), Error> {
         let with_identity = [terms, &[Term::default()]].concat();
         let mut results = self.add_up(self.engine.expect(&mut state.memory, &state.layout, &with_identity)?)?;
-        let norm = results.pop().unwrap_or(1.0);
-        Ok((results.into_iter().map(|sum| sum / norm).collect(), norm / state.gain.powi(2)))
+        let total = results.pop().unwrap_or(1.0);
+        Ok((results.into_iter().map(|sum| sum / total).collect(), self.check_norm(state, total)?))
     }
 
     /// The derivatives of `Σ coefficient · <term>`, by the adjoint method: a second state, that sum times the first, is
@@ -40,7 +41,11 @@ impl<E: Engine> Machine<E> {
         coefficients: &[f64],
         parameters: usize,
     ) -> Result<Vec<f64>, Error> {
-        let mut image = self.engine.image(&mut state.memory, &state.layout, terms, coefficients)?;
+        self.normalise(state)?;
+        // In units of the largest coefficient, the second state stays within the range of f32.
+        let unit = coefficients.iter().fold(f64::MIN_POSITIVE, |largest, coefficient| largest.max(coefficient.abs()));
+        let coefficients: Vec<_> = coefficients.iter().map(|coefficient| coefficient / unit).collect();
+        let mut image = self.engine.image(&mut state.memory, &state.layout, terms, &coefficients)?;
         let mut gradient = vec![0.0; parameters];
         for stage in reverse(stages, state.gain) {
             let both = [&mut state.memory, &mut image];
@@ -51,6 +56,6 @@ impl<E: Engine> Machine<E> {
                 }
             }
         }
-        self.add_up(gradient)
+        self.add_up(gradient.into_iter().map(|derivative| derivative * unit).collect())
     }
 }

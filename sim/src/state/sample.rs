@@ -109,7 +109,11 @@ impl<E: Engine> Machine<E> {
     }
 
     pub(super) fn weigh(&self, state: &mut State<E>, question: &Question) -> Result<Vec<f64>, Error> {
-        self.add_up(self.engine.weigh(&mut state.memory, state.layout.stored, question)?)
+        let weights = self.add_up(self.engine.weigh(&mut state.memory, state.layout.stored, question)?)?;
+        if question.given == 0 {
+            self.check_norm(state, weights.iter().sum())?;
+        }
+        Ok(weights)
     }
 }
 

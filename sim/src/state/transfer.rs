@@ -66,10 +66,12 @@ impl Frame<'_> {
 }
 
 impl<E: Engine> Machine<E> {
-    /// Fills a fresh state, in which qubit `q` then has slot `q`. The inner result is this rank's alone.
-    pub fn load(&self, state: &mut State<E>, qubits: u32, read: Read) -> Result<io::Result<()>, Error> {
+    /// Fills a fresh state, in which qubit `q` then has slot `q`, with amplitudes whose squared norm should be within
+    /// `tolerance` of 1. The inner result is this rank's alone.
+    pub fn load(&self, state: &mut State<E>, qubits: u32, tolerance: f64, read: Read) -> Result<io::Result<()>, Error> {
         self.widen(state, qubits)?;
         state.layout.fill(qubits);
+        state.norm.bounds = [1.0 - tolerance, 1.0 + tolerance];
         self.engine.load(&mut state.memory, state.layout.stored, qubits, read)
     }
 
@@ -81,7 +83,8 @@ impl<E: Engine> Machine<E> {
         wires: &Wires,
         write: Write,
     ) -> Result<(Option<Stage>, io::Result<()>), Error> {
-        let State { layout, gain, memory } = state;
+        self.normalise(state)?;
+        let State { layout, gain, memory, .. } = state;
         let exchange = self.frame().exchange_for_storing(layout, wires);
         exchange.iter().try_for_each(|exchange| self.engine.exchange(memory, exchange))?;
         let qubits = wires.qubits() as u32;
