@@ -76,7 +76,7 @@ impl Parser<'_> {
             "int" | "uint" => {
                 let signed = word == "int";
                 let width = self.width(Int::MAX_WIDTH - usize::from(!signed), start)?;
-                Value::Int(Int { value: 0, width, signed, truncated: false })
+                Value::Int(Int::zero(width, signed))
             }
             "float" => self.designator(1).map(|_| 0.0.into())?,
             "duration" | "stretch" => 0.0.into(),

@@ -82,13 +82,10 @@ impl Parser<'_> {
                 parser.advance();
                 match operator {
                     Some(operator) => {
-                        let (left, cast, first) = (parser.top_literal(), parser.top_cast(), parser.token);
+                        let (left, cast) = (parser.top_literal(), parser.top_cast());
                         parser.binding_from(if operator == Binary::Power { UNARY } else { precedence + 1 })?;
                         if let Some(doubt) = doubt(operator, left, cast, parser.top_literal()) {
                             parser.warn(start, doubt);
-                        }
-                        if first == Token::Tilde && matches!(operator, Binary::Equal | Binary::NotEqual) {
-                            parser.move_complement(start)?;
                         }
                         parser.compute(Compute::Binary(operator), start)?;
                     }
@@ -107,19 +104,9 @@ impl Parser<'_> {
     /// The type that the top of the stack has just been cast to, if that is an integer.
     fn top_cast(&self) -> Option<Int> {
         match self.unit.program.code[..] {
-            [.., Op::Push(Value::Int(int)), Op::Compute(Compute::Convert)] => Some(int),
+            [.., Op::Push(Value::Int(int)), Op::Compute(Compute::Cast)] => Some(int),
             _ => None,
         }
-    }
-
-    /// Turns the operands of `c == ~1` into those of `~c == 1`. A literal has no width, and Qiskit means that of `c`.
-    fn move_complement(&mut self, start: Span) -> Parsed {
-        if let Some(literal @ ..0) = self.top_literal() {
-            self.take_constant();
-            self.compute(Compute::Invert, start)?;
-            self.push(Value::int(!literal), start);
-        }
-        Ok(())
     }
 
     /// The right side of `||`, which a true left side decides, or of `&&`, which a false one does.
@@ -223,7 +210,11 @@ impl Parser<'_> {
         }
         if let Some(prototype) = self.classical_type(name, start)? {
             self.in_parentheses(Self::expression)?;
-            return if name == "bool" { self.compute(Compute::Truth, start) } else { self.convert(&prototype, start) };
+            if name == "bool" {
+                return self.compute(Compute::Truth, start);
+            }
+            self.push(prototype, start);
+            return self.compute(Compute::Cast, start);
         }
         let function = Function::named(name).filter(|_| self.token == Token::OpenParen);
         let function = function.ok_or_else(|| self.undeclared(name, start))?;

@@ -1,6 +1,6 @@
 //! Built-in functions.
 
-use super::{Binary, Value};
+use super::{Binary, Slip, Value};
 use crate::circuit::{Fault, invalid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +78,9 @@ impl Function {
             (Self::Sqrt, Value::Complex(z)) => Ok(Value::Complex(z.sqrt())),
             (Self::Conjugate, Value::Complex(z)) => Ok(Value::Complex(z.conj())),
             // `floor(n / 2)` asks for the rounding, so it is no slip.
-            (Self::Floor, Value::Int(int)) if int.value >= 0 => Ok((int.value as f64).into()),
+            (Self::Floor, Value::Int(int)) if int.value >= 0 && int.slip != Some(Slip::Xor) => {
+                Ok((int.value as f64).into())
+            }
             (Self::Sin, _) => real(f64::sin, f64::cos),
             (Self::Cos, _) => real(f64::cos, |x| -x.sin()),
             (Self::Tan, _) => real(f64::tan, |x| x.cos().powi(-2)),

@@ -1,5 +1,6 @@
 //! Classical values and the pure operations on them, shared by constant folding and the running machine.
 
+mod complement;
 mod function;
 mod number;
 mod operator;
@@ -9,7 +10,7 @@ mod value;
 use std::sync::Arc;
 
 pub(crate) use function::Function;
-pub(crate) use number::{FixedAngle, Int, Real};
+pub(crate) use number::{FixedAngle, Int, Real, Slip};
 pub(crate) use operator::Binary;
 pub(crate) use value::Value;
 
@@ -27,6 +28,8 @@ pub(crate) enum Compute {
     Truth,
     /// Value, prototype: the value in the prototype's type.
     Convert,
+    /// A `Convert` that the source spells out, which says that a [`Slip`] is none.
+    Cast,
     /// Like `Convert`, but refuses a number that the type cannot hold.
     ConvertExactly,
     /// Value, selector.
@@ -41,7 +44,7 @@ impl Compute {
     pub fn operands(self) -> usize {
         match self {
             Self::Negate | Self::Not | Self::Invert | Self::Truth => 1,
-            Self::Binary(_) | Self::Convert | Self::ConvertExactly | Self::Index => 2,
+            Self::Binary(_) | Self::Convert | Self::Cast | Self::ConvertExactly | Self::Index => 2,
             Self::Function(function) => function.arguments(),
             Self::Range(count) | Self::List(count) | Self::Axes(count) => count,
         }
@@ -61,11 +64,18 @@ impl Compute {
             Self::Function(function) => function.apply(operands),
             Self::Negate => operator::negate(first),
             Self::Not => Ok((!first.truth()?).into()),
-            Self::Invert => operator::invert(first),
+            Self::Invert => complement::invert(first),
             // A measured bit can stay pending.
             Self::Truth if matches!(first, Value::Bit(_)) => Ok(first.clone()),
             Self::Truth => Ok(first.truth()?.into()),
             Self::Convert => first.convert(&operands[1]),
+            Self::Cast => match (first, &operands[1]) {
+                (Value::Complement(_), to @ Value::Int(Int { signed: false, .. })) => {
+                    complement::cast_to_unsigned(first, to)
+                }
+                (_, to) => first.convert(to),
+            }
+            .map(|cast| if let Value::Int(int) = cast { Value::Int(Int { slip: None, ..int }) } else { cast }),
             Self::ConvertExactly => {
                 let whole = first.integer()?;
                 if whole.unsigned_abs() >> f64::MANTISSA_DIGITS > 0 {

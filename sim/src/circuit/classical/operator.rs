@@ -4,7 +4,8 @@ use std::cmp::Ordering;
 
 use num_complex::Complex64;
 
-use super::{FixedAngle, Int, Real, Value};
+use super::value::low_bits;
+use super::{FixedAngle, Int, Real, Slip, Value, complement};
 use crate::circuit::{Bit, Fault, invalid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +34,34 @@ pub(crate) enum Binary {
 }
 
 impl Binary {
+    pub(super) fn shifts(self) -> bool {
+        matches!(self, Self::ShiftLeft | Self::ShiftRight)
+    }
+
+    pub(super) fn compares(self) -> bool {
+        use Binary::*;
+        matches!(self, Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual)
+    }
+
     pub fn apply(self, left: &Value, right: &Value) -> Result<Value, Fault> {
+        let operands = [left, right];
+        let takes_lists = matches!(self, Self::In | Self::Concatenate);
+        if !takes_lists && operands.iter().any(|operand| matches!(operand, Value::Complement(_))) {
+            return complement::apply(self, left, right);
+        }
+        let mut result = self.evaluate(left, right)?;
+        if let Value::Int(int) = &mut result {
+            if self == Self::Xor || operands.iter().any(|operand| operand.slip() == Some(Slip::Xor)) {
+                int.slip = Some(Slip::Xor);
+            }
+            if int.width == 0 {
+                int.operand_width = operand_width(&operands[..if self.shifts() { 1 } else { 2 }]);
+            }
+        }
+        Ok(result)
+    }
+
+    fn evaluate(self, left: &Value, right: &Value) -> Result<Value, Fault> {
         let ordered = |test: fn(Ordering) -> bool| Ok(compare(left, right)?.is_some_and(test).into());
         match self {
             Self::Equal => Ok(equal(left, right)?.into()),
@@ -43,8 +71,8 @@ impl Binary {
             Self::Greater => ordered(Ordering::is_gt),
             Self::GreaterOrEqual => ordered(Ordering::is_ge),
             Self::In => {
-                let mut members = right.as_slice().iter();
-                Ok(members.try_fold(false, |found, member| Ok::<_, Fault>(found || equal(left, member)?))?.into())
+                let test = |found, member| Ok::<_, Fault>(found || Self::Equal.apply(left, member)?.truth()?);
+                Ok(right.as_slice().iter().try_fold(false, test)?.into())
             }
             Self::Concatenate => Value::checked_list([left.as_slice(), right.as_slice()].concat()),
             Self::And | Self::Or | Self::Xor => self.bitwise(left, right),
@@ -92,9 +120,9 @@ impl Binary {
         };
         let value = value.ok_or_else(overflow)?;
         // A remainder of a quotient, as in `n / 4 % 2`, is integer arithmetic on purpose.
-        let inherited = [left, right].iter().any(|operand| matches!(operand, Value::Int(Int { truncated: true, .. })));
+        let inherited = [left, right].iter().any(|operand| operand.slip() == Some(Slip::Division));
         let truncated = self != Self::Remainder && (inherited || (self == Self::Divide && a % b != 0));
-        Ok(Value::Int(Int { value, width: 0, signed: true, truncated }))
+        Ok(Value::Int(Int { value, slip: truncated.then_some(Slip::Division), ..Int::zero(0, true) }))
     }
 
     fn on_reals(self, left: &Real, right: &Real) -> Result<Real, Fault> {
@@ -139,6 +167,17 @@ impl Binary {
                 Err(invalid!("bitwise operators do not apply to floats; in OpenQASM 3 a power is written `**`"))
             }
             (Value::Bit(_), Value::Bit(_)) => Ok((combine(left.integer()?, right.integer()?) != 0).into()),
+            (Value::Angle(_), Value::Int(_)) if self == Self::Xor => {
+                Err(invalid!("`^` is exclusive or, which needs two angles; a power is written `**`"))
+            }
+            // `c ^ 2` may be meant as a power, and only an integer can remember that.
+            (Value::List(bits), Value::Int(_)) if self == Self::Xor && (1..Int::MAX_WIDTH).contains(&bits.len()) => {
+                self.bitwise(left, &right.convert(left)?)?.convert(&Value::Int(Int::zero(bits.len() as u8, false)))
+            }
+            // A mask may be wider than the register.
+            (Value::List(bits), Value::Int(mask)) if self == Self::And => {
+                self.bitwise(left, &low_bits(mask.value, bits.len()))
+            }
             (Value::List(bits), _) => {
                 let right = right.convert(left)?;
                 bits.iter().zip(right.as_slice()).map(|(a, b)| self.bitwise(a, b)).collect()
@@ -181,7 +220,7 @@ impl Binary {
 pub(super) fn negate(value: &Value) -> Result<Value, Fault> {
     match value {
         Value::Real(real) => Ok(Value::Real(real.scaled(-1.0))),
-        _ => Binary::Multiply.arithmetic(value, &Value::int(-1)),
+        _ => Binary::Multiply.apply(value, &Value::int(-1)),
     }
 }
 
@@ -191,6 +230,13 @@ pub(super) fn invert(value: &Value) -> Result<Value, Fault> {
         Value::Int(int) => Ok(Value::Int(int.with(!int.value))),
         _ => value.to_register()?.as_slice().iter().map(invert).collect::<Result<Value, _>>()?.convert(value),
     }
+}
+
+/// The width of the widest register or `uint` among the operands. It is 0 if one of them is an `int`.
+fn operand_width(operands: &[&Value]) -> u8 {
+    let signed = operands.iter().any(|operand| matches!(operand, Value::Int(Int { signed: true, width: 1.., .. })));
+    let widest = operands.iter().filter_map(|operand| operand.unsigned_width()).max();
+    widest.filter(|_| !signed).and_then(|width| width.try_into().ok()).unwrap_or(0)
 }
 
 fn overflow() -> Fault {

@@ -93,7 +93,7 @@ fn read_axes(value: &Value, axes: &[Value]) -> Result<Value, Fault> {
                 positions.into_iter().map(|position| read_axes(&items[position], inner)).collect()
             }
         },
-        Value::Int(_) | Value::Angle(_) => read_axes(&value.to_register()?, axes),
+        Value::Int(_) | Value::Complement(_) | Value::Angle(_) => read_axes(&value.to_register()?, axes),
         _ => Err(invalid!("{} cannot be indexed", value.describe())),
     }
 }

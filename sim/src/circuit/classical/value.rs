@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use num_complex::Complex64;
 
+use super::complement::{self, Complement};
 use super::select::Range;
-use super::{FixedAngle, Int, Real};
+use super::{FixedAngle, Int, Real, Slip};
 use crate::circuit::{Bit, Fault, invalid, limits, plural};
 
 /// A value, which carries its type. A type by itself is represented by its zero, called a prototype.
@@ -16,6 +17,8 @@ pub(crate) enum Value {
     /// A `bit` or a `bool`.
     Bit(Bit),
     Int(Int),
+    /// An integer that waits for a width, such as `~5`.
+    Complement(Arc<Complement>),
     /// A `float`, or a `duration` in seconds.
     Real(Real),
     Angle(FixedAngle),
@@ -50,7 +53,7 @@ impl FromIterator<Value> for Value {
 
 impl Value {
     pub fn int(value: i128) -> Self {
-        Self::Int(Int { value, width: 0, signed: true, truncated: false })
+        Self::Int(Int { value, ..Int::zero(0, true) })
     }
 
     /// `count` copies of `self`.
@@ -90,12 +93,27 @@ impl Value {
         self.items().filter(|items| matches!(items, [] | [Self::Bit(_), ..]))
     }
 
+    /// The width of a register, of a `uint`, or of the operands that an integer was computed from.
+    pub(super) fn unsigned_width(&self) -> Option<usize> {
+        match self {
+            Self::Int(Int { signed: false, width, .. } | Int { operand_width: width @ 1.., .. }) => {
+                Some(usize::from(*width))
+            }
+            _ => self.register().map(<[Self]>::len),
+        }
+    }
+
+    pub(super) fn slip(&self) -> Option<Slip> {
+        if let Self::Int(int) = self { int.slip } else { None }
+    }
+
     /// The type, for messages.
     pub fn describe(&self) -> String {
         match self {
             Self::Void => "nothing".into(),
             Self::Bit(_) => "a single bit".into(),
             Self::Int(_) => "an integer".into(),
+            Self::Complement(_) => "a `~` without a width".into(),
             Self::Real(_) => "a float".into(),
             Self::Angle(_) => "an angle".into(),
             Self::Complex(_) => "a complex number".into(),
@@ -127,6 +145,7 @@ impl Value {
             Self::Bit(Bit::Known(value)) => Ok(*value),
             Self::Bit(Bit::Measured(id)) => Err(Fault::Needs(*id)),
             Self::Int(int) => Ok(int.value != 0),
+            Self::Complement(_) => complement::truth(self),
             Self::Real(real) => Ok(real.value != 0.0),
             Self::Angle(angle) => Ok(angle.bits != 0),
             _ => {
@@ -143,6 +162,7 @@ impl Value {
     pub fn integer(&self) -> Result<i128, Fault> {
         match self {
             Self::Int(int) => Ok(int.value),
+            Self::Complement(_) => complement::evaluate(self, None)?.integer(),
             Self::Bit(_) => Ok(self.truth()?.into()),
             Self::Real(real) if real.value.fract() == 0.0 => Ok(real.value as i128),
             Self::Real(real) => Err(invalid!("expected an integer, found {}", real.value)),
@@ -161,11 +181,16 @@ impl Value {
         match self {
             Self::Real(real) => Ok(real.clone()),
             Self::Angle(angle) => Ok(angle.radians()),
-            Self::Int(Int { truncated: true, value, .. }) => Err(invalid!(
+            Self::Int(Int { slip: Some(Slip::Division), value, .. }) => Err(invalid!(
                 "integer division drops a remainder here and leaves {value} where a real number is wanted; \
                  write `1.0/2` for a fraction, or `int(1/2)` if rounding is meant"
             )),
+            Self::Int(Int { slip: Some(Slip::Xor), value, .. }) => Err(invalid!(
+                "`^` is exclusive or, and leaves {value} where a real number is wanted; \
+                 write `a ** b` for a power, or `int(a ^ b)` if exclusive or is meant"
+            )),
             Self::Int(int) => Ok((int.value as f64).into()),
+            Self::Complement(_) => complement::evaluate(self, None)?.real(),
             _ if matches!(self.as_slice(), [Self::Bit(_), ..]) => {
                 let append = |high: f64, bit: &Self| Ok(2.0 * high + f64::from(bit.truth()?));
                 self.as_slice().iter().rev().try_fold(0.0, append).map(Real::from)
@@ -201,6 +226,7 @@ impl Value {
     pub fn to_register(&self) -> Result<Self, Fault> {
         match self {
             Self::Int(int) => Ok(low_bits(int.value, if int.width == 0 { 64 } else { int.width.into() })),
+            Self::Complement(_) => complement::evaluate(self, None)?.to_register(),
             Self::Angle(angle) => Ok(low_bits(angle.bits.into(), angle.width.into())),
             _ if self.register().is_some() => Ok(self.clone()),
             _ => Err(self.expected("a register, an integer or an angle")),
@@ -212,11 +238,16 @@ impl Value {
         Ok(match (self, prototype) {
             (Self::Void, _) => return Err(self.expected("a value")),
             (_, Self::Void) | (Self::Bit(_), Self::Bit(_)) | (Self::Qubit(_), Self::Qubit(_)) => self.clone(),
+            (Self::Complement(_), _) => {
+                complement::evaluate(self, complement::width_beside(prototype))?.convert(prototype)?
+            }
             (Self::List(items), Self::Bit(_) | Self::Qubit(_)) if items.len() == 1 => items[0].convert(prototype)?,
             (Self::Int(_) | Self::Real(_) | Self::Angle(_), Self::Bit(_)) => self.truth()?.into(),
             (Self::Real(_), Self::Int(int)) => Self::Int(int.with(self.finite()?.value as i128)),
             (Self::Angle(angle), Self::Int(int)) => Self::Int(int.with(angle.bits.into())),
-            (_, Self::Int(int)) => Self::Int(int.with(self.integer()?)),
+            (_, Self::Int(int)) => {
+                Self::Int(Int { slip: self.slip().filter(|&slip| slip == Slip::Xor), ..int.with(self.integer()?) })
+            }
             (_, Self::Real(_)) => Self::Real(self.real()?),
             (_, Self::Complex(_)) => Self::Complex(self.complex()?),
             (Self::Angle(from), Self::Angle(to)) if from.width == to.width => self.clone(),
@@ -255,7 +286,7 @@ impl Value {
     }
 }
 
-fn low_bits(value: i128, count: usize) -> Value {
+pub(super) fn low_bits(value: i128, count: usize) -> Value {
     (0..count).map(|bit| (value >> bit.min(127) & 1 == 1).into()).collect()
 }
 

@@ -1,0 +1,126 @@
+//! `~` on an integer that has no width, such as the literal in `c < ~5`.
+//!
+//! Qiskit's literals have widths, which its exporter leaves out. Operands have equal widths there, so the expression
+//! is kept unevaluated until it meets a register or a `uint`, and takes the width of that. If it meets none, `~n` is
+//! `-n - 1`.
+
+use std::sync::Arc;
+
+use super::value::low_bits;
+use super::{Binary, Int, Value, operator};
+use crate::circuit::{Fault, invalid, limits};
+
+/// An expression that holds such a `~`. Its operands are complements, and integers without a width.
+#[derive(Debug)]
+pub(crate) struct Complement {
+    operation: Operation,
+    /// The operations in it, which bound the time and the stack that evaluating it takes.
+    size: usize,
+}
+
+#[derive(Debug)]
+enum Operation {
+    Invert(Value),
+    Binary(Binary, Value, Value),
+}
+
+fn has_no_width(value: &Value) -> bool {
+    matches!(value, Value::Complement(_) | Value::Int(Int { width: 0, operand_width: 0, .. }))
+}
+
+fn defer(operation: Operation) -> Result<Value, Fault> {
+    let size = |value: &Value| if let Value::Complement(inner) = value { inner.size } else { 0 };
+    let size = 1 + match &operation {
+        Operation::Invert(operand) => size(operand),
+        Operation::Binary(_, left, right) => size(left) + size(right),
+    };
+    if size > limits::NESTING {
+        return Err(invalid!("a `~` without a width is in more operations than the limit of {}", limits::NESTING));
+    }
+    Ok(Value::Complement(Arc::new(Complement { operation, size })))
+}
+
+pub(super) fn invert(value: &Value) -> Result<Value, Fault> {
+    if has_no_width(value) {
+        return defer(Operation::Invert(value.clone()));
+    }
+    invert_at(value, value.unsigned_width())
+}
+
+fn invert_at(value: &Value, width: Option<usize>) -> Result<Value, Fault> {
+    match (value, width) {
+        (Value::Int(_), Some(width @ 1..Int::MAX_WIDTH)) => {
+            operator::invert(&value.convert(&Value::Int(Int::zero(width as u8, false)))?)
+        }
+        (Value::Int(int), Some(width)) => Ok(low_bits(!int.value, width)),
+        _ => operator::invert(value),
+    }
+}
+
+/// An operator with a complement among its operands.
+pub(super) fn apply(operator: Binary, left: &Value, right: &Value) -> Result<Value, Fault> {
+    // The width of a shift's distance has nothing to do with that of the other operand.
+    let right = &if operator.shifts() { Value::int(right.integer()?) } else { right.clone() };
+    let at = |width| operator.apply(&evaluate(left, width)?, &evaluate(right, width)?);
+    if !(has_no_width(left) && has_no_width(right)) {
+        return at(width_beside(left).or(width_beside(right)));
+    }
+    if !operator.compares() {
+        return defer(Operation::Binary(operator, left.clone(), right.clone()));
+    }
+    unambiguous(&[left, right], None, at)
+}
+
+/// The width that a complement takes beside this value, or when it is converted to its type.
+pub(super) fn width_beside(value: &Value) -> Option<usize> {
+    if let Value::Bit(_) = value { Some(1) } else { value.unsigned_width() }
+}
+
+/// The value with each `~` taken at this width. Anything but a complement stays as it is.
+pub(super) fn evaluate(value: &Value, width: Option<usize>) -> Result<Value, Fault> {
+    let Value::Complement(complement) = value else { return Ok(value.clone()) };
+    match &complement.operation {
+        Operation::Invert(operand) => invert_at(&evaluate(operand, width)?, width),
+        Operation::Binary(operator, left, right) => operator.apply(&evaluate(left, width)?, &evaluate(right, width)?),
+    }
+}
+
+pub(super) fn truth(value: &Value) -> Result<bool, Fault> {
+    unambiguous(&[value], None, |width| Ok(evaluate(value, width)?.truth()?.into()))?.truth()
+}
+
+/// Qiskit writes `uint[3](~1)` to widen a complement of one bit, which is 0. Anyone else means 6.
+pub(super) fn cast_to_unsigned(value: &Value, prototype: &Value) -> Result<Value, Fault> {
+    unambiguous(&[value], prototype.unsigned_width(), |width| evaluate(value, width)?.convert(prototype))
+}
+
+/// The result at `width`, unless it is another one at the width that Qiskit gives these operands by default.
+fn unambiguous(
+    operands: &[&Value],
+    width: Option<usize>,
+    at: impl Fn(Option<usize>) -> Result<Value, Fault>,
+) -> Result<Value, Fault> {
+    let result = at(width)?;
+    if let Some(least) = least_width(operands)
+        && at(Some(least))?.integer()? != result.integer()?
+    {
+        return Err(invalid!(
+            "this result depends on the width of a `~` whose operand has none; give it one, as in `~uint[3](5)`"
+        ));
+    }
+    Ok(result)
+}
+
+/// The fewest bits that hold every integer in the operands, if none is negative.
+fn least_width(operands: &[&Value]) -> Option<usize> {
+    let width = |value: &Value| match value {
+        Value::Complement(complement) => match &complement.operation {
+            Operation::Invert(operand) => least_width(&[operand]),
+            Operation::Binary(operator, left, _) if operator.shifts() => least_width(&[left]),
+            Operation::Binary(_, left, right) => least_width(&[left, right]),
+        },
+        Value::Int(int) if int.value >= 0 => Some(int.value.max(1).ilog2() as usize + 1),
+        _ => None,
+    };
+    operands.iter().try_fold(1, |most, operand| Some(width(operand)?.max(most)))
+}
