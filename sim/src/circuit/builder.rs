@@ -163,7 +163,7 @@ impl Circuit {
                 return Err(invalid!("the matrix is not unitary: M†M differs from the identity by {error:.1e}"));
             }
             let body = Body::Matrix(Box::new(matrix));
-            let gate = program.define_gate(Definition { name: "unitary".into(), angles: 0, qubits: 1, body });
+            let gate = program.define_gate(Definition::new("unitary", 0, 1, body));
             call(program, gate, controls, &[], &[target])
         })
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::classical::{Real, Value, select};
 use super::limits::{self, Budget};
+use super::marks::{Mark, Marker};
 use super::program::{Op, Program, Routine, Slot};
 use super::{Bit, CircuitError, Fault, Gate, Step, Stop, Wanted, invalid};
 
@@ -26,7 +27,9 @@ pub struct Cursor<'a> {
     /// The expansion of the gate being called, which modifiers rewrite before it is handed out.
     pub(super) expansion: Vec<Gate>,
     pub(super) gate_depth: usize,
-    pub(super) wants_applied: bool,
+    /// The marks of the expansion, in the order of their ends.
+    pub(super) marks: Vec<Mark>,
+    pub(super) marker: Marker<'a>,
     failure: Option<CircuitError>,
 }
 
@@ -51,9 +54,15 @@ impl<'a> Cursor<'a> {
             budget: Budget::default(),
             expansion: Vec::new(),
             gate_depth: 0,
-            wants_applied: wanted.applied,
+            marks: Vec::new(),
+            marker: Marker { active: wanted.applied, ..Marker::default() },
             failure: None,
         }
+    }
+
+    /// Makes [`Step::Applied`] follow the defined gates of these names, and not the gates in their bodies.
+    pub(crate) fn keep_whole(&mut self, gates: &'a [String]) {
+        self.marker.named = gates;
     }
 
     /// Appends steps until the circuit ends or an outcome is needed. After an error, it returns that error again.

@@ -1,8 +1,12 @@
 //! Turns a call of a gate into controlled 2×2 unitaries.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::classical::{Real, Value};
+use super::marks::Mark;
 use super::modifier::{self, Modifier, NO_TARGET};
 use super::program::{Body, Definition, Op, check_distinct};
 use super::{Cursor, Fault, Gate, Step, invalid};
@@ -21,9 +25,7 @@ impl Cursor<'_> {
         let definition = &program.gates[gate];
         let angles: Angles = program.angle_pool[angles..][..definition.angles].iter().map(|&x| x.into()).collect();
         let qubits = &program.qubit_pool[qubits..][..definition.qubits];
-        self.expand(definition, &angles, qubits, steps)?;
-        self.hand_out(definition, qubits, steps);
-        Ok(())
+        self.call(definition, &[], &angles, qubits, steps)
     }
 
     /// Calls a gate once, or once for each position of the registers among its operands.
@@ -41,7 +43,6 @@ impl Cursor<'_> {
         let first_number = first_operand - definition.angles - powers;
         let numbers: Angles =
             self.stack[first_number..first_operand].iter().map(Value::finite).collect::<Result<_, _>>()?;
-        let (exponents, angles) = numbers.split_at(powers);
         let used = first_operand..first_operand + controls + definition.qubits;
 
         let mut qubits = SmallVec::<[u32; 4]>::new();
@@ -53,16 +54,54 @@ impl Cursor<'_> {
                 qubits.push(choices[position.min(choices.len() - 1)].qubit()?);
             }
             check_distinct(&definition.name, &qubits)?;
-            let start = self.expansion.len();
-            self.expand(definition, angles, &qubits[controls..], steps)?;
-            if !modifiers.is_empty() {
-                let mut gates = self.expansion.split_off(start);
-                modifier::apply(&mut gates, modifiers, exponents, &qubits[..controls], &mut self.budget)?;
-                self.expansion.append(&mut gates);
-            }
-            self.hand_out(definition, &qubits, steps);
+            self.call(definition, modifiers, &numbers, &qubits, steps)?;
         }
         self.stack.truncate(first_number);
+        Ok(())
+    }
+
+    /// One call on single qubits. The modifiers' exponents come before the angles, and their controls before the rest.
+    fn call(
+        &mut self,
+        definition: &Definition,
+        modifiers: &[Modifier],
+        numbers: &[Real],
+        qubits: &[u32],
+        steps: &mut Vec<Step>,
+    ) -> Result<(), Fault> {
+        let (exponents, angles) = numbers.split_at(numbers.len() - definition.angles);
+        let (controls, targets) = qubits.split_at(qubits.len() - definition.qubits);
+        let (start, first_mark, outer_controls) = (self.expansion.len(), self.marks.len(), self.marker.controls.len());
+        self.marker.controls.extend(controls);
+        let name = self.marker.name(definition);
+        self.marker.active &= name.is_none();
+        self.expand(definition, angles, targets, steps)?;
+        if !modifiers.is_empty() {
+            let mut gates = self.expansion.split_off(start);
+            let mut marks = self.marks.drain(first_mark..).map(|mark| mark.moved(start, 0)).collect();
+            modifier::apply(&mut gates, &mut marks, modifiers, exponents, controls, &mut self.budget)?;
+            self.expansion.append(&mut gates);
+            self.marks.extend(marks.iter().map(|mark| mark.moved(0, start)));
+        }
+        if let Some(name) = name {
+            self.marker.active = true;
+            self.mark(name, start, targets)?;
+        }
+        self.marker.controls.truncate(outer_controls);
+        // Until the outermost gate ends, its modifiers may still rewrite the expansion.
+        if self.gate_depth == 0 {
+            self.flush(steps);
+        }
+        Ok(())
+    }
+
+    /// Marks the expansion from `start` on as one call.
+    fn mark(&mut self, name: &Arc<str>, start: usize, targets: &[u32]) -> Result<(), Fault> {
+        let qubits: SmallVec<_> = self.marker.controls.iter().chain(targets).copied().collect();
+        self.budget.work(qubits.len())?;
+        if !qubits.is_empty() {
+            self.marks.push(Mark { gates: start..self.expansion.len(), name: name.clone(), qubits });
+        }
         Ok(())
     }
 
@@ -95,22 +134,19 @@ impl Cursor<'_> {
         self.budget.steps(self.expansion.len() - start)
     }
 
-    /// Moves the expansion to `steps`, unless an enclosing gate's modifiers may still rewrite it.
-    fn hand_out(&mut self, definition: &Definition, qubits: &[u32], steps: &mut Vec<Step>) {
-        if self.gate_depth > 0 {
-            return;
-        }
-        self.flush(steps);
-        if self.wants_applied && !qubits.is_empty() {
-            steps.push(Step::Applied { name: definition.name.clone(), qubits: qubits.into() });
-        }
-    }
-
+    /// Moves the expansion and its marks to `steps`.
     pub(super) fn flush(&mut self, steps: &mut Vec<Step>) {
-        steps.extend(self.expansion.drain(..).map(|gate| match gate.target {
+        let mut gates = self.expansion.drain(..).map(|gate| match gate.target {
             NO_TARGET => Step::Phase(gate.matrix[0][0].arg()),
             _ => Step::Gate(gate),
-        }));
+        });
+        let mut done = 0;
+        for Mark { gates: Range { end, .. }, name, qubits } in self.marks.drain(..) {
+            steps.extend(gates.by_ref().take(end - done));
+            steps.push(Step::Applied { name, qubits });
+            done = end;
+        }
+        steps.extend(gates);
     }
 }
 

@@ -1,5 +1,5 @@
 //! The gates that every circuit can use, one row each: `stdgates.inc`, Qiskit's extended `qelib1.inc`, and the rest of
-//! Qiskit's standard gates, and then Braket's. The matrices are those tools', global phase included.
+//! Qiskit's standard gates, and then Braket's and Quantinuum's. The matrices are those tools', global phase included.
 
 use std::f64::consts::{FRAC_1_SQRT_2 as ROOT_HALF, FRAC_PI_2};
 
@@ -95,6 +95,7 @@ const fn composite(name: &'static str, angles: usize, qubits: usize, parts: fn(&
 #[rustfmt::skip]
 static GATES: &[LibraryGate] = &[
     row("gphase", 1, 0, GPHASE),
+    row("global_phase", 1, 0, GPHASE),
     row("id", 0, 1, ID),
     row("u0", 1, 1, ID),
     row("x", 0, 1, X),
@@ -184,6 +185,19 @@ static BRAKET_GATES: &[LibraryGate] = &[
         g.add(P, &[a[0].scaled(-1.0)], &[0]).add(P, &[a[1].scaled(-1.0)], &[1]);
         g.rxx(&a[2..]).add(P, &a[..1], &[0]).add(P, &a[1..2], &[1]);
     }),
+];
+
+/// The gates that only `hqslib1.inc` and `hqslib1_dev.inc` have.
+#[rustfmt::skip]
+pub(crate) static QUANTINUUM_GATES: &[LibraryGate] = &[
+    row("Rz", 1, 1, RZ),
+    row("U1q", 2, 1, R),
+    row("sleep", 1, 1, ID),
+    // These headers define it as the inverse of Qiskit's.
+    row("c3sqrtx", 0, 4, SXDG),
+    composite("ZZ", 0, 2, |g, _| { g.rzz(&[FRAC_PI_2.into()]); }),
+    composite("RZZ", 1, 2, |g, a| { g.rzz(a); }),
+    composite("Rxxyyzz", 3, 2, |g, a| { g.rxx(&a[..1]).ryy(&a[1..2]).rzz(&a[2..]); }),
 ];
 
 fn relative_phase_c3x(parts: &mut Parts<'_>, _: &[Real]) {

@@ -2,6 +2,7 @@
 
 use super::classical::Real;
 use super::limits::Budget;
+use super::marks::{self, Mark};
 use super::{Control, Fault, Gate, power};
 use crate::matrix::{ONE, ZERO, adjoint, diagonal};
 
@@ -26,6 +27,7 @@ impl Modifier {
 /// Applies the modifiers, innermost first. They, their exponents and their control qubits are in source order.
 pub(super) fn apply(
     gates: &mut Vec<Gate>,
+    marks: &mut Vec<Mark>,
     modifiers: &[Modifier],
     exponents: &[Real],
     controls: &[u32],
@@ -40,14 +42,29 @@ pub(super) fn apply(
                     gates.iter_mut().for_each(|gate| control(gate, Control { qubit, value }));
                 }
             }
-            Modifier::Inverse => invert(gates),
+            Modifier::Inverse => {
+                invert(gates);
+                marks::reverse(marks, gates.len());
+            }
             Modifier::Power => {
                 if let Some(exponent) = exponents.next() {
-                    power::raise(gates, exponent, budget)?;
+                    raise(gates, marks, exponent, budget)?;
                 }
             }
         }
     }
+    Ok(())
+}
+
+fn raise(gates: &mut Vec<Gate>, marks: &mut Vec<Mark>, exponent: &Real, budget: &mut Budget) -> Result<(), Fault> {
+    if !marks.is_empty() && exponent.value.fract() == 0.0 && exponent.slopes().is_empty() {
+        // Noise comes between the gates, so they cannot be multiplied out.
+        marks::repeat(marks, gates.len(), exponent.value, budget)?;
+        return power::repeat(gates, exponent.value, budget);
+    }
+    power::raise(gates, exponent, budget)?;
+    // The body's gates are no longer there, so their noise follows the whole power.
+    marks.iter_mut().for_each(|mark| mark.gates = 0..gates.len());
     Ok(())
 }
 

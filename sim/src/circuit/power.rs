@@ -52,7 +52,7 @@ pub(super) fn raise(gates: &mut Vec<Gate>, exponent: &Real, budget: &mut Budget)
     budget.steps(gates.len())
 }
 
-fn repeat(gates: &mut Vec<Gate>, exponent: f64, budget: &mut Budget) -> Result<(), Fault> {
+pub(super) fn repeat(gates: &mut Vec<Gate>, exponent: f64, budget: &mut Budget) -> Result<(), Fault> {
     if exponent < 0.0 {
         invert(gates);
     }

@@ -9,7 +9,7 @@ use super::classical::{Compute, Value};
 use super::library::{self, LibraryGate};
 use super::limits::{self, Budget};
 use super::modifier::Modifier;
-use super::{CircuitError, Fault, Matrix2, Source, Span, invalid, plural};
+use super::{CircuitError, Fault, Matrix2, Source, Span, invalid, names, plural};
 
 /// Where a variable lives.
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +97,26 @@ pub(crate) struct Definition {
     pub angles: usize,
     pub qubits: usize,
     pub body: Body,
+    /// What noise models call it with no control, with one, and so on.
+    noise_names: Vec<Arc<str>>,
+}
+
+impl Definition {
+    pub fn new(name: &str, angles: usize, qubits: usize, body: Body) -> Self {
+        // Exporters define the library's gates anew. A gate of another shape only shares the name.
+        let is_standard = matches!(body, Body::Library(_))
+            || library::find(name).is_some_and(|row| (row.angles, row.qubits) == (angles, qubits));
+        let standard: Vec<_> = if is_standard { names::standard_names(name).collect() } else { Vec::new() };
+        let plain = standard.first().copied().flatten().unwrap_or(name);
+        let controlled = standard.iter().skip(1).map(|name| name.unwrap_or(plain));
+        let noise_names = [plain].into_iter().chain(controlled).map(Arc::from).collect();
+        Self { name: name.into(), angles, qubits, body, noise_names }
+    }
+
+    /// A controlled form that has no name of its own goes by that of the gate.
+    pub(super) fn noise_name(&self, controls: usize) -> &Arc<str> {
+        self.noise_names.get(controls).unwrap_or(&self.noise_names[0])
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -144,8 +164,7 @@ impl Program {
             return Some(gate);
         }
         let row = library::find(name)?;
-        let (angles, qubits) = (row.angles, row.qubits);
-        let gate = self.define_gate(Definition { name: name.into(), angles, qubits, body: Body::Library(row) });
+        let gate = self.define_gate(Definition::new(name, row.angles, row.qubits, Body::Library(row)));
         self.library_gates.insert(row.name, gate);
         Some(gate)
     }

@@ -49,9 +49,9 @@ pub enum Step {
         /// The qubit.
         qubit: u32,
     },
-    /// Follows the steps of each gate called outside gate bodies. Only with [`Wanted::applied`].
+    /// Follows the steps of each gate that noise can follow. Only with [`Wanted::applied`].
     Applied {
-        /// The name that the gate was called by, without modifiers.
+        /// The name that noise models know it by.
         name: Arc<str>,
         /// Its operands, those of control modifiers first.
         qubits: SmallVec<[u32; 3]>,

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::channel::{Channel, Kraus, MAX_QUBITS};
-use super::{Noise, NoiseError, Qubits, Rule};
+use super::{GateName, Noise, NoiseError, Qubits, Rule};
 use crate::matrix::{IDENTITY, Matrix4, side_by_side, tabulate};
 
 #[derive(Deserialize)]
@@ -90,7 +90,7 @@ pub(super) fn read(text: &str) -> Result<Noise, String> {
         let entry = entry.into_inner();
         let channel =
             channel(&entry).map_err(|cause| format!("line {}: {cause}", text[..start].matches('\n').count() + 1))?;
-        let gates = entry.gates.map(|gates| gates.iter().map(|gate| gate.trim().to_owned()).collect());
+        let gates = entry.gates.map(|gates| gates.iter().map(|gate| GateName::new(gate.trim())).collect());
         Ok(Rule { channel, gates, qubits: Qubits(entry.qubits) })
     });
     let readout =

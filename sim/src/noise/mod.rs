@@ -3,7 +3,7 @@
 mod channel;
 mod file;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
 use rustc_hash::FxHashSet;
@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 pub(crate) use channel::{Channel, Kraus, UNSURE, pick};
 
-use crate::circuit::{Circuit, Step, Stop, Wanted};
+use crate::circuit::{Circuit, Step, Stop, Wanted, names};
 
 /// Up to this many rules are quicker to try than to look up.
 const FEW_RULES: usize = 4;
@@ -37,6 +37,8 @@ pub struct Noise {
     rules: Vec<Rule>,
     /// The numbers of the rules that name each qubit, or none. A device's model has rules for each of its qubits.
     index: BTreeMap<Option<u32>, Vec<usize>>,
+    /// The gates that some rule names, as written and by their standard names.
+    named_gates: Vec<String>,
     /// A later entry overrides an earlier one.
     readout: Vec<(Qubits, [f64; 2])>,
 }
@@ -56,16 +58,37 @@ impl Qubits {
     }
 }
 
+/// An entry of `gates`. The name as written counts too, since a program's own gate may have it.
+#[derive(Clone, Debug, PartialEq)]
+struct GateName {
+    written: String,
+    standard: Option<&'static str>,
+}
+
+impl GateName {
+    fn new(written: &str) -> Self {
+        Self { written: written.into(), standard: names::standard_names(written).next().flatten() }
+    }
+
+    fn spellings(&self) -> impl Iterator<Item = &str> {
+        [&self.written[..]].into_iter().chain(self.standard)
+    }
+
+    fn matches(&self, gate: &str) -> bool {
+        self.spellings().any(|name| name.eq_ignore_ascii_case(gate))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 struct Rule {
     channel: Channel,
-    gates: Option<Vec<String>>,
+    gates: Option<Vec<GateName>>,
     qubits: Qubits,
 }
 
 impl Rule {
     fn follows(&self, gate: &str) -> bool {
-        self.gates.as_ref().is_none_or(|gates| gates.iter().any(|name| name.eq_ignore_ascii_case(gate)))
+        self.gates.as_ref().is_none_or(|gates| gates.iter().any(|name| name.matches(gate)))
     }
 
     /// Each set of a gate's qubits that the channel acts on.
@@ -93,7 +116,9 @@ impl Noise {
                 None => index.entry(None).or_default().push(number),
             }
         }
-        Self { rules, index, readout }
+        let names = rules.iter().flat_map(|rule| rule.gates.iter().flatten()).flat_map(GateName::spellings);
+        let named_gates = names.collect::<BTreeSet<_>>().into_iter().map(String::from).collect();
+        Self { rules, index, named_gates, readout }
     }
 
     /// The numbers, ascending, of the rules that may follow a gate on `qubits`.
@@ -111,14 +136,16 @@ impl Noise {
     /// channel has another number of qubits. Where gates depend on measurements, those of all 0s and all 1s are seen.
     pub fn warnings(&self, circuit: &Circuit, parameters: &[f64]) -> Vec<String> {
         const MAX_OUTCOMES: usize = 1000;
-        let mut steps = Vec::new();
+        let (mut steps, mut caveat) = (Vec::new(), "");
         for outcome in [false, true].into_iter().filter(|_| self.has_channels()) {
             let Ok(mut cursor) = circuit.cursor(parameters, Wanted { applied: true, ..Wanted::default() }) else {
                 return Vec::new();
             };
+            cursor.keep_whole(&self.named_gates);
             for _ in 0..MAX_OUTCOMES {
                 let Ok(Stop::Needs(id)) = cursor.advance(&mut steps) else { break };
                 cursor.resolve(id, outcome);
+                caveat = " (on the paths where all measurements give 0, or all give 1)";
             }
         }
         let mut followed = vec![FxHashSet::<&str>::default(); self.rules.len()];
@@ -133,14 +160,14 @@ impl Noise {
         for ((number, rule), names) in (1..).zip(&self.rules).zip(followed) {
             match &rule.gates {
                 Some(gates) if !names.is_empty() => {
-                    let unused = gates.iter().filter(|gate| !names.iter().any(|name| name.eq_ignore_ascii_case(gate)));
-                    warnings.extend(
-                        unused.map(|gate| format!("noise channel {number} follows no `{gate}` of the circuit")),
-                    );
+                    let unused = gates.iter().filter(|gate| !names.iter().any(|name| gate.matches(name)));
+                    warnings.extend(unused.map(|gate| {
+                        format!("noise channel {number} follows no `{}` of the circuit{caveat}", gate.written)
+                    }));
                 }
                 _ if !names.is_empty() => {}
                 _ => warnings.push(format!(
-                    "noise channel {number} never acts: no gate of the circuit has its names and qubits"
+                    "noise channel {number} never acts: no gate of the circuit has its names and qubits{caveat}"
                 )),
             }
         }
@@ -150,6 +177,10 @@ impl Noise {
             idle.map(|(number, _)| format!("readout error {number} never acts: the circuit has none of its qubits")),
         );
         warnings
+    }
+
+    pub(crate) fn named_gates(&self) -> &[String] {
+        &self.named_gates
     }
 
     pub(crate) fn has_channels(&self) -> bool {

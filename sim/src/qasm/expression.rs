@@ -50,7 +50,7 @@ impl Parser<'_> {
         let operator = match (self.token, self.unit.version) {
             // Version 2 has no other expressions. Dialects that add them, such as pytket's, mean exclusive or there.
             (Token::Operator(Binary::Xor), Some(2)) if self.unit.in_gate_angle => Binary::Power,
-            (Token::Operator(Binary::Divide), Some(2)) => Binary::DivideReals,
+            (Token::Operator(Binary::Divide), Some(2)) if !self.unit.registers_are_numbers => Binary::DivideReals,
             (Token::Operator(operator), _) => operator,
             (Token::OrElse, _) => return Some((1, None)),
             (Token::AndAlso, _) => return Some((2, None)),

@@ -4,6 +4,7 @@ use super::lexer::Token;
 use super::parser::{Context, Parsed, Parser};
 use super::scope::Kind;
 use crate::circuit::classical::Value;
+use crate::circuit::library::LibraryGate;
 use crate::circuit::modifier::Modifier;
 use crate::circuit::program::{Body, Definition, Op, Slot};
 use crate::circuit::{Span, library, limits};
@@ -57,9 +58,6 @@ impl<'a> Parser<'a> {
             angles = self.parenthesised(|parser| argument(parser, Kind::ReadOnly, 0.0.into()))?;
         }
         let qubits = self.separated(close, |parser| argument(parser, Kind::Qubits, Value::Qubit(0)))?;
-        if qubits == 0 {
-            return Err(self.unexpected("the gate's qubits"));
-        }
         Ok((name, angles, qubits))
     }
 
@@ -68,10 +66,16 @@ impl<'a> Parser<'a> {
         self.at_top_level("a gate definition", start)?;
         let (name, angles, qubits) = self.gate_header(Token::OpenBrace)?;
         let routine = self.routine_body(angles + qubits, start)?;
+        // Qiskit leaves global phases out of the bodies that it writes, even out of the gate that is nothing else.
+        let is_empty = matches!(self.unit.program.code[routine.entry..], [Op::Return]);
+        if is_empty && (without_number(name), angles, qubits) == ("global_phase", 1, 0) {
+            self.close_routine();
+            self.bind_gate(name, library::find("gphase"));
+            return Ok(());
+        }
         let is_angle = |op: &Op| matches!(*op, Op::Load(Slot::Local(slot)) if slot < angles);
         let ignores_angles = angles > 0 && !self.unit.program.code[routine.entry..].iter().any(is_angle);
-        let body = Body::Defined(routine);
-        let index = self.unit.program.define_gate(Definition { name: name.into(), angles, qubits, body });
+        let index = self.unit.program.define_gate(Definition::new(name, angles, qubits, Body::Defined(routine)));
         if let Context::Gate(gate) = self.close_routine() {
             self.unit.gates.insert(name.into(), KnownGate { index: Some(index), ignores_angles, ..gate });
         }
@@ -82,14 +86,17 @@ impl<'a> Parser<'a> {
         self.at_top_level("`opaque`", start)?;
         let (name, angles, qubits) = self.gate_header(Token::Semicolon)?;
         self.close_routine();
-        // Qiskit writes its delays as opaque gates, numbered after the first. Like `u0`, they only wait.
-        let is_delay = name.trim_end_matches(|c: char| c == '_' || c.is_ascii_digit()) == "delay";
-        let known = library::find_standard(if is_delay { "u0" } else { name });
-        let index = known.filter(|row| (row.angles, row.qubits) == (angles, qubits)).map(|row| {
-            self.unit.program.define_gate(Definition { name: name.into(), angles, qubits, body: Body::Library(row) })
-        });
-        self.unit.gates.insert(name.into(), KnownGate { index, ..KnownGate::default() });
+        // Qiskit writes its delays as opaque gates. Like `u0`, they only wait.
+        let known = library::find_standard(if without_number(name) == "delay" { "u0" } else { name });
+        self.bind_gate(name, known.filter(|row| (row.angles, row.qubits) == (angles, qubits)));
         self.semicolon()
+    }
+
+    /// Makes a name stand for a library gate, or else for an opaque one.
+    pub(super) fn bind_gate(&mut self, name: &str, row: Option<&'static LibraryGate>) {
+        let definition = row.map(|row| Definition::new(name, row.angles, row.qubits, Body::Library(row)));
+        let index = definition.map(|definition| self.unit.program.define_gate(definition));
+        self.unit.gates.insert(name.into(), KnownGate { index, ..KnownGate::default() });
     }
 
     /// A call that starts with the modifier `word`.
@@ -188,4 +195,9 @@ impl<'a> Parser<'a> {
         self.unit.in_gate_angle = false;
         self.locate(start, self.top_constant().map(Value::finite).transpose()).map(drop)
     }
+}
+
+/// Qiskit numbers the gates that share a name, as in `delay_1407`.
+fn without_number(name: &str) -> &str {
+    name.trim_end_matches(|c: char| c == '_' || c.is_ascii_digit())
 }

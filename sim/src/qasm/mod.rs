@@ -8,6 +8,7 @@ mod flow;
 mod gate;
 mod lexer;
 mod parser;
+mod quantinuum;
 mod scope;
 mod statement;
 mod variable;

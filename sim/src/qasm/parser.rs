@@ -36,6 +36,10 @@ pub(super) struct Compiler {
     pub open_files: Vec<PathBuf>,
     /// Whether the current expression is a parameter of a gate.
     pub in_gate_angle: bool,
+    /// Whether `hqslib1.inc` has been included.
+    pub quantinuum: bool,
+    /// Whether the current expression is the right side of an assignment in that dialect.
+    pub registers_are_numbers: bool,
     nesting: usize,
 }
 

@@ -2,6 +2,7 @@
 
 use super::lexer::Token;
 use super::parser::{Context, Parsed, Parser, read_source};
+use super::quantinuum;
 use crate::circuit::library;
 use crate::circuit::program::Op;
 use crate::circuit::{CircuitError, Span, limits};
@@ -45,6 +46,7 @@ impl Parser<'_> {
             "measure" => self.measure_statement(start),
             "reset" => self.reset(start),
             "barrier" | "delay" | "nop" => self.timing(),
+            _ if self.unit.quantinuum && quantinuum::is_barrier(word) => self.timing(),
             "box" => self.duration().and_then(|()| self.body()),
             "if" => self.if_statement(),
             "for" => self.for_loop(start),
@@ -141,11 +143,13 @@ impl Parser<'_> {
         let file = &quoted[1..quoted.len() - 1];
         let path = self.folder.join(file);
         // The standard libraries are built in. Without a version line, they tell the version.
-        let standard = path
-            .file_name()
-            .and_then(|name| [("qelib1.inc", 2), ("stdgates.inc", 3)].into_iter().find(|known| name == known.0));
-        if let Some((_, version)) = standard {
-            self.unit.version.get_or_insert(version);
+        let name = path.file_name().and_then(|name| name.to_str());
+        if let Some(name @ ("stdgates.inc" | "qelib1.inc" | "hqslib1.inc" | "hqslib1_dev.inc")) = name {
+            self.unit.version.get_or_insert(if name == "stdgates.inc" { 3 } else { 2 });
+            if name.starts_with("hqslib1") {
+                self.unit.quantinuum = true;
+                library::QUANTINUUM_GATES.iter().for_each(|row| self.bind_gate(row.name, Some(row)));
+            }
             return Ok(());
         }
         let identity = path.canonicalize().ok().filter(|path| path.is_file());

@@ -2,6 +2,7 @@
 
 use super::lexer::Token;
 use super::parser::{Context, Parsed, Parser};
+use super::quantinuum;
 use super::scope::{Kind, Symbol, Variable};
 use crate::circuit::classical::{Binary, Compute, Value, select};
 use crate::circuit::program::{Op, Slot};
@@ -101,11 +102,14 @@ impl Parser<'_> {
     pub(super) fn read(&mut self, name: &str, start: Span) -> Parsed {
         let symbol = self.symbol(name, start)?;
         let is_reference = matches!(symbol, Symbol::Variable(Variable { kind: Kind::Reference, .. }));
+        let is_number = self.unit.registers_are_numbers
+            && self.token != Token::OpenBracket
+            && matches!(&symbol, Symbol::Variable(variable) if quantinuum::is_number(&variable.prototype));
         self.load(symbol, start)?;
         if is_reference {
             self.emit(Op::LoadCells, start);
         }
-        Ok(())
+        if is_number { self.convert(&quantinuum::NUMBER, start) } else { Ok(()) }
     }
 
     /// Pushes a qubit or a register of qubits.
@@ -176,13 +180,23 @@ impl Parser<'_> {
             self.compute(Compute::Binary(operator), start)?;
         } else {
             self.expect(Token::Assign, "`=`")?;
-            self.expression()?;
+            if self.unit.quantinuum { self.wrapped_value(&place, start) } else { self.expression() }?;
         }
         if self.writable(name, start)?.kind == Kind::Boolean {
             self.compute(Compute::Truth, start)?;
         }
         self.emit(place.store(), start);
         self.semicolon()
+    }
+
+    /// The right side of an assignment under `hqslib1.inc`: it computes on numbers, and the place keeps the low bits.
+    fn wrapped_value(&mut self, place: &Place, start: Span) -> Parsed {
+        self.read_place(place, start)?;
+        self.unit.registers_are_numbers = true;
+        self.expression()?;
+        self.unit.registers_are_numbers = false;
+        self.emit(Op::Raise(1), start);
+        self.compute(Compute::Wrap, start)
     }
 
     /// Pushes the present value of a place, without evaluating its selectors again.

@@ -84,6 +84,7 @@ pub(super) enum Split<'c> {
 
 impl<'c> Branch<'c> {
     pub fn root(mut cursor: Cursor<'c>, noise: &'c Noise, wires: Wires, shots: u64) -> Result<Self, CircuitError> {
+        cursor.keep_whole(noise.named_gates());
         let mut steps = Vec::new();
         let stop = cursor.advance(&mut steps)?;
         Ok(Self {

@@ -91,6 +91,29 @@ fn braket_gates_equal_their_definitions() {
 }
 
 #[test]
+fn quantinuum_gates_equal_their_definitions() {
+    for (gate, definition) in [
+        ("Rz(t) a; U1q(t, 2) b;", "rz(t) a; rz(-2) b; rx(t) b; rz(2) b;"),
+        ("ZZ a, b; RZZ(t) b, c;", "rzz(pi/2) a, b; rzz(t) b, c;"),
+        ("Rxxyyzz(t, 2, 3) a, b;", "rzz(3) a, b; ryy(2) a, b; rxx(t) a, b;"),
+        ("c3sqrtx a, b, c, d;", "inv @ c3sx a, b, c, d;"),
+    ] {
+        assert_same(&[(&format!("include \"hqslib1.inc\"; {gate}"), definition)]);
+    }
+}
+
+#[test]
+fn the_empty_global_phase_of_qiskit_is_a_global_phase() {
+    assert_same(&[
+        ("gate global_phase(p0) {} global_phase(t);", "gphase(t);"),
+        ("gate global_phase_0(p0) {} gate g q { global_phase_0(t); } ctrl @ g a, b;", "p(t) a;"),
+        ("ctrl @ global_phase(t) a;", "p(t) a;"),
+        ("gate global_phase(p0) { gphase(2 * p0); } global_phase(t);", "gphase(2 * t);"),
+        ("gate nothing(p0) {} nothing(t);", ""),
+    ]);
+}
+
+#[test]
 fn modifiers_compose() {
     let g = "gate g(w) x, y, z { h x; crx(w) x, y; gphase(w); ecr y, z; t z; }";
     assert_same(&[

@@ -211,6 +211,89 @@ fn noisy_circuits_match_the_density_matrix() {
     });
 }
 
+/// The result of a circuit on `a`, `b` and `c` in which these gates are followed by a certain X on each of their qubits.
+fn with_flips_after(gates: &str, body: &str) -> String {
+    let circuit = Circuit::from_qasm(&format!("qubit a; qubit b; qubit c; {body}")).unwrap();
+    let noise: Noise = format!("[[channel]]\ntype = \"pauli\"\nerrors = {{ X = 1 }}\ngates = {gates}").parse().unwrap();
+    let outcome = Setup::plain(1).run(&circuit, |run| run.noise(noise.clone()).shots(20));
+    let mut keys = (0..8).map(|index| format!("{index:03b}"));
+    keys.find(|key| outcome.counts.get(key) == 20).unwrap_or_else(|| panic!("{body}: {:?}", outcome.counts))
+}
+
+#[test]
+fn a_defined_gate_takes_its_own_noise_or_else_that_of_its_body() {
+    let gates = "gate flip p, q { x p; } gate outer p, q { flip p, q; z q; }";
+    for (named, call, expected) in [
+        ("['x']", "flip a, b; x c;", "000"),
+        ("['x']", "outer a, b;", "000"),
+        ("['x', 'flip']", "outer a, b;", "010"),
+        ("['x', 'z', 'OUTER']", "outer a, b;", "010"),
+        ("['flip']", "pow(2) @ flip a, b;", "011"),
+        ("['flip']", "ctrl @ outer c, a, b;", "111"),
+        ("['z']", "gate root p { z p; } pow(0.5) @ root a;", "001"),
+        ("['x']", "OPENQASM 2.0; gate fresh p, q { x p; reset p; x q; z p; } fresh a, b;", "000"),
+    ] {
+        assert_eq!(with_flips_after(named, &format!("{gates} {call}")), expected, "{named}: {call}");
+    }
+}
+
+#[test]
+fn a_defined_gate_is_as_noisy_as_its_body_written_out() {
+    let model = "[[channel]]\ntype = 'amplitude_damping'\nprobability = 0.1\n\
+                 [[channel]]\ntype = 'depolarizing'\nprobability = 0.3\ngates = ['cx', 'ry']";
+    let counts = |calls: &str| {
+        let source = format!(
+            "gate inner p, q {{ x p; swap p, q; }} gate g p, q {{ ry(1) p; inner q, p; t q; }}
+             gate nested p, q {{ h q; inv @ g p, q; h p; }} qubit a; qubit b; qubit c; h a; h c; {calls} h b;"
+        );
+        let circuit = Circuit::from_qasm(&source).unwrap();
+        Setup::plain(1).run(&circuit, |run| run.noise(model.parse().unwrap()).seed(1).shots(300)).counts
+    };
+    let (forward, backward) = ("ry(1) a; x b; swap b, a; t b;", "tdg b; inv @ swap b, a; x b; ry(-1) a;");
+    for (call, written_out) in [
+        ("g a, b;", forward.into()),
+        ("inv @ g a, b;", backward.into()),
+        ("pow(3) @ g a, b;", forward.repeat(3)),
+        ("pow(-2) @ g a, b;", backward.repeat(2)),
+        ("pow(0) @ g a, b;", String::new()),
+        ("inv @ nested a, b;", format!("h a; {forward} h b;")),
+        ("ctrl @ g c, a, b;", "cry(1) c, a; cx c, b; cswap c, b, a; ctrl @ t c, b;".into()),
+    ] {
+        assert_eq!(counts(call), counts(&written_out), "{call}");
+    }
+}
+
+#[test]
+fn every_spelling_of_a_gate_takes_its_noise() {
+    // All of these leave |000⟩ alone.
+    let families: [(&[&str], &[&str], &str); 6] = [
+        (&["cx", "CX", "cnot"], &["cx a, b", "CX a, b", "cnot a, b", "ctrl @ x a, b", "inv @ cx a, b"], "011"),
+        (&["ccx", "ccnot"], &["ccnot a, b, c", "ctrl(2) @ x a, b, c", "ctrl @ cnot a, b, c"], "111"),
+        (&["cz"], &["cz a, b", "ctrl @ z a, b", "negctrl @ z a, b"], "011"),
+        (&["p", "phase", "u1", "phaseshift"], &["p(1) a", "u1(1) a", "phaseshift(1) a", "ctrl @ gphase(1) a"], "001"),
+        (
+            &["cp", "cphase", "cu1"],
+            &["cphaseshift(1) a, b", "ctrl @ u1(1) a, b", "gate cu1(t) p, q {} cu1(1) a, b"],
+            "011",
+        ),
+        (&["rzz", "zz"], &["rzz(1) a, b", "zz(1) a, b", "include \"hqslib1.inc\"; RZZ(1) a, b"], "011"),
+    ];
+    for (names, calls, expected) in families {
+        for (name, call) in names.iter().flat_map(|name| calls.iter().map(move |call| (name, call))) {
+            assert_eq!(with_flips_after(&format!("['{name}']"), &format!("{call};")), expected, "{name}: {call}");
+        }
+    }
+    for (named, call, expected) in [
+        ("['cx', 'cnot']", "cx a, b;", "011"),
+        ("['x']", "ctrl @ x a, b;", "000"),
+        ("['t']", "ctrl @ t a, b;", "011"),
+        ("['rzz']", "gate zz p { z p; } zz a;", "000"),
+        ("['zz']", "gate zz p { z p; } zz a;", "001"),
+    ] {
+        assert_eq!(with_flips_after(named, call), expected, "{named}: {call}");
+    }
+}
+
 #[test]
 fn a_misread_result_steers_the_circuit_but_leaves_the_qubit_alone() {
     let circuit =
@@ -266,11 +349,16 @@ fn a_noise_file_reads_as_its_text_and_is_named_in_errors() {
 
 #[test]
 fn parts_of_a_model_that_never_act_are_pointed_out() {
-    let circuit = Circuit::from_qasm("qubit[2] q; bit c; h q[0]; c = measure q[0]; if (c) cx q[0], q[1];").unwrap();
+    let circuit = Circuit::from_qasm(
+        "gate flip a { h a; } qubit[2] q; flip q[0]; bit c = measure q[0]; if (c) ctrl @ x q[0], q[1];",
+    )
+    .unwrap();
     let channel = "[[channel]]\ntype = \"depolarizing\"\nprobability = 0.1\n";
     for (text, expected) in [
         (format!("{channel}gates = [\"h\", \"cx\"]"), &[][..]),
-        (format!("{channel}gates = [\"h\", \"cnot\"]"), &["noise channel 1 follows no `cnot`"]),
+        (format!("{channel}gates = [\"flip\", \"cnot\"]"), &[]),
+        (format!("{channel}gates = [\"flip\", \"h\"]"), &["noise channel 1 follows no `h`"]),
+        (format!("{channel}gates = [\"h\", \"x\"]"), &["noise channel 1 follows no `x` of the circuit (on the paths"]),
         (format!("{channel}{channel}qubits = [1]"), &["noise channel 2 never acts"]),
         ("[[readout]]\nqubits = [9]\nzero_to_one = 0.1\none_to_zero = 0".into(), &["readout error 1 never acts"]),
     ] {

@@ -162,6 +162,29 @@ fn exporters_may_bend_the_rules_for_gates() {
 }
 
 #[test]
+fn assignments_under_hqslib1_compute_on_numbers_and_keep_the_low_bits() {
+    let header = "include \"hqslib1.inc\"; creg a[3]; creg b[2]; creg r[4]; a = 6; b = 3;";
+    for (code, result) in [
+        ("r = a;", "0110"),
+        ("r = (a ^ b);", "0101"),
+        ("r = ((a * b) + 1);", "0011"),
+        ("r = (b - a);", "1101"),
+        ("r = (~a);", "1001"),
+        ("r = (-1);", "1111"),
+        ("r = (a << 1);", "1100"),
+        ("r = ((a / 4) + (b ** 2));", "1010"),
+        ("r = (a > b);", "0001"),
+        ("r[0] = (a[1] + b[0]); r[1] = (~(a[1] ^ b[0]));", "0010"),
+        ("if (a >= 6) r[3] = 1; if (a[0] == 0) r[2] = b[1];", "1100"),
+    ] {
+        assert_always(&format!("{header} {code}"), &format!("{result} 11 110"));
+    }
+    let hints = "include \"hqslib1_dev.inc\"; qreg q[2]; creg c[2];
+                 U1q(1/2*pi, 0) q[0]; sleep(2) q[0]; order2 q[0], q[1]; sx q[0]; group2 q[1], q[0]; measure q -> c;";
+    assert_always(hints, "01");
+}
+
+#[test]
 fn registers_broadcast_and_slice() {
     assert_always("qubit[2] a; qubit[2] b; x a[1]; cx a, b; cx a[1], b; bit[2] c = measure b;", "01");
     assert_always("qubit[6] q; x q[0:2:5]; x q[{0, -1}]; bit[6] c = measure q[:-1:];", "001011");
@@ -268,15 +291,6 @@ fn timing_pragmas_and_the_way_a_file_is_saved_change_nothing() {
     for newline in ["\n", "\r\n", "\r"] {
         assert_always(&source.replace('\n', newline), "10");
     }
-}
-
-#[test]
-fn applied_marks_calls_outside_gate_bodies() {
-    let circuit = Circuit::from_qasm("gate g a { h a; x a; } qubit[2] q; g q; ctrl @ z q[1], q[0];").unwrap();
-    let steps = reference::steps(&circuit, &[], Wanted { applied: true, ..Wanted::default() });
-    let show =
-        |step: &Step| if let Step::Applied { name, qubits } = step { format!("{name}{qubits:?}") } else { "·".into() };
-    assert_eq!(steps.iter().map(show).collect::<String>(), "··g[0]··g[1]·z[1, 0]");
 }
 
 #[test]

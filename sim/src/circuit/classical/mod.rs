@@ -32,6 +32,8 @@ pub(crate) enum Compute {
     Cast,
     /// Like `Convert`, but refuses a number that the type cannot hold.
     ConvertExactly,
+    /// Value, bit or register: the low bits of the value, as many as that has.
+    Wrap,
     /// Value, selector.
     Index,
     /// Start and stop, or start, step and stop, each of which may be void.
@@ -44,7 +46,7 @@ impl Compute {
     pub fn operands(self) -> usize {
         match self {
             Self::Negate | Self::Not | Self::Invert | Self::Truth => 1,
-            Self::Binary(_) | Self::Convert | Self::Cast | Self::ConvertExactly | Self::Index => 2,
+            Self::Binary(_) | Self::Convert | Self::Cast | Self::ConvertExactly | Self::Wrap | Self::Index => 2,
             Self::Function(function) => function.arguments(),
             Self::Range(count) | Self::List(count) | Self::Axes(count) => count,
         }
@@ -87,6 +89,7 @@ impl Compute {
                 }
                 Ok(converted)
             }
+            Self::Wrap => first.wrap(&operands[1]),
             Self::Index => select::read(first, &operands[1]),
             Self::Range(count) => {
                 let bound = |value: &Value| (!matches!(value, Value::Void)).then(|| value.integer()).transpose();

@@ -82,7 +82,7 @@ pub(crate) enum Slip {
 impl Int {
     pub const MAX_WIDTH: usize = 128;
 
-    pub fn zero(width: u8, signed: bool) -> Self {
+    pub const fn zero(width: u8, signed: bool) -> Self {
         Self { value: 0, width, signed, operand_width: 0, slip: None }
     }
 

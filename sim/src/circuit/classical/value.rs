@@ -271,6 +271,19 @@ impl Value {
         })
     }
 
+    /// Like [`Self::convert`], but a bit or register keeps the low bits of a number that does not fit in it.
+    pub fn wrap(&self, prototype: &Self) -> Result<Self, Fault> {
+        let (target, source) = (prototype.as_slice(), self.as_slice());
+        match (target, source) {
+            ([Self::Bit(_), ..], [Self::Bit(_), ..]) => {
+                source.iter().cloned().chain(std::iter::repeat(false.into())).take(target.len()).collect()
+            }
+            ([Self::Bit(_), ..], [Self::Int(_) | Self::Complement(_)]) => low_bits(self.integer()?, target.len()),
+            _ => self.clone(),
+        }
+        .convert(prototype)
+    }
+
     /// Replaces the bits whose measurements have an outcome by that outcome.
     pub fn settle(&mut self, outcomes: &[Option<bool>]) {
         match self {
