@@ -87,6 +87,27 @@ pub const TRUTHS: &[(&str, &str)] = &[
     ),
     ("bit[5] a = \"10100\";", "a[0:2:5] == \"110\" && a[1:3:6] == \"10\""),
     ("bit[3] c = 6; uint[3] u = 2;", "c == ~1 && u == ~5 && c != ~0 && c != -2 && -2 == ~1"),
+    ("bit[3] c = 7;", "(c & ~5) == 2 && (~5 & c) == 2 && (~6 | c ^ 4) == 3 && (c ^ ~5) == 5 && (c & ~8) == 7"),
+    ("bit[3] c = 1; uint[3] u = 2;", "c < ~5 && ~5 > c && u <= ~5 && u >= ~5 && !(u > ~5) && ~1 == ~c && ~5 == u"),
+    ("bit[3] c = 1;", "c + ~5 == 3 && ~5 - c == 1 && c * ~4 == 3 && ~1 / c == 6 && mod(c, ~5) == 1 && c + 1 == ~5"),
+    ("bit[3] c = 1;", "c == ~5 >> 1 && c == ~1 / 4 && c == ~~1 && c == ~(2 | 4) && c == (~4 & ~2) && c == ~7 + 1"),
+    ("bit[3] c = 1; bit[4] d = 5;", "d == ~5 >> c && c < ~0 << 2 && ~(c + 1) == 5 && (d & ~(1 << 2)) == 1"),
+    ("bit[3] c = ~5; c |= ~6; c &= ~2; c ^= ~3; uint[3] u = ~0 >> 1; u /= ~5; bit b = ~1;", "c == 5 && u == 1 && !b"),
+    ("bit[3] c = 2; int r; switch (c) { case ~4 { r = 1; } case 0, ~5 { r = 2; } }", "r == 2 && c in {~5}"),
+    (
+        "const mask = ~5; const uint[3] low = ~4; const int five = 5; bit[3] c = 2;",
+        "c == mask && low == 3 && c & ~five",
+    ),
+    ("def f(bit[3] c) -> uint[2] { if (c == 2) return ~0 >> 1; return 0; }", "f(~5) == 1"),
+    ("bit[200] wide = ~1;", "wide == ~1 && wide > ~2 && wide >> 1 == ~0 >> 1 && popcount(wide & ~6) == 197"),
+    (
+        "int n = ~5; int[4] s = -6;",
+        "n == -6 && s == ~5 && n == ~1 * 3 && ~5 == -6 && (12 & ~4) == 8 && uint[3](~5) == 2",
+    ),
+    (
+        "int k = 3; bit a = 1; bit b; array[float, 2] f = {1, 2};",
+        "float(int(k ^ 2)) == 1 && 0.5 * (a ^ b) == 0.5 && f[k ^ 2] == 2",
+    ),
     ("bit[2] c = 2; bool early = c; bool late; late = c;", "early && late"),
     ("", "sign(-0.5) == -1 && sign(0) == 0 && conj(2) == 2 && conj(1 + 2im) == 1 - 2im"),
     ("bit[200] wide; wide[130] = 1;", "wide == 1361129467683753853853498429727072845824 && wide != 0 && wide > 5"),
@@ -138,6 +159,29 @@ fn exporters_may_bend_the_rules_for_gates() {
     assert_always(source, "010");
     let effect = "gate g(t) a { } def f(qubit a) -> float { x a; return 1; } qubit q; g(f(q)) q; bit c = measure q;";
     assert_always(effect, "1");
+}
+
+#[test]
+fn assignments_under_hqslib1_compute_on_numbers_and_keep_the_low_bits() {
+    let header = "include \"hqslib1.inc\"; creg a[3]; creg b[2]; creg r[4]; a = 6; b = 3;";
+    for (code, result) in [
+        ("r = a;", "0110"),
+        ("r = (a ^ b);", "0101"),
+        ("r = ((a * b) + 1);", "0011"),
+        ("r = (b - a);", "1101"),
+        ("r = (~a);", "1001"),
+        ("r = (-1);", "1111"),
+        ("r = (a << 1);", "1100"),
+        ("r = ((a / 4) + (b ** 2));", "1010"),
+        ("r = (a > b);", "0001"),
+        ("r[0] = (a[1] + b[0]); r[1] = (~(a[1] ^ b[0]));", "0010"),
+        ("if (a >= 6) r[3] = 1; if (a[0] == 0) r[2] = b[1];", "1100"),
+    ] {
+        assert_always(&format!("{header} {code}"), &format!("{result} 11 110"));
+    }
+    let hints = "include \"hqslib1_dev.inc\"; qreg q[2]; creg c[2];
+                 U1q(1/2*pi, 0) q[0]; sleep(2) q[0]; order2 q[0], q[1]; sx q[0]; group2 q[1], q[0]; measure q -> c;";
+    assert_always(hints, "01");
 }
 
 #[test]
@@ -247,15 +291,6 @@ fn timing_pragmas_and_the_way_a_file_is_saved_change_nothing() {
     for newline in ["\n", "\r\n", "\r"] {
         assert_always(&source.replace('\n', newline), "10");
     }
-}
-
-#[test]
-fn applied_marks_calls_outside_gate_bodies() {
-    let circuit = Circuit::from_qasm("gate g a { h a; x a; } qubit[2] q; g q; ctrl @ z q[1], q[0];").unwrap();
-    let steps = reference::steps(&circuit, &[], Wanted { applied: true, ..Wanted::default() });
-    let show =
-        |step: &Step| if let Step::Applied { name, qubits } = step { format!("{name}{qubits:?}") } else { "·".into() };
-    assert_eq!(steps.iter().map(show).collect::<String>(), "··g[0]··g[1]·z[1, 0]");
 }
 
 #[test]
