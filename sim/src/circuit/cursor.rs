@@ -27,6 +27,8 @@ pub struct Cursor<'a> {
     /// The expansion of the gate being called, which modifiers rewrite before it is handed out.
     pub(super) expansion: Vec<Gate>,
     pub(super) gate_depth: usize,
+    /// The highest power that a gate of the innermost call has been raised to so far.
+    pub(super) exponent: f64,
     /// The marks of the expansion, in the order of their ends.
     pub(super) marks: Vec<Mark>,
     pub(super) marker: Marker<'a>,
@@ -54,6 +56,7 @@ impl<'a> Cursor<'a> {
             budget: Budget::default(),
             expansion: Vec::new(),
             gate_depth: 0,
+            exponent: 1.0,
             marks: Vec::new(),
             marker: Marker { active: wanted.applied, ..Marker::default() },
             failure: None,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::classical::{Real, Value};
+use super::limits::EXPONENT;
 use super::marks::Mark;
 use super::modifier::{self, Modifier, NO_TARGET};
 use super::program::{Body, Definition, Op, check_distinct};
@@ -75,14 +76,23 @@ impl Cursor<'_> {
         self.marker.controls.extend(controls);
         let name = self.marker.name(definition);
         self.marker.active &= name.is_none();
+        let outer_exponent = std::mem::replace(&mut self.exponent, 1.0);
         self.expand(definition, angles, targets, steps)?;
         if !modifiers.is_empty() {
+            self.exponent *= exponents.iter().map(|exponent| exponent.value.abs().max(1.0)).product::<f64>();
+            if self.exponent > EXPONENT as f64 {
+                let power = self.exponent;
+                return Err(invalid!(
+                    "a power of {power:e} is past the limit of {EXPONENT}; rounding would decide its result"
+                ));
+            }
             let mut gates = self.expansion.split_off(start);
             let mut marks = self.marks.drain(first_mark..).map(|mark| mark.moved(start, 0)).collect();
             modifier::apply(&mut gates, &mut marks, modifiers, exponents, controls, &mut self.budget)?;
             self.expansion.append(&mut gates);
             self.marks.extend(marks.iter().map(|mark| mark.moved(0, start)));
         }
+        self.exponent = self.exponent.max(outer_exponent);
         if let Some(name) = name {
             self.marker.active = true;
             self.mark(name, start, targets)?;

@@ -14,6 +14,8 @@ pub const TURNS: usize = 2_000_000;
 pub const WORK: usize = 400_000_000;
 /// Qubits of a gate under a fractional power, which is taken through its dense matrix.
 pub const POWER_QUBITS: usize = 6;
+/// The product of the exponents around a gate. A power multiplies the rounding in the gate's angles, here to 10⁻⁶.
+pub const EXPONENT: u64 = 1 << 32;
 /// `input` values, counting each element of an array.
 pub const PARAMETERS: usize = 1 << 20;
 /// Files read through `include`.

@@ -85,7 +85,7 @@ fn merge(gates: &[Gate]) -> Option<Gate> {
 fn raise_single(mut gate: Gate, exponent: &Real) -> Result<Gate, Fault> {
     let k = exponent.value;
     let spectrum = Spectrum::of(Square(gate.matrix.iter().map(|row| row.to_vec()).collect()))?;
-    let (basis, phases) = (spectrum.vectors.corner(), &spectrum.phases);
+    let (basis, phases) = (spectrum.vectors.corner(), [0, 1].map(|index| TAU * spectrum.turns[index]));
     let from_eigenbasis = |matrix: Matrix2| product(&product(&basis, &matrix), &adjoint(&basis));
     // Daleckii and Krein: in the eigenbasis, a derivative is scaled by divided differences of z ↦ z^k.
     let divided_difference = |row: usize, column: usize| {
@@ -197,10 +197,10 @@ impl Square {
     }
 }
 
-/// A unitary as `vectors × diag(exp(i × phases)) × vectors†`.
+/// A unitary as `vectors × diag(exp(2πi × turns)) × vectors†`.
 struct Spectrum {
     vectors: Square,
-    phases: Vec<f64>,
+    turns: Vec<f64>,
 }
 
 impl Spectrum {
@@ -225,19 +225,15 @@ impl Spectrum {
             }
             // Where gates cancel to nearly the identity, their rounding remains, and no basis makes that diagonal.
             if largest < 1e3 * if sweep < MAX_SWEEPS { noise } else { NOISE } {
-                let principal = |phase: f64| if phase < CUT_ROUNDING - PI { phase + TAU } else { phase };
-                return Ok(Self {
-                    vectors,
-                    phases: (0..size).map(|i| principal((unitary.0[i][i] + 1.0).arg())).collect(),
-                });
+                let turns = (0..size).map(|index| principal_turns(unitary.0[index][index] + 1.0, noise)).collect();
+                return Ok(Self { vectors, turns });
             }
         }
         Err(invalid!("the eigenvalues of this gate could not be found, so it cannot be raised to a power"))
     }
 
     fn power(&self, exponent: f64) -> Square {
-        // In turns, the usual phases are binary fractions, whose multiples have no rounding.
-        let turns = self.phases.iter().map(|phase| exponent * (phase / TAU));
+        let turns = self.turns.iter().map(|turns| exponent * turns);
         let changes: Vec<_> = turns.map(|turns| Complex64::cis(TAU * (turns - turns.round())) - 1.0).collect();
         let noise = NOISE * changes.iter().map(|change| change.norm()).fold(0.0, f64::max).min(1.0);
         let clean = |part: f64| if part.abs() < noise { 0.0 } else { part };
@@ -249,6 +245,16 @@ impl Spectrum {
         };
         Square(rows.clone().map(|row| rows.clone().map(|column| entry(row, column)).collect()).collect())
     }
+}
+
+/// The phase of an eigenvalue as a fraction of a turn. One within `noise` of a short binary fraction is taken to be
+/// that, so that a power of a gate such as X or T is exact.
+fn principal_turns(eigenvalue: Complex64, noise: f64) -> f64 {
+    const FRACTIONS: f64 = (1 << 24) as f64;
+    let phase = eigenvalue.arg();
+    let turns = if phase < CUT_ROUNDING - PI { phase + TAU } else { phase } / TAU;
+    let nearest = (turns * FRACTIONS).round() / FRACTIONS;
+    if TAU * (turns - nearest).abs() < noise { nearest } else { turns }
 }
 
 /// The change of basis that moves the most weight onto the diagonal of `block`.
