@@ -4,29 +4,30 @@ use allhands_sim::{Circuit, Counts, Simulator};
 use rand::prelude::*;
 
 use crate::random::{self, Setup, for_seeds};
-use crate::reference;
+use crate::reference::{self, Condition};
 
-const SHOTS: u64 = 4000;
+pub const SHOTS: u64 = 4000;
 
-fn dynamic_circuit(qubits: usize, rng: &mut StdRng) -> Circuit {
+fn dynamic_circuit(qubits: usize, rng: &mut StdRng) -> reference::Circuit {
     let mut circuit = random::circuit(qubits, 20, rng);
-    let bits = circuit.register(4);
+    circuit.registers = vec![4, 2];
     for _ in 0..rng.random_range(1..7) {
-        let (qubit, bit) = (rng.random_range(0..qubits), bits.bit(rng.random_range(0..4)));
+        let (qubit, bit) = (rng.random_range(0..qubits), (0, rng.random_range(0..4)));
         match rng.random_range(0..5) {
             0 => circuit.reset(qubit),
-            1 => circuit.if_bit(bit, rng.random(), |body| random::add_gates(body, 6, rng)),
-            2 => circuit.measure(qubit, bit).if_equals(bits, rng.random_range(0..4), |body| _ = body.h(qubit)),
+            1 => circuit.when(Condition::Bit(bit, rng.random()), |body| random::add_gates(body, 6, rng)),
+            2 => {
+                circuit.measure(qubit, bit).when(Condition::Equals(0, rng.random_range(0..4)), |body| _ = body.h(qubit))
+            }
             _ => circuit.measure(qubit, bit),
         };
         random::add_gates(&mut circuit, rng.random_range(0..12), rng);
     }
-    let last = circuit.register(2);
-    circuit.measure(0, last.bit(1)).measure(qubits - 1, last.bit(0));
+    circuit.measure(0, (1, 1)).measure(qubits - 1, (1, 0));
     circuit
 }
 
-fn assert_follows(counts: &Counts, distribution: &reference::Distribution) {
+pub fn assert_follows(counts: &Counts, distribution: &reference::Distribution) {
     assert_eq!(counts.iter().map(|(_, shots)| shots).sum::<u64>(), SHOTS);
     assert!(counts.iter().all(|(key, _)| distribution.contains_key(key)), "{counts:?} against {distribution:?}");
     for (key, probability) in distribution {
@@ -40,8 +41,9 @@ fn random_dynamic_circuits_follow_the_exact_distribution_with_the_same_counts_ho
     for_seeds(120, |rng| {
         let qubits = rng.random_range(1..=12);
         let circuit = dynamic_circuit(qubits, rng);
+        let (distribution, circuit) = (reference::distribution(&reference::branches(&circuit)), circuit.parsed());
         let expected = Setup::plain(1).run(&circuit, |run| run.seed(3).shots(SHOTS)).counts;
-        assert_follows(&expected, &reference::distribution(&circuit, &[]));
+        assert_follows(&expected, &distribution);
 
         let mut setup = Setup::random(rng);
         if rng.random() {

@@ -3,8 +3,8 @@
 use allhands_sim::circuit::{Circuit, Cursor, Wanted};
 use num_complex::Complex64;
 
+use crate::interpreter::{distribution, steps};
 use crate::qasm::assert_outcomes;
-use crate::reference::{distribution, steps};
 
 #[test]
 fn the_builder_and_openqasm_give_the_same_steps() {

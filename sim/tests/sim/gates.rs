@@ -2,7 +2,7 @@
 
 use allhands_sim::circuit::{Circuit, Gate, Step, Wanted};
 
-use crate::reference::{self, State, basis_state, evolve};
+use crate::interpreter::{self as reference, State, basis_state, evolve};
 
 /// Gates on qubits `a` to `e`, where `t` is a free parameter.
 fn circuit(body: &str) -> Circuit {

@@ -20,7 +20,7 @@ fn deep_circuits_in_full_tiles_give_the_results_of_the_cpu() {
     for_seeds(5, |rng| {
         let qubits = rng.random_range(13..=17);
         let mut circuit = random::circuit(qubits, 40, rng);
-        let first = circuit.parameter("first");
+        let first = circuit.parameter();
         circuit.rx(first, 0);
         // These fit one tile, and are too many for one launch.
         for step in 0..60 {
@@ -28,8 +28,8 @@ fn deep_circuits_in_full_tiles_give_the_results_of_the_cpu() {
             circuit.rxx(0.3, a, b).ryy(0.8, a, b).rzz(rng.random::<f64>(), a, b);
         }
         let values: Vec<f64> = (0..60).map(|_| rng.random()).collect();
-        for number in 1..values.len() {
-            let (angle, qubit) = (circuit.parameter(&format!("p{number}")), rng.random_range(0..qubits));
+        for _ in 1..values.len() {
+            let (angle, qubit) = (circuit.parameter(), rng.random_range(0..qubits));
             circuit.ry(angle, qubit).rzz(angle, qubit, (qubit + rng.random_range(1..qubits)) % qubits);
             random::add_gates(&mut circuit, 8, rng);
         }
@@ -38,7 +38,7 @@ fn deep_circuits_in_full_tiles_give_the_results_of_the_cpu() {
         let mut setup = on_gpus(rng.random_range(1..=3));
         setup.tuning.replicate_bytes = 0;
         let [found, expected] = [(setup, precision), (Setup::plain(1), Precision::F64)].map(|(setup, precision)| {
-            setup.run(&circuit, |run| {
+            setup.run(&circuit.parsed(), |run| {
                 let run = run.precision(precision).seed(1).parameters(&values).marginal([3, 0, 12]);
                 run.hamiltonian(hamiltonian.clone()).gradient(true)
             })

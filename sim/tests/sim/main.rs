@@ -4,6 +4,7 @@ mod branching;
 mod builder;
 #[cfg(feature = "cli")]
 mod command;
+mod deep;
 mod forecast;
 mod gates;
 #[cfg(feature = "cuda")]
@@ -11,6 +12,7 @@ mod gpu;
 mod gradient;
 #[cfg(all(feature = "cli", feature = "mpi"))]
 mod hosts;
+mod interpreter;
 mod noise;
 mod observable;
 mod qasm;

@@ -1,6 +1,5 @@
 //! Trajectories, against an exact density matrix.
 
-use allhands_sim::circuit::{Control, Gate, Step, Wanted};
 use allhands_sim::{Circuit, Noise, PauliString};
 use num_complex::Complex64;
 use rand::prelude::*;
@@ -17,15 +16,15 @@ struct Density {
 }
 
 impl Density {
-    fn gate(&mut self, gate: &Gate) {
-        reference::apply(&mut self.entries, gate);
-        let controls =
-            gate.controls.iter().map(|control| Control { qubit: control.qubit + self.qubits, ..*control }).collect();
-        let matrix = gate.matrix.map(|row| row.map(|entry| entry.conj()));
-        reference::apply(
-            &mut self.entries,
-            &Gate { matrix, target: gate.target + self.qubits, controls, derivatives: Vec::new() },
-        );
+    fn gate(&mut self, gate: &reference::Gate) {
+        let shift = self.qubits as usize;
+        let controls: Vec<_> = gate.controls.iter().map(|&(qubit, value)| (qubit + shift, value)).collect();
+        for (name, angle) in gate.factors() {
+            let mut matrix = reference::matrix(name, angle.constant);
+            reference::apply(&mut self.entries, &matrix, &gate.targets, &gate.controls);
+            matrix.iter_mut().flatten().for_each(|entry| *entry = entry.conj());
+            reference::apply(&mut self.entries, &matrix, &[gate.targets[0] + shift], &controls);
+        }
     }
 
     fn channel(&mut self, operators: &[Operator], qubits: &[u32]) {
@@ -58,12 +57,7 @@ impl Density {
     fn expectation(&self, string: &PauliString) -> f64 {
         let mut image = Self { qubits: self.qubits, entries: self.entries.clone() };
         for (target, letter) in string.factors() {
-            let rows = pauli(&format!("{letter:?}"), 1.0);
-            let matrix = [[rows[0][0], rows[0][1]], [rows[1][0], rows[1][1]]];
-            reference::apply(
-                &mut image.entries,
-                &Gate { matrix, target: *target as u32, controls: Default::default(), derivatives: Vec::new() },
-            );
+            reference::apply(&mut image.entries, &pauli(&format!("{letter:?}"), 1.0), &[*target], &[]);
         }
         image.diagonal().iter().sum()
     }
@@ -87,13 +81,13 @@ fn pauli(label: &str, probability: f64) -> Operator {
 
 /// A weak random channel: mostly the identity, and otherwise the halves of a random isometry.
 fn random_kraus(qubits: usize, rng: &mut StdRng) -> Vec<Operator> {
-    let mut circuit = Circuit::new(qubits + 1);
+    let mut circuit = reference::Circuit::new(qubits + 1);
     for qubit in (0..6).flat_map(|_| 0..=qubits) {
         circuit.u(rng.random::<f64>(), rng.random::<f64>(), 1.0, qubit).cx(qubit, (qubit + 1) % (qubits + 1));
     }
-    let steps = reference::steps(&circuit, &[], Wanted::default());
-    let columns: Vec<_> =
-        (0..1 << qubits).map(|column| reference::evolve(reference::basis_state(qubits + 1, column), &steps)).collect();
+    let columns: Vec<_> = (0..1 << qubits)
+        .map(|column| reference::evolve(reference::basis_state(qubits + 1, column), &circuit, &[]))
+        .collect();
     let half = |half: usize| {
         (0..1 << qubits)
             .map(|row| columns.iter().map(|column| column[half << qubits | row] * 0.1_f64.sqrt()).collect())
@@ -150,7 +144,7 @@ fn noisy_circuits_match_the_density_matrix() {
     // Emulation takes seconds for each circuit's thousands of trajectories.
     for_seeds(if random::device() == allhands_sim::Device::Gpu { 4 } else { 30 }, |rng| {
         let qubits = rng.random_range(2..=4);
-        let mut circuit = Circuit::new(qubits);
+        let mut circuit = reference::Circuit::new(qubits);
         for qubit in (0..3).flat_map(|_| 0..qubits) {
             circuit.u(rng.random_range(0.0..2.0), 1.0, 0.5, qubit).cx(qubit, (qubit + 1) % qubits);
         }
@@ -165,26 +159,23 @@ fn noisy_circuits_match_the_density_matrix() {
         text += "[[readout]]\nqubits = [1]\nzero_to_one = 0.05\none_to_zero = 0.2\n";
 
         let mut density = Density { qubits: qubits as u32, entries: reference::basis_state(2 * qubits, 0) };
-        for step in reference::steps(&circuit, &[], Wanted { applied: true, ..Wanted::default() }) {
-            match step {
-                Step::Gate(gate) => density.gate(&gate),
-                Step::Applied { qubits, .. } => {
-                    for (operators, _, spares_first) in rules.iter().filter(|rule| !rule.1 || qubits.len() == 2) {
-                        let together = if qubits.len() == 2 && !operators[1].is_empty() { 2 } else { 1 };
-                        let chosen = qubits.chunks(together).filter(|qubits| !(*spares_first && qubits.contains(&0)));
-                        chosen
-                            .filter(|_| !operators[together - 1].is_empty())
-                            .for_each(|qubits| density.channel(&operators[together - 1], qubits));
-                    }
-                }
-                _ => {}
+        for gate in circuit.gates() {
+            density.gate(gate);
+            let qubits: Vec<u32> =
+                gate.controls.iter().map(|control| control.0 as u32).chain([gate.targets[0] as u32]).collect();
+            for (operators, _, spares_first) in rules.iter().filter(|rule| !rule.1 || qubits.len() == 2) {
+                let together = if qubits.len() == 2 && !operators[1].is_empty() { 2 } else { 1 };
+                let chosen = qubits.chunks(together).filter(|qubits| !(*spares_first && qubits.contains(&0)));
+                chosen
+                    .filter(|_| !operators[together - 1].is_empty())
+                    .for_each(|qubits| density.channel(&operators[together - 1], qubits));
             }
         }
 
         let (noise, strings): (Noise, Vec<_>) =
             (text.parse().unwrap(), (0..4).map(|_| random::pauli_string(qubits, rng)).collect());
         let run = |setup: &Setup| {
-            setup.run(&circuit, |run| run.noise(noise.clone()).seed(2).shots(SHOTS).observe(strings.clone()))
+            setup.run(&circuit.parsed(), |run| run.noise(noise.clone()).seed(2).shots(SHOTS).observe(strings.clone()))
         };
         let outcome = run(&Setup::plain(1));
         let errors = &outcome.standard_errors.as_ref().unwrap().expectations;

@@ -5,7 +5,7 @@ use std::fs;
 
 use allhands_sim::circuit::{Bit, Circuit, Step, Stop, Wanted};
 
-use crate::reference::{self, Distribution};
+use crate::interpreter::{self as reference, Distribution};
 
 #[track_caller]
 pub fn assert_outcomes(actual: &Distribution, expected: &[(&str, f64)]) {
@@ -37,7 +37,7 @@ fn examples_do_what_their_comments_say() {
 
     // With one layer on a ring, ⟨ZZ⟩ on an edge is sin(4β) sin(4γ) / 2.
     let state = reference::final_state(&example("ansatz"), &[0.3, 0.2, 0.0, 0.0]);
-    let edge = reference::expectation(&state, &"Z0 Z5".parse().unwrap());
+    let edge = reference::expectation(&state, &"Z0 Z5");
     assert!((edge - 0.8f64.sin() * 1.2f64.sin() / 2.0).abs() < 1e-12);
 }
 

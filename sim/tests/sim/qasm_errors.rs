@@ -161,5 +161,5 @@ fn runaway_programs_meet_a_limit() {
 fn gates_nested_to_the_limit_run() {
     let gates: String = (1..256).map(|level| format!("gate g{level} a {{ inv @ g{} a; }}", level - 1)).collect();
     let circuit = Circuit::from_qasm(&format!("qubit q; gate g0 a {{ x a; }} {gates} g255 q;")).unwrap();
-    assert_eq!(crate::reference::steps(&circuit, &[], Wanted::default()).len(), 1);
+    assert_eq!(crate::interpreter::steps(&circuit, &[], Wanted::default()).len(), 1);
 }

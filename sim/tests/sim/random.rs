@@ -3,8 +3,10 @@
 use std::f64::consts::PI;
 
 use allhands_sim::observable::Pauli;
-use allhands_sim::{Circuit, Device, Outcome, PauliString, Simulator, Tuning};
+use allhands_sim::{Device, Outcome, PauliString, Simulator, Tuning};
 use rand::prelude::*;
+
+use crate::reference::Circuit;
 
 /// Angles at which lowering takes its special paths, or just misses them.
 fn angle(rng: &mut StdRng) -> f64 {
@@ -152,13 +154,13 @@ impl Setup {
     }
 
     /// Runs on every rank, and checks that all get the same.
-    pub fn run(&self, circuit: &Circuit, configure: impl Fn(Simulator) -> Simulator + Sync) -> Outcome {
+    pub fn run(&self, circuit: &allhands_sim::Circuit, configure: impl Fn(Simulator) -> Simulator + Sync) -> Outcome {
         let run = |comm| {
             configure(Simulator::new(&comm).device(self.device).threads(self.threads).tuning(self.tuning.clone()))
                 .run(circuit)
         };
         let mut outcomes: Vec<_> = allhands::spawn(self.ranks, run).unwrap().into_iter().map(Result::unwrap).collect();
-        assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]), "ranks disagree under {self:?}");
+        assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]), "ranks disagree, or find NaN, under {self:?}");
         outcomes.remove(0)
     }
 }

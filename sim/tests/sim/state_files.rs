@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use allhands_sim::circuit::Wanted;
 use allhands_sim::{Circuit, Precision, Simulator};
 use num_complex::Complex64;
 use rand::prelude::*;
@@ -28,7 +27,7 @@ fn a_saved_state_is_in_qubit_order_and_loads_on_other_ranks() {
         let path = folder.path().join("state.npy");
         let [first, second] = [(); 2].map(|()| random::circuit(qubits, rng.random_range(0..60), rng));
         let (precision, tolerance) = *[(Precision::F64, 1e-11), (Precision::F32, 2e-5)].choose(rng).unwrap();
-        Setup::random(rng).run(&first, |run| run.precision(precision).save_state(&path));
+        Setup::random(rng).run(&first.parsed(), |run| run.precision(precision).save_state(&path));
 
         let file = npyz::NpyFile::new(std::fs::File::open(&path).unwrap()).unwrap();
         assert_eq!(file.shape(), [1 << qubits]);
@@ -44,12 +43,8 @@ fn a_saved_state_is_in_qubit_order_and_loads_on_other_ranks() {
         assert_close(&saved, &state, tolerance);
 
         let outcome = Setup::random(rng)
-            .run(&second, |run| run.initial_state(&path).save_state(&path).amplitudes(0..1 << qubits));
-        assert_close(
-            &outcome.amplitudes,
-            &reference::evolve(state, &reference::steps(&second, &[], Wanted::default())),
-            tolerance,
-        );
+            .run(&second.parsed(), |run| run.initial_state(&path).save_state(&path).amplitudes(0..1 << qubits));
+        assert_close(&outcome.amplitudes, &reference::evolve(state, &second, &[]), tolerance);
         assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
     });
 }

@@ -6,15 +6,16 @@ use rand::prelude::*;
 use crate::random::{self, Setup, for_seeds};
 use crate::reference;
 
-fn assert_matches_reference(circuit: &Circuit, rng: &mut StdRng) {
+fn assert_matches_reference(circuit: &reference::Circuit, rng: &mut StdRng) {
     let (qubits, setup) = (circuit.qubits(), Setup::random(rng));
     let (precision, tolerance) = *[(Precision::F64, 1e-11), (Precision::F32, 2e-5)].choose(rng).unwrap();
     let strings: Vec<_> = (0..6).map(|_| random::pauli_string(qubits, rng)).collect();
-    let outcome = setup
-        .run(circuit, |run| run.precision(precision).shots(50).amplitudes(0..1 << qubits).observe(strings.clone()));
+    let outcome = setup.run(&circuit.parsed(), |run| {
+        run.precision(precision).shots(50).amplitudes(0..1 << qubits).observe(strings.clone())
+    });
 
     let state = reference::final_state(circuit, &[]);
-    let distance = state.iter().zip(&outcome.amplitudes).map(|(a, b)| (a - b).norm_sqr()).sum::<f64>().sqrt();
+    let distance = reference::distance(&state, &outcome.amplitudes);
     assert!(distance < tolerance, "off by {distance} in {precision} on {qubits} qubits under {setup:?}");
     for (string, value) in strings.iter().zip(&outcome.expectations) {
         let expected = reference::expectation(&state, string);
@@ -49,7 +50,7 @@ fn wide_random_circuits_match_the_reference() {
 #[test]
 fn reversible_logic_spelt_with_rotations_matches_the_reference() {
     for_seeds(40, |rng| {
-        let mut circuit = Circuit::new(14);
+        let mut circuit = reference::Circuit::new(14);
         (0..14).for_each(|qubit| _ = circuit.u(rng.random::<f64>(), 1.0, 2.0, qubit));
         let mut order: Vec<usize> = (0..14).collect();
         for _ in 0..40 {
@@ -85,7 +86,7 @@ fn many_strings_at_once_match_the_reference() {
     for_seeds(4, |rng| {
         let circuit = random::circuit(13, 80, rng);
         let strings: Vec<_> = (0..300).map(|_| random::pauli_string(13, rng)).collect();
-        let outcome = Setup::random(rng).run(&circuit, |run| run.shots(0).observe(strings.clone()));
+        let outcome = Setup::random(rng).run(&circuit.parsed(), |run| run.shots(0).observe(strings.clone()));
         let state = reference::final_state(&circuit, &[]);
         for (string, value) in strings.iter().zip(outcome.expectations) {
             assert!((value - reference::expectation(&state, string)).abs() < 1e-11, "<{string}>");
@@ -99,7 +100,7 @@ fn marginals_and_the_most_likely_outcomes_are_exact() {
         let qubits = rng.random_range(1..=18);
         let (circuit, wanted) = (random::circuit(qubits, 40, rng), rng.random_range(1..40));
         let chosen = (0..qubits).sample(rng, 5);
-        let outcome = Setup::random(rng).run(&circuit, |run| run.marginal(chosen.clone()).most_likely(wanted));
+        let outcome = Setup::random(rng).run(&circuit.parsed(), |run| run.marginal(chosen.clone()).most_likely(wanted));
 
         let mut exact: Vec<f64> =
             reference::final_state(&circuit, &[]).iter().map(|amplitude| amplitude.norm_sqr()).collect();
@@ -129,11 +130,12 @@ fn marginals_and_the_most_likely_outcomes_are_exact() {
 #[test]
 fn ten_million_shots_of_a_deep_f32_circuit_show_no_bias_and_nothing_impossible() {
     // These gates keep the number of ones even, so half of the amplitudes are zero.
-    let (mut circuit, rng, shots) = (Circuit::new(8), &mut StdRng::seed_from_u64(1), 10_000_000);
+    let (mut circuit, rng, shots) = (reference::Circuit::new(8), &mut StdRng::seed_from_u64(1), 10_000_000);
     for step in 0..4000 {
         circuit.rxx(rng.random::<f64>(), step % 8, (step + 1 + step / 8 % 7) % 8).rz(rng.random::<f64>(), step % 8);
     }
-    let counts = Setup::plain(1).run(&circuit, |run| run.precision(Precision::F32).seed(1).shots(shots)).counts;
+    let counts =
+        Setup::plain(1).run(&circuit.parsed(), |run| run.precision(Precision::F32).seed(1).shots(shots)).counts;
     let mut chi_squared = 0.0;
     for (index, amplitude) in reference::final_state(&circuit, &[]).iter().enumerate() {
         let (seen, expected) = (counts.get(&format!("{index:08b}")) as f64, amplitude.norm_sqr() * shots as f64);
@@ -164,7 +166,7 @@ fn consecutive_seeds_are_uncorrelated() {
 #[test]
 fn one_seed_gives_the_same_counts_however_it_is_run() {
     for_seeds(20, |rng| {
-        let circuit = random::circuit(rng.random_range(2..=18), 100, rng);
+        let circuit = random::circuit(rng.random_range(2..=18), 100, rng).parsed();
         let counts = |setup: Setup, seed| setup.run(&circuit, |run| run.seed(seed).shots(3000)).counts;
         let expected = counts(Setup::plain(1), 5);
         assert_eq!(expected.iter().map(|(_, shots)| shots).sum::<u64>(), 3000);
@@ -253,7 +255,7 @@ fn a_mistake_on_one_rank_fails_all() {
 fn one_more_shot_adds_one_count_whether_or_not_the_draws_are_sorted() {
     for_seeds(30, |rng| {
         let qubits = rng.random_range(1..=9);
-        let (circuit, setup) = (random::circuit(qubits, 30, rng), Setup::random(rng));
+        let (circuit, setup) = (random::circuit(qubits, 30, rng).parsed(), Setup::random(rng));
         let [fewer, more] =
             [1, 0].map(|less| setup.run(&circuit, |run| run.seed(5).shots((4 << qubits) - less)).counts);
         assert_eq!(more.iter().map(|(key, shots)| shots.abs_diff(fewer.get(key))).sum::<u64>(), 1);

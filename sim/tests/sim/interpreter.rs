@@ -1,29 +1,19 @@
-//! A dense simulator that is slow, and simple enough to trust by reading. Qubit 0 is the lowest bit of an index.
-
-use std::collections::BTreeMap;
+//! Runs the steps that a cursor hands out on a dense state, so that the tests of OpenQASM, gates and the builder need
+//! no simulator. Results of simulations are checked against `reference` instead, which uses no cursor.
 
 use allhands_sim::circuit::{Bit, Circuit, Cursor, Gate, Step, Stop, Wanted};
-use allhands_sim::observable::{Pauli, PauliString};
 use num_complex::Complex64;
 
-pub type State = Vec<Complex64>;
-/// Probabilities by count key.
-pub type Distribution = BTreeMap<String, f64>;
+pub use crate::reference::{Distribution, State, basis_state, expectation};
 
 /// Less likely branches are dropped, which also ends loops that repeat until success.
 const NEGLIGIBLE: f64 = 1e-14;
-
-pub fn basis_state(qubits: usize, index: usize) -> State {
-    let mut state = vec![Complex64::ZERO; 1 << qubits];
-    state[index] = Complex64::ONE;
-    state
-}
 
 fn is_set(index: usize, qubit: u32) -> bool {
     index >> qubit & 1 == 1
 }
 
-pub fn apply(state: &mut State, gate: &Gate) {
+fn apply(state: &mut State, gate: &Gate) {
     for low in (0..state.len()).filter(|&index| !is_set(index, gate.target)) {
         if gate.controls.iter().all(|control| is_set(low, control.qubit) == control.value) {
             let high = low | 1 << gate.target;
@@ -56,23 +46,6 @@ pub fn steps(circuit: &Circuit, values: &[f64], wanted: Wanted) -> Vec<Step> {
 /// The state just before the final measurements.
 pub fn final_state(circuit: &Circuit, values: &[f64]) -> State {
     evolve(basis_state(circuit.qubits(), 0), &steps(circuit, values, Wanted::default()))
-}
-
-pub fn expectation(state: &State, string: &PauliString) -> f64 {
-    let (zero, one, i) = (Complex64::ZERO, Complex64::ONE, Complex64::I);
-    let mut image = state.clone();
-    for &(target, pauli) in string.factors() {
-        let matrix = match pauli {
-            Pauli::X => [[zero, one], [one, zero]],
-            Pauli::Y => [[zero, -i], [i, zero]],
-            Pauli::Z => [[one, zero], [zero, -one]],
-        };
-        apply(
-            &mut image,
-            &Gate { matrix, target: target as u32, controls: Default::default(), derivatives: Vec::new() },
-        );
-    }
-    state.iter().zip(image).map(|(bra, ket)| (bra.conj() * ket).re).sum()
 }
 
 /// The exact distribution of the circuit's bit registers.
