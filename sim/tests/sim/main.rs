@@ -20,5 +20,6 @@ mod qasm_errors;
 mod qasm_fuzz;
 mod random;
 mod reference;
+mod rounding;
 mod state_files;
 mod unitary;
