@@ -35,7 +35,7 @@ pub(super) fn apply(
 ) -> Result<(), Fault> {
     let (mut exponents, mut controls) = (exponents.iter().rev(), controls.iter().rev());
     for modifier in modifiers.iter().rev() {
-        budget.work(gates.len().saturating_mul(modifier.controls().max(1)))?;
+        budget.work(gates.len().max(marks.len()).saturating_mul(modifier.controls().max(1)))?;
         match *modifier {
             Modifier::Control { count, value } => {
                 for &qubit in controls.by_ref().take(count) {

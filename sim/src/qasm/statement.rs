@@ -199,7 +199,12 @@ impl Parser<'_> {
 
     fn timing(&mut self) -> Parsed {
         self.duration()?;
-        self.discarding(|parser| parser.separated(Token::Semicolon, Self::operand).map(drop))?;
+        // pytket's barriers may hold bits.
+        let operand = |parser: &mut Self| match parser.unit.version {
+            Some(2) if parser.is_at_classical_name() => parser.expression(),
+            _ => parser.operand(),
+        };
+        self.discarding(|parser| parser.separated(Token::Semicolon, operand).map(drop))?;
         self.semicolon()
     }
 

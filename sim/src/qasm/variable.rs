@@ -31,6 +31,10 @@ impl Parser<'_> {
         self.error(span, "physical qubits such as `$0` cannot be mixed with declared ones")
     }
 
+    pub(super) fn is_at_classical_name(&self) -> bool {
+        self.unit.scopes.find(self.text()).is_some_and(|found| !found.0.is_quantum())
+    }
+
     fn symbol(&self, name: &str, span: Span) -> Parsed<Symbol> {
         let (symbol, global) = self.unit.scopes.find(name).ok_or_else(|| self.undeclared(name, span))?;
         if global && matches!(self.unit.context, Context::Gate(_)) {
@@ -259,12 +263,10 @@ impl Parser<'_> {
 
     fn alias_part(&mut self, quantum: &mut Option<bool>) -> Parsed {
         let start = self.span;
-        let is_classical =
-            |parser: &Self| parser.unit.scopes.find(parser.text()).is_some_and(|found| !found.0.is_quantum());
         match self.token {
             Token::OpenBrace => self.braced_list(|parser| parser.alias(quantum))?,
             Token::OpenParen => self.in_parentheses(|parser| parser.alias(quantum))?,
-            _ if *quantum.get_or_insert(!is_classical(self)) => self.operand()?,
+            _ if *quantum.get_or_insert(!self.is_at_classical_name()) => self.operand()?,
             _ => drop(self.refer()?),
         }
         self.selectors(Value::Void, true, start).map(drop)

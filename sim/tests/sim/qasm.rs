@@ -108,6 +108,7 @@ pub const TRUTHS: &[(&str, &str)] = &[
         "int k = 3; bit a = 1; bit b; array[float, 2] f = {1, 2};",
         "float(int(k ^ 2)) == 1 && 0.5 * (a ^ b) == 0.5 && f[k ^ 2] == 2",
     ),
+    ("bit[3] c = 6; c = c + 3; bit[3] d = 6; d *= 7;", "c == 1 && d == 2 && d + 7 == 9"),
     ("bit[2] c = 2; bool early = c; bool late; late = c;", "early && late"),
     ("", "sign(-0.5) == -1 && sign(0) == 0 && conj(2) == 2 && conj(1 + 2im) == 1 - 2im"),
     ("bit[200] wide; wide[130] = 1;", "wide == 1361129467683753853853498429727072845824 && wide != 0 && wide > 5"),
@@ -180,7 +181,8 @@ fn assignments_under_hqslib1_compute_on_numbers_and_keep_the_low_bits() {
         assert_always(&format!("{header} {code}"), &format!("{result} 11 110"));
     }
     let hints = "include \"hqslib1_dev.inc\"; qreg q[2]; creg c[2];
-                 U1q(1/2*pi, 0) q[0]; sleep(2) q[0]; order2 q[0], q[1]; sx q[0]; group2 q[1], q[0]; measure q -> c;";
+                 U1q(1/2*pi, 0) q[0]; sleep(2) q[0]; order2 q[0], q[1]; sx q[0]; group2 q[1], q[0];
+                 barrier q[0], c[1]; measure q -> c;";
     assert_always(hints, "01");
 }
 

@@ -258,7 +258,9 @@ impl Value {
                 Self::Angle(to.nearest(&self.finite()?))
             }
             (Self::Int(int), Self::List(bits)) if prototype.register().is_some() => {
-                if bits.len() < 127 && !(-(1 << bits.len() >> 1)..1 << bits.len()).contains(&int.value) {
+                // Arithmetic on registers of this width wraps. Any other number that is too large is a mistake.
+                let wraps = int.operand_width > 0 && usize::from(int.operand_width) == bits.len();
+                if !wraps && bits.len() < 127 && !(-(1 << bits.len() >> 1)..1 << bits.len()).contains(&int.value) {
                     return Err(invalid!("{} does not fit in {}", int.value, prototype.describe()));
                 }
                 low_bits(int.value, bits.len())
