@@ -31,15 +31,23 @@ def grover(width: int, rng: Random) -> QuantumCircuit:
     return circuit
 
 
+def bernstein_vazirani(width: int, _: Random) -> QuantumCircuit:
+    """The secret is all ones, so every qubit takes a phase from the same target."""
+    circuit = QuantumCircuit(width)
+    circuit.x(width - 1)
+    circuit.h(range(width))
+    circuit.cx(range(width - 1), width - 1)
+    circuit.h(range(width - 1))
+    return circuit
+
+
 def phase_estimation(width: int, rng: Random) -> QuantumCircuit:
-    """Of a rotation about X, in one of its eigenstates. Each power is applied in up to 8 equal parts."""
-    counting, angle = range(width - 1), rng.uniform(0, math.tau)
+    """Of a rotation about X, in one of its eigenstates. The evolution is cut into equal steps."""
+    counting, angle, steps = range(width - 1), rng.uniform(0, math.tau), 8
     circuit = QuantumCircuit(width)
     circuit.h(range(width))
-    for qubit in counting:
-        parts = min(2**qubit, 8)
-        for _ in range(parts):
-            circuit.crx(angle * 2**qubit / parts, qubit, width - 1)
+    for _, qubit in itertools.product(range(steps), counting):
+        circuit.crx(angle * 2**qubit / steps, qubit, width - 1)
     circuit.append(QFTGate(len(counting)).inverse(), counting)
     return circuit
 
@@ -69,29 +77,26 @@ def adders(width: int, rng: Random) -> QuantumCircuit:
     return circuit
 
 
+def excitation(orbitals: list[int], width: int) -> SparsePauliOp:
+    """The generator that moves electrons from the first half of `orbitals` to the second, under Jordan–Wigner."""
+    between = [qubit for low, high in zip(orbitals[::2], orbitals[1::2], strict=True) for qubit in range(low + 1, high)]
+    half, terms = len(orbitals) // 2, []
+    for letters in itertools.product("XY", repeat=len(orbitals)):
+        # Lowering and raising operators are (X ± iY) / 2.
+        if sign := (1j ** letters[:half].count("Y") * (-1j) ** letters[half:].count("Y")).imag:
+            terms.append(("".join(letters) + "Z" * len(between), orbitals + between, sign))
+    return SparsePauliOp.from_sparse_list(terms, width)
+
+
 def uccsd(width: int, rng: Random) -> QuantumCircuit:
-    """Some of the single and double excitations of four electrons, under the Jordan–Wigner mapping."""
-
-    def excite(orbitals: list[int]) -> None:
-        between = [
-            qubit for low, high in zip(orbitals[::2], orbitals[1::2], strict=True) for qubit in range(low + 1, high)
-        ]
-        amplitude = rng.gauss(0, 0.1)
-        for letters in itertools.product("XY", repeat=len(orbitals)):
-            if letters.count("Y") % 2:
-                # Raising and lowering operators are (X ∓ iY) / 2.
-                half = len(orbitals) // 2
-                sign = (1j ** letters[:half].count("Y") * (-1j) ** letters[half:].count("Y")).imag
-                term = ("".join(letters) + "Z" * len(between), orbitals + between, sign)
-                string = SparsePauliOp.from_sparse_list([term], width)
-                circuit.append(PauliEvolutionGate(string, amplitude), range(width))
-
-    circuit, occupied, virtual = QuantumCircuit(width), range(4), range(4, width)
+    """Four electrons. Neighbouring excitations share most of their strings, which transpilers partly cancel."""
+    occupied, virtual = range(4), range(4, width)
+    singles = [[low, high] for low in occupied for high in virtual if (low + high) % 2 == 0]
+    doubles = [[0, 1, *pair] for pair in itertools.combinations(virtual, 2) if sum(pair) % 2 == 1]
+    circuit = QuantumCircuit(width)
     circuit.x(occupied)
-    for orbital in virtual:
-        excite([orbital % 4, orbital])
-    for _ in range(6):
-        excite(sorted(rng.sample(occupied, 2) + rng.sample(virtual, 2)))
+    for orbitals in singles + doubles[:12]:
+        circuit.append(PauliEvolutionGate(excitation(orbitals, width), rng.gauss(0, 0.1)), range(width))
     return circuit
 
 
@@ -141,6 +146,7 @@ def error_correction(width: int, rng: Random) -> QuantumCircuit:
 
 ALGORITHMS: list[Callable[[int, Random], QuantumCircuit]] = [
     grover,
+    bernstein_vazirani,
     phase_estimation,
     shor,
     adders,
