@@ -45,7 +45,7 @@ fn main() -> ExitCode {
         #[cfg(feature = "mpi")]
         ["with-own-mpi", threading, ..] => wrappers::with_own_mpi(threading),
         ["terminated-after-launching", ..] => {
-            Launcher::new(1).run("true", [""; 0]).unwrap();
+            assert_eq!(Launcher::new(1).run("true", [""; 0]).unwrap(), ExitCode::SUCCESS);
             // SAFETY: it only signals this process.
             unsafe { libc::raise(libc::SIGTERM) };
             ExitCode::SUCCESS

@@ -139,13 +139,18 @@ impl Links {
     #[track_caller]
     pub fn wait(&mut self) -> Result<()> {
         let (comm, call, own) = (&*self.grid.comm, self.call(), self.posted.take().unwrap_or_default());
-        let outcome;
-        match self.request.take().map(Request::wait) {
-            Some(Ok(far)) => (self.far, outcome) = (far, Ok(())),
-            Some(Err(failed)) => (self.far, outcome) = (failed.buffers, Err(failed.error)),
-            None if self.far.is_empty() => outcome = Ok(()),
-            None => outcome = comm.exchange(messages(&mut self.far)),
-        }
+        let outcome = match self.request.take().map(Request::wait) {
+            Some(Ok(far)) => {
+                self.far = far;
+                Ok(())
+            }
+            Some(Err(failed)) => {
+                self.far = failed.buffers;
+                Err(failed.error)
+            }
+            None if self.far.is_empty() => Ok(()),
+            None => comm.exchange(messages(&mut self.far)),
+        };
         if outcome.as_ref().is_err_and(|error| !error.is_recoverable()) {
             return outcome;
         }

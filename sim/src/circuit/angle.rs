@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::classical::{Binary, Compute};
 use super::program::Op;
@@ -15,18 +15,18 @@ pub struct Parameter(pub(super) usize);
 #[derive(Clone, Debug)]
 pub struct Angle {
     /// Code that pushes the value.
-    pub(super) code: SmallVec<[Op; 1]>,
+    pub(super) code: SmallVec<Op, 1>,
 }
 
 impl From<f64> for Angle {
     fn from(radians: f64) -> Self {
-        Self { code: smallvec![Op::Push(radians.into())] }
+        Self { code: SmallVec::from([Op::Push(radians.into())]) }
     }
 }
 
 impl From<Parameter> for Angle {
     fn from(parameter: Parameter) -> Self {
-        Self { code: smallvec![Op::Parameter(parameter.0)] }
+        Self { code: SmallVec::from([Op::Parameter(parameter.0)]) }
     }
 }
 

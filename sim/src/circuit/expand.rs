@@ -12,7 +12,7 @@ use super::modifier::{self, Modifier, NO_TARGET};
 use super::program::{Body, Definition, Op, check_distinct};
 use super::{Cursor, Fault, Gate, Step, invalid};
 
-type Angles = SmallVec<[Real; 4]>;
+type Angles = SmallVec<Real, 4>;
 
 impl Cursor<'_> {
     pub(super) fn call_fixed_gate(
@@ -46,7 +46,7 @@ impl Cursor<'_> {
             self.stack[first_number..first_operand].iter().map(Value::finite).collect::<Result<_, _>>()?;
         let used = first_operand..first_operand + controls + definition.qubits;
 
-        let mut qubits = SmallVec::<[u32; 4]>::new();
+        let mut qubits = SmallVec::<u32, 4>::new();
         for position in 0..broadcast_width(&self.stack[used.clone()])? {
             self.budget.work(operands + modifiers.len())?;
             qubits.clear();
@@ -107,7 +107,7 @@ impl Cursor<'_> {
 
     /// Marks the expansion from `start` on as one call.
     fn mark(&mut self, name: &Arc<str>, start: usize, targets: &[u32]) -> Result<(), Fault> {
-        let qubits: SmallVec<_> = self.marker.controls.iter().chain(targets).copied().collect();
+        let qubits: SmallVec<_, _> = self.marker.controls.iter().chain(targets).copied().collect();
         self.budget.work(qubits.len())?;
         if !qubits.is_empty() {
             self.marks.push(Mark { gates: start..self.expansion.len(), name: name.clone(), qubits });

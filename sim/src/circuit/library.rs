@@ -230,7 +230,7 @@ struct Parts<'a> {
 
 impl Parts<'_> {
     fn add(&mut self, shape: Shape, angles: &[Real], operands: &[usize]) -> &mut Self {
-        let qubits: SmallVec<[u32; 4]> = operands.iter().map(|&operand| self.qubits[operand]).collect();
+        let qubits: SmallVec<u32, 4> = operands.iter().map(|&operand| self.qubits[operand]).collect();
         self.gates.push(shape.gate(angles, &qubits));
         self
     }

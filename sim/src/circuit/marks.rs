@@ -17,7 +17,7 @@ pub(super) struct Mark {
     /// The part of the expansion that the call became.
     pub gates: Range<usize>,
     pub name: Arc<str>,
-    pub qubits: SmallVec<[u32; 3]>,
+    pub qubits: SmallVec<u32, 3>,
 }
 
 /// Decides which calls are marked.

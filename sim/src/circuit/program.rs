@@ -208,7 +208,7 @@ impl Program {
     /// Appends a computation or, if its operands are constants, its result.
     pub fn compute(&mut self, compute: Compute, span: Span) -> Result<(), Fault> {
         let count = compute.operands();
-        let Some(operands) = self.constants(count).map(|values| values.cloned().collect::<SmallVec<[_; 2]>>()) else {
+        let Some(operands) = self.constants(count).map(|values| values.cloned().collect::<SmallVec<_, 2>>()) else {
             self.emit(Op::Compute(compute), span);
             return Ok(());
         };
@@ -249,7 +249,7 @@ impl Program {
     fn apply_fixed(&mut self, gate: usize, span: Span) -> Result<bool, Fault> {
         let Definition { angles, qubits, .. } = self.gates[gate];
         let Some(arguments) = self.constants(angles + qubits) else { return Ok(false) };
-        let (mut numbers, mut targets) = (SmallVec::<[f64; 4]>::new(), SmallVec::<[u32; 4]>::new());
+        let (mut numbers, mut targets) = (SmallVec::<f64, 4>::new(), SmallVec::<u32, 4>::new());
         for (position, argument) in arguments.enumerate() {
             match argument {
                 _ if position < angles => numbers.push(argument.finite()?.value),
@@ -267,7 +267,7 @@ impl Program {
 }
 
 pub(super) fn check_distinct(gate: &str, qubits: &[u32]) -> Result<(), Fault> {
-    let mut sorted = SmallVec::<[u32; 8]>::from_slice(qubits);
+    let mut sorted = SmallVec::<u32, 8>::from(qubits);
     sorted.sort_unstable();
     match sorted.windows(2).find(|pair| pair[0] == pair[1]) {
         Some(pair) => Err(invalid!("`{gate}` is given qubit {} twice", pair[0])),

@@ -25,7 +25,7 @@ pub struct Gate {
     /// The qubit that the matrix acts on.
     pub target: u32,
     /// The conditions, in no particular order.
-    pub controls: SmallVec<[Control; 2]>,
+    pub controls: SmallVec<Control, 2>,
     /// The derivative of `matrix` by each free parameter that it depends on. Empty unless [`Wanted::derivatives`].
     pub derivatives: Vec<(usize, Matrix2)>,
 }
@@ -54,7 +54,7 @@ pub enum Step {
         /// The name that noise models know it by.
         name: Arc<str>,
         /// Its operands, those of control modifiers first.
-        qubits: SmallVec<[u32; 3]>,
+        qubits: SmallVec<u32, 3>,
     },
 }
 

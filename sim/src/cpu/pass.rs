@@ -24,7 +24,7 @@ impl Sweeping<'_> {
         // Threads and ranks alike take the next tile when they are free, so a slow core holds up nobody.
         let claim = || {
             let unclaimed = |claims: u64| (claims < first + tiles.count()).then_some(claims + 1);
-            view.claims.fetch_update(Ordering::Relaxed, Ordering::Relaxed, unclaimed).ok().map(|claims| claims - first)
+            view.claims.try_update(Ordering::Relaxed, Ordering::Relaxed, unclaimed).ok().map(|claims| claims - first)
         };
         let index = |number| tiles.get(number) | slice.value;
         let worthwhile = tiles.count() > 1 && (self.pass.stored | self.pass.tile).count_ones() >= THREADED_BITS;

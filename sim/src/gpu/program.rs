@@ -29,7 +29,7 @@ pub(super) fn compile(pass: &Pass, precision: Precision) -> Vec<Compiled<'_>> {
     let (mut in_place, mut before, mut after) = ([None; 64], [None; 64], [None; 64]);
     for (position, &destination) in ones(pass.tile).zip(&pass.destinations) {
         in_place[position as usize] = Some(position);
-        before[position as usize] = Some(position).filter(|_| pass.stored & bit(position) != 0);
+        before[position as usize] = (pass.stored & bit(position) != 0).then_some(position);
         after[position as usize] = Some(destination);
     }
     let (mut from, to) = if pass.backward { (&after, &before) } else { (&before, &after) };

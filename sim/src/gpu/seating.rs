@@ -21,8 +21,8 @@ pub(super) type Placing = [Option<u32>; 64];
 
 #[derive(Clone, Default)]
 pub(super) struct Seating {
-    pub registers: SmallVec<[u32; REGISTER_BITS]>,
-    pub threads: SmallVec<[u32; 16]>,
+    pub registers: SmallVec<u32, REGISTER_BITS>,
+    pub threads: SmallVec<u32, 16>,
 }
 
 impl Seating {
@@ -93,7 +93,7 @@ impl Room {
             seating.registers.extend(ones(more));
         }
         let height = |placing: &Placing, position: u32| placing[position as usize].unwrap_or(IMAGE);
-        let mut rest: SmallVec<[u32; 16]> =
+        let mut rest: SmallVec<u32, 16> =
             ones(self.tile & !bit(IMAGE) & !mask_of(seating.registers.iter().copied())).collect();
         rest.sort_by_key(|&position| height(placings[0], position).min(height(placings[1], position)));
         seating.registers.extend(rest.drain(rest.len() + seating.registers.len() - REGISTER_BITS..));

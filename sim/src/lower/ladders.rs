@@ -32,7 +32,7 @@ enum Use {
 }
 
 /// The uses of a wire since it was last mixed in another way.
-type Trail = SmallVec<[Use; 4]>;
+type Trail = SmallVec<Use, 4>;
 
 impl Script {
     pub fn new(mut steps: Vec<Step>, qubits: usize) -> Self {

@@ -25,7 +25,7 @@ pub(crate) struct Overlap {
     pub parity: Parity,
     /// Within the mask of `when`.
     pub flip: u64,
-    pub weights: SmallVec<[(usize, Complex64); 2]>,
+    pub weights: SmallVec<(usize, Complex64), 2>,
 }
 
 impl Overlap {
@@ -90,7 +90,7 @@ impl<const N: usize> Generators<N> {
             let largest = generator.as_flattened().iter().map(|entry| entry.l1_norm()).fold(0.0, f64::max);
             8.0 * ROUNDING * largest
         };
-        let roundings: SmallVec<[f64; 4]> = self.0.iter().map(|(_, generator)| rounding(generator)).collect();
+        let roundings: SmallVec<f64, 4> = self.0.iter().map(|(_, generator)| rounding(generator)).collect();
         let entries = (0..N).flat_map(|row| (0..N).map(move |column| (row, column)));
         let overlaps = entries.map(|(row, column)| {
             // `<λ|ψ>` is the energy, which is real, so an imaginary multiple of the identity adds nothing.

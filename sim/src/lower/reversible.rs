@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use num_complex::Complex64;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::decompose::Euler;
 use super::op::{Op, Phase};
@@ -33,9 +33,9 @@ enum Item {
 
 #[derive(Clone)]
 struct Stretch {
-    selectors: SmallVec<[u32; MAX_FLIP_CONTROLS]>,
+    selectors: SmallVec<u32, MAX_FLIP_CONTROLS>,
     /// The matrix for each value of the selectors, the first being the lowest bit.
-    cases: SmallVec<[Matrix2; 1 << MAX_FLIP_CONTROLS]>,
+    cases: SmallVec<Matrix2, { 1 << MAX_FLIP_CONTROLS }>,
     /// The replacement can follow the item at this index, and must precede the one at `deadline`.
     earliest: usize,
     deadline: usize,
@@ -177,7 +177,13 @@ fn grow(
 
 impl Stretch {
     fn new(start: usize, gate: Matrix2) -> Self {
-        Self { selectors: smallvec![], cases: smallvec![gate], earliest: start, deadline: usize::MAX, left_over: None }
+        Self {
+            selectors: SmallVec::new(),
+            cases: SmallVec::from([gate]),
+            earliest: start,
+            deadline: usize::MAX,
+            left_over: None,
+        }
     }
 
     /// The values of the selectors in one case.
@@ -215,7 +221,7 @@ impl Stretch {
     /// Appends the flips and phases that come before the gate left over. Returns the largest entry that they omit.
     fn replace(&self, slot: u32, ops: &mut Vec<Op>) -> Complex64 {
         let (undo, mut omitted) = (adjoint(&self.left_over.unwrap_or(IDENTITY)), 0.0_f64);
-        let mut flipped = SmallVec::<[bool; 1 << MAX_FLIP_CONTROLS]>::new();
+        let mut flipped = SmallVec::<bool, { 1 << MAX_FLIP_CONTROLS }>::new();
         for (number, case) in self.cases.iter().enumerate() {
             let gate = product(&undo, case);
             let [stays, moves] = gate.map(|row| row[0].norm_sqr());

@@ -27,7 +27,7 @@ const NARROW_QUBITS: usize = 11;
 /// Each gate on a wire conjugates the generators that wait there, so their number is bounded.
 const MAX_WAITING_GENERATORS: usize = 16;
 
-type Controls = SmallVec<[Control; 4]>;
+type Controls = SmallVec<Control, 4>;
 
 /// Where a qubit's value is, once nothing is pending.
 #[derive(Clone, Copy, Debug)]

@@ -122,10 +122,10 @@ impl Noise {
     }
 
     /// The numbers, ascending, of the rules that may follow a gate on `qubits`.
-    fn candidates(&self, qubits: &[u32]) -> SmallVec<[usize; 16]> {
+    fn candidates(&self, qubits: &[u32]) -> SmallVec<usize, 16> {
         let mut numbers = SmallVec::new();
         for key in qubits.iter().copied().map(Some).chain([None]) {
-            numbers.extend_from_slice(self.index.get(&key).map_or(&[], Vec::as_slice));
+            numbers.extend(self.index.get(&key).into_iter().flatten());
         }
         numbers.sort_unstable();
         numbers.dedup();

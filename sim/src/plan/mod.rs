@@ -136,7 +136,7 @@ pub(crate) enum Action {
 #[derive(Clone, Debug)]
 pub(crate) enum Mixing {
     /// `[[1, -tan], [tan, 1]]` at each position. That lengthens the state, which a later `scale` undoes.
-    Rotations(SmallVec<[(u32, f64); 4]>),
+    Rotations(SmallVec<(u32, f64), 4>),
     Dense([u32; 2], Box<Matrix4>),
 }
 

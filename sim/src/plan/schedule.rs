@@ -57,7 +57,7 @@ impl Node {
     }
 }
 
-pub(super) type OpList = SmallVec<[u32; 8]>;
+pub(super) type OpList = SmallVec<u32, 8>;
 
 /// A [`Sweep`](super::Sweep) that names its operations by index.
 #[derive(Debug)]

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::nearness::{Blocked, Room, cones, dispensable};
 use super::schedule::{Draft, Kind, Node, OpList, Task};
@@ -41,7 +41,7 @@ struct Choices {
     flip: bool,
 }
 
-type Indices = SmallVec<[usize; 16]>;
+type Indices = SmallVec<usize, 16>;
 
 impl<'a> Sweeper<'a> {
     pub fn new(layout: &'a mut Layout, geometry: &'a Geometry, tile: u64, careful: bool) -> Self {
@@ -60,7 +60,7 @@ impl<'a> Sweeper<'a> {
             if !choices.probes.is_empty() {
                 self.probe(choices.probes);
             } else if let Some(dense) = choices.dense.filter(|_| !full) {
-                self.mix(smallvec![dense]);
+                self.mix(SmallVec::from([dense]));
             } else if choices.flip && !full {
                 self.permute(joined);
             } else if rotations {

@@ -3,7 +3,7 @@
 //! A table costs one complex product per amplitude however many phases it holds, but its size doubles with each
 //! position that it depends on. One that depends on a lane holds whole vectors.
 
-use smallvec::smallvec;
+use smallvec::SmallVec;
 
 use super::MAX_TABLES;
 use super::schedule::OpList;
@@ -54,7 +54,7 @@ impl Packing {
         }
         let opens = may_open && self.tables.len() < MAX_TABLES && self.budget.holds(self.registers | keys);
         if opens {
-            self.tables.push((self.registers | keys, smallvec![op]));
+            self.tables.push((self.registers | keys, SmallVec::from([op])));
         }
         opens
     }

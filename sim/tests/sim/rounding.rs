@@ -125,7 +125,7 @@ fn a_gate_after_a_measurement_counts_for_a_gradient_even_where_it_is_the_identit
 
 #[test]
 fn a_matrix_typed_with_ten_digits_can_be_repeated() {
-    let half = Complex64::from(0.707_106_781_2);
+    let half = Complex64::from((0.5_f64.sqrt() * 1e10).round() / 1e10);
     let mut circuit = Circuit::new(2);
     for _ in 0..2000 {
         circuit.controlled_unitary(&[], [[half, half], [half, -half]], 0).rxx(0.3, 0, 1).ryy(0.2, 0, 1).rzz(1.0, 0, 1);

@@ -56,7 +56,7 @@ pub(super) struct Routine {
     /// Pieces whose index fails this are left alone.
     pub when: Condition,
     /// What each position outside the piece adds to the offsets.
-    pub outside: SmallVec<[(u32, Offsets); 4]>,
+    pub outside: SmallVec<(u32, Offsets), 4>,
     /// What each turn adds to that.
     pub turns: Vec<Offsets>,
     /// The scratch offsets of the vectors held in registers in each turn.
@@ -249,7 +249,7 @@ impl Compiler<'_> {
 
     fn compile(&mut self, sweep: &Sweep, piece: u64, routines: &mut Vec<Routine>) {
         let (free, everywhere) = (piece & !self.reach(sweep), Condition::default());
-        let mut registers: SmallVec<[u32; 4]> = SmallVec::new();
+        let mut registers: SmallVec<u32, 4> = SmallVec::new();
         match &sweep.action {
             Action::Mix { when, scale, tables, mixing } => {
                 let work = match mixing {
@@ -355,7 +355,7 @@ impl Compiler<'_> {
         }
     }
 
-    fn rotate(&self, rotations: &[(u32, f64)], registers: &mut SmallVec<[u32; 4]>) -> Work {
+    fn rotate(&self, rotations: &[(u32, f64)], registers: &mut SmallVec<u32, 4>) -> Work {
         let (mut tans, mut lane_tans, mut lanes) = ([0.0; MAX_REGISTER_BITS as usize], [0.0; 4], 0);
         for &(position, tan) in rotations {
             if position < self.kernels.lane_bits {
