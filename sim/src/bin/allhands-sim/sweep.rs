@@ -22,7 +22,7 @@ pub fn rows(text: &str, inputs: &[String], skipping: impl Fn(&str)) -> Result<Ve
         exact.get(name).copied().or_else(|| *loose.get(&name.to_lowercase())?)
     };
     // The separator is the one under which a line first names an input.
-    let tables = *b",;\t".map(|separator| {
+    let tables = b",;\t".map(|separator| {
         let mut reader = ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
