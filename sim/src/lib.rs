@@ -34,6 +34,9 @@ mod precision;
 mod qasm;
 mod run;
 mod state;
+// The command reads its sweeps with this.
+#[doc(hidden)]
+pub mod table;
 
 // These two appear in the interface, so a program need not match their versions.
 pub use allhands;

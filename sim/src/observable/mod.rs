@@ -1,5 +1,6 @@
 //! What can be measured on a state: Pauli strings, and real sums of them.
 
+mod columns;
 mod hamiltonian;
 mod pauli;
 mod reader;

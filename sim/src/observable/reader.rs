@@ -3,19 +3,17 @@
 //! The forms that tools print differ in their punctuation, but are all a sequence of Pauli strings and numbers: either
 //! in pairs, or all the strings and then all the numbers. So the text is reduced to that sequence, and then paired.
 
-use std::borrow::Cow;
-
 use logos::Logos;
 use num_complex::Complex64;
 
-use super::{ObservableError, Pauli, PauliString};
+use super::{ObservableError, Pauli, PauliString, columns};
+use crate::table::{RowError, is_failed_formula, normalised, starts_comment};
 
 /// An imaginary part this small, relative to the largest coefficient, is rounding left by the tool that wrote it.
 const IMAGINARY_NOISE: f64 = 1e-12;
 
 #[derive(Logos, Clone, Copy, Debug, PartialEq)]
-#[logos(skip r#"[ \t\r\n\u{A0}\u{FEFF},;:=*|'"]"#)]
-#[logos(skip(r"(#|//)[^\r\n]*", allow_greedy = true))]
+#[logos(skip r#"[ \t\n\u{A0}\u{FEFF},;:=*|'"]"#)]
 #[logos(subpattern number = r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")]
 #[logos(subpattern factor = r"[IXYZixyz]([0-9]+|\([0-9]+\)|\[[0-9]+\])")]
 enum Token {
@@ -41,8 +39,8 @@ enum Token {
     Close,
 }
 
-/// Words that tools print around the terms, and that people put above columns.
-const DECORATION: &[&str] = &[
+/// Words that tools print around the terms.
+const WRAPPERS: &[&str] = &[
     "qubitoperator",
     "sparsepauliop",
     "sparsepauliop.from_list",
@@ -52,22 +50,11 @@ const DECORATION: &[&str] = &[
     "np.complex128",
     "np.float64",
     "np.str_",
-    "pauli",
-    "paulis",
-    "label",
-    "labels",
-    "term",
-    "terms",
-    "string",
-    "operator",
-    "coeff",
-    "coeffs",
-    "coefficient",
-    "coefficients",
-    "weight",
-    "weights",
-    "hamiltonian",
 ];
+/// What people and tools call the two parts of a term.
+pub(super) const STRING_NAMES: &[&str] =
+    &["pauli", "paulis", "label", "labels", "term", "terms", "string", "operator", "hamiltonian"];
+pub(super) const COEFFICIENT_NAMES: &[&str] = &["coeff", "coeffs", "coefficient", "coefficients", "weight", "weights"];
 
 /// A thing and the offset where it starts.
 type Placed<T> = (usize, T);
@@ -96,31 +83,55 @@ struct Bracket {
 }
 
 pub(super) fn read(text: &str) -> Result<Vec<(f64, PauliString)>, ObservableError> {
-    let text = &without_margins(text).replace('−', "-");
+    let text: String = normalised(text).lines().flat_map(|line| [without_comment(line), "\n"]).collect();
+    let table = columns::terms(&text).map_err(|RowError { line, message }| ObservableError::Line { line, message })?;
+    let text = table.as_ref().unwrap_or(&text);
     let terms = scan(text).and_then(|sequence| pair(text, sequence));
     terms.map_err(|(offset, message)| ObservableError::Line { line: text[..offset].matches('\n').count() + 1, message })
 }
 
-/// Drops what a table's header shows to be no part of the terms: a first column of row numbers, which pandas writes
-/// without a name, and a last one of remarks. Any other column might change their meaning, and stays to be refused.
-fn without_margins(text: &str) -> Cow<'_, str> {
-    let header = text.trim_start_matches(['\u{feff}', '\r', '\n']).lines().next().unwrap_or_default().to_lowercase();
-    let Some(separator) = header.chars().find(|c| ",;\t".contains(*c)) else { return text.into() };
-    let names: Vec<_> = header.split(separator).map(|name| name.trim().trim_matches('"')).collect();
-    let numbered = matches!(names[0], "" | "index");
-    let remarked = matches!(names[names.len() - 1].trim_end_matches('s'), "remark" | "note" | "comment");
-    let kept = usize::from(numbered)..names.len() - usize::from(remarked);
-    if !matches!(names[kept.clone()], [a, b] if (numbered || remarked) && DECORATION.contains(&a) && DECORATION.contains(&b))
-    {
-        return text.into();
+/// A `#` inside a table's quoted cell starts no comment.
+fn without_comment(line: &str) -> &str {
+    let mut quoted = false;
+    let start = line.char_indices().find(|&(at, character)| {
+        quoted ^= character == '"';
+        !quoted && starts_comment(&line[at..])
+    });
+    start.map_or(line, |(at, _)| &line[..at])
+}
+
+/// How many numbers and how many strings `text` has, or what else is in it.
+pub(super) fn tally(text: &str) -> Result<[usize; 2], String> {
+    scan(text).map(|sequence| sequence.tally()).map_err(|(_, message)| message)
+}
+
+/// The kinds of things that a text mentions.
+#[derive(Default)]
+pub(super) struct Census {
+    pub number: bool,
+    /// A string with qubit numbers, such as `X0 Z2`, and one without, such as `ZIX`.
+    pub sparse: bool,
+    pub label: bool,
+    /// A word that has no place among terms.
+    pub word: bool,
+}
+
+pub(super) fn census(text: &str) -> Census {
+    let mut found = Census::default();
+    for (token, span) in Token::lexer(text).spanned() {
+        match token {
+            Ok(Token::Number) => found.number = true,
+            Ok(Token::Sparse | Token::Identity) => found.sparse = true,
+            Ok(Token::Label) => found.label = true,
+            Ok(Token::Word) => found.word |= !is_decoration(&text[span]),
+            _ => {}
+        }
     }
-    // Without remarks the last cell takes the rest of its line, so that a decimal comma is still noticed.
-    let row = |line: &str| {
-        let cells: Vec<_> = line.splitn(names.len(), separator).collect();
-        // A row that is short of cells is left to be judged whole.
-        cells.get(kept.clone()).map_or(line.into(), |cells| cells.join(&separator.to_string())) + "\n"
-    };
-    text.lines().map(row).collect::<String>().into()
+    found
+}
+
+fn is_decoration(word: &str) -> bool {
+    [WRAPPERS, STRING_NAMES, COEFFICIENT_NAMES].into_iter().flatten().any(|known| known.eq_ignore_ascii_case(word))
 }
 
 fn scan(text: &str) -> Result<Sequence, Placed<String>> {
@@ -174,9 +185,12 @@ fn scan(text: &str) -> Result<Sequence, Placed<String>> {
                 let [numbers, strings] = [0, 1].map(|kind| sequence.tally()[kind] - bracket.tally[kind]);
                 sums.extend((strings > 1 && (summed || bracket.negated)).then_some((bracket, numbers)));
             }
-            Ok(Token::Word) if DECORATION.contains(&&*word.to_lowercase()) => {}
+            Ok(Token::Word) if is_decoration(word) => {}
             _ if word.starts_with(['\0', char::REPLACEMENT_CHARACTER]) => {
                 return Err((at, "this is not UTF-8 text".into()));
+            }
+            _ if is_failed_formula(&text[at..]) => {
+                return Err((at, "a spreadsheet's formula failed here, and left no number".into()));
             }
             _ if text[at..].starts_with("...") => {
                 return Err((at, "`...` shows that the operator was shortened for printing; print `to_list()`".into()));
@@ -212,10 +226,10 @@ fn scan(text: &str) -> Result<Sequence, Placed<String>> {
 fn is_sign(text: &str, at: usize) -> bool {
     let (before, after) = (&text[..at], &text[at + 1..]);
     let previous = before.trim_end_matches([' ', '\t', '\u{feff}']).chars().next_back();
-    let opens_line = matches!(previous, None | Some('\r' | '\n'));
+    let opens_line = matches!(previous, None | Some('\n'));
     match after.trim_start_matches(' ').chars().next() {
         Some('0'..='9' | '.' | '(') => true,
-        Some('\r' | '\n') => before.ends_with(' ') && !opens_line,
+        Some('\n') => before.ends_with(' ') && !opens_line,
         Some(',' | ';' | '\t' | '"') | None => false,
         Some(_) => !(opens_line && after.starts_with(' ')),
     }
@@ -225,7 +239,7 @@ fn is_sign(text: &str, at: usize) -> bool {
 fn is_accounting_cell(text: &str, at: usize) -> bool {
     let Some(inside) = text[at..].strip_prefix('(') else { return false };
     let after = inside.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.').strip_prefix(')');
-    let ends_cell = after.is_some_and(|after| after.is_empty() || after.starts_with(['\r', '\n', ',', ';', '\t', '"']));
+    let ends_cell = after.is_some_and(|after| after.is_empty() || after.starts_with(['\n', ',', ';', '\t', '"']));
     ends_cell && !text[..at].ends_with(char::is_alphanumeric)
 }
 
@@ -237,7 +251,7 @@ fn pair(text: &str, Sequence { numbers, strings, bare }: Sequence) -> Result<Vec
     let numbers_first = number_span.zip(string_span).is_some_and(|(numbers, strings)| numbers[0] < strings[0]);
     // Two lists are parted as lists are, which tells them from a product such as `2 * 3 * X0 + Z1`.
     let parted = |(a, b): ([usize; 2], [usize; 2])| {
-        text.get(a[1].min(b[1])..a[0].max(b[0])).is_some_and(|gap| gap.contains([']', ',', '\r', '\n']))
+        text.get(a[1].min(b[1])..a[0].max(b[0])).is_some_and(|gap| gap.contains([']', ',', '\n']))
     };
     let in_blocks = numbers.len() == strings.len() && number_span.zip(string_span).is_some_and(parted);
     if !in_blocks {

@@ -139,6 +139,12 @@ fn a_sweep_reads_tables_as_people_save_them() {
         "# theta,phi\n5.000e-01,-1.000e+00\n2.500e-01,2.000e-01\n",
         "theta;phi;remark\n0,500;-1;first\n0,25;0,2;\n",
         "\u{feff}Scan, second try\r\n\r\nPhi;THETA\r\n-1; 0.5\r\n;\r\n0.2;\"0.25\"",
+        "sep=|\rtheta|phi\r0,5|-1\r0,25|0,2\r",
+        "Scan of phi, theta\ntheta;phi\n0,5;-1\ntheta;phi\n0,25;0,2\n",
+        "# theta, in radians\n# phi,theta\n-1,0.5\n0.2,0.25\n",
+        "#phi,theta\ntheta,phi\n0.5,-1\n0.25,0.2\n",
+        "run,theta,phi\n1,0.5,-1\n#2,9,9\n # 3,9,9\n\"#4\",9,9\n//5,9,9\n%6,9,9\n7,0.25,0.2\n# the end",
+        "theta,phi,note\n0.5,-1,\"two\nlines\"\n0.25,0.2,#2\n",
         "\ttheta\tphi\n0\t0.5\t−1\n1\t.25\t0.2\n\n",
     ] {
         let runs = sweep(table).unwrap();
@@ -150,9 +156,59 @@ fn a_sweep_reads_tables_as_people_save_them() {
 }
 
 #[test]
+fn whole_numbers_in_a_sweep_are_read_where_no_comma_can_mark_decimals() {
+    for (table, angle) in [
+        ("theta,phi\n0,5\n", 5.0),
+        ("run,phi,theta\n1,2,3\n", 5.0),
+        ("theta,phi,note\n0,5,first\n", 5.0),
+        ("theta,phi,energy\n0,5,0.25\n", 5.0),
+        ("theta,phi,seed\n0,5,7\n0.5,5,7\n", 5.0),
+        ("theta,phi,seed\n0, 5, 7\n", 5.0),
+        ("theta,phi,seed\n\"0\",\"5\",\"7\"\n", 5.0),
+        (",theta,phi,seed\n0,0,5,7\n", 5.0),
+        ("theta;phi;seed\n0;5;7\n", 5.0),
+        ("theta;phi\n1,125;0,5\n", 1.625),
+        ("theta,phi,qubits\n1.125,0,\"0,1\"\n", 1.125),
+    ] {
+        assert!((sweep(table).unwrap()[0][0] - f64::cos(angle + 1.0)).abs() < 1e-12, "{table}");
+    }
+}
+
+#[test]
+fn sweeps_share_no_seeds_and_a_rows_seed_repeats_it_alone() {
+    let table = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&table, "theta\n".to_owned() + &"1\n".repeat(20)).unwrap();
+    let (source, path) = ("input float theta; qubit[4] q; ry(theta) q;", table.path().to_str().unwrap());
+    let sweep = |seed: u64| report(source, &["--sweep", path, &format!("--seed={seed}")])["runs"].take();
+    let sweeps = [0, 1, u64::MAX].map(sweep);
+    let runs: Vec<_> = sweeps.iter().flat_map(|runs| runs.as_array().unwrap()).collect();
+    let distinct: std::collections::HashSet<_> = runs.iter().map(|run| run["counts"].to_string()).collect();
+    assert_eq!(distinct.len(), 60);
+    assert!(runs.iter().all(|run| run["seed"].as_u64().unwrap() < 1 << 53));
+    assert_eq!(sweep(1), sweeps[1]);
+    let alone = report(source, &["--param=theta=1", &format!("--seed={}", runs[27]["seed"])]);
+    assert_eq!(alone["counts"], runs[27]["counts"]);
+}
+
+#[test]
 fn a_doubtful_sweep_is_refused_with_its_cause() {
     for (table, expected) in [
-        ("theta;phi\n1,500;1\n", "line 2: `theta`: the comma in \"1,500\" may mark"),
+        ("theta;phi\n1,500;1\n", "line 2: the comma in `1,500` may mark decimals or thousands; write 1.5000 or 1500"),
+        ("theta;phi\n1.500;0,5\n", "line 2: the point in `1.500` may mark"),
+        ("theta;phi\n1,500;0,5\n0.5;1\n", "line 2: the comma in `1,500` may mark"),
+        (
+            "phi,theta,label\r\n\r\n0.5,1,a\r\n\r\n1,-0,5\r\n",
+            "line 5: `-0,5` may be one number or two cells; write -0.5",
+        ),
+        ("theta,phi,label\n0,5,1\n", "line 2: `0,5` may be one number"),
+        ("phi,theta,label,note\n-1,-2,5e-3,first\n", "line 2: `-2,5e-3` may be one number"),
+        ("phi,theta,label\n0.5,1,3\n1,0,5,\n", "line 3: `0,5` may be one number"),
+        ("theta,phi,label\n1, 0,5\n", "line 2: `0,5` may be one number"),
+        ("theta,phi,note\n0.5,1,\"\n0.6,1,\"\n0.7,1,\n", "line 2: a quote that opens here takes in the rows below"),
+        ("theta;note\n0,5;\"first\n0,6\n", "line 2: a quote that opens here takes in the rows below"),
+        ("run;theta;phi\n#1;0,5;1\n", "line 2 of the sweep is skipped, as `#1` starts a comment"),
+        ("theta,phi\n0.5,1\n#N/A,1\n", "line 3: `theta`: \"#N/A\" is not a plain number"),
+        ("run,theta,phi\n#1,0.5,1\n", "line 2 of the sweep is skipped, as `#1` starts a comment"),
         ("theta,phi\n0,5,1\n", "line 2: `1` is in no column"),
         ("theta;phi\n1,200.5;1\n", "\"1,200.5\" is not a plain number"),
         ("theta,phi\n0.5\n", "line 2: `phi`"),
@@ -161,6 +217,7 @@ fn a_doubtful_sweep_is_refused_with_its_cause() {
         ("theta,phi\n0,0\n1e308,1e308\n", "in row 1 of the sweep"),
         ("0.5,1\n", "no line is a header"),
         ("theta,phi\n", "no rows"),
+        ("t\0h\0e\0t\0a\0\n\x001\0", "this is not UTF-8 text"),
     ] {
         let message = sweep(table).unwrap_err();
         assert!(message.contains(expected), "{message}");

@@ -24,13 +24,13 @@ pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
     if let Some((bits, _)) = job.amplitude.iter().find(|(bits, _)| bits.trim().len() != circuit.qubits()) {
         bail!("--amplitude {bits} must have one digit for each of the circuit's {} qubits", circuit.qubits());
     }
-    let skipping = |column: &str| {
+    let warn = |warning: &str| {
         if speaks {
-            eprintln!("warning: the column `{column}` is skipped, as the circuit has no such input");
+            eprintln!("warning: {warning}");
         }
     };
     let rows = match sweep {
-        Some(path) => sweep::rows(&input::text(comm, path)?, circuit.parameters(), skipping)
+        Some(path) => sweep::rows(&input::text(comm, path)?, circuit.parameters(), warn)
             .with_context(|| path.display().to_string())?,
         None => vec![Vec::new()],
     };
@@ -50,8 +50,8 @@ pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
             }
         };
         simulator = simulator.parameters(values);
-        if let Some(seed) = job.seed {
-            simulator = simulator.seed(seed.wrapping_add(number as u64));
+        if let Some(seed) = job.seed.filter(|_| sweep.is_some()) {
+            simulator = simulator.seed(sweep::row_seed(seed, number));
         }
         let outcome = match simulator.run_with_progress(&circuit, &show) {
             Err(Error::Circuit(error)) if sweep.is_some() => {

@@ -2,14 +2,17 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use allhands_sim::table::{Row, Table};
 use anyhow::{Context, Result, bail, ensure};
-use csv::{ReaderBuilder, StringRecord, Trim};
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
 
 pub type Assignment = (String, f64);
 
-/// The rows of a CSV file, as assignments to some of `inputs`. Lines above the header are a title, and `skipping` hears
-/// of columns that name no input.
-pub fn rows(text: &str, inputs: &[String], skipping: impl Fn(&str)) -> Result<Vec<Vec<Assignment>>> {
+/// The rows of a CSV file, as assignments to some of `inputs`. `warn` hears of columns and rows that are skipped.
+pub fn rows(text: &str, inputs: &[String], warn: impl Fn(&str)) -> Result<Vec<Vec<Assignment>>> {
+    ensure!(!inputs.is_empty(), "the circuit has no inputs to sweep");
+    ensure!(!text.contains('\0'), "this is not UTF-8 text; it may be UTF-16 or a workbook, so save it as CSV in UTF-8");
     // Letter case matters only between inputs that differ in nothing else.
     let exact: HashMap<&str, usize> = inputs.iter().map(String::as_str).zip(0..).collect();
     let mut loose = HashMap::new();
@@ -21,64 +24,52 @@ pub fn rows(text: &str, inputs: &[String], skipping: impl Fn(&str)) -> Result<Ve
         let name = cell.trim_start_matches(['#', ' ']);
         exact.get(name).copied().or_else(|| *loose.get(&name.to_lowercase())?)
     };
-    // The separator is the one under which a line first names an input.
-    let tables = b",;\t".map(|separator| {
-        let mut reader = ReaderBuilder::new()
-            .has_headers(false)
-            .flexible(true)
-            .trim(Trim::All)
-            .delimiter(separator)
-            .from_reader(text.as_bytes());
-        let records = reader.records().flatten().filter(|record| record.iter().any(|cell| !cell.is_empty()));
-        records.skip_while(|record| record.iter().all(|cell| input(cell).is_none())).collect::<Vec<_>>()
-    });
-    let Some((header, records)) = tables.iter().find_map(|table| table.split_first()) else {
-        ensure!(!inputs.is_empty(), "the circuit has no inputs to sweep");
-        bail!("no line is a header that names the circuit's inputs ({})", inputs.join(", "));
-    };
-    let mut columns = BTreeMap::new();
-    for (column, cell) in header.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
+    let table = Table::find(text, |row| row.cells.iter().filter_map(|cell| input(cell)).count())
+        .with_context(|| format!("no line is a header that names the circuit's inputs ({})", inputs.join(", ")))?;
+
+    let (mut columns, width) = (BTreeMap::new(), table.header.cells.len());
+    for (column, cell) in table.header.cells.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
         match input(cell) {
             Some(number) => ensure!(
                 columns.insert(number, column).is_none(),
-                "line {}: there are two columns for `{cell}`",
-                line(header)
+                table.header.error(format!("there are two columns for `{cell}`"))
             ),
-            None => skipping(cell),
+            None => warn(&format!("the column `{cell}` is skipped, as the circuit has no such input")),
         }
     }
-    ensure!(!records.is_empty(), "there are no rows below the header");
-    let row = |record: &StringRecord| {
+    // A comment that has a number for every input might instead be a row with a label such as `#2`.
+    let is_whole = |row: &Row| columns.values().all(|&column| value(&row.cell(column).replace(',', ".")).is_ok());
+    for row in table.body.iter().filter(|row| row.is_comment() && is_whole(row)) {
+        warn(&format!("line {} of the sweep is skipped, as `{}` starts a comment", row.line, row.cell(0)));
+    }
+
+    let rows = table.into_rows(&Vec::from_iter(columns.values().copied()))?;
+    ensure!(!rows.is_empty(), "there are no rows below the header");
+    let assignments = |row: &Row| {
         // Under a comma, the digits after a decimal comma would be such a cell.
-        if let Some(extra) = record.iter().skip(header.len()).find(|cell| !cell.is_empty()) {
+        if let Some(extra) = row.cells.iter().skip(width).find(|cell| !cell.is_empty()) {
             bail!("`{extra}` is in no column of the header; write numbers with a decimal point");
         }
-        let value = |(&number, &column): (&usize, &usize)| {
+        let assignment = |(&number, &column): (&usize, &usize)| {
             let name = &inputs[number];
-            Ok((
-                name.clone(),
-                cell_number(record.get(column).unwrap_or_default()).with_context(|| format!("`{name}`"))?,
-            ))
+            Ok((name.clone(), value(row.cell(column)).with_context(|| format!("`{name}`"))?))
         };
-        columns.iter().map(value).collect::<Result<_>>()
+        columns.iter().map(assignment).collect::<Result<_>>()
     };
-    records.iter().map(|record| row(record).with_context(|| format!("line {}", line(record)))).collect()
+    rows.iter().map(|row| assignments(row).with_context(|| format!("line {}", row.line))).collect()
 }
 
-fn line(record: &StringRecord) -> u64 {
-    record.position().map_or(0, csv::Position::line)
+/// The seed of one row, which is unrelated to that of any other row or sweep. It is below 2^53, so that any JSON reader
+/// returns it whole.
+pub fn row_seed(seed: u64, row: usize) -> u64 {
+    let mut generator = ChaCha8Rng::seed_from_u64(seed);
+    generator.set_stream(row as u64);
+    generator.next_u64() >> 11
 }
 
-/// A comma that survived the separator is a decimal comma, unless it could be marking thousands.
-fn cell_number(cell: &str) -> Result<f64> {
-    let thousands =
-        |(whole, rest): (&str, &str)| rest.len() == 3 && !whole.trim_start_matches(['-', '+', '0']).is_empty();
-    ensure!(
-        !cell.split_once(',').is_some_and(thousands),
-        "the comma in \"{cell}\" may mark decimals or thousands; write a point or nothing"
-    );
+fn value(cell: &str) -> Result<f64> {
     check_not_bits(cell)?;
-    let value = cell.replacen(',', ".", 1).replace('−', "-").parse().ok().filter(|value: &f64| value.is_finite());
+    let value = cell.parse().ok().filter(|value: &f64| value.is_finite());
     value.with_context(|| format!("\"{cell}\" is not a plain number such as -1200.25"))
 }
 
