@@ -48,4 +48,4 @@ pub use error::{Error, TooLarge};
 pub use noise::{Noise, NoiseError};
 pub use observable::{Hamiltonian, ObservableError, Pauli, PauliString};
 pub use precision::Precision;
-pub use run::{Counts, Forecast, Outcome, Simulator, StandardErrors, Tuning};
+pub use run::{Counts, Forecast, Outcome, Simulator, StandardErrors, Tuning, abandon_saves};

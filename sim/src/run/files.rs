@@ -1,16 +1,16 @@
 //! States as `.npy` files, which every rank reads and writes its own part of.
 
-use std::fs::{File, OpenOptions};
-use std::io::{self, BufReader, Seek, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::fs::File;
+use std::io::{self, BufReader, Seek};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use allhands::Communicator;
 use npyz::{DType, Endianness, NpyHeader, TypeChar};
 use num_complex::Complex64;
-use tempfile::NamedTempFile;
 
-use crate::agree::{all_succeed, concatenate};
+use super::sink::{HEADER_BYTES, Sink};
+use crate::agree::all_succeed;
 use crate::lower::{MAX_SLOTS, Wires};
 use crate::plan::Stage;
 use crate::state::{Engine, Machine, State};
@@ -20,8 +20,6 @@ use crate::{Error, Precision};
 const NORM_TOLERANCE: f64 = 1e-3;
 /// The same for a file in single precision, which drifts this far in about a million gates unless it is normalised.
 const F32_NORM_TOLERANCE: f64 = 1e-2;
-/// NumPy pads its header to a multiple of 64 bytes, and any that is written here fits in this.
-const HEADER_BYTES: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Files {
@@ -40,16 +38,7 @@ struct Source {
     complex: bool,
 }
 
-/// A new file beside the destination, which replaces that only once it is complete.
-struct Sink {
-    path: PathBuf,
-    file: File,
-    /// Held by rank 0. Dropping it removes the file.
-    temporary: Option<NamedTempFile>,
-    precision: Precision,
-}
-
-fn failure(path: &Path, cause: impl ToString) -> Error {
+pub(super) fn failure(path: &Path, cause: impl ToString) -> Error {
     Error::StateFile { path: path.into(), cause: cause.to_string() }
 }
 
@@ -92,7 +81,7 @@ impl Files {
         wires: &Wires,
     ) -> Result<Option<Stage>, Error> {
         // Where every rank has the whole state, rank 0 writes it.
-        let Some(sink) = self.sink.as_ref().filter(|sink| machine.comm().is_some() || sink.temporary.is_some()) else {
+        let Some(sink) = self.sink.as_ref().filter(|sink| machine.comm().is_some() || sink.is_owner) else {
             return Ok(None);
         };
         let offset = |index: u64| HEADER_BYTES as u64 + index * sink.precision.amplitude_bytes() as u64;
@@ -104,11 +93,7 @@ impl Files {
 
     /// Puts the saved state in place, after a run that succeeded.
     pub fn commit(self, comm: &Communicator) -> Result<(), Error> {
-        let Some(Sink { path, temporary, .. }) = self.sink else { return Ok(()) };
-        all_succeed(
-            comm,
-            temporary.map_or(Ok(()), |file| file.persist(&path).map(drop).map_err(|cause| failure(&path, cause.error))),
-        )
+        self.sink.map_or(Ok(()), |sink| sink.commit(comm))
     }
 }
 
@@ -177,51 +162,5 @@ impl Source {
             };
         }
         Ok(())
-    }
-}
-
-impl Sink {
-    fn open(comm: &Communicator, path: &Path, qubits: usize, precision: Precision) -> Result<Self, Error> {
-        // A link is followed, so that the file it names is the one replaced.
-        let path = path.canonicalize().unwrap_or_else(|_| path.into());
-        let folder = path.parent().unwrap_or(&path);
-        let created = (comm.rank() == 0).then(|| Self::create(&path, folder, qubits, precision)).transpose();
-        let temporary = all_succeed(comm, created.map_err(|cause| failure(&path, cause)))?;
-        let name = temporary.as_ref().and_then(|file| file.path().file_name()).unwrap_or_default();
-        let opened = OpenOptions::new().write(true).open(folder.join(concatenate(comm, &name.to_string_lossy())?));
-        let unshared = |cause| {
-            failure(
-                &path,
-                format!("rank {} cannot write there ({cause}); the folder must be shared by all hosts", comm.rank()),
-            )
-        };
-        Ok(Self { file: all_succeed(comm, opened.map_err(unshared))?, path, temporary, precision })
-    }
-
-    fn create(path: &Path, folder: &Path, qubits: usize, precision: Precision) -> io::Result<NamedTempFile> {
-        let existing = path.metadata().ok();
-        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-            return Err(io::Error::other("this is not a regular file"));
-        }
-        if qubits > MAX_SLOTS as usize {
-            return Err(io::Error::other(format!(
-                "no file can hold the 2^{qubits} amplitudes of the circuit's qubits"
-            )));
-        }
-        let permissions = existing.map_or(std::fs::Permissions::from_mode(0o666), |existing| existing.permissions());
-        let mut file = tempfile::Builder::new()
-            .prefix(".allhands-")
-            .suffix(".npy")
-            .permissions(permissions)
-            .tempfile_in(folder)
-            .map_err(|error| io::Error::from(error.kind()))?;
-        let (bytes, length) = (precision.amplitude_bytes(), 1_u64 << qubits);
-        let text = format!("{{'descr': '<c{bytes}', 'fortran_order': False, 'shape': ({length},), }}");
-        file.write_all(b"\x93NUMPY\x01\x00")?;
-        file.write_all(&(HEADER_BYTES as u16 - 10).to_le_bytes())?;
-        file.write_all(format!("{text:<0$}\n", HEADER_BYTES - 11).as_bytes())?;
-        // Amplitudes that are never written are zero.
-        file.as_file().set_len(HEADER_BYTES as u64 + length * bytes as u64)?;
-        Ok(file)
     }
 }

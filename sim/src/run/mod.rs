@@ -13,6 +13,7 @@ mod keys;
 mod outcome;
 mod readout;
 mod simulator;
+mod sink;
 mod start;
 mod tuning;
 
@@ -20,4 +21,5 @@ pub use counts::Counts;
 pub use forecast::Forecast;
 pub use outcome::{Outcome, StandardErrors};
 pub use simulator::Simulator;
+pub use sink::abandon_saves;
 pub use tuning::Tuning;

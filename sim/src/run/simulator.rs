@@ -147,6 +147,9 @@ impl<'a> Simulator<'a> {
 
     /// Saves the state before the final measurements as a `.npy` file, in a folder that every rank can write to. An
     /// existing file is replaced only by a complete one.
+    ///
+    /// On one host, a run that is killed leaves nothing behind. On several, or on a file system without `O_TMPFILE`, it
+    /// leaves a hidden file unless the program calls [`abandon_saves`](crate::abandon_saves).
     pub fn save_state(mut self, path: impl Into<PathBuf>) -> Self {
         self.requests.save = Some(path.into());
         self

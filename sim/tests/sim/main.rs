@@ -13,6 +13,8 @@ mod gradient;
 #[cfg(all(feature = "cli", feature = "mpi"))]
 mod hosts;
 mod interpreter;
+#[cfg(all(feature = "cli", target_os = "linux"))]
+mod interrupts;
 mod noise;
 mod observable;
 mod qasm;

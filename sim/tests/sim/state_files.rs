@@ -112,7 +112,7 @@ fn bad_states_are_refused_on_every_rank_and_the_file_to_save_survives() {
 fn a_destination_that_cannot_be_replaced_is_refused() {
     let (folder, comm) = (tempfile::tempdir().unwrap(), allhands::init().unwrap());
     for (path, expected) in
-        [(folder.path().to_owned(), "not a regular file"), (folder.path().join("absent/state.npy"), "not found")]
+        [(folder.path().to_owned(), "not a regular file"), (folder.path().join("absent/state.npy"), "No such file")]
     {
         let message = Simulator::new(&comm).save_state(path).run(&Circuit::new(1)).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");

@@ -5,6 +5,7 @@ mod options;
 mod plan;
 mod report;
 mod run;
+mod signals;
 mod sweep;
 
 use std::process::ExitCode;

@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::options::Job;
 use crate::report::{Report, Results, Run, print};
-use crate::{input, sweep};
+use crate::{input, signals, sweep};
 
 /// Runs shorter than this show no progress bar.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -39,6 +39,9 @@ pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
     let (mut simulator, noise) = input::simulator(comm, job)?;
     if speaks {
         noise.warnings(&circuit, &values[0]).iter().for_each(|warning| eprintln!("warning: {warning}"));
+    }
+    if job.save_state.is_some() {
+        signals::abandon_saves_when_stopped()?;
     }
 
     let (bar, mut runs) = (OnceLock::new(), Vec::new());
