@@ -25,17 +25,17 @@ pub(super) struct Courier<'a> {
 
 impl Drop for Courier<'_> {
     fn drop(&mut self) {
-        self.gpu.card.context.record_err(self.gpu.queue.0.join(&self.queue.0));
+        self.gpu.card.context.record_err(self.gpu.queue.stream.join(&self.queue.stream));
     }
 }
 
 impl<'a> Courier<'a> {
     /// For parcels with the positions `inside`.
     pub fn new(gpu: &'a Gpu<'a>, inside: u64) -> Result<Self, Error> {
-        let queue = Queue(gpu.card.context.new_stream_with_priority(PRIORITY)?);
+        let queue = Queue::new(gpu.card.context.new_stream_with_priority(PRIORITY)?);
         let bytes = gpu.bytes(1 << inside.count_ones());
         let buffers = [queue.allocate(bytes)?, queue.allocate(bytes)?];
-        queue.0.join(&gpu.queue.0)?;
+        queue.stream.join(&gpu.queue.stream)?;
         Ok(Self { gpu, queue, buffers, unconfirmed: 0 })
     }
 
@@ -74,7 +74,7 @@ impl<'a> Courier<'a> {
     /// Waits for the messages so far, or for a peer's death or the timeout. Other waits then cannot hang.
     pub fn confirm(&mut self) -> Result<(), Error> {
         self.unconfirmed = 0;
-        Ok(self.gpu.frame.team.map_or(Ok(()), |team| allhands::gpu::wait(team.comm, &self.queue.0))?)
+        Ok(self.gpu.frame.team.map_or(Ok(()), |team| allhands::gpu::wait(team.comm, &self.queue.stream))?)
     }
 }
 
@@ -100,7 +100,7 @@ impl Gpu<'_> {
                 // SAFETY: the parcel is within a slab and fills the buffer. Passes meanwhile are at other slices.
                 unsafe { self.gather(queue, &unpacking, [parcel, self.address(memory, index)], Complex64::ONE) }
             })?;
-            self.queue.0.join(&courier.queue.0)?;
+            self.queue.stream.join(&courier.queue.stream)?;
             arrived(memory, slice)?;
         }
         courier.confirm()

@@ -50,7 +50,7 @@ pub(crate) struct Gpu<'a> {
 
 impl<'a> Gpu<'a> {
     pub fn new(frame: &'a Frame<'a>, card: &'a Card) -> Result<Self, Error> {
-        Ok(Self { frame, card, queue: Queue(card.context.new_stream()?) })
+        Ok(Self { frame, card, queue: Queue::new(card.context.new_stream()?) })
     }
 
     fn bytes(&self, amplitudes: u64) -> usize {
@@ -101,7 +101,7 @@ impl<'a> Gpu<'a> {
 /// The driver takes back freed memory only when the host waits, and the next run must find it free.
 impl Drop for Gpu<'_> {
     fn drop(&mut self) {
-        self.card.context.record_err(self.queue.0.synchronize());
+        self.card.context.record_err(self.queue.wait());
     }
 }
 
@@ -140,13 +140,13 @@ impl Engine for Gpu<'_> {
         if to.bytes.len() < from.bytes.len() {
             *to = self.queue.allocate(from.bytes.len())?;
         }
-        Ok(self.queue.0.memcpy_dtod(&from.bytes, &mut to.bytes)?)
+        Ok(self.queue.stream.memcpy_dtod(&from.bytes, &mut to.bytes)?)
     }
 
     fn pass(&self, memory: &mut Buffer, pass: &Pass) -> Result<(), Error> {
         let launches = self.prepare(pass)?;
         if (pass.stored | pass.tile).count_ones() >= PACED_BITS {
-            self.queue.0.synchronize()?;
+            self.queue.wait()?;
         }
         self.sweep(memory, pass, &launches, Condition::default())
     }
@@ -182,7 +182,7 @@ impl Engine for Gpu<'_> {
         coefficients: &[f64],
     ) -> Result<Buffer, Error> {
         let mut image = self.allocate(layout.width)?;
-        self.queue.0.memset_zeros(&mut image.bytes)?;
+        self.queue.stream.memset_zeros(&mut image.bytes)?;
         self.add_terms(memory, layout, terms, coefficients, &mut image)?;
         Ok(image)
     }

@@ -1,9 +1,10 @@
 //! Streams, the memory that is ordered on them, and launches.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use allhands::cudarc::driver::{
-    CudaFunction, CudaSlice, CudaStream, DevicePtr, DeviceRepr, LaunchConfig, PushKernelArg,
+    CudaFunction, CudaSlice, CudaStream, DevicePtr, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
 };
 use bytemuck::Pod;
 
@@ -30,20 +31,36 @@ impl Grid {
     }
 }
 
-pub(super) struct Queue(pub Arc<CudaStream>);
+/// The host waits for the queue when the copies that it has kept reach this size.
+const KEPT_BYTES: usize = 16 << 20;
+
+pub(super) struct Queue {
+    pub stream: Arc<CudaStream>,
+    /// The sources of the copies that may still be queued, since the driver may read them that late, and their size.
+    kept: RefCell<(Vec<Box<[u8]>>, usize)>,
+}
 
 impl Queue {
+    pub fn new(stream: Arc<CudaStream>) -> Self {
+        Self { stream, kept: RefCell::default() }
+    }
+
+    /// Waits for all that is queued. A queue that was written through must do so before it is dropped.
+    pub fn wait(&self) -> Result<(), DriverError> {
+        self.stream.synchronize().map(|()| drop(self.kept.take()))
+    }
+
     /// Memory that holds nothing yet.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer, Error> {
         // SAFETY: any bytes are valid, and the kernels use none that was not written.
-        let bytes = unsafe { self.0.alloc(bytes.max(1)) }?;
-        let address = bytes.device_ptr(&self.0).0;
+        let bytes = unsafe { self.stream.alloc(bytes.max(1)) }?;
+        let address = bytes.device_ptr(&self.stream).0;
         Ok(Buffer { bytes, address })
     }
 
     pub fn zeros(&self, bytes: usize) -> Result<Buffer, Error> {
         let mut buffer = self.allocate(bytes)?;
-        self.0.memset_zeros(&mut buffer.bytes)?;
+        self.stream.memset_zeros(&mut buffer.bytes)?;
         Ok(buffer)
     }
 
@@ -53,15 +70,22 @@ impl Queue {
         Ok(buffer)
     }
 
-    /// Copies `values` to `offset` bytes into `buffer`. The driver has taken them when this returns.
+    /// Copies `values` to `offset` bytes into `buffer`.
     pub fn write<T: Pod>(&self, values: &[T], buffer: &mut Buffer, offset: usize) -> Result<(), Error> {
-        Ok(self.0.memcpy_htod(bytemuck::cast_slice::<_, u8>(values), &mut buffer.bytes.slice_mut(offset..))?)
+        if self.kept.borrow().1 >= KEPT_BYTES {
+            self.wait()?;
+        }
+        let (sources, bytes) = &mut *self.kept.borrow_mut();
+        let source = sources.push_mut(bytemuck::cast_slice(values).into());
+        *bytes += source.len();
+        Ok(self.stream.memcpy_htod(&source[..], &mut buffer.bytes.slice_mut(offset..))?)
     }
 
     /// Waits for the queue, and fills `values` from the start of `buffer`.
     pub fn read<T: Pod>(&self, buffer: &Buffer, values: &mut [T]) -> Result<(), Error> {
-        self.0.memcpy_dtoh(&buffer.bytes.slice(..size_of_val(values)), bytemuck::cast_slice_mut::<_, u8>(values))?;
-        Ok(self.0.synchronize()?)
+        self.stream
+            .memcpy_dtoh(&buffer.bytes.slice(..size_of_val(values)), bytemuck::cast_slice_mut::<_, u8>(values))?;
+        Ok(self.wait()?)
     }
 
     /// Launches a kernel whose parameters are `first` and then addresses, masks and counts.
@@ -82,7 +106,7 @@ impl Queue {
             block_dim: (grid.threads, 1, 1),
             shared_mem_bytes: grid.shared_bytes as u32,
         };
-        let mut launch = self.0.launch_builder(kernel);
+        let mut launch = self.stream.launch_builder(kernel);
         launch.arg(first);
         for word in rest {
             launch.arg(word);
