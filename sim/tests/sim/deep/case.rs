@@ -139,7 +139,8 @@ impl Case {
     /// What rounding explains. A repeated gate repeats its rounding error too, so errors add up, not at random.
     pub fn tolerance(&self) -> f64 {
         match self.precision {
-            Precision::F64 => (1e-12 + 4e-15 * self.gates as f64).min(1e-10),
+            // The last term is what lowering may discard from the first thousand gates.
+            Precision::F64 => (1e-12 + 4e-15 * self.gates as f64 + 1e-14 * self.gates.min(1000) as f64).min(1e-10),
             _ => 2e-5 + f64::from(f32::EPSILON) * self.gates as f64,
         }
     }
