@@ -56,7 +56,7 @@ impl Row {
 pub struct Table {
     separator: char,
     /// Titles and comments.
-    pub(crate) above: Vec<Row>,
+    pub above: Vec<Row>,
     /// The names of the columns.
     pub header: Row,
     /// The rows below the header, with those that are comments.

@@ -247,14 +247,14 @@ impl Spectrum {
     }
 }
 
-/// The phase of an eigenvalue as a fraction of a turn. One within `noise` of a short binary fraction is taken to be
-/// that, so that a power of a gate such as X or T is exact.
+/// The phase of an eigenvalue as a fraction of a turn. One well within `noise` of a short binary fraction is taken
+/// to be that, so that a power of a gate such as X or T is exact.
 fn principal_turns(eigenvalue: Complex64, noise: f64) -> f64 {
     const FRACTIONS: f64 = (1 << 24) as f64;
     let phase = eigenvalue.arg();
     let turns = if phase < CUT_ROUNDING - PI { phase + TAU } else { phase } / TAU;
     let nearest = (turns * FRACTIONS).round() / FRACTIONS;
-    if TAU * (turns - nearest).abs() < noise { nearest } else { turns }
+    if TAU * (turns - nearest).abs() < noise / 3.0 { nearest } else { turns }
 }
 
 /// The change of basis that moves the most weight onto the diagonal of `block`.

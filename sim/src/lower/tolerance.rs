@@ -19,8 +19,9 @@ const FIRST_ALLOWANCE: f64 = 1e-14;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Tolerance {
-    /// The gates that have added to the allowance.
+    /// All gates so far, and those that have added to the allowance.
     gates: u64,
+    credited: u64,
     /// What is left of the allowance. The recovery of flips pays after it has decided, and so may overdraw it a little.
     allowance: f64,
 }
@@ -30,9 +31,10 @@ impl Tolerance {
     /// removal, so neither has one.
     pub(super) fn credit(&mut self, gate: &Matrix2) {
         let is_tiny = is_small(gate[1][0]) && is_small(gate[0][0] - ONE) && is_small(gate[1][1] - ONE);
+        self.gates += 1;
         if !is_tiny && *gate != NOT {
-            self.gates += 1;
-            self.allowance += if self.gates <= FIRST_GATES { FIRST_ALLOWANCE } else { ROUNDING };
+            self.credited += 1;
+            self.allowance += if self.credited <= FIRST_GATES { FIRST_ALLOWANCE } else { ROUNDING };
         }
     }
 
@@ -78,7 +80,7 @@ impl Tolerance {
 
     /// A bound on the relative change that rounding and discarding have made to the squared norm of the state.
     pub(super) fn norm_error(&self) -> f64 {
-        16.0 * (self.gates.min(FIRST_GATES) as f64 * FIRST_ALLOWANCE + self.gates as f64 * ROUNDING)
+        16.0 * (self.credited.min(FIRST_GATES) as f64 * FIRST_ALLOWANCE + self.gates as f64 * ROUNDING)
     }
 }
 

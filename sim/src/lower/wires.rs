@@ -138,6 +138,10 @@ impl Wires {
     }
 
     pub fn single(&mut self, qubit: u32, gate: &Matrix2) {
+        // Each gate conjugates all that wait, so a long list, which a block's tail can hand over, is read at once.
+        if self.wires[qubit as usize].generators.len() > MAX_WAITING_GENERATORS {
+            self.rotate(qubit);
+        }
         let Wire { pending, generators, .. } = &mut self.wires[qubit as usize];
         *pending = product(gate, pending);
         self.tolerance.snap(pending);
@@ -151,12 +155,7 @@ impl Wires {
         match self.undecided(controls).filter(|_| !generators.is_empty()).as_deref() {
             None => {}
             // They wait for the wire's rotation, so that all the gates that make it are read at once.
-            Some([]) => {
-                if self.wires[target as usize].generators.len() >= MAX_WAITING_GENERATORS {
-                    self.rotate(target);
-                }
-                self.wires[target as usize].generators.add(generators);
-            }
+            Some([]) => self.wires[target as usize].generators.add(generators),
             Some(controls) => {
                 let (when, slot) = (self.condition(controls), self.join(target));
                 self.push_probe(&generators.before(&self.wires[target as usize].pending), &[slot], when);

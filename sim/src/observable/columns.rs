@@ -29,6 +29,15 @@ pub(super) fn terms(text: &str) -> Result<Option<String>, RowError> {
         return Ok(None);
     };
 
+    // In a margin, a comment's mark may be part of a label, such as `#1`.
+    let is_labelled = |row: &&Row| {
+        let has_term = is_coefficient(row.cell(coefficients)) && row.filled().any(is_string);
+        row.is_comment() && margins.first() == Some(&true) && !row.cell(0).is_empty() && has_term
+    };
+    if let Some(row) = table.body.iter().find(is_labelled) {
+        return Err(row.error("this may be a term or a comment; delete the row, or change how it starts"));
+    }
+
     let (mut terms, mut line) = (String::new(), 1);
     for row in table.into_rows(&[coefficients])? {
         // A last column of remarks takes the rest of its line.
@@ -106,7 +115,9 @@ fn is_coefficient(cell: &str) -> bool {
 fn may_be_term(row: &Row) -> bool {
     let found = census(&row.text);
     let has_term = found.sparse || found.label && found.number;
-    has_term && !found.word || row.has_number() && row.filled().any(is_string)
+    // It may have another separator than the header.
+    let cells = || row.text.split([',', ';', '\t']).map(|cell| cell.trim_matches([' ', '"']));
+    has_term && !found.word || cells().any(is_coefficient) && cells().any(is_string)
 }
 
 /// With no header to mark the start, a line might be a mistyped term, or open a list of them.

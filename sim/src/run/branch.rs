@@ -4,6 +4,7 @@
 //! outcome, a gate mixes the qubit or the qubit is reset. Only then, or where noise treats the branch's shots
 //! differently, does a segment end and the branch split.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use num_complex::Complex64;
@@ -56,8 +57,9 @@ pub(super) struct Branch<'c> {
     channels_done: usize,
     /// The outcome, and perhaps its weight, that a split gave the next piece of noise.
     verdict: Option<(u64, Option<f64>)>,
-    /// The readings whose qubits have yet to collapse, and those that have a value.
-    pending: Vec<Reading>,
+    /// The qubit and the id of each reading that waits for a collapse.
+    pending: BTreeSet<(u32, usize)>,
+    /// The readings that have a value.
     settled: Vec<Reading>,
     pub watch: Vec<Watch>,
     pub has_measured: bool,
@@ -98,7 +100,7 @@ impl<'c> Branch<'c> {
             next: 0,
             channels_done: 0,
             verdict: None,
-            pending: Vec::new(),
+            pending: BTreeSet::new(),
             settled: Vec::new(),
             has_measured: false,
             shots,
@@ -227,18 +229,20 @@ impl<'c> Branch<'c> {
         match (reading.value, self.noise.misreading(reading.qubit)) {
             (Some(value), None) => self.cursor.resolve(reading.id, value),
             (Some(_), Some(_)) => self.settled.push(reading),
-            (None, _) => self.pending.push(reading),
+            (None, _) => _ = self.pending.insert((reading.qubit, reading.id)),
         }
     }
 
     pub fn readings(&self) -> Vec<Reading> {
-        [&self.pending[..], &self.settled].concat()
+        let pending = self.pending.iter().map(|&(qubit, id)| Reading { id, qubit, value: None });
+        pending.chain(self.settled.iter().copied()).collect()
     }
 
     /// Tells the cursor the result that it waits for.
     fn report(&mut self, id: usize, dice: &mut Dice) -> Result<(), Split<'c>> {
-        if let Some(reading) = self.pending.iter().rfind(|reading| reading.id == id) {
-            return Err(Split::Measure(vec![reading.qubit]));
+        let mut watched = (0..).zip(&self.watch).filter(|(_, watch)| **watch != Watch::Unmeasured);
+        if let Some((qubit, _)) = watched.find(|&(qubit, _)| self.pending.contains(&(qubit, id))) {
+            return Err(Split::Measure(vec![qubit]));
         }
         let Some(index) = self.settled.iter().rposition(|reading| reading.id == id) else { return Ok(()) };
         let (qubit, value) = (self.settled[index].qubit, self.settled[index].value == Some(true));
@@ -313,8 +317,8 @@ impl<'c> Branch<'c> {
                 value
             });
             self.watch[qubit as usize] = Watch::Unmeasured;
-            let decided: Vec<_> = self.pending.extract_if(.., |reading| reading.qubit == qubit).collect();
-            decided.into_iter().for_each(|reading| self.record(Reading { value: Some(value), ..reading }));
+            let decided: Vec<_> = self.pending.extract_if((qubit, 0)..(qubit + 1, 0), |_| true).collect();
+            decided.into_iter().for_each(|(_, id)| self.record(Reading { id, qubit, value: Some(value) }));
         }
         self.lowering.wires.collapse(&collapsed, weight.sqrt().recip());
     }

@@ -215,6 +215,8 @@ fn a_doubtful_sweep_is_refused_with_its_cause() {
         ("theta,psi\n0.5,1\n", "`psi` is skipped"),
         ("theta\n0.5\n", "`phi` needs a value"),
         ("theta,phi\n0,0\n1e308,1e308\n", "in row 1 of the sweep"),
+        ("0.1,0.2\ntheta,phi\n0.3,0.4\n", "line 1: this may be a row or a title"),
+        ("# theta,phi\n1,2\n# phi,theta\n3,4\n", "line 3: this header has its columns in another order"),
         ("0.5,1\n", "no line is a header"),
         ("theta,phi\n", "no rows"),
         ("t\0h\0e\0t\0a\0\n\x001\0", "this is not UTF-8 text"),

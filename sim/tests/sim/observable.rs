@@ -117,6 +117,8 @@ fn bad_hamiltonians_name_the_line() {
         ("XY,4\npauli,coeff\nZZ,1", "line 2: this header is below a term"),
         ("XQ,0.5\nZZ,1", "line 1: `XQ` is neither"),
         ("XX0.5\nZZ,1", "line 1: `XX0.5` is neither"),
+        ("notes,pauli,coeff\n% of x,IZ,0.5\nb,ZI,-1.5", "line 2: this may be a term or a comment"),
+        ("IZ;0,5;field\npauli,coeff\nZI,-1.5", "line 1: this may be a term or a title"),
         ("XX,half\nZZ,1", "line 1: `half` is neither"),
         ("0.5 XX + 1 - ZZ", "line 1: a sign parts this string from its number"),
         ("0.5 + X0", "line 1: a number here has no Pauli string"),

@@ -64,6 +64,8 @@ pub const MISTAKES: &[(&str, &str)] = &[
     ("if (c == uint[2](~1)) x q;", "depends on the width of a `~`"),
     ("if (~7) x q;", "depends on the width of a `~`"),
     ("if (~5 == 2) x q;", "depends on the width of a `~`"),
+    ("if (~1 < 1) x q;", "depends on the width of a `~`"),
+    ("int k = 3; for int i in [k ^ 2:4] rx(i) q;", "write `a ** b` for a power"),
     ("c <<= ~2;", "cannot shift by -3"),
     ("rz(1.0 / 0) q;", "division by zero"),
     ("rz(sqrt(-1)) q;", "expected a finite number, found NaN"),

@@ -156,3 +156,36 @@ fn a_deep_state_in_f32_is_normalised_and_loads_again() {
     let loaded = run("qubit[3] q;", 1, |run| run.initial_state(&path).amplitudes(0..8)).amplitudes;
     assert!(direct.iter().zip(loaded).all(|(direct, loaded)| (direct - loaded).norm() < 1e-6));
 }
+
+#[test]
+fn tiny_gates_in_a_block_do_not_pass_for_a_broken_state() {
+    let block = "U(1, 2, 3) q[0]; U(0.4, 0.5, 0.6) q[1]; cx q[0], q[1]; U(0.3, 0.7, 1.1) q[0]; ry(0.9) q[1];
+                 cx q[1], q[0]; rx(0.5) q[0]; rz(0.8) q[1]; cx q[0], q[1];";
+    let expected = run(&format!("qubit[2] q; {block}"), 1, |run| run.observe("Z0".parse())).expectations[0];
+    assert_expectation(&format!("{block} for int i in [1:15000] rzz(1e-13) q[0], q[1];"), "Z0", expected, 1e-11);
+}
+
+#[test]
+fn a_power_keeps_an_angle_that_is_a_few_roundings_from_a_special_one() {
+    let body = "h q[0]; for int i in [1:100000] pow(2) @ p(1.5707963267948957) q[0];";
+    assert_expectation(body, "Y0", -1.8988e-10, 5e-11);
+}
+
+#[test]
+fn a_quotient_of_huge_numbers_keeps_its_slope() {
+    assert!((derivative("rx(1e200 / (t * 1e200)) q[0];", 1.0, "Z0") - 1.0_f64.sin()).abs() < 1e-12);
+}
+
+#[test]
+fn many_slopes_that_leave_a_block_together_are_all_read() {
+    let source = "input array[float, 9] a; qubit[3] q; h q[2]; cz q[2], q[0]; x q[0]; cz q[2], q[0]; x q[0];
+                  for int i in [0:89] rx(a[i % 9]) q[0];
+                  cx q[2], q[1];
+                  for int i in [1:10] h q[0];";
+    let outcome = run(source, 1, |run| run.parameters(&[0.01; 9]).observe("Z0".parse()).gradient(true));
+    assert!(
+        outcome.gradient.iter().all(|slope| (slope + 10.0 * 0.9_f64.sin()).abs() < 1e-12),
+        "{:?}",
+        outcome.gradient
+    );
+}

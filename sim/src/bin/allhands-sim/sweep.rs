@@ -43,6 +43,16 @@ pub fn rows(text: &str, inputs: &[String], warn: impl Fn(&str)) -> Result<Vec<Ve
         warn(&format!("line {} of the sweep is skipped, as `{}` starts a comment", row.line, row.cell(0)));
     }
 
+    if let Some(row) = table.above.iter().find(|row| !row.is_comment() && is_whole(row)) {
+        bail!(row.error("this may be a row or a title; move it below the header, or start it with `#`"));
+    }
+    // Files from NumPy that were joined have their later headers as comments.
+    let named = |row: &Row| (0..).zip(&row.cells).filter_map(|(column, cell)| Some((input(cell)?, column))).collect();
+    let reorders = |other: BTreeMap<usize, usize>| other.keys().eq(columns.keys()) && other != columns;
+    if let Some(row) = table.body.iter().find(|row| row.is_comment() && reorders(named(row))) {
+        bail!(row.error("this header has its columns in another order than the first; split the file here"));
+    }
+
     let rows = table.into_rows(&Vec::from_iter(columns.values().copied()))?;
     ensure!(!rows.is_empty(), "there are no rows below the header");
     let assignments = |row: &Row| {

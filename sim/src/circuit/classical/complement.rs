@@ -94,19 +94,19 @@ pub(super) fn cast_to_unsigned(value: &Value, prototype: &Value) -> Result<Value
     unambiguous(&[value], prototype.unsigned_width(), |width| evaluate(value, width)?.convert(prototype))
 }
 
-/// The result at `width`, unless it is another one at the width that Qiskit gives these operands by default.
+/// The result at `width`, unless it is another one at a width that Qiskit may have given these operands.
 fn unambiguous(
     operands: &[&Value],
     width: Option<usize>,
     at: impl Fn(Option<usize>) -> Result<Value, Fault>,
 ) -> Result<Value, Fault> {
     let result = at(width)?;
-    if let Some(least) = least_width(operands)
-        && at(Some(least))?.integer()? != result.integer()?
-    {
-        return Err(invalid!(
-            "this result depends on the width of a `~` whose operand has none; give it one, as in `~uint[3](5)`"
-        ));
+    for other in least_width(operands).into_iter().flat_map(|least| [least, least + 1, least.max(64)]) {
+        if at(Some(other))?.integer()? != result.integer()? {
+            return Err(invalid!(
+                "this result depends on the width of a `~` whose operand has none; give it one, as in `~uint[3](5)`"
+            ));
+        }
     }
     Ok(result)
 }

@@ -101,6 +101,7 @@ impl Compute {
                     start: bound(first)?,
                     step,
                     stop: bound(&operands[count - 1])?,
+                    from_xor: operands[..count - 1].iter().any(|operand| operand.slip() == Some(Slip::Xor)),
                 })))
             }
             Self::List(_) => Value::checked_list(operands.to_vec()),

@@ -134,7 +134,7 @@ impl Binary {
             Self::Power => (a.powf(b), if b == 0.0 { 0.0 } else { b * a.powf(b - 1.0) }, a.powf(b) * a.ln()),
             _ if b == 0.0 => return Err(invalid!("division by zero")),
             Self::Remainder => (a % b, 1.0, -(a / b).trunc()),
-            _ => (a / b, 1.0 / b, -a / (b * b)),
+            _ => (a / b, 1.0 / b, -a / b / b),
         };
         Ok(Real::chain_many(value, &[(left, by_left), (right, by_right)]))
     }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::Value;
+use super::{Int, Slip, Value};
 use crate::circuit::{Fault, invalid};
 
 /// `start:step:stop`, with both ends included. The step is not 0.
@@ -13,6 +13,8 @@ pub(crate) struct Range {
     pub start: Option<i128>,
     pub step: i128,
     pub stop: Option<i128>,
+    /// Whether a `^` went into the start or the step, and so goes into the elements.
+    pub from_xor: bool,
 }
 
 /// The element that a `for` loop over `values` takes in this turn, if there is one.
@@ -23,7 +25,9 @@ pub(crate) fn nth(values: &Value, turn: usize) -> Result<Option<Value>, Fault> {
             let (start, stop) =
                 range.start.zip(range.stop).ok_or_else(|| invalid!("a loop's range needs both ends"))?;
             let value = range.step.checked_mul(turn as i128).and_then(|offset| start.checked_add(offset));
-            Ok(value.filter(|&value| if range.step > 0 { value <= stop } else { value >= stop }).map(Value::int))
+            let value = value.filter(|&value| if range.step > 0 { value <= stop } else { value >= stop });
+            let slip = range.from_xor.then_some(Slip::Xor);
+            Ok(value.map(|value| Value::Int(Int { value, slip, ..Int::zero(0, true) })))
         }
         _ => Err(values.expected("a range, set, register or array to loop over")),
     }
