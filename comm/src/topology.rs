@@ -23,6 +23,8 @@ pub(crate) struct Topology {
     pub by_host: Vec<usize>,
     /// Each host's range of `by_host`.
     pub hosts: Vec<Range<usize>>,
+    /// Some host's ranks are not consecutive, so `by_host` is not in rank order.
+    pub is_interleaved: bool,
 }
 
 impl Topology {
@@ -40,7 +42,7 @@ impl Topology {
         let mut by_host: Vec<usize> = (0..job_ranks.len()).collect();
         by_host.sort_by_key(|&rank| host_of[rank]);
         let hosts = sizes.iter().scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end)).collect();
-        Self { job_ranks, host_of, position, by_host, hosts }
+        Self { is_interleaved: !by_host.is_sorted(), job_ranks, host_of, position, by_host, hosts }
     }
 
     pub fn ranks_on(&self, host: usize) -> &[usize] {

@@ -120,7 +120,7 @@ pub(crate) fn run(
     let mut header = Some(header);
     if core.topology.has_two_levels() {
         let mut levels = hierarchy::Levels { team: &mut team, header, scratch, spare };
-        if path.algorithm == Algorithm::Hierarchical && hierarchy::suits(work) {
+        if path.algorithm == Algorithm::Hierarchical && hierarchy::suits(work, &core.topology) {
             return levels.run(work);
         }
         if !levels.run(&mut Work::Nothing)? {

@@ -56,6 +56,8 @@ mod sealed {
         fn is_defined(&self) -> bool;
         /// Whether partial results can be stored as `T` and combined in another grouping.
         fn regroups(&self) -> bool;
+        /// Whether two operands may change places.
+        fn commutes(&self) -> bool;
         fn fold(&self, operands: super::Operands<'_, T>);
     }
 }
@@ -76,6 +78,11 @@ impl<T: Number> sealed::Reduction<T> for Op {
     #[inline]
     fn regroups(&self) -> bool {
         T::regroups(*self)
+    }
+
+    #[inline]
+    fn commutes(&self) -> bool {
+        T::commutes(*self)
     }
 
     #[inline]
@@ -109,6 +116,10 @@ impl<T: Pod, F: Fn(T, T) -> T> sealed::Reduction<T> for F {
         false
     }
 
+    fn commutes(&self) -> bool {
+        false
+    }
+
     fn fold(&self, operands: Operands<'_, T>) {
         struct Restore(bool);
         impl Drop for Restore {
@@ -128,6 +139,8 @@ pub(crate) struct Reducer<'a> {
     pub whole: &'a dyn Fold,
     /// If it can be done in stages: the fold for all stages but the last, and that for the last.
     pub regrouped: Option<[&'a dyn Fold; 2]>,
+    /// Whether the operands may be taken out of rank order.
+    pub commutes: bool,
     pub is_closure: bool,
 }
 
@@ -189,7 +202,8 @@ impl<'a, T: Pod, R: Reduction<T>> Prepared<'a, T, R> {
                 size_of::<T>()
             ));
         }
-        Ok(Reducer { whole, regrouped: reduction.regroups().then_some([early, last]), is_closure: R::IS_CLOSURE })
+        let regrouped = reduction.regroups().then_some([early as &dyn Fold, last]);
+        Ok(Reducer { whole, regrouped, commutes: reduction.commutes(), is_closure: R::IS_CLOSURE })
     }
 }
 

@@ -23,6 +23,11 @@ pub trait Sealed: Sized {
         true
     }
 
+    /// A minimum or maximum keeps the first of equal values, and those can differ, as +0 and −0 do.
+    fn commutes(op: Op) -> bool {
+        !matches!(op, Op::Min | Op::Max)
+    }
+
     /// Applies an `op` that this type supports.
     fn fold(op: Op, operands: Operands<'_, Self>);
 }
@@ -53,6 +58,10 @@ macro_rules! integers {
 
             fn regroups(op: Op) -> bool {
                 op != Op::Average
+            }
+
+            fn commutes(_op: Op) -> bool {
+                true
             }
 
             #[inline]

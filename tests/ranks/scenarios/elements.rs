@@ -1,5 +1,6 @@
 //! Every element type under every reduction that it has.
 
+use std::cmp::Ordering;
 use std::fmt::Debug;
 
 use allhands::{Communicator, Complex, Error, Located, Number, Op, bf16, f16, reduce_local};
@@ -69,7 +70,28 @@ fn floats<T: Number + Debug + Send>(comm: &Communicator, narrow: fn(f64) -> T, w
     for op in [Op::Sum, Op::Min, Op::Max] {
         check(comm, op, one_nan, |_| narrow(f64::NAN));
     }
-    check(comm, Op::Min, |rank, index| narrow(if (rank + index) % 2 == 0 { 0.0 } else { -0.0 }), |values| values[0]);
+    first_zero_wins(comm, narrow);
+}
+
+/// Each rank in turn has the first zero, and all later ranks have the other zero.
+fn first_zero_wins<T: Number + Debug + Send>(comm: &Communicator, narrow: impl Fn(f64) -> T) {
+    let (me, size) = (comm.rank(), comm.size());
+    let winner = |index: usize| if (index / size).is_multiple_of(2) { 0.0 } else { -0.0 };
+    for (op, loser) in [(Op::Min, 1.0), (Op::Max, -1.0)] {
+        let value = |rank: usize, index: usize| match rank.cmp(&(index % size)) {
+            Ordering::Less => narrow(loser),
+            Ordering::Equal => narrow(winner(index)),
+            Ordering::Greater => narrow(-winner(index)),
+        };
+        check(comm, op, value, |values| values.into_iter().find(|value| !is_same(value, &narrow(loser))).unwrap());
+        let (own, mut part): (Vec<T>, _) = ((0..size).map(|index| value(me, index)).collect(), [narrow(loser)]);
+        comm.reduce_scatter(&own, &mut part, op).unwrap();
+        assert!(is_same(&part[0], &narrow(winner(me))), "{op} gives {part:?}");
+    }
+}
+
+fn is_same<T: Number>(a: &T, b: &T) -> bool {
+    bytemuck::bytes_of(a) == bytemuck::bytes_of(b)
 }
 
 pub fn all(comm: &Communicator) {
@@ -93,6 +115,7 @@ pub fn all(comm: &Communicator) {
     };
     check(comm, Op::Min, located, by_value(1));
     check(comm, Op::Max, located, by_value(-1));
+    first_zero_wins(comm, |value| Located::new(value, 0));
 
     let refused = comm.all_reduce_one(1.0f32, Op::BitOr).unwrap_err();
     assert!(

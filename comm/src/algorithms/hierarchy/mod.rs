@@ -18,13 +18,16 @@ use allhands_transports::{Buffers, Fault, Header, Pace, Watch};
 use super::Work;
 use super::rounds::Step;
 use super::team::{Lists, Team};
+use crate::topology::Topology;
 use stages::{AllGather, Broadcast, Nothing, Reduce, ReduceScatter, Stages};
 
 /// Whether `work` gains from the three stages, and may be grouped by host.
-pub(super) fn suits(work: &Work<'_>) -> bool {
+pub(super) fn suits(work: &Work<'_>, topology: &Topology) -> bool {
     match work {
         Work::Nothing | Work::Broadcast { .. } | Work::Gather { root: None, .. } => true,
-        Work::Reduce { reducer, .. } | Work::ReduceScatter { reducer, .. } => reducer.regrouped.is_some(),
+        Work::Reduce { reducer, .. } | Work::ReduceScatter { reducer, .. } => {
+            reducer.regrouped.is_some() && (reducer.commutes || !topology.is_interleaved)
+        }
         _ => false,
     }
 }

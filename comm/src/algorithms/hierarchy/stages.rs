@@ -218,7 +218,7 @@ impl<'a> Blocks<'a> {
         let blocks = (0..core.topology.hosts.len()).map(block);
         let (longest, total) = blocks.fold((1, 0), |(longest, total), len| (len.max(longest), total + len));
         // Where hosts' ranks interleave, each piece of a segment takes a round of its own within the host.
-        let is_scattered = !core.topology.by_host.is_sorted() && total / core.size() < SHORT_PART;
+        let is_scattered = core.topology.is_interleaved && total / core.size() < SHORT_PART;
         let share = if is_scattered { longest } else { share(core, unit) };
         Self { core, parts, share, count: longest.div_ceil(share) }
     }
