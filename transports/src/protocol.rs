@@ -3,10 +3,10 @@
 //! Every ordering argument of the shared-memory transport is in this file.
 
 #[cfg(loom)]
-use loom::sync::atomic::{AtomicU32, fence};
+use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 #[cfg(not(loom))]
-use std::sync::atomic::{AtomicU32, fence};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
 #[cfg(not(loom))]
@@ -146,6 +146,68 @@ impl Visitors {
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
         self.0.0.fetch_sub(1, Release);
+    }
+}
+
+/// The number, from 1, of an exchange among all those of two ranks, whatever their plan. It has one writer.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Ordinal(AtomicU64);
+
+/// How an exchange through slots ended. Both ranks find the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    /// The peer has filled the slot, which may be read until the next post.
+    Met,
+    /// The peer posted this ordinal to another plan's slot.
+    Missed,
+}
+
+/// One rank's side of a planned exchange with one peer, as of a halo. Each direction has two slots for each plan.
+///
+/// - A rank fills a slot and *posts* it, by writing the [`Ordinal`] in front. It then writes the ordinal to a *counter*
+///   that all plans share. A receiver that finds the counter at its ordinal, and then not that ordinal in its slot,
+///   knows that the sender ran another plan.
+/// - Otherwise the two have met, and both change slots. A rank therefore returns to a slot only after it has seen the
+///   peer's next post, which the peer made after it had emptied that slot.
+#[derive(Default)]
+pub(crate) struct Handover {
+    slot: usize,
+    /// The ordinal of the exchange that has been posted and has not ended.
+    awaited: Option<u64>,
+}
+
+impl Handover {
+    /// Which of the two slots the exchange under way uses, or else the next.
+    #[inline]
+    pub fn slot(&self) -> usize {
+        self.slot
+    }
+
+    #[inline]
+    pub fn awaited(&self) -> Option<u64> {
+        self.awaited
+    }
+
+    /// Publishes what was written to the outgoing slot. The last exchange must have ended.
+    #[inline]
+    pub fn post(&mut self, ordinal: u64, slot: &Ordinal, counter: &Ordinal) {
+        self.awaited = Some(ordinal);
+        slot.0.store(ordinal, Release);
+        counter.0.store(ordinal, Release);
+    }
+
+    /// Ends the exchange under way if the peer has posted. Only a look at its `counter` finds a miss.
+    #[inline]
+    pub fn poll(&mut self, slot: &Ordinal, counter: Option<&Ordinal>) -> Option<Outcome> {
+        let ordinal = self.awaited?;
+        let has_posted = counter.is_some_and(|counter| counter.0.load(Acquire) >= ordinal);
+        if slot.0.load(Acquire) == ordinal {
+            *self = Self { slot: 1 - self.slot, awaited: None };
+            Some(Outcome::Met)
+        } else {
+            self.awaited.take_if(|_| has_posted).map(|_| Outcome::Missed)
+        }
     }
 }
 

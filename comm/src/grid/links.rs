@@ -105,7 +105,7 @@ impl Links {
             letters.incoming.resize(HEADER + letters.bytes[1 - sending], 0);
             letters.outgoing[HEADER..].as_mut_ptr()
         });
-        Ok(self.near.pairs.iter().map(|pair| pair.outbox()).chain(far))
+        Ok(self.near.pairs.iter().map(|(_, pair)| pair.outbox()).chain(far))
     }
 
     /// Sends `header` and the cells. Unless messages go `in_background`, they leave in [`wait`](Self::wait).
@@ -155,7 +155,7 @@ impl Links {
             return outcome;
         }
         self.near.wait(comm, call)?;
-        let near = self.near.pairs.iter().map(|pair| (pair.peer, pair.theirs));
+        let near = self.near.pairs.iter().map(|(peer, pair)| (*peer, pair.theirs().unwrap_or_default()));
         let far = self.far.iter().map(|far| (far.peer, bytemuck::pod_read_unaligned(&far.incoming[..HEADER])));
         let mut headers = [(comm.rank(), own)].into_iter().chain(near).chain(far);
         match headers.find(|(_, theirs)| *theirs != own || theirs.misfit.exists()) {
@@ -174,6 +174,6 @@ impl Links {
     #[inline]
     pub fn inboxes(&mut self) -> impl Iterator<Item = *mut u8> {
         let far = self.far.iter_mut().map(|letters| letters.incoming[HEADER..].as_mut_ptr());
-        self.near.pairs.iter().map(|pair| pair.inbox()).chain(far)
+        self.near.pairs.iter().map(|(_, pair)| pair.inbox()).chain(far)
     }
 }

@@ -10,6 +10,7 @@ mod mailbox;
 mod place;
 mod rounds;
 mod segment;
+pub mod slots;
 pub(crate) mod spaces;
 
 use std::io;

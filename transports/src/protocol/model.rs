@@ -273,6 +273,62 @@ mod tests {
         });
     }
 
+    /// Two ranks with two plans. Everything is indexed by the rank that writes it.
+    #[derive(Default)]
+    struct Plans {
+        bells: [Bell; 2],
+        counters: [Ordinal; 2],
+        slots: [[[(Ordinal, Data); 2]; 2]; 2],
+    }
+
+    impl Plans {
+        /// Runs each rank's `plans` in order, and leaves `overlap` exchanges under way while it posts the next.
+        fn run(&self, rank: usize, plans: [&[usize]; 2], overlap: usize) {
+            let (peer, count) = (1 - rank, plans[rank].len());
+            let mut handovers = [Handover::default(), Handover::default()];
+            for step in 0..count + overlap {
+                if let Some(&plan) = plans[rank].get(step) {
+                    let (front, cells) = &self.slots[rank][plan][handovers[plan].slot()];
+                    cells.write(step as u32 + 1);
+                    handovers[plan].post(step as u64 + 1, front, &self.counters[rank]);
+                    self.bells[peer].ring();
+                }
+                let Some(step) = step.checked_sub(overlap) else { continue };
+                let plan = plans[rank][step];
+                let (front, cells) = &self.slots[peer][plan][handovers[plan].slot()];
+                // As in a halo update, the counter is read only once the wait is about to sleep.
+                let (is_late, mut outcome) = (std::cell::Cell::new(false), None);
+                let poll = || {
+                    outcome = handovers[plan].poll(front, is_late.get().then_some(&self.counters[peer]));
+                    Ok(outcome.map_or(Progress::Idle, |_| Progress::Done))
+                };
+                let check = |_| {
+                    is_late.set(true);
+                    Ok(())
+                };
+                wait(&self.bells[rank], &SleepAtOnce, poll, check).unwrap();
+                assert_eq!(outcome == Some(Outcome::Met), plans[peer][step] == plan);
+                assert!(outcome == Some(Outcome::Missed) || cells.read() == step as u32 + 1);
+            }
+        }
+    }
+
+    #[test]
+    fn a_plan_refills_a_slot_only_after_the_peer_has_emptied_it() {
+        model::<Plans>(2, 2, |plans, rank| plans.run(rank, [&[0, 0, 0]; 2], 0));
+    }
+
+    #[test]
+    fn ranks_that_run_different_plans_both_find_out_and_meet_again() {
+        model::<Plans>(2, 2, |plans, rank| plans.run(rank, [&[0, 0, 0], &[0, 1, 0]], 0));
+    }
+
+    #[test]
+    fn two_plans_may_be_under_way_at_once() {
+        model::<Plans>(2, 2, |plans, rank| plans.run(rank, [&[0, 1, 0]; 2], 1));
+        model::<Plans>(2, 2, |plans, rank| plans.run(rank, [&[0, 1, 0], &[1, 0, 1]], 1));
+    }
+
     #[derive(Default)]
     struct Failure {
         bell: Bell,
