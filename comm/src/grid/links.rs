@@ -10,7 +10,7 @@ use crate::{Call, Message, Operation, Request, Result};
 const HEADER: usize = size_of::<Header>();
 
 /// One message each way, of a header and then the packed cells.
-struct Letters {
+pub(super) struct Letters {
     peer: usize,
     /// The bytes of cells that are sent and that are received in the forward direction.
     bytes: [usize; 2],
@@ -175,5 +175,13 @@ impl Links {
     pub fn inboxes(&mut self) -> impl Iterator<Item = *mut u8> {
         let far = self.far.iter_mut().map(|letters| letters.incoming[HEADER..].as_mut_ptr());
         self.near.pairs.iter().map(|(_, pair)| pair.inbox()).chain(far)
+    }
+}
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        if let Some(request) = self.request.take() {
+            self.grid.abandoned.adopt(request);
+        }
     }
 }

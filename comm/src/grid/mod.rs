@@ -20,6 +20,7 @@
 //! A grid has *axes* and an array has *dimensions*. A rank's *shard* is the part of the array that it owns, and its
 //! *local array* is the shard with the halo around it.
 
+mod abandoned;
 mod array;
 mod copy;
 mod halo;
@@ -35,6 +36,7 @@ mod slots;
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use abandoned::Abandoned;
 pub use array::{Array, ArrayMut};
 pub use halo::{Corners, Halo};
 pub use plan::Pending;
@@ -51,6 +53,8 @@ use crate::{Communicator, Operation, Result};
 /// A grid talks over a duplicate of the communicator, so its messages never meet the program's. Clones share it.
 #[derive(Clone)]
 pub struct Grid {
+    /// It comes before `comm`, so that this rank leaves only once these have ended.
+    abandoned: Arc<Abandoned>,
     counters: Arc<Counters>,
     comm: Arc<Communicator>,
     shape: Vec<usize>,
@@ -101,7 +105,8 @@ impl Grid {
         agree::<()>(comm, "the periodic axes", &periodic, valid)?;
         let coordinates = unravel(comm.rank(), &shape);
         let comm = Arc::new(comm.duplicate()?);
-        Ok(Self { counters: Arc::new(Counters::new(&comm)?), comm, shape, periodic: periodic.to_vec(), coordinates })
+        let counters = Arc::new(Counters::new(&comm)?);
+        Ok(Self { abandoned: Arc::default(), counters, comm, shape, periodic: periodic.to_vec(), coordinates })
     }
 
     /// A grid with one [`FREE`](Self::FREE) axis for each entry of `periodic`. It is collective.

@@ -253,7 +253,8 @@ impl<T: Pod> Plan<T> {
 /// A halo update or a reshard that has been started.
 ///
 /// It borrows no array: the values are those at the start, and the program may read and write its arrays meanwhile.
-/// If it is dropped, peers still get this rank's cells, and this rank's are not filled.
+/// If it is dropped, peers still get this rank's cells, and this rank's are not filled. Dropping the grid, with all its
+/// shardings and plans, then waits until the peers on other hosts have made their side of the exchange.
 #[must_use = "only `finish` fills the cells"]
 pub struct Pending<'a, T> {
     plan: &'a mut Plan<T>,

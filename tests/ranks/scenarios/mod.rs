@@ -6,6 +6,7 @@ mod elements;
 pub mod faults;
 #[cfg(feature = "nccl")]
 mod gpu;
+mod grids;
 mod memory;
 mod messages;
 mod mistakes;
@@ -31,6 +32,9 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "writer" => |comm, _| memory::keep_writing_peers(&comm),
         "idle" => |comm, _| costs::a_waiting_rank_sleeps(&comm),
         "link" => |comm, _| costs::each_link_is_crossed_once(&comm),
+        "dropped-update" => grids::late_peers_get_a_dropped_update,
+        #[cfg(feature = "mpi")]
+        "unmet-update" => grids::nobody_meets_a_dropped_update,
         "victim" => faults::victim,
         "leaver" => faults::leaver,
         "stall" => faults::stall,

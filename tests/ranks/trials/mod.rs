@@ -5,6 +5,7 @@ mod containers;
 mod faults;
 #[cfg(feature = "nccl")]
 mod gpu;
+mod grids;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod settings;
@@ -19,6 +20,7 @@ pub fn all() -> Vec<Trial> {
     let subjects = [
         conformance::trials(),
         faults::trials(),
+        grids::trials(),
         containers::trials(),
         settings::trials(),
         #[cfg(feature = "nccl")]

@@ -71,6 +71,10 @@ fn on_one_host() -> Vec<Trial> {
             suites(&mpirun(3).env("ALLHANDS_PATHS", "barrier=shm,*:4K..=mpi"), "3 ranks on 1 hosts, ");
         }),
         trial("mpi::many_ranks_merge_headers_by_doubling", || drop(forced(11).passes("mistakes", "5"))),
+        trial("mpi::a_dropped_update_reaches_late_peers", || drop(forced(2).passes("dropped-update", ""))),
+        trial("mpi::a_dropped_update_that_nobody_meets_is_named", || {
+            forced(2).run("unmet-update", "").failed().says("that was started and dropped has failed: ", 1);
+        }),
         trial("mpi::past_the_caches", || drop(forced(2).passes("past-the-caches", ""))),
         trial("mpi::beyond_four_gib", || drop(forced(2).passes("huge", ""))).with_ignored_flag(true),
         trial("mpi::a_lost_rank_ends_the_job", || ends_promptly(&forced(3))),
@@ -128,6 +132,7 @@ fn on_several_hosts() -> Vec<Trial> {
             suites(&hosts("3,1,2").wrapped(&["--map-by", "node"]), "6 ranks on 3 hosts");
         }),
         trial("mpi::hosts::past_the_caches", || drop(hosts("2,1").passes("past-the-caches", ""))),
+        trial("mpi::hosts::a_dropped_update_reaches_late_peers", || drop(hosts("2,1").passes("dropped-update", ""))),
         trial("mpi::hosts::pipelines", || drop(hosts("3,1,2").passes("pipelines", ""))),
         trial("mpi::hosts::each_link_is_crossed_once", || {
             drop(hosts("2,2").wrapped(&["--map-by", "node"]).passes("link", ""))
