@@ -57,8 +57,7 @@ fn main() -> Result<()> {
             },
         );
         let loss = tape.all_reduce(own_loss, Op::Sum)?;
-        // Every rank has the loss, but it must be counted once.
-        let gradients = tape.backward(&[(loss, &[f64::from(comm.rank() == 0)])])?;
+        let gradients = tape.backward_replicated(loss)?;
         weights.iter_mut().zip(&gradients[master]).for_each(|(weight, gradient)| *weight -= RATE * gradient);
         if comm.rank() == 0 && epoch % 50 == 0 {
             println!("loss after {epoch} epochs: {:.10}", tape[loss][0]);

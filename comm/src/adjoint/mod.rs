@@ -24,6 +24,7 @@
 //! changed. A [`Tape`] records calls and plays their adjoints backwards.
 
 mod movement;
+mod pairing;
 mod reduce;
 mod scalar;
 mod tape;
@@ -53,6 +54,11 @@ fn announce(comm: &Communicator, operation: Operation, terms: Terms<'_>, valid: 
 
 fn add<T: Scalar>(sum: &mut [T], addend: &[T]) {
     sum.iter_mut().zip(addend).for_each(|(sum, &addend)| *sum = *sum + addend);
+}
+
+/// As [`add`], for an addend that has not been rounded to `T`.
+fn add_wide<T: Scalar>(sum: &mut [T], addend: &[T::Wide]) {
+    sum.iter_mut().zip(addend).for_each(|(sum, &addend)| *sum = T::from_wide(sum.to_wide() + addend));
 }
 
 fn clear<T: Pod>(gradient: &mut [T]) {

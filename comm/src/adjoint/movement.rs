@@ -1,6 +1,7 @@
 //! Adjoints of the calls that move data. Each is the call that moves it back, summing where data was copied.
 
-use super::{Scalar, add, announce, clear};
+use super::scalar::widened;
+use super::{Scalar, add, add_wide, announce, clear};
 use crate::agreement::Terms;
 use crate::collectives::expect_len;
 use crate::grid::{ArrayMut, Grid, Halo, Reshard};
@@ -33,8 +34,9 @@ pub fn all_gather<T: Scalar>(comm: &Communicator, d_send: &mut [T], d_recv: &mut
     let valid = expect_len("d_recv", d_recv.len(), d_send.len(), comm.size());
     announce(comm, Operation::AllGather, Terms::same::<T>(d_send.len()), valid)?;
     let mut returned = bytemuck::zeroed_vec(d_send.len());
-    comm.reduce_scatter(d_recv, &mut returned, Op::Sum)?;
-    settle(&returned, Some(d_send), Some(d_recv))
+    comm.reduce_scatter(&*widened(d_recv), &mut returned, Op::Sum)?;
+    add_wide(d_send, &returned);
+    settle(&[], None, Some(d_recv))
 }
 
 /// The adjoint of [`Communicator::all_gather_in_place`].
@@ -56,9 +58,11 @@ pub fn all_gather_v<T: Scalar>(
     d_recv: &mut [T],
     counts: &[usize],
 ) -> Result<()> {
-    let mut returned = begin(comm, Operation::AllGatherV, d_send)?;
-    comm.reduce_scatter_v(d_recv, counts, &mut returned, Op::Sum)?;
-    settle(&returned, Some(d_send), Some(d_recv))
+    begin::<T>(comm, Operation::AllGatherV, &[])?;
+    let mut returned = bytemuck::zeroed_vec(d_send.len());
+    comm.reduce_scatter_v(&*widened(d_recv), counts, &mut returned, Op::Sum)?;
+    add_wide(d_send, &returned);
+    settle(&[], None, Some(d_recv))
 }
 
 /// The adjoint of [`Communicator::all_gather_v_in_place`].

@@ -6,7 +6,8 @@
 
 use std::ops::Range;
 
-use super::{Scalar, add, announce, clear};
+use super::scalar::{Sealed, widened};
+use super::{Scalar, add_wide, announce, clear};
 use crate::agreement::Terms;
 use crate::collectives::expect_len;
 use crate::{Communicator, Op, Operation, Result};
@@ -63,7 +64,7 @@ fn pull_back<T: Scalar>(
     input: &[T],
     len: usize,
     seed: &[T],
-) -> Result<Vec<T>> {
+) -> Result<Vec<T::Wide>> {
     let ranks = comm.size();
     let valid = if !T::supports(op) {
         Err(format!("{op} is not defined for {}", std::any::type_name::<T>()))
@@ -76,7 +77,7 @@ fn pull_back<T: Scalar>(
     let root = if let Form::Root(root) = form { Some(root) } else { None };
     announce(comm, form.operation(), Terms { reduction: Some(op.name()), root, ..Terms::same::<T>(len) }, valid)?;
 
-    let columns = Columns::new(comm, len);
+    let (columns, seed) = (Columns::new(comm, len), &*widened(seed));
     let mut total = bytemuck::zeroed_vec(len);
     match form {
         Form::All => comm.all_reduce(seed, &mut total, Op::Sum)?,
@@ -130,10 +131,10 @@ impl<'a> Columns<'a> {
 
     /// Turns a table of the gradients of the first so many prefixes into the gradient of this rank's `input`.
     #[track_caller]
-    fn pull_back<T: Scalar>(&self, op: Op, input: &[T], mut table: Vec<T>) -> Result<Vec<T>> {
+    fn pull_back<T: Scalar>(&self, op: Op, input: &[T], mut table: Vec<T::Wide>) -> Result<Vec<T::Wide>> {
         let inputs = if is_linear(op) { Vec::new() } else { self.collect(input)? };
-        reverse_prefixes(op, self.width(), &inputs, &mut table);
-        table.resize(self.widths.iter().sum(), T::zeroed());
+        reverse_prefixes(op, self.width(), &widened(&inputs), &mut table);
+        table.resize(self.widths.iter().sum(), bytemuck::Zeroable::zeroed());
         let mut row = bytemuck::zeroed_vec(self.counts.iter().sum());
         self.comm.all_to_all_v(&table, &self.widths, &mut row, &self.counts).map(|()| row)
     }
@@ -157,6 +158,8 @@ fn reverse_prefixes<T: Scalar>(op: Op, width: usize, inputs: &[T], gradients: &m
         let gradient = gradients[at];
         let (to_earlier, to_input) = match op {
             Op::Sum | Op::Average => (gradient, gradient),
+            // A prefix that the objective does not use may have an infinite factor.
+            Op::Product if gradient == T::zeroed() => (gradient, gradient),
             Op::Product => (gradient * inputs[at].conjugate(), gradient * prefixes[at - width].conjugate()),
             _ if inputs[at].beats(prefixes[at - width], op) => (T::zeroed(), gradient),
             _ => (gradient, T::zeroed()),
@@ -175,7 +178,7 @@ fn apart<T: Scalar>(
     d_recv: &mut [T],
 ) -> Result<()> {
     let seed = if form.written(comm, d_send.len()).is_some() { d_recv } else { &mut [] };
-    add(d_send, &pull_back(comm, form, op, input, d_send.len(), seed)?);
+    add_wide(d_send, &pull_back(comm, form, op, input, d_send.len(), seed)?);
     clear(seed);
     Ok(())
 }
@@ -185,7 +188,7 @@ fn in_place<T: Scalar>(comm: &Communicator, form: Form<'_>, op: Op, input: &[T],
     let written = form.written(comm, d_data.len()).unwrap_or_default();
     let returned = pull_back(comm, form, op, input, d_data.len(), &d_data[written.clone()])?;
     clear(&mut d_data[written]);
-    add(d_data, &returned);
+    add_wide(d_data, &returned);
     Ok(())
 }
 

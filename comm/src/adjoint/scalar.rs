@@ -1,17 +1,31 @@
 //! The element types that have gradients.
 
+use std::borrow::Cow;
+use std::fmt::Debug;
 use std::ops::{Add, Mul};
 
 use crate::{Complex, Number, Op, bf16, f16};
 
 /// `f16`, `bf16`, `f32`, `f64` or a `Complex` of the last two.
 ///
-/// The gradient of a complex number holds the derivatives by its real and its imaginary part.
+/// Gradients of `f16` and `bf16` are worked out in `f32` and rounded once, as their reductions are. The gradient of a
+/// complex number holds the derivatives by its real and its imaginary part.
 pub trait Scalar: Number + Add<Output = Self> + Mul<Output = Self> + Sealed {}
 
 impl<T: Number + Add<Output = T> + Mul<Output = T> + Sealed> Scalar for T {}
 
-pub trait Sealed: Copy {
+pub trait Sealed: Copy + PartialEq + Debug {
+    /// What its arithmetic is done in: `f32` for the half floats, and else the type itself.
+    type Wide: Scalar;
+
+    const IS_HALF: bool = size_of::<Self>() < size_of::<Self::Wide>();
+    /// The gradient of a loss with respect to itself.
+    const UNIT_SEED: Self;
+
+    fn to_wide(self) -> Self::Wide;
+
+    fn from_wide(wide: Self::Wide) -> Self;
+
     fn divided(self, ranks: usize) -> Self;
 
     fn conjugate(self) -> Self {
@@ -22,12 +36,31 @@ pub trait Sealed: Copy {
     fn beats(self, best: Self, op: Op) -> bool;
 }
 
+/// `values` in the type of their arithmetic. Only half floats are copied.
+pub(super) fn widened<T: Scalar>(values: &[T]) -> Cow<'_, [T::Wide]> {
+    if T::IS_HALF { values.iter().map(|value| value.to_wide()).collect() } else { bytemuck::cast_slice(values).into() }
+}
+
 macro_rules! reals {
-    ($($real:ty: $narrow:expr),*) => {$(
+    ($($real:ty => $wide:ty: $narrow:expr, $one:expr;)*) => {$(
         impl Sealed for $real {
+            type Wide = $wide;
+
+            const UNIT_SEED: Self = $one;
+
+            #[inline]
+            fn to_wide(self) -> $wide {
+                self.into()
+            }
+
+            #[inline]
+            fn from_wide(wide: $wide) -> Self {
+                $narrow(wide)
+            }
+
             #[inline]
             fn divided(self, ranks: usize) -> Self {
-                $narrow(f64::from(self) / ranks as f64)
+                Self::from_wide(self.to_wide() / ranks as $wide)
             }
 
             #[inline]
@@ -38,19 +71,46 @@ macro_rules! reals {
     )*};
 }
 
-reals!(f16: f16::from_f64, bf16: bf16::from_f64, f32: |wide| wide as f32, f64: f64::from);
-
-impl<R: Sealed + std::ops::Neg<Output = R>> Sealed for Complex<R> {
-    fn divided(self, ranks: usize) -> Self {
-        Self::new(self.re.divided(ranks), self.im.divided(ranks))
-    }
-
-    fn conjugate(self) -> Self {
-        Self::new(self.re, -self.im)
-    }
-
-    /// Complex numbers have no order, and are refused before this is asked.
-    fn beats(self, _best: Self, _op: Op) -> bool {
-        false
-    }
+reals! {
+    f16 => f32: f16::from_f32, f16::ONE;
+    bf16 => f32: bf16::from_f32, bf16::ONE;
+    f32 => f32: f32::from, 1.0;
+    f64 => f64: f64::from, 1.0;
 }
+
+macro_rules! complexes {
+    ($($real:ty)*) => {$(
+        impl Sealed for Complex<$real> {
+            type Wide = Self;
+
+            const UNIT_SEED: Self = Self::new(1.0, 0.0);
+
+            #[inline]
+            fn to_wide(self) -> Self {
+                self
+            }
+
+            #[inline]
+            fn from_wide(wide: Self) -> Self {
+                wide
+            }
+
+            #[inline]
+            fn divided(self, ranks: usize) -> Self {
+                self / ranks as $real
+            }
+
+            #[inline]
+            fn conjugate(self) -> Self {
+                self.conj()
+            }
+
+            /// Complex numbers have no order, and are refused before this is asked.
+            fn beats(self, _best: Self, _op: Op) -> bool {
+                false
+            }
+        }
+    )*};
+}
+
+complexes!(f32 f64);

@@ -2,7 +2,10 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::pairing::Pairing;
+use super::scalar::widened;
 use super::{Scalar, add};
+use crate::agreement::Terms;
 use crate::collectives::expect_len;
 use crate::grid::{Grid, Halo, Reshard};
 use crate::{Communicator, Op, Result, adjoint};
@@ -22,8 +25,8 @@ impl Var {
     }
 }
 
-/// Given all values and the gradient of a step's result, it adds to the gradients of the earlier arrays.
-type LocalRule<'a, T> = Box<dyn Fn(&[Vec<T>], &[T], &mut [Vec<T>]) + 'a>;
+/// Given all values and the gradient of a step's result, it passes on each input's index and gradient.
+type LocalRule<'a, T> = Box<dyn Fn(&[Vec<T>], &[T], &mut dyn FnMut(usize, &[T])) + 'a>;
 
 /// A call, short of its buffers.
 enum Call<'a, T> {
@@ -53,7 +56,8 @@ enum Step<'a, T> {
 /// A record of calls and local computations, from which [`backward`](Self::backward) finds gradients.
 ///
 /// Each step makes a new array, which is zero where the call writes nothing, and the tape keeps them all. Ranks
-/// record the calls that they make, so their tapes may differ in the local steps and the messages.
+/// record the calls that they make, so their tapes may differ in the local steps. A call must be on the tapes of all
+/// ranks that took part in it, or else the backward pass is a [mismatch](crate::Error::Mismatch) on every rank.
 ///
 /// ```
 /// use allhands::Op;
@@ -64,7 +68,7 @@ enum Step<'a, T> {
 ///     let x = tape.input(vec![1.0 + comm.rank() as f64]);
 ///     let sum = tape.all_reduce(x, Op::Sum).unwrap();
 ///     let square = tape.local([sum], |[s]| vec![s[0] * s[0]], |[s], d, [d_s]| d_s[0] = 2.0 * s[0] * d[0]);
-///     let gradients = tape.backward(&[(square, &[f64::from(comm.rank() == 0)])]).unwrap();
+///     let gradients = tape.backward_replicated(square).unwrap();
 ///     assert_eq!((tape[square][0], gradients[x][0]), (9.0, 6.0));
 /// })?;
 /// # Ok::<(), allhands::Error>(())
@@ -77,6 +81,7 @@ pub struct Tape<'a, T> {
     id: u64,
     values: Vec<Vec<T>>,
     steps: Vec<Step<'a, T>>,
+    pairing: Pairing,
 }
 
 /// The gradient of every array on a [`Tape`], indexed by [`Var`].
@@ -90,7 +95,8 @@ impl<'a, T: Scalar> Tape<'a, T> {
     /// An empty tape for calls on `comm`, and on grids made from it.
     pub fn new(comm: &'a Communicator) -> Self {
         static TAPES: AtomicU64 = AtomicU64::new(0);
-        Self { comm, id: TAPES.fetch_add(1, Ordering::Relaxed), values: Vec::new(), steps: Vec::new() }
+        let id = TAPES.fetch_add(1, Ordering::Relaxed);
+        Self { comm, id, values: Vec::new(), steps: Vec::new(), pairing: Pairing::default() }
     }
 
     /// Puts an array on the tape.
@@ -99,7 +105,8 @@ impl<'a, T: Scalar> Tape<'a, T> {
     }
 
     /// Records a computation on this rank alone. `forward` makes its result from the `inputs`. `reverse` is given the
-    /// inputs and the gradient of the result, and writes the inputs' gradients into zeroed slices.
+    /// inputs and the gradient of the result, and writes the inputs' gradients into zeroed slices. It is not
+    /// called if that gradient is all zeros.
     #[track_caller]
     pub fn local<const N: usize>(
         &mut self,
@@ -108,10 +115,10 @@ impl<'a, T: Scalar> Tape<'a, T> {
         reverse: impl Fn([&[T]; N], &[T], [&mut [T]; N]) + 'a,
     ) -> Var {
         let inputs = inputs.map(|input| input.index_on(self.id));
-        let rule = move |values: &[Vec<T>], seed: &[T], gradients: &mut [Vec<T>]| {
+        let rule = move |values: &[Vec<T>], seed: &[T], pass_on: &mut dyn FnMut(usize, &[T])| {
             let mut returned = inputs.map(|input| bytemuck::zeroed_vec(values[input].len()));
             reverse(inputs.map(|input| &values[input][..]), seed, returned.each_mut().map(Vec::as_mut_slice));
-            inputs.iter().zip(&returned).for_each(|(&input, returned)| add(&mut gradients[input], returned));
+            inputs.iter().zip(&returned).for_each(|(&input, returned)| pass_on(input, returned));
         };
         self.push(forward(inputs.map(|input| &self.values[input][..])), Step::Local(Box::new(rule)))
     }
@@ -208,26 +215,55 @@ impl<'a, T: Scalar> Tape<'a, T> {
     /// Records [`Reshard::run`].
     #[track_caller]
     pub fn reshard(&mut self, reshard: &'a Reshard<T>, x: Var) -> Result<Var> {
-        self.record(Call::Reshard(reshard), x, reshard.target_len())
+        let len = reshard.plan().target_len();
+        self.record(Call::Reshard(reshard), x, len)
+    }
+
+    /// The gradients of a `loss` that every rank holds, such as the result of an `all_reduce`. It is collective.
+    ///
+    /// The loss counts once, however many ranks there are. It must have one element, which is equal on all ranks. Of a
+    /// complex loss, the real part counts.
+    #[track_caller]
+    pub fn backward_replicated(&self, loss: Var) -> Result<Gradients<T>> {
+        let value = format!("{:?}", &self[loss]);
+        let terms = Terms::same::<T>(0).with_value("the replicated loss", &value);
+        self.pairing.check(self.comm, terms, expect_len("loss", self[loss].len(), 1, 1))?;
+        self.play(&[(loss, &[if self.comm.rank() == 0 { T::UNIT_SEED } else { T::zeroed() }])])
     }
 
     /// The gradients of the objective Σ `seed` · `var` over all `seeds` of all ranks. It is collective, and can be
     /// called again with other seeds.
+    ///
+    /// A loss that every rank holds and seeds would count once for each. [`Self::backward_replicated`] is for that.
     #[track_caller]
     pub fn backward(&self, seeds: &[(Var, &[T])]) -> Result<Gradients<T>> {
-        self.comm
-            .require(seeds.iter().try_for_each(|(var, seed)| expect_len("seed", seed.len(), self[*var].len(), 1)))?;
-        let mut gradients: Vec<Vec<T>> = self.values.iter().map(|value| bytemuck::zeroed_vec(value.len())).collect();
-        seeds.iter().for_each(|(var, seed)| add(&mut gradients[var.index], seed));
+        let valid = seeds.iter().try_for_each(|(var, seed)| expect_len("seed", seed.len(), self[*var].len(), 1));
+        self.pairing.check(self.comm, Terms::same::<T>(0).with_form("the backward pass of a tape"), valid)?;
+        self.play(seeds)
+    }
+
+    /// Plays the steps backwards, once all ranks have agreed to.
+    #[track_caller]
+    fn play(&self, seeds: &[(Var, &[T])]) -> Result<Gradients<T>> {
+        let mut sums: Vec<Vec<T::Wide>> = self.values.iter().map(|value| bytemuck::zeroed_vec(value.len())).collect();
+        seeds.iter().for_each(|(var, seed)| add(&mut sums[var.index], &widened(seed)));
+        let mut gradients = vec![Vec::new(); sums.len()];
         for (index, step) in self.steps.iter().enumerate().rev() {
-            let (earlier, later) = gradients.split_at_mut(index);
+            // Only later steps add to an array's gradient, so it is complete and can be rounded.
+            let gradient: Vec<T> = std::mem::take(&mut sums[index]).into_iter().map(T::from_wide).collect();
+            let mut pass_on = |input: usize, term: &[T]| add(&mut sums[input], &widened(term));
             match step {
                 Step::Input => {}
-                Step::Local(rule) => rule(&self.values, &later[0], earlier),
+                // The objective does not use the result, whose derivative may be infinite.
+                Step::Local(_) if gradient.iter().all(|&element| element == T::zeroed()) => {}
+                Step::Local(rule) => rule(&self.values, &gradient, &mut pass_on),
                 Step::Call(call, x) => {
-                    call.reverse(self.comm, &self.values[*x], &mut earlier[*x], &mut later[0].clone())?
+                    let mut d_x = bytemuck::zeroed_vec(self.values[*x].len());
+                    call.reverse(self.comm, &self.values[*x], &mut d_x, &mut gradient.clone())?;
+                    pass_on(*x, &d_x);
                 }
             }
+            gradients[index] = gradient;
         }
         Ok(Gradients { tape: self.id, values: gradients })
     }
@@ -240,6 +276,13 @@ impl<'a, T: Scalar> Tape<'a, T> {
     fn record(&mut self, call: Call<'a, T>, x: Var, len: usize) -> Result<Var> {
         let mut y = bytemuck::zeroed_vec(len);
         call.forward(self.comm, &self[x], &mut y)?;
+        match call {
+            Call::SendRecv { to, from } => self.pairing.note_send_recv(self.comm, to, from),
+            Call::Shift { grid, .. } => self.pairing.note_collective(grid.communicator()),
+            Call::UpdateHalo(halo) => self.pairing.note_exchange(halo.plan().last_exchange()),
+            Call::Reshard(reshard) => self.pairing.note_exchange(reshard.plan().last_exchange()),
+            _ => self.pairing.note_collective(self.comm),
+        }
         Ok(self.push(y, Step::Call(call, x.index)))
     }
 

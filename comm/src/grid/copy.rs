@@ -29,8 +29,9 @@ pub(super) struct Overwrite;
 #[derive(Clone, Copy)]
 pub(super) struct Pack;
 
+/// Calls a function with each value that is read and the cell that it is meant for, which may be unaligned.
 #[derive(Clone, Copy)]
-pub(super) struct Add;
+pub(super) struct Each<F>(pub F);
 
 /// Zeroes the target and reads nothing.
 #[derive(Clone, Copy)]
@@ -53,12 +54,12 @@ impl<T: Pod> Action<T> for Pack {
     }
 }
 
-impl<T: Pod + std::ops::Add<Output = T>> Action<T> for Add {
+impl<T: Pod, F: Fn(T, *mut T) + Copy> Action<T> for Each<F> {
     #[inline(always)]
     unsafe fn apply(self, from: *const T, to: *mut T, len: usize) {
         for index in 0..len {
             // SAFETY: the caller vouches for both sides.
-            unsafe { to.add(index).write_unaligned(to.add(index).read_unaligned() + from.add(index).read_unaligned()) }
+            unsafe { self.0(from.add(index).read_unaligned(), to.add(index)) }
         }
     }
 }

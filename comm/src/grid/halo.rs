@@ -1,6 +1,6 @@
 //! Filling the cells around each shard.
 
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 
 use bytemuck::Pod;
 
@@ -8,6 +8,7 @@ use super::overlap::Fill;
 use super::plan::Plan;
 use super::{Array, ArrayMut, Pending, Sharding};
 use crate::Result;
+use crate::adjoint::Scalar;
 
 /// Whether a halo update fills the cells that are outside the shard in more than one dimension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,10 +51,14 @@ impl<T: Pod> Halo<T> {
         self.plan.get_mut().start(&field.cells())
     }
 
+    pub(crate) fn plan(&self) -> Ref<'_, Plan<T>> {
+        self.plan.borrow()
+    }
+
     #[track_caller]
     pub(crate) fn adjoint(&self, gradient: &mut (impl ArrayMut<T> + ?Sized)) -> Result<()>
     where
-        T: std::ops::Add<Output = T>,
+        T: Scalar,
     {
         // SAFETY: as in `update`.
         unsafe { self.plan.borrow_mut().adjoint([&gradient.cells_mut(); 2]) }

@@ -1,11 +1,13 @@
 //! The traffic of one plan: through slots to the peers that are near, and in checked messages to those that are far.
 
+use allhands_transports::lock;
+
 use super::Grid;
 use super::header::Header;
 use super::slots::{Slots, is_near};
 use crate::observe::Probe;
 use crate::request::call_site;
-use crate::{Call, Message, Operation, Request, Result};
+use crate::{Call, Communicator, Message, Operation, Request, Result};
 
 const HEADER: usize = size_of::<Header>();
 
@@ -119,6 +121,7 @@ impl Links {
         unsafe { self.near.post(&self.grid.comm, &self.grid.counters, header) };
         self.posted = Some(header);
         for letters in &mut self.far {
+            lock(&self.grid.counters.posted)[letters.peer] += 1;
             letters.outgoing[..HEADER].copy_from_slice(bytemuck::bytes_of(&header));
             // A message of another length is dropped, and leaves these zeros.
             letters.incoming[..HEADER].fill(0);
@@ -162,6 +165,12 @@ impl Links {
             Some((rank, theirs)) => Err(comm.core.note_error(own.explain(comm, call, rank, theirs))),
             None => outcome,
         }
+    }
+
+    /// The grid's communicator, and each peer with the number that both give to their last exchange on the grid.
+    pub fn last_exchange(&self) -> (&Communicator, Vec<(usize, u64)>) {
+        let posted = lock(&self.grid.counters.posted);
+        (&self.grid.comm, self.observed_as.1.iter().map(|&peer| (peer, posted[peer])).collect())
     }
 
     /// The error for a header that this rank does not send.

@@ -159,6 +159,10 @@ impl Grid {
         self.comm.split(colour, self.position(&self.coordinates, axes.iter().copied()))
     }
 
+    pub(crate) fn communicator(&self) -> &Communicator {
+        &self.comm
+    }
+
     fn step(&self, axis: usize, offset: i128) -> Option<usize> {
         let mut coordinates = self.coordinates.clone();
         let there = coordinates[axis] as i128 + offset;

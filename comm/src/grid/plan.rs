@@ -3,15 +3,19 @@
 //! Forwards it packs boxes of the source array and overwrites boxes of the target array. The adjoint packs the same
 //! boxes of the target array, adds them to those of the source array, and zeroes what it packed.
 
-use bytemuck::Pod;
+use std::cell::Cell;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
 
 use super::array::{ArrayMut, View};
-use super::copy::{Action, Add, Clear, Level, Nest, Overwrite, Pack, dense_strides};
+use super::copy::{Action, Clear, Each, Level, Nest, Overwrite, Pack, dense_strides};
 use super::header::{Header, Misfit};
 use super::links::Links;
 use super::overlap::{Cuboid, Fill, SOURCE, TARGET, cuboids, volume};
 use super::{Sharding, agree};
-use crate::{Operation, Result};
+use crate::adjoint::Scalar;
+use crate::{Communicator, Operation, Result};
 
 /// The sides of a nest between an array and packed cells.
 const ARRAY: usize = 0;
@@ -65,6 +69,13 @@ impl Side {
         cuboid.iter().zip(&self.strides).map(|(span, stride)| span.starts[self.index] as isize * stride).sum()
     }
 
+    /// A range that holds the offsets of all cells of the bound array. Its strides may be negative.
+    fn offsets(&self) -> Range<isize> {
+        let reaches =
+            self.shape.iter().zip(&self.strides).map(|(&len, stride)| len.saturating_sub(1) as isize * stride);
+        reaches.fold(0..1, |range, reach| range.start + reach.min(0)..range.end + reach.max(0))
+    }
+
     /// Packed boxes lie one after another, each in row-major order.
     fn packing(&self, cuboids: &[Cuboid]) -> Vec<Nest> {
         let mut end = 0;
@@ -101,7 +112,7 @@ unsafe fn apply<T>(nests: &[Nest], origins: [*mut T; 2], reading: usize, action:
     nests.iter().for_each(|nest| unsafe { nest.apply(origins, reading, action) });
 }
 
-pub(super) struct Plan<T> {
+pub(crate) struct Plan<T> {
     /// The number of the call that made it, which is the same on all ranks.
     id: u64,
     sides: [Side; 2],
@@ -109,6 +120,9 @@ pub(super) struct Plan<T> {
     direct: Option<Vec<Nest>>,
     /// Those boxes, packed, during a non-blocking exchange.
     snapshot: Vec<T>,
+    /// For the adjoint of half floats, a sum for each offset in the source. All are zero between calls, and only the
+    /// pages that are used take memory.
+    sums: Vec<f32>,
     links: Links,
 }
 
@@ -116,7 +130,12 @@ impl<T: Pod> Plan<T> {
     /// Plans to `fill` cells of an array with the second sharding from the shards of one with the first. It is
     /// collective, and ranks agree on the `description`.
     #[track_caller]
-    pub fn new(shardings: [&Sharding; 2], fill: Fill, description: &str, valid: Result<(), String>) -> Result<Self> {
+    pub(super) fn new(
+        shardings: [&Sharding; 2],
+        fill: Fill,
+        description: &str,
+        valid: Result<(), String>,
+    ) -> Result<Self> {
         let grid = &shardings[SOURCE].grid;
         let (comm, rank) = (&*grid.comm, grid.comm.rank());
         let valid = valid.and_then(|()| shardings.iter().try_for_each(|sharding| sharding.check_bytes(size_of::<T>())));
@@ -137,11 +156,16 @@ impl<T: Pod> Plan<T> {
         let operation = if matches!(fill, Fill::Shard) { Operation::Reshard } else { Operation::Halo };
         let links = Links::new(grid, &peers[..peers.len() - 1], operation)?;
         let sides = [Side::new(SOURCE, shardings[SOURCE], sent), Side::new(TARGET, shardings[TARGET], received)];
-        Ok(Self { id, sides, direct: None, snapshot: Vec::new(), links })
+        Ok(Self { id, sides, direct: None, snapshot: Vec::new(), sums: Vec::new(), links })
     }
 
     pub fn target_len(&self) -> usize {
         self.sides[TARGET].len
+    }
+
+    /// See [`Links::last_exchange`].
+    pub fn last_exchange(&self) -> (&Communicator, Vec<(usize, u64)>) {
+        self.links.last_exchange()
     }
 
     /// Fills the target from the source.
@@ -150,8 +174,11 @@ impl<T: Pod> Plan<T> {
     /// The target may be written. The two are disjoint, or they are one array and the plan fills its halo.
     #[track_caller]
     pub unsafe fn forward(&mut self, arrays: [&View<'_, T>; 2]) -> Result<()> {
-        // SAFETY: the caller vouches for the arrays.
-        unsafe { self.run(arrays, SOURCE, Overwrite) }
+        let _probe = self.links.probe("");
+        self.exchange(arrays, SOURCE)?;
+        // SAFETY: the exchange was agreed, and the caller vouches for the arrays.
+        unsafe { self.deliver(arrays, SOURCE, Overwrite) };
+        Ok(())
     }
 
     /// Moves the target's gradient to the source's.
@@ -161,24 +188,68 @@ impl<T: Pod> Plan<T> {
     #[track_caller]
     pub unsafe fn adjoint(&mut self, arrays: [&View<'_, T>; 2]) -> Result<()>
     where
-        T: std::ops::Add<Output = T>,
+        T: Scalar,
     {
-        // SAFETY: the caller vouches for the arrays, and `run` has bound them.
+        let _probe = self.links.probe("");
+        self.exchange(arrays, TARGET)?;
+        // SAFETY: the exchange was agreed, so both arrays are bound. The caller vouches for the rest.
         unsafe {
-            self.run(arrays, TARGET, Add)?;
+            if T::IS_HALF {
+                self.add_rounding_once(arrays);
+            } else {
+                let add = |term: T, cell: *mut T| cell.write_unaligned(cell.read_unaligned() + term);
+                self.deliver(arrays, TARGET, Each(add));
+            }
             self.sides[TARGET].nests.iter().for_each(|nests| apply(nests, [arrays[TARGET].origin; 2], PACKED, Clear));
         }
         Ok(())
     }
 
+    /// Adds half floats to the source's gradient. A cell can get many terms, so a first pass sums them in `f32`, and
+    /// a second moves each sum to its cell.
+    ///
     /// # Safety
-    /// The array of the side that is not `sending` may be written, and no cell is both read and written.
+    /// As for [`Self::deliver`] from the target.
+    unsafe fn add_rounding_once(&mut self, arrays: [&View<'_, T>; 2])
+    where
+        T: Scalar,
+    {
+        let (offsets, mut memory) = (self.sides[SOURCE].offsets(), std::mem::take(&mut self.sums));
+        if memory.len() < offsets.len() {
+            memory = bytemuck::zeroed_vec(offsets.len());
+        }
+        let sums = Cell::from_mut(bytemuck::cast_slice_mut::<f32, T::Wide>(&mut memory)).as_slice_of_cells();
+        let lowest = arrays[SOURCE].origin.wrapping_offset(offsets.start).addr();
+        let sum_of = |cell: *mut T| &sums[(cell.addr() - lowest) / size_of::<T>()];
+        let collect = |term: T, cell: *mut T| sum_of(cell).update(|sum| sum + term.to_wide());
+        // SAFETY: the caller vouches for the arrays, and `deliver` passes cells of the source.
+        unsafe {
+            let settle = |_: T, cell: *mut T| {
+                let sum = sum_of(cell).replace(Zeroable::zeroed());
+                cell.write_unaligned(T::from_wide(cell.read_unaligned().to_wide() + sum));
+            };
+            self.deliver(arrays, TARGET, Each(collect));
+            self.deliver(arrays, TARGET, Each(settle));
+        }
+        self.sums = memory;
+    }
+
+    /// Binds both arrays, sends the cells of the side that is `sending`, and waits for the peers'.
+    #[inline]
     #[track_caller]
-    unsafe fn run(&mut self, arrays: [&View<'_, T>; 2], sending: usize, action: impl Action<T>) -> Result<()> {
-        let _probe = self.links.probe("");
+    fn exchange(&mut self, arrays: [&View<'_, T>; 2], sending: usize) -> Result<()> {
         let fit = self.bind(1 - sending, arrays[1 - sending]);
         self.send(arrays[sending], sending, fit, false)?;
-        self.links.wait()?;
+        self.links.wait()
+    }
+
+    /// Applies `action` to the cells that have come, and to those that this rank gives itself.
+    ///
+    /// # Safety
+    /// It follows an [`exchange`](Self::exchange) of these arrays that succeeded. The array of the side that is not
+    /// `sending` may be written, and no cell is both read and written.
+    #[inline]
+    unsafe fn deliver(&mut self, arrays: [&View<'_, T>; 2], sending: usize, action: impl Action<T>) {
         let [source, target] = &self.sides;
         let direct = self.direct.get_or_insert_with(|| {
             let copy = |cuboid| {
@@ -191,7 +262,6 @@ impl<T: Pod> Plan<T> {
             apply(direct, arrays.map(|array| array.origin), sending, action);
             self.unpack(arrays[1 - sending], 1 - sending, action);
         }
-        Ok(())
     }
 
     /// Packs and sends the source's cells, which are not looked at again.

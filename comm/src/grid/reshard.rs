@@ -1,6 +1,6 @@
 //! Moving an array from one sharding to another.
 
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 
 use bytemuck::Pod;
 
@@ -8,6 +8,7 @@ use super::overlap::Fill;
 use super::plan::Plan;
 use super::{Array, ArrayMut, Pending, Sharding};
 use crate::Result;
+use crate::adjoint::Scalar;
 
 /// A planned move of a global array from one [`Sharding`] to another. Ranks check each other as in a
 /// [`Halo`](super::Halo).
@@ -60,8 +61,8 @@ impl<T: Pod> Reshard<T> {
         self.plan.get_mut().start(&source.cells())
     }
 
-    pub(crate) fn target_len(&self) -> usize {
-        self.plan.borrow().target_len()
+    pub(crate) fn plan(&self) -> Ref<'_, Plan<T>> {
+        self.plan.borrow()
     }
 
     #[track_caller]
@@ -71,7 +72,7 @@ impl<T: Pod> Reshard<T> {
         target: &mut (impl ArrayMut<T> + ?Sized),
     ) -> Result<()>
     where
-        T: std::ops::Add<Output = T>,
+        T: Scalar,
     {
         // SAFETY: both are borrowed mutably.
         unsafe { self.plan.borrow_mut().adjoint([&source.cells_mut(), &target.cells_mut()]) }

@@ -26,8 +26,8 @@ fn locate(comm: &Communicator, buffer: &Shared<u8>, owner: usize, offset: usize,
 
 /// What the plans of a grid have in common.
 pub(super) struct Counters {
-    /// By rank, how many exchanges this rank has posted to it.
-    posted: Mutex<Vec<u64>>,
+    /// By rank, near or far, how many exchanges this rank has posted to it.
+    pub posted: Mutex<Vec<u64>>,
     /// By position on the host, how many that rank has posted to this one.
     received: Shared<u8>,
 }

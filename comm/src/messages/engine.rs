@@ -105,10 +105,18 @@ struct Peer {
     settled: BinaryHeap<Reverse<(u64, u64)>>,
     /// How many messages have been begun.
     sequences: [u64; 2],
+    /// How many sends with tag 0 it has told this rank of, and how many this rank has begun.
+    sends_with_tag_zero: [u64; 2],
     is_active: bool,
 }
 
 impl Peer {
+    /// Counts a notice, its own or ours, if it is of a send with tag 0.
+    #[inline(always)]
+    fn count(&mut self, notice: Notice, is_ours: bool) {
+        self.sends_with_tag_zero[usize::from(is_ours)] += u64::from(notice.is_send && notice.tag == 0);
+    }
+
     /// Keeps a notice that has come before our end was begun.
     fn keep(&mut self, theirs: Notice, payload: &[u8], spares: &mut Vec<Vec<u8>>) {
         let mut kept = spares.pop().unwrap_or_default();
@@ -253,6 +261,14 @@ impl Engine {
         *sequence
     }
 
+    /// How many messages with tag 0 this rank has sent to `peer`, or taken from it. Both ends give a message the same
+    /// number by this count, and not by [`Self::number`], since messages with different tags overtake each other.
+    pub fn count_with_tag_zero(&self, peer: usize, is_send: bool) -> u64 {
+        let peer = &self.peers[peer];
+        let untaken = peer.early[0].iter().filter(|early| !is_send && early.0.tag == 0).count();
+        peer.sends_with_tag_zero[usize::from(is_send)] - untaken as u64
+    }
+
     /// Posts the notice of `half`, which gets the id `next_id`.
     ///
     /// # Safety
@@ -284,6 +300,7 @@ impl Engine {
             }
         }
         if !entry.half.is_posted {
+            peer.count(notice, true);
             mailbox.post(peer.number, notice.encode(), payload)?;
         }
         entry.mark = mailbox.queued(peer.number);
@@ -309,6 +326,7 @@ impl Engine {
             Some(Event::Received(serial)) => (false, serial),
             Some(Event::Note(note, payload)) => {
                 let theirs = Notice::decode(note);
+                peer.count(theirs, false);
                 let side = usize::from(!theirs.is_send);
                 if let Some((id, _)) = take_first(&mut peer.unmatched[side], |waiting| waiting.1 == theirs.tag) {
                     let entry = self.entries.get(id);

@@ -7,6 +7,7 @@ mod adjoints;
 mod exact;
 mod grids;
 mod halos;
+mod halves;
 #[cfg(target_os = "linux")]
 mod processes;
 mod tape;

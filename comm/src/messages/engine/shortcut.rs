@@ -48,6 +48,7 @@ impl Engine {
             let Message { label, data, .. } = &mut messages[index];
             let Some(rank) = label.peer else { continue };
             (label.sequence, label.stage) = (self.number(rank, label.notice.is_send), Stage::Posted);
+            self.peers[rank].count(label.notice, true);
             let len = if label.notice.is_send { label.notice.count * label.element.size } else { 0 };
             let (mailbox, number) = (&mut *self.mailboxes[0], self.peers[rank].number);
             // SAFETY: the message borrows its buffer.
@@ -64,6 +65,7 @@ impl Engine {
                 // With no entries and no backlog, there are no other events.
                 let Some(Event::Note(note, payload)) = mailbox.next(peer.number)? else { break };
                 let theirs = Notice::decode(note);
+                peer.count(theirs, false);
                 let is_other_end = |Message { label, .. }: &&mut Message<'_>| {
                     (label.open_peer(), label.notice.tag, label.notice.is_send)
                         == (Some(rank), theirs.tag, !theirs.is_send)
