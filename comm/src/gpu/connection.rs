@@ -3,6 +3,7 @@
 //! Every step of the set-up succeeds on all ranks or counts as failed on all, so all come to the same paths.
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use allhands_transports::gpu::{self, Arena, Import, Kernel, Queue, Region, nccl};
 use allhands_transports::{Fault, lock};
@@ -24,6 +25,8 @@ pub(crate) struct Connection {
     arena: Mutex<Arena>,
     /// The last call that may have left work on a stream, and the end of that work.
     pub(super) unfinished: Mutex<Option<(Call, Arc<CudaEvent>)>>,
+    /// The call that has started an NCCL group but has yet to record the end of its work, and when it did so.
+    pub(super) launching: Mutex<Option<(Call, Instant)>>,
     /// Whether all ranks can reduce with our kernels.
     pub(super) has_kernels: bool,
     /// The rules for device buffers. The last one matches every call.
@@ -58,10 +61,14 @@ impl Connection {
     /// Lends `body` this rank's arena. Calls that do so take turns, on the host and on the GPU, and are watched.
     pub fn with_arena<R>(&self, call: Call, queue: &Queue, body: impl FnOnce(Region<'_>) -> R) -> Result<R, Fault> {
         let mut arena = lock(&self.arena);
-        // Unless the watchdog has taken the event, the arena can then record it anew. `body` keeps its own deadline.
-        lock(&self.unfinished).take();
-        let outcome = arena.with(queue, body)?;
+        let outcome = arena.with(queue, |region| {
+            let outcome = body(region);
+            // Unless the watchdog has taken the event, the arena can then record it anew.
+            lock(&self.unfinished).take();
+            outcome
+        })?;
         *lock(&self.unfinished) = Some((call, arena.uses()));
+        *lock(&self.launching) = None;
         Ok(outcome)
     }
 
@@ -74,9 +81,10 @@ impl Connection {
         calls: impl IntoIterator<Item = nccl::Call<'a>>,
     ) -> Result<(), Fault> {
         let nccl = self.nccl.as_ref().expect("a path names NCCL only if there is one");
+        *lock(&self.launching) = Some((call, Instant::now()));
         // SAFETY: the last holder of the arena left it ready, and this one leaves it ready or has it aborted.
-        let started = unsafe { nccl.start(queue, calls) }.and_then(|()| core.await_nccl(call, nccl));
-        started.inspect_err(|fault| drop(core.fail(call, fault.clone())))
+        unsafe { nccl.start(queue, calls) };
+        core.await_nccl(call, nccl).inspect_err(|fault| drop(core.fail(call, fault.clone())))
     }
 }
 
@@ -141,7 +149,7 @@ impl Communicator {
         let connection = self.set_up(turn)?;
         let connection = self.core.gpus.get_or_init(|| connection);
         if connection.nccl.is_some() && self.core.links.all().all(|link| link.allows_helper_threads()) {
-            super::watch::start_watchdog(&self.core).map_err(|fault| turn.fail(fault))?;
+            super::watch::start_watchdog(&self.core, &super::context(self)?).map_err(|fault| turn.fail(fault))?;
         }
         Ok(connection)
     }
@@ -198,6 +206,7 @@ impl Communicator {
             imports: imports.unwrap_or_default(),
             arena: Mutex::new(arena),
             unfinished: Mutex::default(),
+            launching: Mutex::default(),
             has_kernels: compiler.is_ok() && core.size() <= Kernel::MAX_SOURCES,
             rules,
             ranks: core.size(),

@@ -13,7 +13,7 @@ use bytemuck::Zeroable;
 
 use super::connection::Verdict;
 use crate::Result;
-use crate::cudarc::driver::CudaContext;
+use crate::cudarc::driver::{CudaContext, CudaStream};
 use crate::turn::Turn;
 
 /// The longest that each call of the proof may take, unless the timeout is shorter.
@@ -82,7 +82,11 @@ impl Turn<'_> {
         let (rank, size) = (self.core.rank, self.core.size());
         let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
         let contents = [pattern(rank), vec![0; 2 * PROOF_LEN]].concat();
-        let allocated = context.new_stream().and_then(|stream| stream.clone_htod(&contents));
+        // cudarc does not wait for a copy, and the driver need not, even with pageable memory.
+        let upload = |stream: Arc<CudaStream>| {
+            stream.clone_htod(&contents).and_then(|memory| stream.synchronize().map(|()| memory))
+        };
+        let allocated = context.new_stream().and_then(upload);
         let mut memory = agreed!(self.verdict(allocated.map_err(Fault::from)));
         let run = |queue: &Queue, regions: &[Region<'_>]| {
             let [source, sum, passed] = [0, 1, 2].map(|index| regions[0].piece(index, PROOF_LEN));
@@ -99,7 +103,8 @@ impl Turn<'_> {
         agreed!(outcome.map_err(|fault| self.fail(fault))?);
         let add = |sum: Vec<u8>, other: Vec<u8>| sum.iter().zip(other).map(|(a, b)| a.wrapping_add(b)).collect();
         let expected = [pattern(rank), (0..size).map(pattern).fold(vec![0; PROOF_LEN], add), pattern(previous)];
-        self.verdict(match memory.stream().clone_dtoh(&memory) {
+        let stream = memory.stream();
+        self.verdict(match stream.clone_dtoh(&memory).and_then(|found| stream.synchronize().map(|()| found)) {
             Ok(found) if found == expected.concat() => Ok(()),
             Ok(_) => Err(Fault::System("NCCL gave wrong data in a first message".into())),
             Err(error) => Err(error.into()),
@@ -117,7 +122,7 @@ impl Turn<'_> {
         let patience = PROOF_PATIENCE.min(self.core.job.settings.timeout);
         for calls in groups {
             // SAFETY: it is ready, and is so again or is aborted before the caller lets go of the regions.
-            agreed!(self.verdict(unsafe { nccl.start(queue, calls.iter().copied()) }));
+            unsafe { nccl.start(queue, calls.iter().copied()) };
             agreed!(self.await_all(complaint, patience, || nccl.is_ready()));
             let end = agreed!(self.verdict(queue.mark()));
             agreed!(self.await_all(complaint, patience, || Ok(nccl.is_ready()? && end.try_is_complete()?)));

@@ -15,7 +15,9 @@
 //! let mut data = stream.clone_htod(&[1.0f32; 1024])?;
 //! comm.all_reduce_in_place(&mut data, Op::Sum)?;
 //! gpu::wait(&comm, &stream)?;
-//! assert_eq!(stream.clone_dtoh(&data)?[0], comm.size() as f32);
+//! let sums = stream.clone_dtoh(&data)?;
+//! stream.synchronize()?;
+//! assert_eq!(sums[0], comm.size() as f32);
 //! # Ok::<(), allhands::Error>(())
 //! ```
 

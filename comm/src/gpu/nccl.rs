@@ -1,6 +1,5 @@
 //! Collectives through NCCL: one of its own where it has the call, and else grouped sends and receives.
 
-use allhands_transports::Fault;
 use allhands_transports::gpu::nccl::{Call, Reduction};
 use allhands_transports::gpu::{Arena, Arithmetic, Kernel, Region};
 
@@ -31,17 +30,30 @@ pub(super) fn own_call<'a>(
 }
 
 impl Run<'_, '_> {
-    fn start<'a>(&self, calls: impl IntoIterator<Item = Call<'a>>) -> Result<(), Fault> {
-        self.connection.start_nccl(self.turn.core, self.turn.call, self.queue, calls)
+    /// Puts `calls` on the stream. All ranks start the same number of groups.
+    fn start<'a>(&mut self, calls: impl IntoIterator<Item = Call<'a>>) -> Step {
+        self.meet_threads()?;
+        self.connection.start_nccl(self.turn.core, self.turn.call, self.queue, calls)?;
+        self.meet_threads()
     }
 
-    pub fn by_one_nccl_call(&self, call: Call<'_>) -> Step {
-        Ok(self.connection.with_arena(self.turn.call, self.queue, |_| self.start([call]))??)
+    /// Thread ranks meet before and after a launch. Allocating, freeing or loading a module can wait for the kernels on
+    /// all GPUs of the process and keep other threads from launching, so none may do that while only some have launched.
+    fn meet_threads(&mut self) -> Step {
+        if self.turn.core.links.local.is_threads() {
+            self.turn.then(Operation::Barrier, Work::Nothing)?;
+        }
+        Ok(())
+    }
+
+    pub fn by_one_nccl_call(&mut self, call: Call<'_>) -> Step {
+        let (connection, queue) = (self.connection, self.queue);
+        connection.with_arena(self.turn.call, queue, |_| self.start([call]))?
     }
 
     /// Data that is folded, or that would overwrite what is being sent, arrives in the arena, a piece at a time.
     pub fn through_nccl(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Step {
-        let size = plan.sends.len();
+        let (connection, queue, call, size) = (self.connection, self.queue, self.turn.call, plan.sends.len());
         let others = || (0..size).filter(|&rank| rank != plan.rank);
         let step = self.step(plan, Arena::LEN, size);
         let goes_in_pieces = match self.turn.call.operation {
@@ -50,23 +62,23 @@ impl Run<'_, '_> {
             Operation::AllToAll => plan.is_in_place(),
             _ => kernel.is_some(),
         };
-        let round = |arena: Region<'_>| {
+        let round = |arena: Region<'_>| -> Step {
             if !goes_in_pieces {
                 let sends = others().map(|to| Call::Send { data: plan.sends[to], to });
                 self.start(sends.chain(others().map(|from| Call::Receive { data: plan.receives[from], from })))?;
-                return self.queue.copy(plan.receives[plan.rank], plan.sends[plan.rank]);
+                return Ok(queue.copy(plan.receives[plan.rank], plan.sends[plan.rank])?);
             }
             let slot = |from: usize, len: usize| arena.piece(from, step).slice(0..len);
-            (0..longest(plan).div_ceil(step)).try_for_each(|index| {
+            (0..longest(plan).div_ceil(step).max(1)).try_for_each(|index| {
                 let send = |to: usize| Call::Send { data: plan.sends[to].piece(index, step), to };
                 let receive = |from: usize| Call::Receive {
                     data: slot(from, plan.receives[from].piece(index, step).len()),
                     from,
                 };
                 self.start(others().map(send).chain(others().map(receive)))?;
-                deliver(self.queue, plan, kernel, (index, step), slot)
+                Ok(deliver(queue, plan, kernel, (index, step), slot)?)
             })
         };
-        Ok(self.connection.with_arena(self.turn.call, self.queue, round)??)
+        connection.with_arena(call, queue, round)?
     }
 }

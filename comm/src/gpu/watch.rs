@@ -2,22 +2,27 @@
 //!
 //! A kernel that waits for a dead peer spins for ever, and so does a program that synchronises its stream. A watchdog
 //! thread therefore looks after the work that calls have left on streams, and on a fault aborts NCCL.
+//!
+//! Any CUDA call may block while a kernel is stuck, as when another thread frees memory and waits for that kernel inside
+//! the driver. So the watchdog makes none: a helper asks about events for it, and no answer counts as unfinished work.
 
 use std::fmt::Display;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use allhands_transports::gpu::nccl;
+use allhands_transports::gpu::{Helper, nccl};
 use allhands_transports::{Departure, Fault, Pace, Progress, Watch, lock, report};
 
 use super::Connection;
 use crate::communicator::Core;
-use crate::cudarc::driver::{CudaEvent, CudaStream};
+use crate::cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use crate::watch::Vigil;
 use crate::{Call, Error};
 
 /// How often the watchdog looks.
 const PATROL: Duration = Duration::from_millis(50);
+/// How long it waits for the driver to tell whether an event has completed.
+const DRIVER_PATIENCE: Duration = Duration::from_millis(250);
 /// How long work may take to end after a peer has gone. The peer may have done its part, and then exited.
 const GRACE: Duration = Duration::from_millis(100);
 /// How long a dropped communicator lets NCCL flush its sends. NCCL may also wait for peers that drop theirs later.
@@ -156,35 +161,58 @@ impl Connection {
     }
 }
 
-pub(super) fn start_watchdog(core: &Arc<Core>) -> Result<(), Fault> {
-    let core = Arc::downgrade(core);
-    let thread = std::thread::Builder::new().name("allhands-watchdog".into()).spawn(move || patrol(&core));
+pub(super) fn start_watchdog(core: &Arc<Core>, context: &Arc<CudaContext>) -> Result<(), Fault> {
+    let (core, helper) = (Arc::downgrade(core), Helper::start("allhands-events", context)?);
+    let thread = std::thread::Builder::new().name("allhands-watchdog".into()).spawn(move || patrol(&core, &helper));
     thread.map(drop).map_err(|error| Fault::System(format!("cannot start a thread: {error}")))
 }
 
 /// Watches one call's work at a time, until the communicator has failed or is gone.
-fn patrol(core: &Weak<Core>) -> Option<()> {
+fn patrol(core: &Weak<Core>, helper: &Helper) -> Option<()> {
     let mut watched: Option<(Call, Arc<CudaEvent>, Instant)> = None;
     loop {
         std::thread::sleep(PATROL);
         let core = core.upgrade().filter(|core| core.poison.get().is_none())?;
-        let Some((call, work, since)) = watched.as_ref().filter(|watched| !watched.1.is_complete()) else {
-            watched = core.gpus.get()?.last_work().map(|(call, work)| (call, work, Instant::now()));
-            continue;
-        };
-        let verdict = core.polling(*call).check(since.elapsed());
-        // Work that has ended meanwhile is not at fault, and NCCL may have been closed after it.
-        if let Err(fault) =
-            work.try_is_complete().map_err(Fault::from).and_then(|ended| if ended { Ok(()) } else { verdict })
-        {
-            // The abort releases a program that may be about to exit, so this is said first.
-            if core.poison.get().is_none() {
-                report(format_args!(
-                    "{}; NCCL is aborted, so the call's results are not valid",
-                    core.error(*call, fault.clone())
-                ));
-            }
-            core.fail(*call, fault);
+        let Connection { unfinished, launching, .. } = core.gpus.get()?;
+        // The calling thread may itself be blocked in the driver, before there is an event to ask about.
+        let launch = *lock(launching);
+        if let Some((call, since)) = launch {
+            core.supervise(call, since, || Ok(lock(launching).is_none_or(|latest| latest.1 != since)));
         }
+        watched = watched.or_else(|| lock(unfinished).clone().map(|(call, work)| (call, work, Instant::now())));
+        let Some((call, work, since)) = &watched else { continue };
+        let has_ended = || {
+            let work = work.clone();
+            helper.ask(DRIVER_PATIENCE, move || work.try_is_complete().map_err(Fault::from)).unwrap_or(Ok(false))
+        };
+        if core.supervise(*call, *since, has_ended) {
+            lock(unfinished).take_if(|(_, last)| Arc::ptr_eq(last, work));
+            // Destroying an event is a CUDA call too.
+            let ended = watched.take();
+            helper.run(move || drop(ended));
+        }
+    }
+}
+
+impl Core {
+    /// Tells whether the work of `call` has ended, and aborts NCCL if it never will.
+    fn supervise(&self, call: Call, since: Instant, has_ended: impl Fn() -> Result<bool, Fault>) -> bool {
+        let look = || {
+            if has_ended()? {
+                return Ok(true);
+            }
+            // Work that has ended meanwhile is not at fault, and NCCL may have been closed after it.
+            let verdict = self.polling(call).check(since.elapsed());
+            verdict.map(|()| false).or_else(|fault| if has_ended()? { Ok(true) } else { Err(fault) })
+        };
+        look().unwrap_or_else(|fault| {
+            // The abort releases a program that may be about to exit, so this is said first.
+            if self.poison.get().is_none() {
+                let error = self.error(call, fault.clone());
+                report(format_args!("{error}; NCCL is aborted, so the call's results are not valid"));
+            }
+            self.fail(call, fault);
+            false
+        })
     }
 }

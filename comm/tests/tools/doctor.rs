@@ -90,7 +90,9 @@ fn it_warns_of_settings_that_have_no_effect() {
 #[ignore = "it needs tests/rigs/emulated-gpu.sh"]
 fn emulated_gpus_are_tried_on_each_transport_and_their_calls_are_on_the_timeline() {
     let timeline = tempfile::NamedTempFile::new().unwrap();
-    let report = examine(command("env", &["GPU_DOUBLE_DEVICES=2"]).env("ALLHANDS_TRACE", timeline.path()));
+    let report = examine(
+        command("env", &["GPU_DOUBLE_DEVICES=2", "GPU_DOUBLE_LATE_COPIES=1"]).env("ALLHANDS_TRACE", timeline.path()),
+    );
     assert_found(&report, "nccl library", "ok", "2.");
     let events: Vec<Value> = serde_json::from_reader(timeline).unwrap();
     for transport in ["nccl", "ipc", "pinned"] {

@@ -12,6 +12,10 @@ use crate::job::Job;
 
 const TRANSPORTS: [&str; 3] = ["nccl", "ipc", "pinned"];
 
+/// A release whose non-blocking mode crashes, and that PyTorch has often bundled.
+const OLD_NCCL: &str = "22105";
+const RECENT_NCCL: &str = "22809";
+
 fn is_emulated() -> bool {
     std::env::var_os("GPU_DOUBLE_DIRECTORY").is_some()
 }
@@ -36,11 +40,11 @@ fn suites(job: &Job, ranks: usize, description: &str) {
     }
 }
 
-fn killed_at_random_moments(transport: &str) {
-    let mut rng = fastrand::Rng::with_seed(transport.len() as u64);
+fn killed_at_random_moments(job: impl Fn(Job) -> Job, seed: u64) {
+    let mut rng = fastrand::Rng::with_seed(seed);
     for seed in 0..if is_emulated() { 3 } else { 1 } {
         let (size, lost) = (2 + seed % 2, rng.usize(..2));
-        let job = on_one_gpu(Job::keeping_going(size), transport).start("gpu", &format!("victim:{seed},{lost}"));
+        let job = job(Job::keeping_going(size)).start("gpu", &format!("victim:{seed},{lost}"));
         let pids = job.pids(size);
         std::thread::sleep(Duration::from_millis(rng.u64(20..300)));
         signal(pids[lost], libc::SIGKILL);
@@ -67,8 +71,20 @@ fn on_any_gpu() -> Vec<Trial> {
         trials.push(trial(format!("gpu::patterns::{transport}"), move || {
             ranks(2, transport).passes("gpu", "patterns:2");
         }));
-        trials.push(trial(format!("gpu::killed::{transport}"), move || killed_at_random_moments(transport)));
+        trials.push(trial(format!("gpu::killed::{transport}"), move || {
+            killed_at_random_moments(|job| on_one_gpu(job, transport), transport.len() as u64);
+        }));
     }
+    let blocking = |job| on_one_gpu(job, "nccl").env("NCCL_COMM_BLOCKING", "1");
+    trials.push(trial("gpu::blocking_nccl::collectives", move || {
+        blocking(Job::local(2)).passes("gpu", "duplicate").says("by nccl/", 1);
+    }));
+    trials
+        .push(trial("gpu::blocking_nccl::patterns", move || drop(blocking(Job::local(2)).passes("gpu", "patterns:2"))));
+    trials.push(trial("gpu::blocking_nccl::killed", move || killed_at_random_moments(blocking, 0)));
+    trials.push(trial("gpu::events_can_be_timed", || {
+        Job::local(1).env("GPU_DOUBLE_DRIVER_VERSION", "12010").passes("gpu", "timed");
+    }));
     trials.push(trial("gpu::threads", || suites(&Job::threads(2), 2, " on a GPU, by ")));
     trials
 }
@@ -98,6 +114,8 @@ fn what_cannot_be_had_says_why() {
     };
     refused(Job::local(2), "nccl", "Duplicate GPU detected");
     refused(Job::local(2).env("GPU_DOUBLE_NCCL_VERSION", "21001"), "nccl", "NCCL 2.10 was found");
+    let non_blocking = Job::local(2).env("GPU_DOUBLE_NCCL_VERSION", OLD_NCCL).env("NCCL_COMM_BLOCKING", "0");
+    refused(non_blocking, "nccl", "NCCL_COMM_BLOCKING=0 crashes or hangs NCCL before 2.27");
     refused(Job::local(2).env("GPU_DOUBLE_NO_IPC", "1"), "ipc", "CUDA_ERROR_INVALID_CONTEXT");
     refused(with_gpus(Job::local(2), 0), "pinned", "no GPU can be used");
     refused(Job::local(2).env("GPU_DOUBLE_MEMORY", "1000"), "ipc", "out of memory");
@@ -139,6 +157,39 @@ fn the_compiler_suits_the_driver() {
     too_old.passes("gpu", "absent").says("is for CUDA 12.0, but 12.1 is needed; install driver 530", 2);
 }
 
+/// A toolkit with NVRTC 12.1 comes first on the path, under both of its names, and a later release comes last.
+fn the_newest_compiler_wins() {
+    let ([toolkit, wheel], path) = ([(); 2].map(|()| tempfile::tempdir().unwrap()), std::env::var("LD_LIBRARY_PATH"));
+    let double = Path::new(&std::env::var_os("GPU_DOUBLE_DIRECTORY").unwrap()).join("lib/libnvrtc.so");
+    let path = format!("{}:{}:{}", toolkit.path().display(), path.unwrap(), wheel.path().display());
+    let job = Job::local(1).env("LD_LIBRARY_PATH", &path).env("GPU_DOUBLE_NVRTC_VERSION", "12010");
+    std::os::unix::fs::symlink(&double, toolkit.path().join("libnvrtc.so.12")).unwrap();
+    job.passes("gpu", "compile").says("NVRTC 12.1 spills", 1);
+    std::fs::copy(double, wheel.path().join("libnvrtc.so.12")).unwrap();
+    job.passes("gpu", "compile").says("compiled", 1).says("spills", 0);
+}
+
+fn an_old_nccl_makes_several_communicators() {
+    for (job, version) in [(Job::local(2), OLD_NCCL), (Job::threads(2), OLD_NCCL), (Job::local(2), "22605")] {
+        with_gpus(job, 2).env("GPU_DOUBLE_NCCL_VERSION", version).passes("gpu", "duplicate").says("by nccl/", 1);
+    }
+}
+
+fn a_peer_that_dies_inside_nccl_is_an_error() {
+    for version in [OLD_NCCL, RECENT_NCCL] {
+        for fault in ["exit,0", "exit,3"] {
+            let job = with_gpus(Job::keeping_going(3), 3).env("GPU_DOUBLE_NCCL_VERSION", version);
+            job.env("GPU_DOUBLE_NCCL_FAULT", fault).run("gpu", "connecting").says("reported: ", 2);
+        }
+    }
+}
+
+fn thread_ranks_launch_together() {
+    for scenario in ["frees:all_reduce", "frees:send_recv", "loads"] {
+        with_gpus(Job::threads(3), 3).env("ALLHANDS_TRANSPORT", "nccl").passes("gpu", scenario);
+    }
+}
+
 /// A rank that spins asks a thousand times before NCCL's thread has run.
 fn nccls_thread_gets_the_core() {
     let ended = ranks(1, "nccl").env("GPU_DOUBLE_NCCL_TRACE", "1").passes("gpu", "one-core");
@@ -146,9 +197,12 @@ fn nccls_thread_gets_the_core() {
     assert!(polls.filter(|&polls| polls < 500).count() > 90, "{}", ended.output);
 }
 
-fn stuck_kernels_are_aborted() {
+fn stuck_kernels_are_aborted(version: &str) {
     // Work starts only when it is waited for, so a rank that dies has not done its part.
-    let job = || on_one_gpu(Job::keeping_going(3), "nccl").env("GPU_DOUBLE_LAG", "60000000");
+    let job = || {
+        let job = on_one_gpu(Job::keeping_going(3), "nccl").env("GPU_DOUBLE_LAG", "60000000");
+        job.env("GPU_DOUBLE_NCCL_VERSION", version)
+    };
     let reports = |ended: crate::job::Ended, cause: &str, ranks: usize| {
         assert!(ended.output.contains("NCCL is aborted"), "{}", ended.output);
         let reports = ended.output.lines().filter(|line| line.starts_with("reported: ") && line.contains(cause));
@@ -160,8 +214,11 @@ fn stuck_kernels_are_aborted() {
         "NCCL reports remote process exited",
         3,
     );
-    let stalled = job().env("GPU_DOUBLE_NCCL_FAULT", "stall,4").env("ALLHANDS_TIMEOUT", "2");
-    reports(stalled.passes("gpu", "stuck"), "no progress for 2", 3);
+    // In the last two, the driver answers no thread of a rank until its kernel has ended.
+    for (fault, scenario) in [("stall,4", "stuck"), ("stall,4", "stuck:frees"), ("freeze,4", "stuck")] {
+        let stalled = job().env("GPU_DOUBLE_NCCL_FAULT", fault).env("ALLHANDS_TIMEOUT", "2");
+        reports(stalled.passes("gpu", scenario), "no progress for ", 3);
+    }
 }
 
 /// The double is worth only what it catches.
@@ -206,7 +263,16 @@ fn on_the_double() -> Vec<Trial> {
                 ranks(4, transport).passes("gpu", "patterns:4");
             }
         }),
-        trial("emulated::stuck_kernels_are_aborted", stuck_kernels_are_aborted),
+        trial("emulated::stuck_kernels_are_aborted::non_blocking", || stuck_kernels_are_aborted(RECENT_NCCL)),
+        trial("emulated::stuck_kernels_are_aborted::blocking", || stuck_kernels_are_aborted(OLD_NCCL)),
+        trial("emulated::the_newest_compiler_wins", the_newest_compiler_wins),
+        trial("emulated::an_old_nccl_makes_several_communicators", an_old_nccl_makes_several_communicators),
+        trial("emulated::a_peer_that_dies_inside_nccl_is_an_error", a_peer_that_dies_inside_nccl_is_an_error),
+        trial("emulated::thread_ranks_launch_together", thread_ranks_launch_together),
+        trial("emulated::the_set_up_waits_for_its_copies", || {
+            let job = ranks(2, "nccl").env("GPU_DOUBLE_LATE_COPIES", "1").env("GPU_DOUBLE_LAG", "60000000");
+            job.passes("gpu", "connect").says("by nccl/", 1);
+        }),
         trial("emulated::a_rank_that_leaves_first_does_its_part", || {
             ranks(2, "nccl").env("GPU_DOUBLE_LAG", "60000000").passes("gpu", "hasty");
         }),

@@ -40,20 +40,36 @@ type Texts = *const *const c_char;
 /// A library, with its major and minor version.
 type Nvrtc = (Library, (i32, i32));
 
-/// The first NVRTC whose cubins the driver can load. Without a driver, any that is recent will do.
+/// What the loader finds by each name, and then each file on the library path, where one would hide the later ones.
+fn candidates() -> Vec<String> {
+    // Once it is loaded, a `libnvrtc.so` also answers to its versioned name.
+    const NAMES: [&str; 3] = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
+    let path = std::env::var("LD_LIBRARY_PATH").unwrap_or_default();
+    let directories = path.split(':').filter(|directory| !directory.is_empty());
+    let files = directories.flat_map(|directory| NAMES.map(|name| format!("{directory}/{name}")));
+    NAMES.map(String::from).into_iter().chain(files).collect()
+}
+
+/// The newest NVRTC whose cubins the driver can load, since those before 12.6 make slower kernels.
 fn find() -> Result<Nvrtc, Fault> {
     let newest = device_count().and_then(|_| driver_version()).map_or(i32::MAX, |version| version / 1000);
-    let mut problem = None;
-    for library in ["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"].into_iter().flat_map(Library::load) {
+    let (mut best, mut problem) = (None::<Nvrtc>, None);
+    for library in candidates().iter().flat_map(|file| Library::load(file)) {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: it only writes the numbers.
         unsafe { (library.version)(&mut major, &mut minor) }.result()?;
         let objection = match (major, minor) {
             version if version < OLDEST_CUDA => "12.1 or later is needed".into(),
             _ if major > newest => format!("the NVIDIA driver is for CUDA {newest} and cannot load its kernels"),
-            version => return Ok((library, version)),
+            version => {
+                best = best.take().filter(|best| best.1 >= version).or(Some((library, version)));
+                continue;
+            }
         };
         problem.get_or_insert(format!("NVRTC {major}.{minor} was found, but {objection}"));
+    }
+    if let Some(best) = best {
+        return Ok(best);
     }
     let (major, package) = if newest == 12 { (12, "nvidia-cuda-nvrtc-cu12") } else { (13, "nvidia-cuda-nvrtc") };
     Err(Fault::system(

@@ -6,6 +6,7 @@
 
 mod arena;
 mod compiler;
+mod helper;
 mod library;
 pub mod nccl;
 mod pinned;
@@ -18,6 +19,7 @@ pub use arena::{Arena, Export, Import};
 pub use compiler::{compile, compiler_version, load_kernels};
 pub use cudarc;
 use cudarc::driver::{CudaContext, DriverError, sys};
+pub use helper::Helper;
 pub use pinned::Pinned;
 pub use queue::{Queue, Region, View, on_stream};
 pub use reduce::{Arithmetic, Kernel, Number};
@@ -71,7 +73,10 @@ pub fn open(local_rank: usize) -> Result<Arc<CudaContext>, Fault> {
 
 /// What tells the GPU of `context` from all others, whichever of them a process is allowed to see.
 pub fn identity(context: &CudaContext) -> Result<[u8; 16], Fault> {
-    Ok(bytemuck::cast(context.uuid()?.bytes))
+    let mut uuid = sys::CUuuid { bytes: [0; 16] };
+    // SAFETY: the pointer is valid. The first version of the call gives all MIG instances of a GPU the same answer.
+    unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, context.cu_device()) }.result()?;
+    Ok(bytemuck::cast(uuid.bytes))
 }
 
 /// Lets the GPUs `peers` of this process use the stream-ordered memory of `context`, old and new, if they can reach it.

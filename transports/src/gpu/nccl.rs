@@ -1,22 +1,29 @@
 //! NCCL.
 //!
 //! The library is loaded here and not by cudarc, which never tries the name `libnccl.so.2`, and panics in the middle
-//! of a run over a missing symbol. Communicators are non-blocking, as NCCL requires of those that may be aborted.
+//! of a run over a missing symbol.
+//!
+//! No call here waits for a peer: it is started, and the caller polls until the communicator is ready. From NCCL 2.27
+//! the communicator is non-blocking for that. Before, it is blocking, and a thread of its own makes its calls.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUstream;
 
 use super::library::library;
-use super::{Arithmetic, Number, Queue, Region};
+use super::{Arithmetic, Helper, Number, Queue, Region};
 use crate::{Fault, lock};
 
-/// The oldest version that is accepted, as `ncclGetVersion` gives it. Earlier ones keep the address of the new handle
-/// after a non-blocking `ncclCommInitRankConfig` has returned.
+/// The oldest version that is accepted, as `ncclGetVersion` gives it.
 const OLDEST: c_int = 21_800;
+/// Before this version non-blocking mode is broken. From 2.19 to 2.25 a thread's second communicator crashes the
+/// process, and 2.26 can hang.
+const NON_BLOCKING_FROM: [c_int; 3] = [2, 27, 0];
+/// How long an abort waits for a call that is under way. One that takes longer is stuck.
+const CALL_PATIENCE: Duration = Duration::from_secs(1);
 /// An abort can wait for peers, or for the program's own kernels. After this long it goes on in the background.
 const ABORT_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -105,6 +112,17 @@ pub fn version() -> Result<[c_int; 3], Fault> {
     }
 }
 
+/// Whether communicators are blocking. NCCL lets a variable override what we configure.
+fn blocks() -> Result<bool, Fault> {
+    let must = version()? < NON_BLOCKING_FROM;
+    match std::env::var("NCCL_COMM_BLOCKING").ok().and_then(|set| set.trim().parse().ok()) {
+        Some(0) if must => {
+            Err(Fault::System("NCCL_COMM_BLOCKING=0 crashes or hangs NCCL before 2.27; unset it".into()))
+        }
+        set => Ok(must || set == Some(1)),
+    }
+}
+
 impl Id {
     /// A new one. This process starts to listen for the other ranks.
     pub fn new() -> Result<Self, Fault> {
@@ -168,67 +186,186 @@ pub enum Call<'a> {
     ReduceScatter { source: Region<'a>, target: Region<'a>, reduction: Reduction },
 }
 
-/// One rank's end of an NCCL communicator. Dropping it aborts it.
-pub struct Communicator {
+/// What a communicator is asked to do.
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    Join,
+    Group,
+    Finalize,
+}
+
+#[derive(Default)]
+struct State {
+    /// None until joining has given one, and after the end.
+    handle: Option<Handle>,
+    /// The step that has yet to return from NCCL.
+    running: Option<Step>,
+    /// What a step failed with.
+    fault: Option<Fault>,
+    has_ended: bool,
+}
+
+/// The part of a communicator that its threads share.
+struct Shared {
     library: &'static Library,
-    context: Arc<CudaContext>,
     rank: usize,
     size: usize,
-    /// None once it has been ended. The lock keeps an abort apart from every other call.
-    handle: Mutex<Option<Handle>>,
+    state: Mutex<State>,
+    /// Notified when a step returns.
+    returned: Condvar,
+}
+
+/// One rank's end of an NCCL communicator. Dropping it aborts it.
+pub struct Communicator {
+    shared: Arc<Shared>,
+    context: Arc<CudaContext>,
+    /// The thread that runs the steps, if they block.
+    caller: Option<Helper>,
+    /// The thread that aborts or destroys it. It is started early, so that an abort needs no CUDA call first.
+    ender: Mutex<Helper>,
 }
 
 impl Communicator {
     /// Starts to join the ranks that were given `id`. It can be used once it [is ready](Self::is_ready).
     pub fn join(context: &Arc<CudaContext>, id: Id, rank: usize, size: usize) -> Result<Self, Fault> {
-        let (library, mut handle) = (library()?, Handle(std::ptr::null_mut()));
-        let config = &mut Config {
-            size: size_of::<Config>(),
-            magic: 0xcafe_beef,
-            version: 21_700,
-            blocking: 0,
-            cluster_size_and_cta_limits: [c_int::MIN; 3],
-            net_name: std::ptr::null(),
+        let blocks = blocks()?;
+        let shared = Shared { library: library()?, rank, size, state: Mutex::default(), returned: Condvar::new() };
+        let joining = Self {
+            shared: Arc::new(shared),
+            context: context.clone(),
+            caller: blocks.then(|| Helper::start("allhands-nccl", context)).transpose()?,
+            ender: Mutex::new(Helper::start("allhands-abort", context)?),
         };
         context.bind_to_thread()?;
-        // SAFETY: the configuration is laid out as it says, and the rank's GPU is current.
-        let code = unsafe { (library.init)(&mut handle, size as c_int, id, rank as c_int, config) };
-        let handle = Mutex::new((!handle.0.is_null()).then_some(handle));
-        let joining = Self { library, context: context.clone(), rank, size, handle };
-        library.check(code).map(|_| joining)
+        joining.run(Step::Join, move |shared, mut handle| {
+            let config = &mut Config {
+                size: size_of::<Config>(),
+                magic: 0xcafe_beef,
+                version: 21_700,
+                blocking: blocks.into(),
+                cluster_size_and_cta_limits: [c_int::MIN; 3],
+                net_name: std::ptr::null(),
+            };
+            // SAFETY: the configuration is laid out as it says, and the rank's GPU is current.
+            let code = unsafe { (shared.library.init)(&mut handle, size as c_int, id, rank as c_int, config) };
+            lock(&shared.state).handle = (!handle.0.is_null()).then_some(handle);
+            shared.library.check(code)
+        });
+        Ok(joining)
     }
 
-    fn with_handle<R>(&self, call: impl FnOnce(Handle) -> Result<R, Fault>) -> Result<R, Fault> {
-        let handle = lock(&self.handle);
-        call(handle.ok_or_else(|| Fault::System("the NCCL communicator has been aborted".into()))?)
+    /// Has `call` run with the handle, unless the communicator has ended. [`Self::is_ready`] tells the outcome.
+    fn run(&self, step: Step, call: impl FnOnce(&Shared, Handle) -> Result<bool, Fault> + Send + 'static) {
+        let shared = self.shared.clone();
+        lock(&shared.state).running = Some(step);
+        let task = move || {
+            let handle = {
+                let state = lock(&shared.state);
+                (!state.has_ended).then_some(state.handle.unwrap_or(Handle(std::ptr::null_mut())))
+            };
+            let fault = handle.and_then(|handle| call(&shared, handle).err());
+            let mut state = lock(&shared.state);
+            (state.running, state.fault) = (None, state.fault.take().or(fault));
+            // Only the end waits for a step, and waking nobody still costs a system call.
+            if state.has_ended {
+                shared.returned.notify_all();
+            }
+        };
+        match &self.caller {
+            Some(caller) => caller.run(task),
+            None => task(),
+        }
     }
 
-    /// Whether the last call has taken effect, such as by putting its kernels on the stream. It fails after an
-    /// asynchronous error.
+    /// Whether the last call has taken effect, such as by putting its kernels on the stream. It fails if that call did,
+    /// and after an asynchronous error. It makes no CUDA call.
     pub fn is_ready(&self) -> Result<bool, Fault> {
-        let mut state = SUCCESS;
-        // SAFETY: the communicator lives.
-        self.with_handle(|handle| self.library.check(unsafe { (self.library.state)(handle, &mut state) }))?;
-        self.library.check(state)
+        let (library, mut code) = (self.shared.library, SUCCESS);
+        match &*lock(&self.shared.state) {
+            State { fault: Some(fault), .. } => Err(fault.clone()),
+            State { running: Some(_), has_ended: false, .. } => Ok(false),
+            State { handle: Some(handle), has_ended: false, .. } => {
+                // SAFETY: the communicator lives, and the lock keeps other calls from starting.
+                library.check(unsafe { (library.state)(*handle, &mut code) })?;
+                library.check(code)
+            }
+            _ => Err(Fault::System("the NCCL communicator has been aborted".into())),
+        }
     }
 
     /// Starts `calls` as one group, leaving out those without data, as their peers do too.
     ///
     /// # Safety
     /// The communicator is ready, and the regions stay borrowed until it is ready again or has been aborted.
-    pub unsafe fn start<'a>(&self, queue: &Queue, calls: impl IntoIterator<Item = Call<'a>>) -> Result<(), Fault> {
-        let library = self.library;
+    pub unsafe fn start<'a>(&self, queue: &Queue, calls: impl IntoIterator<Item = Call<'a>>) {
+        // SAFETY: only the lifetime changes, which the caller vouches for.
+        let calls = unsafe { std::mem::transmute::<Vec<Call<'a>>, Vec<Call<'static>>>(calls.into_iter().collect()) };
+        let stream = queue.0.clone();
         // SAFETY: the caller vouches for the state and the regions. A group is ended whatever happens in it.
-        self.with_handle(|handle| unsafe {
+        self.run(Step::Group, move |shared, handle| unsafe {
+            let library = shared.library;
             library.check((library.group_start)())?;
-            let add = |call| library.check(self.add(call, handle, queue.0.cu_stream())).map(drop);
+            let add = |call| library.check(shared.add(call, handle, stream.cu_stream())).map(drop);
             let added = calls.into_iter().try_for_each(add);
-            added.and(library.check((library.group_end)()).map(drop))
-        })
+            added.and(library.check((library.group_end)()))
+        });
+    }
+
+    /// Starts to flush what is still on its way to peers. That is done once it [is ready](Self::is_ready) again.
+    pub fn finalize(&self) -> Result<(), Fault> {
+        self.is_ready()?;
+        self.context.bind_to_thread()?;
+        // SAFETY: the communicator lives.
+        self.run(Step::Finalize, |shared, handle| shared.library.check(unsafe { (shared.library.finalize)(handle) }));
+        Ok(())
+    }
+
+    /// Frees a communicator that has been finalized.
+    pub fn destroy(&self) {
+        self.end(self.shared.library.destroy);
+    }
+
+    /// Makes its kernels give up, and frees it. The calling thread makes no CUDA call.
+    pub fn abort(&self) {
+        self.end(self.shared.library.abort);
+    }
+
+    fn end(&self, function: unsafe extern "C" fn(Handle) -> Code) {
+        // Holding this lock keeps a second thread that fails from returning its buffers before the abort has happened.
+        let (ender, shared) = (lock(&self.ender), self.shared.clone());
+        if std::mem::replace(&mut lock(&shared.state).has_ended, true) {
+            return;
+        }
+        let stuck = shared.await_return();
+        let end = move || {
+            let handle = lock(&shared.state).handle.take();
+            // SAFETY: the handle is not used again, and no call is under way but a group that is stuck. NCCL's manual
+            // does not provide for that one, but nothing else ends it or the kernels before it. Its waits poll a flag
+            // that the abort sets first.
+            handle.map(|handle| unsafe { function(handle) })
+        };
+        match (&self.caller, stuck) {
+            // These hold no buffer and no stream up, so the abort can come after them, if they ever return.
+            (Some(caller), Some(Step::Join | Step::Finalize)) => caller.run(move || _ = end()),
+            _ => {
+                ender.ask(ABORT_PATIENCE, end);
+                // A group that was stuck has the caller's buffers until it returns.
+                self.shared.await_return();
+            }
+        }
+    }
+}
+
+impl Shared {
+    /// Gives the step that is still running after [`CALL_PATIENCE`], if any. The communicator has ended.
+    fn await_return(&self) -> Option<Step> {
+        let waited =
+            self.returned.wait_timeout_while(lock(&self.state), CALL_PATIENCE, |state| state.running.is_some());
+        waited.unwrap_or_else(std::sync::PoisonError::into_inner).0.running
     }
 
     /// # Safety
-    /// As for [`Self::start`].
+    /// As for [`Communicator::start`].
     unsafe fn add(&self, call: Call<'_>, handle: Handle, stream: CUstream) -> Code {
         let library = self.library;
         // SAFETY: each region is as long as NCCL takes it to be.
@@ -271,38 +408,6 @@ impl Communicator {
                     (library.reduce_scatter)(source.address, target.address, count, data_type, op, handle, stream)
                 }
             }
-        }
-    }
-
-    /// Starts to flush what is still on its way to peers. That is done once it [is ready](Self::is_ready) again.
-    pub fn finalize(&self) -> Result<(), Fault> {
-        self.context.bind_to_thread()?;
-        // SAFETY: the communicator lives.
-        self.with_handle(|handle| self.library.check(unsafe { (self.library.finalize)(handle) }).map(drop))
-    }
-
-    /// Frees a communicator that has been finalized.
-    pub fn destroy(&self) {
-        self.end(self.library.destroy);
-    }
-
-    /// Makes its kernels give up, and frees it.
-    pub fn abort(&self) {
-        self.end(self.library.abort);
-    }
-
-    fn end(&self, function: unsafe extern "C" fn(Handle) -> Code) {
-        // Holding the lock keeps a second thread that fails from returning its buffers before the abort has happened.
-        let mut held = lock(&self.handle);
-        let Some(handle) = held.take() else { return };
-        let (context, (alive, ended)) = (self.context.clone(), mpsc::channel::<()>());
-        let end = move || {
-            let (_alive, _bound) = (alive, context.bind_to_thread());
-            // SAFETY: no other call is under way, and the handle is not used again.
-            unsafe { function(handle) };
-        };
-        if std::thread::Builder::new().name("allhands-nccl".into()).spawn(end).is_ok() {
-            let _or_in_the_background = ended.recv_timeout(ABORT_PATIENCE);
         }
     }
 }

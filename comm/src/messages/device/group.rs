@@ -10,6 +10,8 @@
 //! 2. The calls that NCCL's messages link, however indirectly, wait until each of them has nothing else left to move.
 //!    None of them then depends on what a program does next, and none has returned, so they are like one collective:
 //!    each rank has one group in it, and all ranks start their groups in one order.
+//! 3. Thread ranks then wait until all those groups have been launched. A program that went on to allocate or free could
+//!    otherwise wait for its own kernel while it keeps a peer from launching.
 
 use std::time::{Duration, Instant};
 
@@ -20,7 +22,7 @@ use super::{BACK, Exchange, Item, ONWARD, tagged};
 use crate::Message;
 use crate::gpu::Connection;
 
-/// The tag of the messages of the second step.
+/// The tag of the messages of the second and third steps.
 const MEETING: u64 = 3 << 32;
 /// A call waits for its further answers this long, and as long again as its data would take through pinned memory.
 const PATIENCE: Duration = Duration::from_millis(5);
@@ -92,12 +94,19 @@ impl<'a> Exchange<'a> {
         }
         // NCCL has no tags, and pairs the messages of two ranks in order.
         messages.sort_by_key(|(item, _)| item.lane());
-        let calls = messages.into_iter().map(|(item, data)| match item.is_send {
+        let calls = messages.iter().map(|&(item, data)| match item.is_send {
             true => nccl::Call::Send { data, to: item.peer },
             false => nccl::Call::Receive { data, from: item.peer },
         });
         connection
-            .with_arena(self.call, self.queue, |_| connection.start_nccl(self.core, self.call, self.queue, calls))?
+            .with_arena(self.call, self.queue, |_| connection.start_nccl(self.core, self.call, self.queue, calls))??;
+        if self.core.links.local.is_threads() {
+            let mut peers: Vec<_> =
+                messages.iter().map(|(item, _)| item.peer).filter(|&peer| peer != self.core.rank).collect();
+            peers.dedup();
+            self.drive([self.meet(peers)])?;
+        }
+        Ok(())
     }
 
     /// Waits until all ranks that `neighbours` link this one to have come here.

@@ -122,6 +122,11 @@ unsafe extern "C" fn nvrtcCompileProgram(program: &mut Program, count: i32, opti
     let options: Vec<&str> = (0..count as usize).map(option).collect();
     let architecture = options.iter().find_map(|option| option.strip_prefix("--gpu-architecture=sm_")?.parse().ok());
     let Some(architecture) = architecture else { return INVALID_OPTION };
+    let (mut major, mut minor) = (0, 0);
+    nvrtcVersion(&mut major, &mut minor);
+    if (major, minor) < (12, 6) {
+        eprintln!("gpu double: NVRTC {major}.{minor} spills registers");
+    }
     let defines: Vec<&str> = options.into_iter().filter(|option| option.starts_with("-D")).collect();
     match build(&program.source, &defines).unwrap_or_else(|error| Err(error.to_string())) {
         Ok(library) => {

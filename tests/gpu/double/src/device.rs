@@ -36,6 +36,10 @@ thread_local! {
     static CURRENT: Cell<usize> = const { Cell::new(0) };
 }
 
+pub fn driver_version() -> i32 {
+    setting("GPU_DOUBLE_DRIVER_VERSION", 13_000)
+}
+
 /// The device of the current context.
 pub fn current() -> Result<usize, Code> {
     CURRENT.get().checked_sub(1).ok_or(INVALID_CONTEXT)
@@ -66,7 +70,7 @@ extern "C" fn cuInit(_flags: u32) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDriverGetVersion(version: &mut i32) -> Code {
-    *version = setting("GPU_DOUBLE_DRIVER_VERSION", 13_000);
+    *version = driver_version();
     0
 }
 

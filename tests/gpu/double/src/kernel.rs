@@ -14,7 +14,7 @@ use crate::device::{
     expect_current,
 };
 use crate::memory::{bytes, memory_file};
-use crate::stream::Stream;
+use crate::stream::{Stream, finish, work_with_peers};
 use crate::{Code, code, lock, violation};
 
 const MAX_PARAMETER_BYTES: usize = 32_764;
@@ -66,6 +66,7 @@ unsafe extern "C" fn cuModuleLoadData(module: &mut *mut Module, image: *const [u
             [MAGIC, ..] => return Err(NO_BINARY_FOR_GPU),
             _ => return Err(INVALID_IMAGE),
         };
+        finish(&work_with_peers(current()?));
         let library = *lock(&LIBRARIES).entry(contents).or_insert_with_key(open);
         *module = Box::into_raw(Box::new(Module { library, device: current()?, functions: Mutex::default() }));
         Ok(())

@@ -9,11 +9,12 @@
 //! | `GPU_DOUBLE_MEMORY` | The bytes that a process can allocate on each; default 4 GiB |
 //! | `GPU_DOUBLE_ORDER` | The order of blocks, warps and lanes: `forward`, `reverse`, or the seed of a shuffle; default 0 |
 //! | `GPU_DOUBLE_LAG` | The microseconds after which work starts although nobody waits for it; default 5000 |
+//! | `GPU_DOUBLE_LATE_COPIES` | If set, copies to and from pageable memory are as asynchronous as those of pinned memory |
 //! | `GPU_DOUBLE_NO_IPC` | If set, memory of other processes cannot be opened |
 //! | `GPU_DOUBLE_DRIVER_VERSION` | What the driver says that it is; default 13000 |
 //! | `GPU_DOUBLE_NVRTC_VERSION` | NVRTC's, in the same form. A copy named `libnvrtc.so.12` is always a 12 |
 //! | `GPU_DOUBLE_NCCL_VERSION` | What NCCL says that it is; default 22809 |
-//! | `GPU_DOUBLE_NCCL_FAULT` | `error,N` or `stall,N`: the `N`th group of NCCL's rank 0 never ends, and says so or not. `wrong,N`: it ends with garbage. The set-up makes two groups |
+//! | `GPU_DOUBLE_NCCL_FAULT` | `error,N` or `stall,N`: the `N`th group of NCCL's rank 0 never ends, and says so or not. `freeze,N`: as a stall, while a free waits for it. `wrong,N`: it ends with garbage. `exit,N`: that rank exits as it begins the group, or for 0 as it joins. The set-up makes two groups |
 //! | `GPU_DOUBLE_NCCL_TRACE` | If set, each group waits for a thread of its own as NCCL's do, and prints how often it was polled |
 //! | `GPU_DOUBLE_DIRECTORY` | Where compiled kernels and NCCL's messages are kept |
 //!

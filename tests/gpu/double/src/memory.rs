@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::Mutex;
 
 use crate::device::{INVALID_CONTEXT, INVALID_VALUE, MEMORY, OUT_OF_MEMORY, current};
-use crate::stream::{Stream, finish_all};
+use crate::stream::{Stream, await_driver, lock_driver, work_with_peers};
 use crate::{Code, code, lock, violation};
 
 pub const GARBAGE: u8 = 0xff;
@@ -160,11 +160,11 @@ extern "C" fn cuMemHostAlloc(start: &mut usize, len: usize, _flags: u32) -> Code
     code(|| allocate(len, Kind::Pinned).map(|at| *start = at))
 }
 
-/// Like the real one, it waits for the whole device.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(start: usize) -> Code {
     code(|| {
-        finish_all(current()?);
+        lock_driver(work_with_peers(current()?));
+        await_driver();
         drop((start != 0).then(|| take(start)));
         Ok(())
     })
@@ -206,6 +206,11 @@ extern "C" fn cuMemcpyDtoDAsync_v2(target: usize, source: usize, len: usize, str
     code(|| Stream::current(stream).map(|stream| push_copy(&stream, target, source, len)))
 }
 
+/// The documentation says only that a copy with pageable memory might be synchronous.
+fn copies_late() -> bool {
+    std::env::var_os("GPU_DOUBLE_LATE_COPIES").is_some()
+}
+
 /// Pageable memory is read at once, and pinned memory when the stream gets there.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemcpyHtoDAsync_v2(target: usize, source: usize, len: usize, stream: usize) -> Code {
@@ -215,6 +220,7 @@ extern "C" fn cuMemcpyHtoDAsync_v2(target: usize, source: usize, len: usize, str
         match is_pinned(source, len) {
             Some(true) => push_copy(&stream, target, source, len),
             Some(false) => violation("the source of a copy from the host is device memory"),
+            None if copies_late() => push_copy(&stream, target, source, len),
             None => {
                 // SAFETY: the caller vouches for the source.
                 let staged = unsafe { bytes(source, len) }.to_vec();
@@ -235,7 +241,7 @@ extern "C" fn cuMemcpyDtoHAsync_v2(target: usize, source: usize, len: usize, str
         push_copy(&stream, target, source, len);
         match is_pinned(target, len) {
             Some(false) => violation("the target of a copy to the host is device memory"),
-            None if len > 0 => stream.mark().wait(),
+            None if len > 0 && !copies_late() => stream.mark().wait(),
             _ => {}
         }
         Ok(())

@@ -2,19 +2,24 @@
 //!
 //! Each stream has a thread that runs its work as late as it can: when something waits for that work, or else after a
 //! lag. So a missing wait shows as stale data.
+//!
+//! A free or the loading of a module waits for the work on all GPUs that are peers. While a free waits, no thread of the
+//! process can use an event or launch an NCCL group.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use crate::device::{INVALID_HANDLE, NOT_READY, current, expect_current};
+use crate::device::{INVALID_HANDLE, NOT_READY, POOL_ACCESS, current, driver_version, expect_current};
 use crate::{Code, code, lock, setting, violation};
 
 static LAG: LazyLock<Duration> = LazyLock::new(|| Duration::from_micros(setting("GPU_DOUBLE_LAG", 5000)));
 /// By handle. A device's default stream has the handle `DEFAULT + device`.
 static STREAMS: Mutex<BTreeMap<usize, Arc<Stream>>> = Mutex::new(BTreeMap::new());
 const DEFAULT: usize = 1 << 40;
+/// The work that frees are waiting for, inside the driver's lock.
+static HOLDING_UP: Mutex<Vec<Mark>> = Mutex::new(Vec::new());
 
 #[derive(Default)]
 struct Queue {
@@ -120,13 +125,42 @@ impl Mark {
     }
 }
 
-/// Waits for all work on `device`.
-pub fn finish_all(device: usize) {
-    let marks: Vec<Mark> = lock(&STREAMS).values().filter(|stream| stream.device == device).map(Stream::mark).collect();
-    for mark in &marks {
+fn work_on(is_wanted: impl Fn(usize) -> bool) -> Vec<Mark> {
+    lock(&STREAMS).values().filter(|stream| is_wanted(stream.device)).map(Stream::mark).collect()
+}
+
+/// All work on `device`, and on the devices that may use its pool.
+pub fn work_with_peers(device: usize) -> Vec<Mark> {
+    work_on(|other| other == device || lock(&POOL_ACCESS).contains(&(device, other)))
+}
+
+pub fn finish(marks: &[Mark]) {
+    for mark in marks {
         mark.demand();
     }
     marks.iter().for_each(Mark::wait);
+}
+
+/// Waits for all work on `device`.
+pub fn finish_all(device: usize) {
+    finish(&work_on(|other| other == device));
+}
+
+/// Locks the driver until `marks` are done.
+pub fn lock_driver(marks: impl IntoIterator<Item = Mark>) {
+    lock(&HOLDING_UP).extend(marks);
+}
+
+pub fn is_driver_locked() -> bool {
+    let mut marks = lock(&HOLDING_UP);
+    marks.retain(|mark| !mark.demand());
+    !marks.is_empty()
+}
+
+pub fn await_driver() {
+    while is_driver_locked() {
+        std::thread::sleep(Duration::from_micros(100));
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -210,17 +244,20 @@ impl Event {
 #[unsafe(no_mangle)]
 extern "C" fn cuEventCreate(event: &mut *mut Event, flags: u32) -> Code {
     const DISABLE_TIMING: u32 = 2;
+    await_driver();
     let new = |device| Event { device, is_timed: flags & DISABLE_TIMING == 0, recorded: Mutex::default() };
     code(|| current().map(|device| *event = Box::into_raw(Box::new(new(device)))))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventDestroy_v2(_event: Box<Event>) -> Code {
+    await_driver();
     0
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(event: &Event, handle: usize) -> Code {
+    await_driver();
     code(|| {
         expect_current(event.device)?;
         let (stream, time) = (Stream::current(handle)?, Arc::new(OnceLock::new()));
@@ -235,6 +272,7 @@ extern "C" fn cuEventRecord(event: &Event, handle: usize) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: &Event) -> Code {
+    await_driver();
     if event.mark().is_none_or(|mark| mark.demand()) { 0 } else { NOT_READY }
 }
 
@@ -246,6 +284,14 @@ extern "C" fn cuEventSynchronize(event: &Event) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventElapsedTime_v2(milliseconds: &mut f32, start: &Event, end: &Event) -> Code {
+    if driver_version() < 12_080 {
+        violation("drivers before 12.8 have no cuEventElapsedTime_v2");
+    }
+    cuEventElapsedTime(milliseconds, start, end)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventElapsedTime(milliseconds: &mut f32, start: &Event, end: &Event) -> Code {
     code(|| {
         *milliseconds = (end.time()? - start.time()?).as_secs_f32() * 1e3;
         Ok(())

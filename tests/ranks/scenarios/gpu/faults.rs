@@ -2,10 +2,11 @@
 
 use allhands::{Communicator, Error, Op, gpu};
 
+use crate::device::OnGpu;
 use crate::job::say;
 
 /// The second all-reduce never ends: the double sees to that, or with `dies` the last rank does.
-/// Even ranks wait for their stream in the driver, where only the watchdog can release them.
+/// Even ranks wait in the driver, where only the watchdog can release them: for their stream, or with `frees` in a free.
 pub fn stuck(comm: &Communicator, how: &str) {
     let stream = gpu::context(comm).unwrap().new_stream().unwrap();
     let mut data = stream.clone_htod(&[1u32; 100]).unwrap();
@@ -15,12 +16,22 @@ pub fn stuck(comm: &Communicator, how: &str) {
     if how == "dies" && comm.rank() + 1 == comm.size() {
         std::process::exit(3);
     }
-    if comm.rank().is_multiple_of(2) {
-        stream.synchronize().unwrap();
+    match (comm.rank() % 2, how) {
+        (0, "frees") => super::driver::synchronising_free(),
+        (0, _) => stream.synchronize().unwrap(),
+        _ => {}
     }
     let error = started.and(gpu::wait(comm, &stream)).unwrap_err();
     assert!(!error.is_recoverable() && matches!(comm.barrier(), Err(Error::Poisoned { .. })));
     stream.synchronize().unwrap();
+    say(format!("reported: {error}"));
+}
+
+/// The double ends rank 0 inside NCCL, while the others wait there to join it or to connect to it.
+pub fn connecting(comm: &Communicator) {
+    let mut data = OnGpu::new(&vec![0u8; comm.size()]);
+    let error = data.with_mut(|data| comm.all_to_all_in_place(data)).unwrap_err();
+    assert!(matches!(error, Error::RankLost { rank: 0, .. }), "{error}");
     say(format!("reported: {error}"));
 }
 

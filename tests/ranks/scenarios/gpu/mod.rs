@@ -1,5 +1,6 @@
 //! The scenarios with device buffers. Those of the host run unchanged, with their cases on the GPU.
 
+mod driver;
 mod faults;
 mod kernels;
 mod messages;
@@ -47,6 +48,12 @@ pub fn run(comm: Communicator, argument: &str) {
             messages::mistakes(&comm);
         }
         "brief" => mixed_forms(&comm),
+        "connect" => gpu::connect(&comm).unwrap(),
+        "duplicate" => [&comm, &comm.duplicate().unwrap()].into_iter().for_each(mixed_forms),
+        "frees" => driver::frees_after_each_call(&comm, argument),
+        "loads" => driver::loads_kernels_between_calls(&comm),
+        "timed" => return driver::times_events(&comm),
+        "connecting" => return faults::connecting(&comm),
         "patterns" => patterns::all(&comm, argument.parse().unwrap()),
         "late" => return patterns::late_peer(&comm),
         "one-core" => return on_one_core(&comm),

@@ -34,8 +34,12 @@ pub(super) fn exchange(comm: &Communicator) -> Result<Option<usize>> {
     let stream = gpu::context(comm)?.new_stream()?;
     exchange::all_pairs(comm, |send| {
         let (send, mut received) = (stream.clone_htod(send)?, stream.alloc_zeros::<u64>(send.len())?);
+        // Even a copy to or from pageable memory may be asynchronous.
+        stream.synchronize()?;
         comm.all_to_all(&send, &mut received)?;
         gpu::wait(comm, &stream)?;
-        Ok(stream.clone_dtoh(&received)?)
+        let received = stream.clone_dtoh(&received)?;
+        stream.synchronize()?;
+        Ok(received)
     })
 }

@@ -9,25 +9,28 @@
 //! - A group's sends and receives run in the order of the distance from sender to receiver, as on one of NCCL's channels.
 //! - Ranks of one process use each other's buffers directly, so their pools must allow that.
 //! - Two ranks cannot share a GPU unless their `NCCL_HOSTID`s differ.
-//! - A dead peer is never noticed.
+//! - A dead peer is never noticed. A blocking group that waits for one returns only after an abort from another thread.
+//! - Before 2.27, a thread cannot make a second non-blocking communicator.
 
 mod arithmetic;
 mod wire;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_char;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use wire::{Kind, Operation, Wire};
 
 use crate::device::current;
 use crate::memory::expect_on_device;
-use crate::stream::{Mark, Stream};
+use crate::stream::{Mark, Stream, is_driver_locked, lock_driver};
 use crate::{Code, code, lock, setting, violation};
 
 const UNHANDLED_CUDA_ERROR: Code = 1;
+const INTERNAL_ERROR: Code = 3;
 const INVALID_ARGUMENT: Code = 4;
 const INVALID_USAGE: Code = 5;
 const REMOTE_ERROR: Code = 6;
@@ -83,6 +86,23 @@ struct Group {
 
 thread_local! {
     static GROUP: RefCell<Group> = RefCell::default();
+    static HAS_MADE_NON_BLOCKING: Cell<bool> = const { Cell::new(false) };
+}
+
+fn version() -> i32 {
+    setting("GPU_DOUBLE_NCCL_VERSION", 22_809)
+}
+
+/// The kind of fault that is set for the group `number` of `rank`.
+fn fault(rank: usize, number: u64) -> Option<String> {
+    let fault = std::env::var("GPU_DOUBLE_NCCL_FAULT").ok().filter(|_| rank == 0)?;
+    fault.strip_suffix(&format!(",{number}")).map(String::from)
+}
+
+fn exit_if_set(rank: usize, number: u64) {
+    if fault(rank, number).is_some_and(|kind| kind == "exit") {
+        std::process::exit(3);
+    }
 }
 
 impl Comm {
@@ -95,6 +115,7 @@ impl Comm {
 
     fn begin(&'static self, pending: Pending) -> Code {
         let _alone = self.enter();
+        exit_if_set(self.wire.rank, self.groups.load(Relaxed) + 1);
         let mut state = lock(&self.state);
         if state.is_finalized || state.pending.replace((pending, 0)).is_some() {
             violation("an NCCL communicator is used while a call is in progress, or after it was finalized");
@@ -103,7 +124,8 @@ impl Comm {
         drop(state);
         loop {
             match self.advance() {
-                IN_PROGRESS if self.is_blocking => std::thread::yield_now(),
+                _ if self.has_ended.load(Relaxed) => return INTERNAL_ERROR,
+                IN_PROGRESS if self.is_blocking => std::thread::sleep(Duration::from_micros(50)),
                 outcome => return outcome,
             }
         }
@@ -125,7 +147,8 @@ impl Comm {
             Some((Pending::Finalizing, _)) => state.is_finalized = true,
             Some((Pending::Group(stream, operations), polls))
                 if state.helper.as_ref().is_some_and(|helper| !helper.is_finished())
-                    || !self.wire.are_connected(&operations) =>
+                    || !self.wire.are_connected(&operations)
+                    || is_driver_locked() =>
             {
                 state.pending = Some((Pending::Group(stream, operations), polls + 1));
             }
@@ -141,6 +164,9 @@ impl Comm {
                     self.run(number, &operations);
                 });
                 state.last = Some(stream.mark());
+                if fault(self.wire.rank, number).is_some_and(|kind| kind == "freeze") {
+                    lock_driver([stream.mark()]);
+                }
             }
         }
         match self.error.load(Relaxed) {
@@ -150,8 +176,7 @@ impl Comm {
     }
 
     fn run(&self, number: u64, operations: &[Operation]) {
-        let fault = std::env::var("GPU_DOUBLE_NCCL_FAULT").unwrap_or_default();
-        match fault.strip_suffix(&format!(",{number}")).filter(|_| self.wire.rank == 0) {
+        match fault(self.wire.rank, number).as_deref() {
             Some("wrong") => {
                 self.wire.run(operations);
                 operations.iter().for_each(|operation| self.wire.spoil_target(operation));
@@ -165,7 +190,6 @@ impl Comm {
     }
 
     fn end(&self) -> Code {
-        let _alone = self.enter();
         self.has_ended.store(true, Relaxed);
         self.wire.close();
         0
@@ -174,7 +198,7 @@ impl Comm {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetVersion(version: &mut i32) -> Code {
-    *version = setting("GPU_DOUBLE_NCCL_VERSION", 22_809);
+    *version = self::version();
     0
 }
 
@@ -212,10 +236,15 @@ extern "C" fn ncclCommInitRankConfig(
         return INVALID_ARGUMENT;
     }
     let Ok(device) = current() else { return UNHANDLED_CUDA_ERROR };
+    let is_blocking = setting("NCCL_COMM_BLOCKING", config.map_or(1, |config| config.blocking)) != 0;
+    if !is_blocking && HAS_MADE_NON_BLOCKING.replace(true) && version() < 22_700 {
+        violation("before NCCL 2.27, a thread's second non-blocking communicator crashes or hangs");
+    }
+    exit_if_set(rank as usize, 0);
     let new = Box::leak(Box::new(Comm {
         wire: Wire::join(u64::from_le_bytes(id.0[0]), rank as usize, size as usize, device),
         device,
-        is_blocking: setting("NCCL_COMM_BLOCKING", config.map_or(1, |config| config.blocking)) != 0,
+        is_blocking,
         state: Mutex::default(),
         in_call: Mutex::default(),
         error: AtomicU32::new(0),
@@ -248,12 +277,15 @@ extern "C" fn ncclCommDestroy(comm: &Comm) -> Code {
     if !comm.is_blocking && !lock(&comm.state).is_finalized {
         violation("a non-blocking NCCL communicator is destroyed before it has been finalized, which may hang");
     }
+    let _alone = comm.enter();
     lock(&comm.state).last.iter().for_each(Mark::wait);
     comm.end()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommAbort(comm: &Comm) -> Code {
+    let is_stuck = comm.is_blocking && matches!(lock(&comm.state).pending, Some((Pending::Group(..), _)));
+    let _alone = (!is_stuck).then(|| comm.enter());
     comm.end()
 }
 
