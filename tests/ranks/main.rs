@@ -3,6 +3,8 @@
 //! A *scenario* is what each rank does, with its own assertions. A *trial* runs one under some launcher and judges
 //! what is left. This binary is also the ranks, the launcher and the wrappers of the trials.
 
+#[cfg(feature = "mpi")]
+mod audit;
 mod case;
 #[cfg(feature = "nccl")]
 mod device;
@@ -44,6 +46,8 @@ fn main() -> ExitCode {
         }
         #[cfg(feature = "mpi")]
         ["with-own-mpi", threading, ..] => wrappers::with_own_mpi(threading),
+        #[cfg(feature = "mpi")]
+        ["audited", _program, "as-rank", program, _] => audit::run(program),
         ["terminated-after-launching", ..] => {
             assert_eq!(Launcher::new(1).run("true", [""; 0]).unwrap(), ExitCode::SUCCESS);
             // SAFETY: it only signals this process.

@@ -125,6 +125,22 @@ fn on_one_host() -> Vec<Trial> {
     trials
 }
 
+fn audited() -> Vec<Trial> {
+    let run = |program: &str| forced(2).wrapped(&[&this_program(), "audited"]).passes(program, "").says("audited", 2);
+    let programs =
+        ["init_in_another_thread", "late_drop", "repeated_init_on", "group_tags", "late_sender", "transfer_tags"];
+    let mut trials = Vec::from(programs.map(|name| trial(format!("mpi::audited::{name}"), move || drop(run(name)))));
+    trials.push(trial("mpi::audited::too_many_communicators", move || {
+        run("too_many_communicators").says("MPI has no tags left: there are too many communicators", 2);
+    }));
+    trials.push(trial("mpi::audited::thread_level", move || {
+        let ended = run("thread_level");
+        // Debian 12 has one of the releases that need it.
+        ended.says("multiple: false, Open MPI v4.1.4", 0).says("multiple: true, MPICH", 0).says("multiple: ", 2);
+    }));
+    trials
+}
+
 fn on_several_hosts() -> Vec<Trial> {
     vec![
         trial("mpi::hosts::two_by_two", || suites(&hosts("2,2"), "4 ranks on 2 hosts")),
@@ -158,6 +174,7 @@ pub fn trials() -> Vec<Trial> {
     let has_rigs = std::env::var_os("MPIRUN").is_none() && is_allowed(&["unshare", "--net"]);
     let has_slurm = std::path::Path::new("/usr/sbin/slurmd").exists();
     let mut trials = on_one_host();
+    trials.extend(audited());
     trials.extend(on_several_hosts().into_iter().map(|trial| trial.with_ignored_flag(!has_rigs)));
     trials.push(trial("mpi::slurm", under_slurm).with_ignored_flag(!(has_rigs && has_slurm)));
     trials

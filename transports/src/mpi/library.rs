@@ -1,16 +1,19 @@
 //! The MPI calls that we make, with every return code checked.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::thread::ThreadId;
 
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
+use super::main_thread;
 use crate::{Fault, lock};
 
 /// All our calls return at once, so one lock serialises them, and MPI needs none of its own.
 static CALLS: Mutex<()> = Mutex::new(());
+/// The thread in which the program has called `MPI_Finalize`, and which may therefore call MPI.
+static FINALISER: OnceLock<ThreadId> = OnceLock::new();
 
 /// A communicator that returns errors. It is a pointer in Open MPI and an integer in MPICH.
 #[derive(Clone, Copy)]
@@ -84,6 +87,15 @@ pub fn library_version() -> String {
     text::<8192>(|text, len| unsafe { ffi::MPI_Get_library_version(text, len) })
 }
 
+/// Whether the library of this `version` needs `MPI_THREAD_MULTIPLE` even for threads that take turns. At any lower
+/// level, these releases of Open MPI tell UCX that there is only one thread.
+fn needs_thread_multiple(version: &str) -> bool {
+    let Some(version) = version.strip_prefix("Open MPI v") else { return false };
+    let numbers: Vec<u32> =
+        version.split(|c: char| !c.is_ascii_digit()).map_while(|n| n.parse().ok()).take(3).collect();
+    matches!(numbers[..], [..4, ..] | [4, 0, _] | [4, 1, ..=6] | [5, 0, ..=3])
+}
+
 /// The one place where a length becomes one of MPI's counts. Callers split what is longer.
 fn count(len: usize) -> Result<c_int, Fault> {
     len.try_into().map_err(|_| Fault::System(format!("{len} bytes are too many for one MPI call")))
@@ -111,10 +123,15 @@ impl Library {
                 let any_thread = call!(MPI_Query_thread() -> _)? == ffi::RSMPI_THREAD_MULTIPLE;
                 return Ok(Tenure::Borrowed((!any_thread).then(|| std::thread::current().id())));
             }
-            let none = std::ptr::null_mut();
-            if call!(MPI_Init_thread(none, none.cast(), ffi::RSMPI_THREAD_SERIALIZED) -> _)?
-                < ffi::RSMPI_THREAD_SERIALIZED
-            {
+            let granted = main_thread::start(|| {
+                let none = std::ptr::null_mut();
+                let level = match needs_thread_multiple(&library_version()) {
+                    true => ffi::RSMPI_THREAD_MULTIPLE,
+                    false => ffi::RSMPI_THREAD_SERIALIZED,
+                };
+                call!(MPI_Init_thread(none, none.cast(), level) -> _)
+            })?;
+            if granted < ffi::RSMPI_THREAD_SERIALIZED {
                 return Err(Fault::System(format!("{} does not support MPI_THREAD_SERIALIZED", library_version())));
             }
         }
@@ -124,7 +141,8 @@ impl Library {
     #[inline]
     pub fn enter(tenure: Tenure) -> Result<Self, Fault> {
         if let Tenure::Borrowed(thread) = tenure {
-            if thread.is_some_and(|thread| thread != std::thread::current().id()) {
+            let current = || std::thread::current().id();
+            if thread.is_some_and(|thread| thread != current() && FINALISER.get() != Some(&current())) {
                 return Err(Fault::System(
                     "without MPI_THREAD_MULTIPLE, only the thread that joined may communicate".into(),
                 ));
@@ -147,9 +165,65 @@ impl Library {
         }
     }
 
+    /// Whether the two have the same processes, in any order.
+    pub fn have_same_ranks(&self, one: Comm, other: Comm) -> Result<bool, Fault> {
+        // SAFETY: the handles are live.
+        unsafe { Ok(call!(MPI_Comm_compare(one.0, other.0) -> _)? != ffi::RSMPI_UNEQUAL) }
+    }
+
+    /// Which of `votes` are true on all ranks. It is collective, and all have as many.
+    pub fn all_agree(&self, comm: Comm, votes: &[bool]) -> Result<Vec<bool>, Fault> {
+        let (mut least, len) = (vec![0u8; votes.len()], count(votes.len())?);
+        let (votes, target) = (votes.as_ptr().cast(), least.as_mut_ptr().cast());
+        if len > 0 {
+            // SAFETY: both buffers hold so many bytes.
+            unsafe { call!(MPI_Allreduce(votes, target, len, ffi::RSMPI_UINT8_T, ffi::RSMPI_MIN, comm.0)) }?;
+        }
+        Ok(least.into_iter().map(|vote| vote != 0).collect())
+    }
+
+    /// It is collective.
+    ///
+    /// # Safety
+    /// `comm` is not used again.
+    pub unsafe fn free_comm(&self, mut comm: Comm) -> Result<(), Fault> {
+        // SAFETY: the handle is live.
+        unsafe { call!(MPI_Comm_free(&mut comm.0)) }
+    }
+
+    /// Has `handler` run first thing in the program's `MPI_Finalize`, which deletes the attributes of `MPI_COMM_SELF`
+    /// while MPI still works.
+    pub fn at_finalize(&self, handler: fn()) -> Result<(), Fault> {
+        extern "C" fn copy(
+            _: MPI_Comm,
+            _: c_int,
+            _: *mut c_void,
+            _: *mut c_void,
+            _: *mut c_void,
+            keeps: *mut c_int,
+        ) -> c_int {
+            // SAFETY: MPI passes the place for the answer.
+            unsafe { keeps.write(0) };
+            ffi::MPI_SUCCESS as c_int
+        }
+        extern "C" fn delete(_: MPI_Comm, _: c_int, handler: *mut c_void, _: *mut c_void) -> c_int {
+            FINALISER.get_or_init(|| std::thread::current().id());
+            // SAFETY: it is the value that is set below.
+            let handler = unsafe { std::mem::transmute::<*mut c_void, fn()>(handler) };
+            handler();
+            ffi::MPI_SUCCESS as c_int
+        }
+        // SAFETY: the callbacks have MPI's types, and are sound to call at any time.
+        unsafe {
+            let mut key = 0;
+            call!(MPI_Comm_create_keyval(Some(copy), Some(delete), &mut key, std::ptr::null_mut()))?;
+            call!(MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, handler as *mut c_void))
+        }
+    }
+
     /// This process's rank, and the number of ranks.
     pub fn place(&self, comm: Comm) -> Result<(usize, usize), Fault> {
-        // SAFETY: we never free a communicator.
+        // SAFETY: a communicator is freed only after its last use.
         unsafe { Ok((call!(MPI_Comm_rank(comm.0) -> _)? as usize, call!(MPI_Comm_size(comm.0) -> _)? as usize)) }
     }
 
@@ -248,10 +322,29 @@ impl Library {
         }
     }
 
+    /// Receives and drops all that has come with `tag`, or with any. It must be no longer than a letter.
+    pub fn discard(&self, comm: Comm, tag: Option<c_int>) -> Result<(), Fault> {
+        // SAFETY: it is a constant.
+        let tag = tag.unwrap_or(unsafe { ffi::RSMPI_ANY_TAG });
+        while self.take_any(comm, tag, &mut [0; super::mailbox::MAX_LETTER])?.is_some() {}
+        Ok(())
+    }
+
     /// Ends MPI. The lock is kept, so that no other thread calls it afterwards.
     pub fn finalize(self) -> Result<(), Fault> {
         std::mem::forget(self);
-        // SAFETY: we initialised MPI, and hold the lock.
-        unsafe { if call!(MPI_Finalized() -> _)? == 0 { call!(MPI_Finalize()) } else { Ok(()) } }
+        // SAFETY: that thread initialised MPI, and we hold the lock.
+        main_thread::run(|| unsafe { if call!(MPI_Finalized() -> _)? == 0 { call!(MPI_Finalize()) } else { Ok(()) } })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_affected_releases_of_open_mpi_need_thread_multiple() {
+        let needs = |version| super::needs_thread_multiple(&format!("Open MPI v{version}, package: Debian 4.1.4"));
+        assert!(["3.1.6", "4.0.7", "4.1.6", "5.0.0rc12", "5.0.3"].into_iter().all(needs));
+        assert!(!["4.1.7", "4.1.10", "5.0.4", "5.0.11", "6.0.0"].into_iter().any(needs));
+        assert!(!super::needs_thread_multiple("MPICH Version: 4.0.2"));
     }
 }

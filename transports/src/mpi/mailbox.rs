@@ -6,17 +6,25 @@ use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 
 use super::library::{Address, Library, Request, Standing};
-use super::{Endpoint, Lane};
+use super::{Endpoint, Lane, tags};
 use crate::{Event, Fault, Mailbox, Note, Route, Ticket};
 
 /// A note and the length of its payload, which follows. The top bit says that another note comes after that.
 type Head = [u64; 4];
 const MORE: u64 = 1 << 63;
 /// It stays below the 4 KiB up to which Open MPI sends through shared memory without a handshake.
-const MAX_LETTER: usize = 4000;
+pub(super) const MAX_LETTER: usize = 4000;
 /// Open MPI finishes a send of up to this length in the call that starts it. Asking about a longer one so soon would
 /// let the answer arrive before its receive is posted, which costs a copy.
 const SENT_AT_ONCE: usize = 256;
+
+/// What a serial has for a tag if none was left. Both ends then fail.
+const NO_TAG: c_int = -1;
+
+/// A transfer's tag is the lower half of its serial.
+fn tag_of(serial: u64) -> c_int {
+    serial as c_int
+}
 
 struct Transfer {
     serial: u64,
@@ -45,6 +53,10 @@ pub(super) struct Post {
     end: Arc<Endpoint>,
     peers: Vec<Peer>,
     spare_letters: Vec<Vec<u8>>,
+    tickets: u64,
+    /// The tags of transfers that have been sent. A receiver may have yet to start its side of one, but does so before
+    /// it reads a later ticket from this mailbox. So this group can use them again, and no other can.
+    spare_tags: Vec<c_int>,
 }
 
 impl Post {
@@ -78,6 +90,9 @@ impl Post {
             }
             if transfer.pieces.is_empty() {
                 let Transfer { serial, is_send, .. } = peer.transfers.swap_remove(index);
+                if is_send {
+                    self.spare_tags.push(tag_of(serial));
+                }
                 return Ok(Some(if is_send { Event::Sent(serial) } else { Event::Received(serial) }));
             }
         }
@@ -98,7 +113,8 @@ impl Post {
     }
 
     pub fn new(end: Arc<Endpoint>) -> Self {
-        Self { peers: end.members.iter().map(|_| Peer::default()).collect(), end, spare_letters: Vec::new() }
+        let peers = end.members.iter().map(|_| Peer::default()).collect();
+        Self { peers, end, spare_letters: Vec::new(), tickets: 0, spare_tags: Vec::new() }
     }
 
     /// # Safety
@@ -113,9 +129,10 @@ impl Post {
     ) -> Result<(), Fault> {
         let mpi = self.end.session.library()?;
         self.send_draft(&mpi, peer)?;
-        let session = &self.end.session;
-        let address =
-            Address { comm: session.bulk, rank: self.end.members[peer].0, tag: (serial % session.tag_limit) as c_int };
+        let address = Address { comm: self.end.session.bulk, rank: self.end.members[peer].0, tag: tag_of(serial) };
+        if address.tag == NO_TAG {
+            return Err(tags::none_left("unfinished long sends"));
+        }
         let transfer = self.peers[peer].transfers.push_mut(Transfer { serial, is_send, pieces: Vec::new() });
         for start in (0..data.len()).step_by(split) {
             let piece = slice_from_raw_parts_mut(data.cast::<u8>().wrapping_add(start), split.min(data.len() - start));
@@ -150,7 +167,9 @@ impl Mailbox for Post {
     }
 
     fn ticket(&mut self, _data: &[u8], _route: Route) -> Ticket {
-        Ticket { serial: self.end.session.fresh_number(), ..Ticket::default() }
+        let tag = self.spare_tags.pop().or_else(|| self.end.session.lease_tag(self.end.context())).unwrap_or(NO_TAG);
+        self.tickets += 1;
+        Ticket { serial: self.tickets << 32 | u64::from(tag.cast_unsigned()), ..Ticket::default() }
     }
 
     unsafe fn send(&mut self, to: usize, ticket: Ticket, data: *const [u8], route: Route) -> Result<(), Fault> {

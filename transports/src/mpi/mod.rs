@@ -4,10 +4,13 @@
 //! kernels do the reducing. Until ranks are known to agree, it is given none but our own buffers. If a group fails
 //! while MPI holds a caller's buffer, the job is aborted, because MPI cannot be made to give that buffer back.
 
+mod closing;
 mod library;
 mod mailbox;
+mod main_thread;
 mod rounds;
 mod session;
+mod tags;
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -47,8 +50,7 @@ struct Endpoint {
 
 impl Endpoint {
     fn new(session: Arc<Session>, rank: usize, members: Vec<(usize, u64)>) -> Self {
-        // Contexts wrap after hundreds of millions of groups in the MPIs that we know.
-        let tags = members.iter().map(|member| (1 + member.1 % (session.tag_limit / LANES) * LANES) as c_int).collect();
+        let tags = members.iter().map(|member| session.tags.first_of_group(member.1)).collect();
         Self { session, rank, members, tags }
     }
 
@@ -112,12 +114,12 @@ impl Group {
     /// processes do not come within `timeout`, this one ends, since MPI cannot be made to return.
     pub fn join(parent: Option<&dyn AsRaw<Raw = MPI_Comm>>, timeout: Duration) -> Result<Self, Fault> {
         let session = session::within(timeout, || Session::open(parent))?;
-        Ok(Self::new(Endpoint::new(session.clone(), session.rank, session.everyone().collect())))
+        Self::new(Endpoint::new(session.clone(), session.rank, session.everyone().collect()))
     }
 
-    fn new(end: Endpoint) -> Self {
-        end.session.subscribe(end.context());
-        Self { end: Arc::new(end), rounds: Mutex::default(), has_left: false.into() }
+    fn new(end: Endpoint) -> Result<Self, Fault> {
+        end.session.subscribe(end.context())?;
+        Ok(Self { end: Arc::new(end), rounds: Mutex::default(), has_left: false.into() })
     }
 }
 
@@ -125,7 +127,7 @@ impl Drop for Group {
     fn drop(&mut self) {
         self.leave();
         lock(&self.rounds).release(&self.end);
-        self.end.session.unsubscribe(self.end.context());
+        self.end.session.unsubscribe(self.end.context(), self.end.members.len() - 1);
     }
 }
 
@@ -147,13 +149,20 @@ impl Transport for Group {
     }
 
     fn reserve(&self) -> u64 {
-        self.end.session.fresh_number()
+        let session = &self.end.session;
+        let context = session.tags.contexts.fresh();
+        if session.tags.contexts.is_second_hand(context) {
+            // An earlier group with these tags may have been sent a letter that it never read.
+            let tag = session.tags.first_of_group(context) + Lane::Notes as c_int;
+            let _the_next_call_fails_too = session.library().and_then(|mpi| mpi.discard(session.comm, Some(tag)));
+        }
+        context
     }
 
     fn subgroup(&self, members: &[(usize, u64)], _watch: &dyn Watch) -> Result<Box<dyn Transport>, Fault> {
         let rank = members.iter().position(|member| member.0 == self.end.rank).expect("only members make a group");
         let members = members.iter().map(|&(rank, context)| (self.end.members[rank].0, context)).collect();
-        Ok(Box::new(Self::new(Endpoint::new(self.end.session.clone(), rank, members))))
+        Ok(Box::new(Self::new(Endpoint::new(self.end.session.clone(), rank, members))?))
     }
 
     fn fail(&self, fault: Fault) -> Fault {

@@ -1,8 +1,8 @@
 //! A process's use of MPI: the news that ranks send each other out of band, and the end of the job.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 use mpi::ffi::MPI_Comm;
 use mpi::raw::AsRaw;
 
+use super::closing;
 use super::library::{Address, Comm, Library, Request, Tenure, abort};
+use super::tags::{self, Tags};
 use crate::{Departure, Fault, Sink, Uplink, lock};
 
 const NEWS_TAG: c_int = 0;
@@ -49,6 +51,10 @@ pub(super) enum News {
 struct Reports {
     fault: Option<Fault>,
     departures: HashMap<usize, (Departure, Instant)>,
+    /// The tags that it has taken for transfers.
+    leased: Vec<c_int>,
+    /// How many other ranks it has, once this one has dropped it.
+    others: Option<usize>,
 }
 
 #[derive(Default)]
@@ -64,19 +70,20 @@ struct Board {
     begun_lines: HashMap<usize, String>,
     /// Some group has failed, here or on a rank that is exiting, so MPI may hold requests that never complete.
     is_tainted: bool,
+    /// This rank has said that it is exiting. It sends no more news, so that peers know when they have received all.
+    has_closed: bool,
 }
 
-/// Groups are told apart by tags, so making one needs no MPI call that could block. The two communicators are never
-/// freed, since news may still be on its way to them.
+/// Groups are told apart by tags, so making one needs no MPI call that could block. News may come until every rank
+/// has [closed](closing) the session, so the two communicators outlive its groups.
 pub(super) struct Session {
     pub tenure: Tenure,
     pub comm: Comm,
-    /// For point-to-point transfers, whose tags are their serials.
+    /// For point-to-point transfers, whose tags are in their serials.
     pub bulk: Comm,
     pub rank: usize,
     pub size: usize,
-    pub tag_limit: u64,
-    counter: AtomicU64,
+    pub tags: Tags,
     board: Mutex<Board>,
 }
 
@@ -126,11 +133,12 @@ impl Session {
     pub fn open(parent: Option<&dyn AsRaw<Raw = MPI_Comm>>) -> Result<Arc<Self>, Fault> {
         let started = Library::start()?;
         let tenure = if OWNER.get().is_some() { Tenure::Own } else { started };
-        let mpi = Library::enter(tenure)?;
-        let (comm, bulk) = (mpi.duplicate(parent)?, mpi.duplicate(parent)?);
-        let ((rank, size), tag_limit) = (mpi.place(comm)?, mpi.tag_limit()?);
-        let session =
-            Arc::new(Self { tenure, comm, bulk, rank, size, tag_limit, counter: 1.into(), board: Mutex::default() });
+        let session = closing::keep(|| {
+            let mpi = Library::enter(tenure)?;
+            let (comm, bulk) = (mpi.duplicate(parent)?, mpi.duplicate(parent)?);
+            let ((rank, size), tags) = (mpi.place(comm)?, Tags::new(mpi.tag_limit()?));
+            Ok(Self { tenure, comm, bulk, rank, size, tags, board: Mutex::default() })
+        })?;
         if started == Tenure::Own && OWNER.set(session.clone()).is_ok() {
             // SAFETY: the handler is sound to call at any time.
             let refused =
@@ -147,23 +155,45 @@ impl Session {
         Library::enter(self.tenure)
     }
 
-    /// A number that has not been given before. It is never 0.
-    pub fn fresh_number(&self) -> u64 {
-        self.counter.fetch_add(1, Ordering::Relaxed)
+    /// Takes the tags of the group that this rank knows as `context`, and starts collecting news for it.
+    pub fn subscribe(&self, context: u64) -> Result<(), Fault> {
+        if !self.tags.contexts.hold(context) {
+            return Err(tags::none_left("communicators"));
+        }
+        lock(&self.board).groups.entry(context).or_default();
+        Ok(())
     }
 
-    /// Starts collecting news for the group that this rank knows as `context`.
-    pub fn subscribe(&self, context: u64) {
-        lock(&self.board).groups.insert(context, Reports::default());
+    /// Gives a group one more tag for its transfers, if there is one.
+    pub fn lease_tag(&self, context: u64) -> Option<c_int> {
+        Some(*lock(&self.board).groups.get_mut(&context)?.leased.push_mut(self.tags.take_for_transfers()?))
     }
 
-    pub fn unsubscribe(&self, context: u64) {
-        lock(&self.board).groups.remove(&context);
+    /// Gives the group's tags back, now or once its `others` have left it too.
+    pub fn unsubscribe(&self, context: u64, others: usize) {
+        let mut board = lock(&self.board);
+        board.groups.entry(context).or_default().others = Some(others);
+        self.retire_if_empty(&mut board, context);
+    }
+
+    fn retire_if_empty(&self, board: &mut Board, context: u64) {
+        // A failed group keeps its tags, since MPI may still hold sends and receives with them.
+        if let Entry::Occupied(group) = board.groups.entry(context)
+            && group.get().others == Some(group.get().departures.len())
+            && group.get().fault.is_none()
+        {
+            group.remove().leased.into_iter().for_each(|tag| self.tags.transfers.release(tag as u64));
+            self.tags.contexts.release(context);
+        }
     }
 
     /// Sends news to ranks, each given with its context for the group that the news is about.
     pub fn tell(&self, to: impl Iterator<Item = (usize, u64)>, news: News, text: &str) -> Result<(), Fault> {
         let (mut board, mpi) = (lock(&self.board), self.library()?);
+        if board.has_closed {
+            return Ok(());
+        }
+        board.has_closed = matches!(news, News::Exiting | News::ExitingTainted);
         for (rank, context) in to.filter(|to| to.0 != self.rank) {
             let mut message = [&context.to_le_bytes()[..], &[news as u8], text.as_bytes()].concat();
             message.truncate(MAX_NEWS);
@@ -188,7 +218,8 @@ impl Session {
         }
         let mut message = [0; MAX_NEWS];
         while let Some(from) = mpi.take_any(self.comm, NEWS_TAG, &mut message)? {
-            board.note(from, &std::mem::replace(&mut message, [0; MAX_NEWS]));
+            let context = board.note(from, &std::mem::replace(&mut message, [0; MAX_NEWS]));
+            self.retire_if_empty(&mut board, context);
             board.pass_lines_on(SINK_BATCH);
         }
         drop(mpi);
@@ -232,12 +263,22 @@ impl Session {
         lock(&self.board).announcements.get(&rank).cloned().unwrap_or_default()
     }
 
+    pub fn is_tainted(&self) -> bool {
+        lock(&self.board).is_tainted
+    }
+
+    /// Sends this rank's last news, unless it has, and tells whether all news between it and the others has arrived.
+    pub fn close(&self) -> Result<bool, Fault> {
+        self.tell(self.everyone(), News::Exiting, "")?;
+        Ok(self.listen()? && lock(&self.board).exits.len() + 1 == self.size)
+    }
+
     /// Finalises MPI once all ranks are exiting. After an error, tells instead that the job must be aborted.
     ///
     /// All ranks finalise or none does: Open MPI 4's mpirun may crash or hang if one aborts while another finalises.
     fn finish(&self, status: c_int) -> Result<bool, Fault> {
         crate::processes::hang_up();
-        let news = if lock(&self.board).is_tainted { News::ExitingTainted } else { News::Exiting };
+        let news = if self.is_tainted() { News::ExitingTainted } else { News::Exiting };
         self.tell(self.everyone(), news, if status == 0 { "" } else { "with an error" })?;
         // Counting naps, and not the clock, keeps a pause of the machine from using up the others' time to report.
         let mut slept = Duration::ZERO;
@@ -247,6 +288,7 @@ impl Session {
             let (all_exiting, is_tainted) = (all_sent && board.exits.len() + 1 == self.size, board.is_tainted);
             drop(board);
             if all_exiting && !is_tainted {
+                closing::close_all();
                 return self.library()?.finalize().map(|()| true);
             }
             if all_exiting {
@@ -256,9 +298,7 @@ impl Session {
             if (status != 0 || is_tainted) && slept > GRACE {
                 return Ok(false);
             }
-            let nap = (slept / 10).clamp(Duration::from_micros(50), Duration::from_millis(20));
-            std::thread::sleep(nap);
-            slept += nap;
+            closing::nap(&mut slept);
         }
     }
 }
@@ -294,7 +334,8 @@ impl Board {
         }
     }
 
-    fn note(&mut self, from: usize, message: &[u8; MAX_NEWS]) {
+    /// Gives the context that the news is about.
+    fn note(&mut self, from: usize, message: &[u8; MAX_NEWS]) -> u64 {
         let context: u64 = u64::from_le(bytemuck::pod_read_unaligned(&message[..8]));
         let (is, text) = (|news: News| message[8] == news as u8, String::from_utf8_lossy(&message[9..]));
         let (text, now) = (text.trim_end_matches('\0'), Instant::now());
@@ -308,7 +349,9 @@ impl Board {
         } else if is(News::Exiting) || is(News::ExitingTainted) {
             self.is_tainted |= is(News::ExitingTainted);
             self.exits.insert(from, (if text.is_empty() { Departure::Left } else { Departure::Died }, now));
-        } else if let Some(reports) = self.groups.get_mut(&context) {
+        } else {
+            // The sender may have made the group before this rank has.
+            let reports = self.groups.entry(context).or_default();
             if is(News::Failed) {
                 reports.fault.get_or_insert_with(|| Fault::decode(text));
             } else {
@@ -317,6 +360,7 @@ impl Board {
                     .insert(from, (if is(News::Left) { Departure::Left } else { Departure::Panicked }, now));
             }
         }
+        context
     }
 }
 

@@ -1,0 +1,77 @@
+//! The tags of groups and of transfers.
+//!
+//! MPI promises only 32,767 tags, and UCX has 2^23, which a long job uses up. So tags go round. A group keeps those that
+//! it has taken until all of its ranks have left it, since any of them may still send or receive with one.
+
+use std::collections::HashSet;
+use std::ffi::c_int;
+use std::sync::Mutex;
+
+use super::LANES;
+use crate::{Fault, lock};
+
+/// Rising numbers, each of which stands for the *slot* that is its remainder.
+pub(super) struct Numbers {
+    slots: u64,
+    /// The last number given, and the slots that are held.
+    state: Mutex<(u64, HashSet<u64>)>,
+}
+
+impl Numbers {
+    fn new(slots: u64) -> Self {
+        Self { slots, state: Mutex::default() }
+    }
+
+    /// A number that has not been given before and is not 0. Its slot is free, unless none is.
+    pub fn fresh(&self) -> u64 {
+        let (last, held) = &mut *lock(&self.state);
+        *last += 1;
+        while held.contains(&(*last % self.slots)) && (held.len() as u64) < self.slots {
+            *last += 1;
+        }
+        *last
+    }
+
+    /// Whether the slot of `number` is free, and may have been held before.
+    pub fn is_second_hand(&self, number: u64) -> bool {
+        number >= self.slots && !lock(&self.state).1.contains(&(number % self.slots))
+    }
+
+    /// Keeps the slot of `number` from being given again, and tells whether it was free.
+    pub fn hold(&self, number: u64) -> bool {
+        lock(&self.state).1.insert(number % self.slots)
+    }
+
+    pub fn release(&self, number: u64) {
+        lock(&self.state).1.remove(&(number % self.slots));
+    }
+}
+
+pub(super) struct Tags {
+    /// Of this rank's groups.
+    pub contexts: Numbers,
+    /// Of the transfers that this rank sends. A slot is a tag.
+    pub transfers: Numbers,
+}
+
+impl Tags {
+    /// For an MPI whose largest tag is `limit`.
+    pub fn new(limit: u64) -> Self {
+        Self { contexts: Numbers::new(limit / LANES), transfers: Numbers::new(limit) }
+    }
+
+    /// The tag of a group's first lane. Tag 0 is that of news.
+    pub fn first_of_group(&self, context: u64) -> c_int {
+        (1 + context % self.contexts.slots * LANES) as c_int
+    }
+
+    /// Holds a tag for transfers, if there is one.
+    pub fn take_for_transfers(&self) -> Option<c_int> {
+        let number = self.transfers.fresh();
+        self.transfers.hold(number).then_some((number % self.transfers.slots) as c_int)
+    }
+}
+
+pub(super) fn none_left(what: &str) -> Fault {
+    Fault::System(format!("MPI has no tags left: there are too many {what}"))
+}
