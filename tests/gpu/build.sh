@@ -18,5 +18,5 @@ build() {
 
 build -p allhands -p allhands-tests -p allhands-benches -p allhands-sim \
     --features allhands-tests/nccl,allhands-benches/nccl,allhands-sim/cuda \
-    --bin allhands --test ranks --bench gpu --bin allhands-sim --test sim --example gpu_times
+    --bin allhands --test ranks --bench gpu --bin allhands-sim --test sim --example gpu_times --example library_times
 du -sh "$directory"/*

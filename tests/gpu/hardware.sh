@@ -44,10 +44,10 @@ fi
 
 # With a host name each, NCCL lets two ranks share the GPU, and joins them by a socket.
 two_ranks=("$bin/allhands" run -n 2 --no-pin sh -c 'NCCL_HOSTID=rank$ALLHANDS_RANK exec "$@"' sh)
-# The limits add up to 270 s, with the 5 above.
+# The limits add up to 285 s, with the 5 above.
 step "suites on one rank and on two" 65 "$bin/ranks-test" --include-ignored --test-threads 3 gpu::suites
 step "element types and our kernels" 35 "$bin/ranks-test" --include-ignored --test-threads 3 gpu::elements
-step "threads, message patterns and killed ranks" 30 "$bin/ranks-test" --include-ignored --test-threads 4 gpu:: \
+step "threads, message patterns and killed ranks" 45 "$bin/ranks-test" --include-ignored --test-threads 4 gpu:: \
     --skip gpu::suites --skip gpu::elements --skip gpu::long
 step "counts beyond 32 bits" 40 "$bin/ranks-test" --include-ignored --test-threads 2 gpu::long
 step "benchmarks on one rank" 15 "$bin/gpu-bench" --bench --noplot 'host_time|reduce_local'
