@@ -1,12 +1,13 @@
 //! The communicator, and the state behind it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
-use allhands_transports::{Fault, Transport, local, lock};
+use allhands_transports::{Departure, Fault, Transport, local, lock};
 
 use crate::algorithms::{Traffic, Workspace};
+use crate::deadlock::Detector;
 use crate::messages::Engine;
 use crate::observe::Observer;
 use crate::path::{Rule, Tables};
@@ -26,12 +27,21 @@ pub(crate) struct Job {
     /// Some ranks of the job have less than a core each. It is the same on all ranks.
     pub crowded: bool,
     pub roll_call: Mutex<RollCall>,
+    pub detector: Detector,
     pub observer: Option<Arc<Observer>>,
     /// Set once one of this rank's calls has failed because another rank was gone.
     pub has_lost_a_peer: AtomicBool,
     /// The GPU that falls to this rank, once it has been asked for.
     #[cfg(feature = "nccl")]
     pub gpu: OnceLock<Result<Arc<crate::cudarc::driver::CudaContext>>>,
+}
+
+impl Job {
+    /// In words, a rank that has crashed out of one of this rank's communicators on its host.
+    fn first_crash(&self) -> Option<String> {
+        let crash = self.detector.communicators().iter().find_map(|core| core.links.local.crash())?;
+        Some(format!("before that, world {crash}"))
+    }
 }
 
 /// A communicator's transports. On each host its ranks keep their order.
@@ -62,6 +72,8 @@ pub(crate) struct Core {
     pub observer: Option<Arc<Observer>>,
     /// The same on all ranks, and different for each communicator of the job.
     pub id: u64,
+    /// The call that made it, unless it is the world.
+    pub origin: Option<Call>,
     pub rank: usize,
     pub topology: Topology,
     pub links: Links,
@@ -70,6 +82,10 @@ pub(crate) struct Core {
     pub tables: Tables,
     /// How many collectives have been called, and their working memory.
     pub collectives: Mutex<(u64, Workspace)>,
+    /// What this rank has begun, where any thread can read it. Only a grid's communicator has halo exchanges, by peer.
+    pub collectives_begun: AtomicU64,
+    pub shrinks_begun: AtomicU64,
+    pub halo_posts: OnceLock<Arc<Mutex<Vec<u64>>>>,
     pub messages: Mutex<Engine>,
     pub background: Background,
     /// When the drop of the communicator began, while that waits for unfinished calls.
@@ -91,11 +107,36 @@ impl Core {
         &self.job.placements[self.topology.job_ranks[rank]]
     }
 
-    /// Rising ranks for a message, with their host if they are the odd ones and have only one.
+    pub fn job_rank(&self) -> usize {
+        self.topology.job_ranks[self.rank]
+    }
+
+    /// Ranks for a message that ranks of other communicators may read, by their numbers in the job.
+    pub fn world_ranks(&self, ranks: &[usize]) -> String {
+        let mut ranks: Vec<usize> = ranks.iter().map(|&rank| self.topology.job_ranks[rank]).collect();
+        ranks.sort_unstable();
+        format!("{}{}", if self.origin.is_some() { "world " } else { "" }, list_ranks(&ranks))
+    }
+
+    /// The communicator, for a message.
+    pub fn title(&self) -> String {
+        let made = |Call { site, .. }: Call| format!("the communicator made at {}:{}", site.file(), site.line());
+        self.origin.map_or("the world communicator".into(), made)
+    }
+
+    /// Rising ranks that a message is about, with their host if they have only one. Outside the world, it also gives
+    /// the communicator and their world ranks.
     pub fn name(&self, ranks: &[usize]) -> String {
         let host = &self.placement(ranks[0]).hostname;
         let one_host = ranks.iter().all(|&rank| self.placement(rank).hostname == *host);
-        if one_host { format!("{} (host {host})", list_ranks(ranks)) } else { list_ranks(ranks) }
+        match (self.origin, one_host) {
+            (None, false) => list_ranks(ranks),
+            (None, true) => format!("{} (host {host})", list_ranks(ranks)),
+            (Some(_), _) => {
+                let host = if one_host { format!(", host {host}") } else { String::new() };
+                format!("{} ({}{host}) of {}", list_ranks(ranks), self.world_ranks(ranks), self.title())
+            }
+        }
     }
 
     #[inline]
@@ -121,8 +162,13 @@ impl Core {
     pub fn error(&self, call: Call, fault: Fault) -> Error {
         match fault {
             Fault::Gone { rank: job_rank, how } => match self.topology.job_ranks.iter().position(|&r| r == job_rank) {
-                Some(rank) => Error::RankLost { call, rank, host: self.placement(rank).hostname.clone(), how },
-                None => Error::System { call, detail: format!("rank {job_rank} of the job {how}") },
+                Some(rank) => {
+                    let (host, detail) =
+                        (self.placement(rank).hostname.clone(), format!("{} {how}", self.name(&[rank])));
+                    let error = Error::RankLost { call, rank, host, how, detail };
+                    if how == Departure::Shrinking { error.noting(self.job.first_crash()) } else { error }
+                }
+                None => Error::System { call, detail: format!("world rank {job_rank} {how}") },
             },
             Fault::TimedOut { missing, report } => Error::Timeout { call, missing, report },
             Fault::System(detail) => Error::System { call, detail },
@@ -177,13 +223,24 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    pub(crate) fn new(job: Arc<Job>, id: u64, rank: usize, topology: Topology, links: Links, rules: Vec<Rule>) -> Self {
+    pub(crate) fn new(
+        job: Arc<Job>,
+        id: u64,
+        origin: Option<Call>,
+        rank: usize,
+        topology: Topology,
+        links: Links,
+        rules: Vec<Rule>,
+    ) -> Self {
         let tables = Tables::new(&job, &rules, &topology, &links);
         job.observer.iter().for_each(|observer| observer.join());
         let core = Arc::new(Core {
             observer: job.observer.clone(),
             messages: Mutex::new(Engine::new(rank, &topology, &links, &tables)),
             collectives: Mutex::new((0, Workspace::new(topology.job_ranks.len()))),
+            collectives_begun: 0.into(),
+            shrinks_begun: 0.into(),
+            halo_posts: OnceLock::new(),
             background: Background::default(),
             leaving: Mutex::default(),
             poison: OnceLock::new(),
@@ -192,12 +249,14 @@ impl Communicator {
             gpus: OnceLock::new(),
             job,
             id,
+            origin,
             rank,
             topology,
             links,
             rules,
             tables,
         });
+        core.job.detector.add(&core);
         Self { membership: Some(Arc::new(Membership(core.clone()))), core }
     }
 

@@ -53,7 +53,8 @@ pub enum Disagreement {
     Value,
 }
 
-/// Why a call failed. Ranks are numbered as in the communicator that was called.
+/// Why a call failed. Ranks are numbered as in the communicator that was called. A *world rank* in a message is a
+/// number in the job's first communicator.
 // Each message is written in one piece, since all ranks print it to one unbuffered stream at the same moment.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -96,7 +97,7 @@ pub enum Error {
         available: u64,
     },
     /// A rank that the call needs is gone. Outputs are unspecified, and the communicator is poisoned.
-    #[error("{}", format!("{call}: rank {rank} (host {host}) {how}"))]
+    #[error("{}", format!("{call}: {detail}"))]
     #[non_exhaustive]
     RankLost {
         /// This rank's call.
@@ -107,8 +108,11 @@ pub enum Error {
         host: String,
         /// How it went.
         how: Departure,
+        /// All this in words, with the communicator and the rank's number in the whole job.
+        detail: String,
     },
-    /// A wait outlasted the timeout. Outputs are unspecified, and the communicator is poisoned.
+    /// A wait outlasted the timeout, or is part of a deadlock and so would have. Outputs are unspecified, and the
+    /// communicator is poisoned.
     #[error("{}", format!("{call}: {report}"))]
     #[non_exhaustive]
     Timeout {
@@ -168,5 +172,13 @@ impl Error {
     /// Whether the call changed nothing and the communicator can still be used.
     pub fn is_recoverable(&self) -> bool {
         matches!(self, Self::Mismatch { .. } | Self::InvalidArgument { .. } | Self::OutOfMemory { .. })
+    }
+
+    /// Adds `note` to the message of a lost rank.
+    pub(crate) fn noting(mut self, note: Option<String>) -> Self {
+        if let (Self::RankLost { detail, .. }, Some(note)) = (&mut self, note) {
+            *detail += &format!("; {note}");
+        }
+        self
     }
 }

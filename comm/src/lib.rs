@@ -33,6 +33,7 @@ mod algorithms;
 mod buffer;
 mod collectives;
 mod communicator;
+mod deadlock;
 mod error;
 #[cfg(target_os = "linux")]
 mod launcher;

@@ -1,6 +1,7 @@
 //! The one way through for a collective: validate, describe, agree, pick a path, run.
 
 use std::sync::MutexGuard;
+use std::sync::atomic::Ordering;
 
 use allhands_transports::{Buffers, Fault, Header, lock};
 use bytemuck::Pod;
@@ -10,7 +11,7 @@ use crate::algorithms::{self, Parts, Work, Workspace};
 use crate::buffer::{OnDevice, Place};
 use crate::communicator::Core;
 use crate::observe::Probe;
-use crate::watch::Vigil;
+use crate::watch::{Collective, Vigil};
 use crate::{Call, Communicator, Error, Operation, Result};
 
 /// A rank's work, or what is wrong with its arguments.
@@ -39,6 +40,7 @@ impl Communicator {
         let mut state = lock(&core.collectives);
         state.0 += 1;
         call.sequence = state.0;
+        core.collectives_begun.store(call.sequence, Ordering::Relaxed);
         let _probe = core.probe(|| call);
         core.ensure_healthy(call)?;
         Ok(Turn { core, call, state, _probe })
@@ -84,8 +86,9 @@ impl<'a> Turn<'a> {
         Self { core, call, state: lock(&core.collectives), _probe: core.probe(|| call) }
     }
 
-    pub fn watch(&self) -> Vigil<'a, Call> {
-        Vigil { core: self.core, call: self.call }
+    #[inline]
+    pub fn watch(&self) -> Vigil<'a, Collective> {
+        Vigil { core: self.core, call: Collective(self.call) }
     }
 
     pub fn fail(&self, fault: Fault) -> Error {
@@ -114,7 +117,7 @@ impl<'a> Turn<'a> {
 
     #[inline(always)]
     fn execute(&mut self, operation: Operation, header: Header, work: &mut Work<'_>) -> Result<bool> {
-        let watch = Vigil { core: self.core, call: self.call };
+        let watch = self.watch();
         algorithms::run(self.core, &mut self.state.1, operation, header, work, &watch).map_err(|fault| self.fail(fault))
     }
 

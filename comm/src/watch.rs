@@ -6,14 +6,16 @@
 //! Silence is counted in the listener's own *rolls*, not in seconds. A machine that pauses, or a job that is suspended,
 //! silences all ranks alike, and on waking the clock alone would blame those that had not yet had a turn to speak.
 
-use std::collections::{HashMap, VecDeque};
-use std::fmt::Display;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::fmt::{self, Display};
 use std::time::{Duration, Instant};
 
-use allhands_transports::{Departure, Fault, Pace, Watch, lock};
+use allhands_transports::{Departure, Fault, Pace, Transport as _, Watch, lock};
 
+use crate::Call;
 use crate::communicator::Core;
-use crate::topology::{group_ranks, list_ranks};
+use crate::deadlock::{self, Kind, Need};
+use crate::topology::group_ranks;
 
 /// When a wait that goes on is reported on standard error.
 const REPORT_AFTER: Duration = Duration::from_secs(60);
@@ -35,6 +37,52 @@ pub(crate) struct RollCall {
     heard: HashMap<usize, (u64, usize)>,
 }
 
+/// What a thread waits in.
+pub(crate) trait Waiting: Display {
+    /// What it waits for, if that is known to be up to other ranks' calls.
+    fn need(&self, _core: &Core) -> Option<Need> {
+        None
+    }
+}
+
+impl Waiting for Call {}
+impl Waiting for &str {}
+
+/// No collective ends before all ranks have begun it.
+pub(crate) struct Collective(pub Call);
+
+impl Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Waiting for Collective {
+    fn need(&self, core: &Core) -> Option<Need> {
+        let earlier = self.0.sequence.checked_sub(1)?;
+        Some(core.need(Kind::Collective, (0..core.size()).map(|rank| (rank, earlier))))
+    }
+}
+
+/// A call of `shrink`, after so many `earlier` ones on its communicator.
+pub(crate) struct Shrinking {
+    pub call: Call,
+    pub earlier: u64,
+}
+
+impl Display for Shrinking {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.call.fmt(f)
+    }
+}
+
+impl Waiting for Shrinking {
+    fn need(&self, core: &Core) -> Option<Need> {
+        let survivors = (0..core.size()).filter(|&rank| !core.links.local.is_gone(rank));
+        Some(core.need(Kind::Shrink, survivors.map(|rank| (rank, self.earlier))))
+    }
+}
+
 /// The watch over the waits of one call.
 pub(crate) struct Vigil<'a, D> {
     pub core: &'a Core,
@@ -42,7 +90,18 @@ pub(crate) struct Vigil<'a, D> {
     pub call: D,
 }
 
-impl<D: Display> Vigil<'_, D> {
+impl<D> Drop for Vigil<'_, D> {
+    #[inline]
+    fn drop(&mut self) {
+        deadlock::end_stall(self.core);
+    }
+}
+
+impl<D: Waiting> Vigil<'_, D> {
+    fn describe(&self) -> String {
+        format!("{}, on {}", self.call, self.core.title())
+    }
+
     fn horizon(&self) -> Duration {
         self.core.job.settings.timeout.min(REPORT_AFTER)
     }
@@ -50,7 +109,7 @@ impl<D: Display> Vigil<'_, D> {
     /// The call that each rank is waiting in, if any.
     fn take_roll(&self, roll: &mut RollCall) -> Vec<Option<String>> {
         let link = self.core.links.widest();
-        let (now, call) = (roll.rolls, self.call.to_string());
+        let (now, call) = (roll.rolls, self.describe());
         link.announce(&call);
         roll.rolls += 1;
         roll.taken.truncate(SILENT_ROLLS);
@@ -67,28 +126,42 @@ impl<D: Display> Vigil<'_, D> {
         self.core.topology.job_ranks.iter().enumerate().map(waits_in).collect()
     }
 
+    /// The ranks that hold this call up, of those that are in no call. Ranks that have left hold nothing up.
+    fn missing(&self, calls: &[Option<String>]) -> Vec<usize> {
+        let (core, need) = (self.core, self.call.need(self.core));
+        let silent = (0..calls.len()).filter(|&rank| calls[rank].is_none() && !core.links.widest().is_gone(rank));
+        let needed: HashSet<usize> = need.iter().flat_map(Need::peers).map(|(job_rank, _)| job_rank).collect();
+        let (direct, others): (Vec<_>, _) = silent.partition(|&rank| needed.contains(&core.topology.job_ranks[rank]));
+        // If all that this rank waits for are waiting too, it may be for any of the others.
+        if direct.is_empty() { others } else { direct }
+    }
+
     /// The missing ranks, and a sentence on who is where.
     fn report(&self, calls: Vec<Option<String>>, waited: Duration) -> (Vec<usize>, String) {
-        let missing: Vec<usize> = (0..calls.len()).filter(|&rank| calls[rank].is_none()).collect();
+        let missing = self.missing(&calls);
         let mut report = format!("no progress for {:.1} s: ", waited.as_secs_f64());
         report += &match missing.is_empty() {
-            true => "all ranks are waiting, in calls that do not match".into(),
+            true => "all ranks that are left are waiting, in calls that do not match".into(),
             false => format!("{} did not arrive", self.core.name(&missing)),
         };
         for (call, ranks) in group_ranks(calls.into_iter().enumerate().filter_map(|(rank, call)| Some((rank, call?)))) {
-            report += &format!("; {} {} in {call}", list_ranks(&ranks), if ranks.len() == 1 { "is" } else { "are" });
+            let verb = if ranks.len() == 1 { "is" } else { "are" };
+            report += &format!("; {} {verb} in {call}", self.core.world_ranks(&ranks));
         }
         (missing, report)
     }
 }
 
-impl<D: Display> Watch for Vigil<'_, D> {
+impl<D: Waiting> Watch for Vigil<'_, D> {
     #[inline]
     fn pace(&self) -> Pace {
         self.core.pace()
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
+        // A rank that is on its way out needs nobody, since it gives up by itself.
+        let need = || self.call.need(self.core).filter(|_| lock(&self.core.leaving).is_none());
+        deadlock::check(self.core, waited, || Some((need()?, self.describe())))?;
         // With two transports, a wait on one must keep the other moving, and end if that one fails.
         if self.core.links.network.is_some() {
             self.core.links.all().try_for_each(|link| link.tend())?;

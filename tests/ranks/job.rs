@@ -46,7 +46,6 @@ impl Job {
     }
 
     /// Thread ranks in a process of their own, which can have its own environment.
-    #[cfg(feature = "nccl")]
     pub fn threads(ranks: usize) -> Self {
         Self::under(&[&this_program(), "as-threads", &ranks.to_string()])
     }

@@ -35,7 +35,6 @@ fn main() -> ExitCode {
                 ExitCode::from(job::INIT_FAILED)
             }
         },
-        #[cfg(feature = "nccl")]
         ["as-threads", ranks, _program, "as-rank", scenario, argument] => {
             allhands::spawn(ranks.parse().unwrap(), |comm| scenarios::find(scenario)(comm, argument)).unwrap();
             ExitCode::SUCCESS

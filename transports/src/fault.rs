@@ -10,10 +10,12 @@ pub enum Departure {
     Panicked,
     /// Its process or thread ended without a word, as when it is killed.
     Died,
+    /// It waits in `shrink`, on another communicator, for a rank that waits for it here.
+    Shrinking,
 }
 
 impl Departure {
-    pub(crate) const ALL: [Self; 3] = [Self::Left, Self::Panicked, Self::Died];
+    pub(crate) const ALL: [Self; 4] = [Self::Left, Self::Panicked, Self::Died, Self::Shrinking];
 
     /// How the calling thread is leaving.
     pub(crate) fn current() -> Self {
@@ -27,6 +29,7 @@ impl std::fmt::Display for Departure {
             Self::Left => "left without making this call",
             Self::Panicked => "panicked",
             Self::Died => "was killed or exited",
+            Self::Shrinking => "waits in `shrink` for the other ranks to call it",
         })
     }
 }
@@ -41,7 +44,7 @@ pub enum Fault {
         /// How it went.
         how: Departure,
     },
-    /// A wait outlasted its deadline.
+    /// A wait outlasted its deadline, or could never end.
     TimedOut {
         /// The ranks that were not waiting, as the [`Watch`](crate::Watch) numbers them.
         missing: Vec<usize>,

@@ -27,17 +27,19 @@ mod os;
 pub mod processes;
 mod protocol;
 mod round;
+mod status;
 pub mod threads;
 mod uplink;
 mod wait;
 
 pub use copy::{copy, prefetch};
 pub use fault::{Departure, Fault};
-pub use mailbox::{Event, Mailbox, Note, Ticket};
+pub use mailbox::{Event, Mailbox, Note, Notes, Ticket};
 #[cfg(target_os = "linux")]
 pub use os::SharedAllocator;
-pub use os::{Cpus, available_memory, hostname, kernel_id};
+pub use os::{Cpus, Sleep, Task, available_memory, hostname, kernel_id};
 pub use round::{Buffers, Fold, Header, Lanes, MAX_FOLD_UNIT, Round, Route, Shape, Span, mix};
+pub use status::StatusBoard;
 pub use uplink::{Sink, Uplink, at_exit};
 pub use wait::{Pace, Progress, Stopwatch, Watch};
 
@@ -73,6 +75,12 @@ pub trait Transport: Send + Sync {
 
     /// Tells the others that this rank takes no further part. Dropping the group does so too.
     fn leave(&self);
+
+    /// Whether `rank` is known to have left or died. It may cost a system call.
+    fn is_gone(&self, rank: usize) -> bool;
+
+    /// The statuses of the job's ranks, if this transport can reach them all.
+    fn status_board(&self) -> &dyn StatusBoard;
 
     /// Tells the whole job what this rank is waiting in.
     fn announce(&self, text: &str);

@@ -5,6 +5,15 @@ use crate::{Fault, Route};
 /// A few words that the layer above gives a meaning to.
 pub type Note = [u64; 3];
 
+/// How many notes have passed between this rank and a peer.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Notes {
+    /// To the peer, whether or not they have arrived.
+    pub posted: u64,
+    /// From the peer.
+    pub taken: u64,
+}
+
 /// Names one transfer, and says where its data is to be found. The sender makes it and posts it to the receiver.
 #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -58,6 +67,9 @@ pub trait Mailbox: Send {
 
     /// How much has been queued for `peer` so far: notes, and whatever else it needs to end a transfer.
     fn queued(&self, peer: usize) -> u64;
+
+    /// How many notes have been posted to `peer` and taken from it.
+    fn notes(&self, peer: usize) -> Notes;
 
     /// Wakes `peer` if there is news for it, and tells how much of what was [queued](Self::queued) is on its way.
     fn flush(&mut self, peer: usize) -> Result<u64, Fault>;

@@ -123,7 +123,11 @@ pub(crate) fn wait(
                 std::hint::spin_loop();
             }
             Ok(Progress::Idle) => {
-                let check = &mut |waited| check(waited).and_then(|()| watch.check(waited));
+                // A peer may have gone because of a deadlock, so the watch is asked last and believed first.
+                let check = &mut |waited| {
+                    let of_peers = check(waited);
+                    watch.check(waited).and(of_peers)
+                };
                 if linger(bell, pace, &mut poll, check)? == Progress::Done {
                     return Ok(());
                 }

@@ -1,5 +1,7 @@
 //! New communicators from old.
 
+use std::sync::atomic::Ordering;
+
 use allhands_transports::{Fault, Transport, lock, mix};
 use bytemuck::{Pod, Zeroable};
 
@@ -9,7 +11,7 @@ use crate::communicator::{Core, Links};
 use crate::path::{Rule, parse_rules};
 use crate::topology::Topology;
 use crate::turn::Turn;
-use crate::watch::Vigil;
+use crate::watch::{Shrinking, Vigil};
 use crate::{Call, Communicator, Error, Operation, Result};
 
 /// What a rank brings to a split.
@@ -48,7 +50,7 @@ impl Turn<'_> {
             }
         }
         let id = mix(mix(core.id ^ self.call.sequence) ^ ranks[0] as u64);
-        Ok(Communicator::new(core.job.clone(), id, rank, topology, links, rules))
+        Ok(Communicator::new(core.job.clone(), id, Some(self.call), rank, topology, links, rules))
     }
 }
 
@@ -122,6 +124,9 @@ impl Communicator {
     /// It is the way on after [`Error::RankLost`], for threads and under `allhands run --keep-going`. The survivors
     /// may have completed different numbers of calls. This communicator is poisoned afterwards. A job that uses MPI
     /// cannot shrink.
+    ///
+    /// A rank that waits on another communicator for one that has called this gets [`Error::RankLost`] there, with
+    /// [`Departure::Shrinking`](crate::Departure::Shrinking), so that it can call this too.
     #[track_caller]
     pub fn shrink(&self) -> Result<Self> {
         let core = &*self.core;
@@ -136,12 +141,14 @@ impl Communicator {
         core.fail(call, Fault::System("a rank has shrunk the communicator".into()));
         let _probe = core.probe(|| call);
         let _one_at_a_time = lock(&core.collectives);
-        let shrunk = core.links.local.shrink(&Vigil { core, call });
+        let earlier = core.shrinks_begun.fetch_add(1, Ordering::Relaxed);
+        let shrunk = core.links.local.shrink(&Vigil { core, call: Shrinking { call, earlier } });
         let (local, ranks) = shrunk.map_err(|fault| core.note_error(core.error(call, fault)))?;
         let (id, rank) = (mix(core.id) ^ local.id(), local.rank());
         Self::new(
             core.job.clone(),
             id,
+            Some(call),
             rank,
             core.topology_of(&ranks),
             Links { local, network: None, leaders: None },

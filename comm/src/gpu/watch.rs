@@ -16,7 +16,7 @@ use allhands_transports::{Departure, Fault, Pace, Progress, Watch, lock, report}
 use super::Connection;
 use crate::communicator::Core;
 use crate::cudarc::driver::{CudaContext, CudaEvent, CudaStream};
-use crate::watch::Vigil;
+use crate::watch::{Vigil, Waiting};
 use crate::{Call, Error};
 
 /// How often the watchdog looks.
@@ -31,7 +31,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 /// The watch over a wait for a GPU, which rings no bell.
 pub(crate) struct Polling<'a, D>(pub Vigil<'a, D>);
 
-impl<D: Display> Watch for Polling<'_, D> {
+impl<D: Waiting> Watch for Polling<'_, D> {
     fn pace(&self) -> Pace {
         // With a network, the pace is that one already.
         if self.0.core.links.network.is_some() { self.0.pace() } else { self.0.pace().polling() }
@@ -80,6 +80,8 @@ impl Watch for Yielding<'_> {
 
 /// A call whose work is on a GPU, for the report on a stall.
 struct OnGpu(Call);
+
+impl Waiting for OnGpu {}
 
 impl Display for OnGpu {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -3,13 +3,16 @@
 //! This file lays the [slots](allhands_transports::local::slots) out, numbers the exchanges, and waits for them.
 
 use std::cell::{Cell, RefCell};
-use std::sync::Mutex;
+use std::fmt;
+use std::sync::{Arc, Mutex};
 
 use allhands_transports::local::slots::{Lane, Pair};
 use allhands_transports::{Fault, Progress, lock};
 
 use super::header::Header;
-use crate::watch::Vigil;
+use crate::communicator::Core;
+use crate::deadlock::{Kind, Need};
+use crate::watch::{Vigil, Waiting};
 use crate::{Call, Communicator, Operation, Result, Shared, Transport};
 
 /// Whether this rank reaches `peer` through slots. The peer finds the same.
@@ -27,7 +30,7 @@ fn locate(comm: &Communicator, buffer: &Shared<u8>, owner: usize, offset: usize,
 /// What the plans of a grid have in common.
 pub(super) struct Counters {
     /// By rank, near or far, how many exchanges this rank has posted to it.
-    pub posted: Mutex<Vec<u64>>,
+    pub posted: Arc<Mutex<Vec<u64>>>,
     /// By position on the host, how many that rank has posted to this one.
     received: Shared<u8>,
 }
@@ -36,7 +39,8 @@ impl Counters {
     #[track_caller]
     pub fn new(comm: &Communicator) -> Result<Self> {
         let received = comm.alloc(Lane::COUNTER_LEN * comm.core.topology.neighbours(comm.rank()).len())?;
-        Ok(Self { posted: Mutex::new(vec![0; comm.size()]), received })
+        let posted = comm.core.halo_posts.get_or_init(|| Arc::new(Mutex::new(vec![0; comm.size()]))).clone();
+        Ok(Self { posted, received })
     }
 }
 
@@ -109,7 +113,8 @@ impl Slots {
             is_late.set(true);
             slots.borrow_mut().check(comm)
         };
-        core.links.local.wait_for_mail(&Vigil { core, call }, poll, check).map_err(|fault| core.fail(call, fault))
+        let watch = Vigil { core, call: Exchanging(call, &slots) };
+        core.links.local.wait_for_mail(&watch, poll, check).map_err(|fault| core.fail(call, fault))
     }
 
     /// Fails if a peer is gone without having posted.
@@ -118,5 +123,21 @@ impl Slots {
             let verdict = comm.core.links.local.check(comm.core.topology.position[*peer]);
             if pair.poll(true) { Ok(()) } else { verdict }
         })
+    }
+}
+
+/// A wait for the peers' posts.
+struct Exchanging<'a, 'b>(Call, &'a RefCell<&'b mut Slots>);
+
+impl fmt::Display for Exchanging<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Waiting for Exchanging<'_, '_> {
+    fn need(&self, core: &Core) -> Option<Need> {
+        let slots = self.1.borrow();
+        Some(core.need(Kind::Halo, slots.pairs.iter().filter_map(|(peer, pair)| Some((*peer, pair.awaited()? - 1)))))
     }
 }

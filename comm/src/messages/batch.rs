@@ -1,6 +1,5 @@
 //! The life of a group of messages: begun together, driven, and judged.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::MutexGuard;
 use std::time::Duration;
@@ -9,6 +8,7 @@ use allhands_transports::{Fault, Pace, Progress, Watch, lock};
 
 use super::Message;
 use super::engine::{ALL, Engine, Half, Notice};
+use super::waits::{Awaiting, Probing};
 use crate::agreement::{Element, memory_kind};
 use crate::communicator::Core;
 use crate::watch::Vigil;
@@ -64,20 +64,6 @@ pub(super) struct Batch {
     pub ids: Range<u64>,
     /// What was wrong before anything was matched.
     pub refusal: Option<Error>,
-}
-
-/// Describes a wait for the report on a stall.
-struct Awaiting<'a>(&'a Core, &'a Batch);
-
-impl fmt::Display for Awaiting<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.1.call)?;
-        let engine = lock(&self.0.messages);
-        engine.unfinished(self.1.ids.clone()).take(3).try_for_each(|(_, half)| {
-            let action = if half.notice.is_send { "sending to" } else { "receiving from" };
-            write!(f, ", {action} rank {} with tag {}", half.peer, half.notice.tag)
-        })
-    }
 }
 
 /// The watch of the courier, which waits for as long as the program takes.
@@ -203,7 +189,10 @@ impl Core {
             outcome = match ids.next().and_then(|id| engine.collect(id)) {
                 Some(theirs) if label.notice.fits(theirs) => outcome.map(|_| theirs.count.min(label.notice.count)),
                 Some(theirs) => outcome.and(Err(self.mismatch(call, label, peer, theirs))),
-                None => Err(self.fail(call, engine.fault.clone().expect("only a fault drops a message"))),
+                None => {
+                    let error = self.fail(call, engine.fault.clone().expect("only a fault drops a message"));
+                    Err(error.noting(self.other_tag(&engine, peer, label.notice.is_send, label.notice.tag)))
+                }
             };
         }
         outcome
@@ -278,13 +267,12 @@ impl Core {
             };
             faults.iter().find(is_fatal).cloned().map_or(Ok(()), Err)
         };
-        let source = if peers.len() == 1 { format!("rank {}", peers.start) } else { "any rank".into() };
-        let watch = Vigil { core: self, call: format_args!("{call}, receiving from {source} with tag {tag}") };
+        let watch = Vigil { core: self, call: Probing { core: self, call, peers: peers.clone(), tag } };
         match self.links.local.wait_for_mail(&watch, poll, check) {
             Ok(()) => Ok(found.expect("the wait ends with a message")),
             Err(fault) => {
                 lock(&self.messages).abandon(&fault);
-                Err(self.fail(call, fault))
+                Err(watch.call.explain(self.fail(call, fault)))
             }
         }
     }

@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::ops::Range;
 
-use allhands_transports::{Event, Fault, Mailbox, Note, Route, Ticket, Transport as _};
+use allhands_transports::{Event, Fault, Mailbox, Note, Notes, Route, Ticket, Transport as _};
 
 use crate::communicator::Links;
 use crate::path::Tables;
@@ -425,6 +425,27 @@ impl Engine {
     /// The oldest send of `peer` with `tag` that no receive has been begun for.
     pub(super) fn waiting_send(&self, peer: usize, tag: u32) -> Option<Notice> {
         self.peers[peer].early[0].iter().map(|early| early.0).find(|notice| notice.tag == u64::from(tag))
+    }
+
+    /// The messages among `ids` for which the peer's notice has not come.
+    pub(super) fn unmatched(&self, ids: Range<u64>) -> impl Iterator<Item = &Half> {
+        let entries = self.entries.0.iter().filter(move |entry| ids.contains(&entry.id) && !entry.is_finished);
+        entries.filter(|entry| entry.theirs.is_none()).map(|entry| &entry.half)
+    }
+
+    /// The tag of the oldest end of `peer` that would match ours but for its `tag`. The library's own tags do not count.
+    pub(super) fn other_tag(&self, peer: usize, is_send: bool, tag: u64) -> Option<u32> {
+        let tags = self.peers[peer].early[usize::from(is_send)].iter().map(|early| early.0.tag);
+        tags.filter(|&other| other != tag).find_map(|other| other.try_into().ok())
+    }
+
+    /// Whether a receive from `peer` has yet to meet its send.
+    pub(crate) fn is_receiving(&self, peer: usize) -> bool {
+        !self.peers[peer].unmatched[0].is_empty()
+    }
+
+    pub(crate) fn notices(&self, peer: usize) -> Notes {
+        self.mailboxes[self.peers[peer].mailbox].notes(self.peers[peer].number)
     }
 
     /// Takes out the orphans whose messages have finished. They must be dropped with the engine unlocked.

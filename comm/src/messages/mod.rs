@@ -6,6 +6,7 @@ mod device;
 mod engine;
 mod in_flight;
 mod observed;
+mod waits;
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};

@@ -13,6 +13,7 @@ use allhands_transports::{Stopwatch, lock};
 
 use crate::Communicator;
 use crate::communicator::Core;
+use crate::deadlock::threads::{Role, WORKER_NAME};
 
 /// How long a helper leaves new work alone. A program that waits sooner does the work itself, which spares it the
 /// waking of one thread by another, and back.
@@ -38,7 +39,7 @@ struct Helper(OnceLock<io::Result<Thread>>);
 
 impl Helper {
     /// Has the thread do `work` soon, and tells whether there is such a thread.
-    fn wake(&self, core: &Arc<Core>, work: fn(&Arc<Core>)) -> bool {
+    fn wake(&self, core: &Arc<Core>, name: &str, work: fn(&Arc<Core>)) -> bool {
         let spawn = || {
             if !core.links.all().all(|link| link.allows_helper_threads()) {
                 return Err(io::ErrorKind::Unsupported.into());
@@ -52,7 +53,7 @@ impl Helper {
                     work(&core);
                 }
             };
-            Ok(std::thread::Builder::new().name("allhands-helper".into()).spawn(serve)?.thread().clone())
+            Ok(std::thread::Builder::new().name(name.into()).spawn(serve)?.thread().clone())
         };
         self.0.get_or_init(spawn).as_ref().map(Thread::unpark).is_ok()
     }
@@ -136,7 +137,7 @@ impl Background {
         self.unfinished.store(queue.tasks.len() + usize::from(queue.is_running), Ordering::Relaxed);
         let was_watched = std::mem::replace(&mut queue.is_watched, true);
         drop(queue);
-        if !was_watched && !self.worker.wake(&comm.core, |core| core.background.help(core)) {
+        if !was_watched && !self.worker.wake(&comm.core, WORKER_NAME, |core| core.background.help(core)) {
             lock(&self.queue).is_watched = false;
             self.finish(comm);
         }
@@ -145,7 +146,7 @@ impl Background {
     /// The worker's job. It takes over when tasks are queued and none has been taken since it last looked, and ends
     /// when there are none. So a program that soon waits for each never has to wake it, or wait for it.
     fn help(&self, core: &Arc<Core>) {
-        let mut delay = HELPER_DELAY;
+        let (mut delay, mut looking_on) = (HELPER_DELAY, None);
         loop {
             let mut queue = lock(&self.queue);
             let (was_busy, is_empty) = (std::mem::take(&mut queue.was_taken_from), queue.tasks.is_empty());
@@ -153,8 +154,11 @@ impl Background {
                 queue.is_watched = false;
                 return;
             }
+            // While another thread runs one task for long, this one's looks must not pass for the program's work.
+            let is_held_up = queue.is_running && !was_busy;
             drop(queue);
-            if !was_busy {
+            looking_on = is_held_up.then(|| looking_on.take().unwrap_or_else(|| Role::Bystander.assume()));
+            if !was_busy && !is_held_up {
                 self.run_until(core, &|queue| queue.is_running || queue.tasks.is_empty());
             }
             delay = if is_empty { LONGEST_DELAY.min(2 * delay) } else { HELPER_DELAY };
@@ -162,9 +166,15 @@ impl Background {
         }
     }
 
+    /// Whether a task is queued that no other is in the way of.
+    pub fn is_about_to_run(&self) -> bool {
+        let queue = lock(&self.queue);
+        !queue.is_running && !queue.tasks.is_empty()
+    }
+
     /// Has the courier move the messages. If there is none, they move only while they are waited for.
     pub fn wake_courier(&self, core: &Arc<Core>) {
-        self.courier.wake(core, |core| core.deliver_messages());
+        self.courier.wake(core, "allhands-courier", |core| core.deliver_messages());
     }
 
     /// Lets the helpers end.

@@ -10,8 +10,8 @@ mod settings;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 
 use allhands_transports::threads::{Seat, seats};
 
@@ -22,6 +22,7 @@ pub(crate) use settings::Settings;
 use world::{Connections, startup_error};
 pub(crate) use world::{padded, unpadded, usable_cores};
 
+use crate::deadlock::threads::{Role, Team};
 use crate::watch::Deadline;
 use crate::{Communicator, Error, Result};
 
@@ -63,9 +64,11 @@ impl Builder {
     #[cfg(target_os = "linux")]
     pub(crate) fn init_among(&self, job: u64, rank: usize, size: usize) -> Result<Communicator> {
         let settings = self.settings()?;
+        let team = Arc::new(Team::default());
+        let _enrolment = team.enrol(rank);
         let sockets = processes::meet(job, rank, Some(size), settings.timeout, &settings).map_err(startup_error)?;
         let connections = processes::join(sockets, None, &settings)?;
-        world::assemble(settings, connections)
+        world::assemble(settings, connections).inspect(|comm| team.begin(comm))
     }
 
     /// [`spawn`] with these settings.
@@ -74,9 +77,11 @@ impl Builder {
         if ranks == 0 {
             return Err(Error::Config("a job needs at least one rank".into()));
         }
-        let first_panic = OnceLock::new();
+        let (first_panic, team, _enrolment) = (OnceLock::new(), Arc::new(Team::default()), Role::Teammate.assume());
         let run = |number: usize, seat: Seat| {
+            let _enrolment = team.enrol(number);
             let comm = join_threads(&seat, ranks, settings.clone())?;
+            team.begin(&comm);
             let job = comm.core.job.clone();
             catch_unwind(AssertUnwindSafe(|| rank(comm))).map_err(|panic| {
                 let error = Error::Panicked { rank: number, message: panic_message(&*panic).into() };

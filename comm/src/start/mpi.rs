@@ -7,6 +7,7 @@ use allhands_transports::{Fault, Transport as _, all_gather};
 use super::launchers::{Foreign, OPEN_MPI};
 use super::world::{self, Connections, padded, startup_error, unpadded};
 use super::{Builder, Settings, processes};
+use crate::deadlock::threads::starting_library;
 use crate::topology::{group_ranks, list_ranks};
 use crate::watch::Deadline;
 use crate::{Communicator, Error, Result, Transport, mpi};
@@ -34,7 +35,7 @@ pub(super) fn connect(launcher: Option<&Foreign>, settings: &Settings) -> Result
             library_version()
         ));
     }
-    let world = Group::join(None, settings.timeout).map_err(startup_error)?;
+    let world = starting_library(|| Group::join(None, settings.timeout)).map_err(startup_error)?;
     let misses =
         |launcher: &&Foreign| launcher.size.is_some_and(|size| size != world.size()) || launcher.rank >= world.size();
     if let Some(launcher) = launcher.filter(misses) {

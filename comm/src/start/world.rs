@@ -96,6 +96,7 @@ pub(super) fn assemble(settings: Settings, connections: Connections) -> Result<C
         cores,
         crowded,
         roll_call: Mutex::default(),
+        detector: Default::default(),
         observer: None,
         has_lost_a_peer: false.into(),
         #[cfg(feature = "nccl")]
@@ -104,7 +105,7 @@ pub(super) fn assemble(settings: Settings, connections: Connections) -> Result<C
     job.check_settings(topology.hosts.len())?;
     job.observer = Observer::start(&job.settings, &links, &job.placements, watch).map_err(startup_error)?;
     let rules = job.settings.paths.clone();
-    let comm = Communicator::new(Arc::new(job), 0, rank, topology, links, rules);
+    let comm = Communicator::new(Arc::new(job), 0, None, rank, topology, links, rules);
     if rank == 0 && tracing::enabled!(tracing::Level::INFO) {
         log_world(&comm);
     }

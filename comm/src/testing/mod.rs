@@ -22,6 +22,7 @@ use std::time::Duration;
 
 use inquest::{Ending, Inquest, POLL};
 
+use crate::deadlock::threads::Role;
 use crate::start::panic_message;
 use crate::{Builder, Communicator};
 
@@ -153,6 +154,7 @@ fn on_threads(
             (0..size.max(1)).for_each(|number| report(number, Ending::Failed(format!("could not start: {error}"))));
         }
     });
+    let _enrolment = Role::Bystander.assume();
     while inquest.has_time_left() {
         match endings.recv_timeout(POLL) {
             Ok((number, ending)) => inquest.hear(number, ending),

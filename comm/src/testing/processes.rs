@@ -17,6 +17,7 @@ use allhands_transports::processes::random_word;
 use super::inquest::{Ending, Inquest, POLL};
 use super::{Failure, Outcome, play};
 use crate::agreement::digest;
+use crate::deadlock::threads::Role;
 use crate::{Builder, Communicator};
 
 /// The job's name, the rank, how many calls come before the one that it is a rank of, that call's [`identity`], and the
@@ -108,6 +109,7 @@ impl Seat {
             std::process::exit(0);
         }
         std::thread::spawn(|| {
+            let _enrolment = Role::Bystander.assume();
             let _until_closed = io::copy(&mut io::stdin(), &mut io::sink());
             std::process::exit(1);
         });

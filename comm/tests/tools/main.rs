@@ -1,6 +1,7 @@
 //! What shows and tests a job: timelines, counters, the doctor, and test ranks.
 #![cfg(target_os = "linux")]
 
+mod deadlocks;
 #[cfg(feature = "cli")]
 mod doctor;
 mod ranks;

@@ -114,6 +114,9 @@ pub fn stall(comm: Communicator, how: &str) {
     let start = Instant::now();
     comm.barrier().unwrap();
     say(format!("rank {} has pid {}", comm.rank(), std::process::id()));
+    // While a rank has another thread that is awake, its wait is no certain deadlock.
+    let (_awake, ended) = std::sync::mpsc::channel::<()>();
+    std::thread::spawn(move || ended.recv_timeout(Duration::from_secs(600)));
     let error = match how {
         "absent" if comm.rank() == last => return stay_away(&comm),
         "absent" => comm.all_reduce_one(1, Op::Sum).unwrap_err(),

@@ -2,6 +2,7 @@
 
 mod collectives;
 pub mod costs;
+mod deadlocks;
 mod elements;
 pub mod faults;
 #[cfg(feature = "nccl")]
@@ -38,6 +39,12 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "victim" => faults::victim,
         "leaver" => faults::leaver,
         "stall" => faults::stall,
+        "deadlocks" => deadlocks::certain,
+        "slow-ranks" => deadlocks::slow,
+        "likely-deadlock" => deadlocks::likely,
+        "shrink-among-rows" => deadlocks::shrink_among_rows,
+        "shrink-after-deadlocks" => deadlocks::shrink_after_deadlocks,
+        "blame" => deadlocks::blame,
         "describe" => |comm, _| describe(&comm),
         #[cfg(feature = "nccl")]
         "gpu" => gpu::run,

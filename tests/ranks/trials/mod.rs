@@ -2,6 +2,7 @@
 
 mod conformance;
 mod containers;
+mod deadlocks;
 mod faults;
 #[cfg(feature = "nccl")]
 mod gpu;
@@ -20,6 +21,7 @@ pub fn all() -> Vec<Trial> {
     let subjects = [
         conformance::trials(),
         faults::trials(),
+        deadlocks::trials(),
         grids::trials(),
         containers::trials(),
         settings::trials(),

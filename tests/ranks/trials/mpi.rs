@@ -100,6 +100,7 @@ fn on_one_host() -> Vec<Trial> {
         })
         .with_ignored_flag(std::env::var_os("OTHER_MPIRUN").is_none()),
     ];
+    trials.extend(super::deadlocks::on("mpi::deadlocks", &forced(4)));
     for threading in ["single", "multiple"] {
         trials.push(trial(format!("mpi::a_program_keeps_its_own_mpi::{threading}"), move || {
             forced(3)
@@ -176,6 +177,8 @@ pub fn trials() -> Vec<Trial> {
     let mut trials = on_one_host();
     trials.extend(audited());
     trials.extend(on_several_hosts().into_iter().map(|trial| trial.with_ignored_flag(!has_rigs)));
+    let across = super::deadlocks::on("mpi::hosts::deadlocks", &hosts("2,2").wrapped(&["-x", "ALLHANDS_TIMEOUT"]));
+    trials.extend(across.into_iter().map(|trial| trial.with_ignored_flag(!has_rigs)));
     trials.push(trial("mpi::slurm", under_slurm).with_ignored_flag(!(has_rigs && has_slurm)));
     trials
 }

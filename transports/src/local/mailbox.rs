@@ -12,7 +12,7 @@ use super::place::Place;
 use super::segment::{self, BLOCKS, CELLS, Line};
 use crate::copy::{copy, prefetch};
 use crate::os::Mapping;
-use crate::{Event, Fault, Mailbox, Note, Route, Ticket};
+use crate::{Event, Fault, Mailbox, Note, Notes, Route, Ticket};
 
 /// The payload that fits in a cell, beside its acknowledgement.
 const INLINE: usize = segment::INLINE - size_of::<u32>();
@@ -75,6 +75,7 @@ struct Pair {
     receiving: Vec<Stream>,
     pulled: Vec<u64>,
 
+    notes: Notes,
     has_news: bool,
 }
 
@@ -214,7 +215,10 @@ impl Channels {
             (kind & KIND_MASK, note, std::slice::from_raw_parts(data, len))
         };
         Some(match kind {
-            NOTE => Event::Note(note, payload),
+            NOTE => {
+                pair.notes.taken += 1;
+                Event::Note(note, payload)
+            }
             PULLED => Event::Sent(note[0]),
             _ => {
                 let index = pair.receiving.iter().position(|stream| stream.serial == note[0]);
@@ -238,6 +242,7 @@ impl Mailbox for Channels {
     fn post(&mut self, to: usize, note: Note, payload: &[u8]) -> Result<(), Fault> {
         assert!(payload.len() <= self.payload_limit());
         self.end.alarm()?;
+        self.pairs[to].notes.posted += 1;
         self.queue(to, NOTE, note, payload);
         Ok(())
     }
@@ -296,6 +301,10 @@ impl Mailbox for Channels {
 
     fn queued(&self, peer: usize) -> u64 {
         self.pairs[peer].queued
+    }
+
+    fn notes(&self, peer: usize) -> Notes {
+        self.pairs[peer].notes
     }
 
     #[inline]

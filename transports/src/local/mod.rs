@@ -12,6 +12,7 @@ mod rounds;
 mod segment;
 pub mod slots;
 pub(crate) mod spaces;
+mod status;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -24,10 +25,11 @@ pub use heap::Buffer;
 use heap::Heap;
 use segment::{Layout, Segment};
 use spin::mutex::SpinMutex;
+use status::Statuses;
 
 use crate::os::Mapping;
 use crate::wait::wait;
-use crate::{Departure, Fault, Header, Mailbox, Progress, Round, Transport, Watch, all_gather, mix};
+use crate::{Departure, Fault, Header, Mailbox, Progress, Round, StatusBoard, Transport, Watch, all_gather, mix};
 
 /// What one member hands to another outside any segment.
 pub(crate) enum Parcel {
@@ -85,6 +87,7 @@ struct Site {
     heap: Heap,
     /// The segment of the first group, which carries announcements.
     first: Arc<Segment>,
+    statuses: Statuses,
     next_key: AtomicU64,
     /// By member, once the first group has met.
     homes: OnceLock<Vec<Home>>,
@@ -185,7 +188,8 @@ impl Group {
         let mapping = hand_round(&*host, (rank, &members), FIRST_KEY, layout.len, check)?;
         let segment = Arc::new(Segment::new(mapping, layout));
         let (first, next_key) = (segment.clone(), (FIRST_KEY + 1).into());
-        let site = Arc::new(Site { host, heap: Heap::default(), first, next_key, homes: OnceLock::new() });
+        let statuses = Statuses::new(segment.clone(), rank, size);
+        let site = Arc::new(Site { host, heap: Heap::default(), first, statuses, next_key, homes: OnceLock::new() });
         let group = Self::new(Endpoint { site, segment, rank, members, key: FIRST_KEY, domains: OnceLock::new() });
         let home = Home::find(rank, size).map_err(|fault| group.fail(fault))?;
         let homes = all_gather(&group, home, watch)?;
@@ -254,8 +258,16 @@ impl Group {
 
     /// Fails if the group has failed, or if a rank has gone otherwise than by leaving.
     pub fn check_crashes(&self) -> Result<(), Fault> {
-        let crashed = |&rank: &usize| self.end.departure(rank, true).is_some_and(|how| how != Departure::Left);
-        self.end.check((0..self.size()).filter(crashed), true)
+        self.end.alarm()?;
+        self.crash().map_or(Ok(()), Err)
+    }
+
+    /// The first rank that has gone otherwise than by leaving.
+    pub fn crash(&self) -> Option<Fault> {
+        (0..self.size()).find_map(|rank| {
+            let how = self.end.departure(rank, true).filter(|&how| how != Departure::Left)?;
+            Some(self.end.site.host.gone(self.end.members[rank], how))
+        })
     }
 
     /// Polls until done, sleeping until there is news in this rank's mailbox. `check` looks for a reason to stop.
@@ -341,6 +353,14 @@ impl Transport for Group {
             departure.set(Departure::current() as u32 + 1);
             self.end.ring_all();
         }
+    }
+
+    fn is_gone(&self, rank: usize) -> bool {
+        self.end.departure(rank, true).is_some()
+    }
+
+    fn status_board(&self) -> &dyn StatusBoard {
+        &self.end.site.statuses
     }
 
     fn announce(&self, text: &str) {

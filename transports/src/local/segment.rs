@@ -76,8 +76,11 @@ pub(super) struct Seat {
     /// Set once the rank has touched its lines.
     pub moved_in: Flag,
     pub announcements: Flag,
-    pub announcement: Text<256>,
+    pub announcement: Text<512>,
+    pub statuses: Flag,
     pub fault: Text<2048>,
+    /// It has room for a rank that talks to about 2,000 peers, summed over its communicators.
+    pub status: Text<{ 16 << 10 }>,
 }
 
 /// What the leader of a domain passes on in a meeting. Meetings take turns with the lines.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::library::{Address, Library, Request, Standing};
 use super::{Endpoint, Lane, tags};
-use crate::{Event, Fault, Mailbox, Note, Route, Ticket};
+use crate::{Event, Fault, Mailbox, Note, Notes, Route, Ticket};
 
 /// A note and the length of its payload, which follows. The top bit says that another note comes after that.
 type Head = [u64; 4];
@@ -46,6 +46,7 @@ struct Peer {
     posted: VecDeque<(Request, Vec<u8>, u64)>,
     queued: u64,
     flushed: u64,
+    taken: u64,
     transfers: Vec<Transfer>,
 }
 
@@ -194,11 +195,16 @@ impl Mailbox for Post {
             bytemuck::pod_read_unaligned(&peer.letter[start - size_of::<Head>()..start]);
         let end = start + (len & !MORE) as usize;
         peer.unread = (len & MORE != 0).then_some(end);
+        peer.taken += 1;
         Ok(Some(Event::Note([first, second, third], &peer.letter[start..end])))
     }
 
     fn queued(&self, to: usize) -> u64 {
         self.peers[to].queued
+    }
+
+    fn notes(&self, peer: usize) -> Notes {
+        Notes { posted: self.peers[peer].queued, taken: self.peers[peer].taken }
     }
 
     fn flush(&mut self, to: usize) -> Result<u64, Fault> {

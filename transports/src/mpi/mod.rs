@@ -10,6 +10,7 @@ mod mailbox;
 mod main_thread;
 mod rounds;
 mod session;
+mod status;
 mod tags;
 
 use std::ffi::c_int;
@@ -25,7 +26,7 @@ pub use library::library_version;
 use library::{Address, Tenure};
 use session::{News, Session};
 
-use crate::{Departure, Fault, Header, Mailbox, Round, Transport, Watch, lock};
+use crate::{Departure, Fault, Header, Mailbox, Round, StatusBoard, Transport, Watch, lock};
 
 /// The kinds of message of a group. Each has a tag of its own.
 #[derive(Clone, Copy)]
@@ -177,6 +178,14 @@ impl Transport for Group {
         if !self.has_left.swap(true, Ordering::Relaxed) {
             self.end.tell(if Departure::current() == Departure::Left { News::Left } else { News::Panicked }, "");
         }
+    }
+
+    fn is_gone(&self, rank: usize) -> bool {
+        self.end.session.is_gone(self.end.context(), self.end.members[rank].0)
+    }
+
+    fn status_board(&self) -> &dyn StatusBoard {
+        &*self.end.session
     }
 
     fn announce(&self, text: &str) {

@@ -12,13 +12,14 @@ use mpi::raw::AsRaw;
 
 use super::closing;
 use super::library::{Address, Comm, Library, Request, Tenure, abort};
+use super::status::Statuses;
 use super::tags::{self, Tags};
 use crate::{Departure, Fault, Sink, Uplink, lock};
 
 const NEWS_TAG: c_int = 0;
 const MAX_NEWS: usize = 2048;
 /// What is left of it after the context and the kind.
-const MAX_TEXT: usize = MAX_NEWS - 9;
+pub(super) const MAX_TEXT: usize = MAX_NEWS - 9;
 /// The uplink takes no more lines while so much news is on its way.
 const MAX_OUTBOX: usize = 2048;
 /// How many bytes of lines go to the sink at a time, if there are that many.
@@ -38,6 +39,9 @@ pub(super) enum News {
     Panicked,
     Failed,
     Waiting,
+    /// A request for the receiver's status, and a piece of the answer.
+    Question,
+    Status,
     /// A piece of the lines that go up the uplink.
     Lines,
     /// The process is ending.
@@ -58,10 +62,11 @@ struct Reports {
 }
 
 #[derive(Default)]
-struct Board {
+pub(super) struct Board {
     /// By this rank's context.
     groups: HashMap<u64, Reports>,
     announcements: HashMap<usize, (u64, String)>,
+    pub statuses: Statuses,
     exits: HashMap<usize, (Departure, Instant)>,
     outbox: Vec<(Request, Vec<u8>)>,
     sink: Option<Sink>,
@@ -84,7 +89,7 @@ pub(super) struct Session {
     pub rank: usize,
     pub size: usize,
     pub tags: Tags,
-    board: Mutex<Board>,
+    pub board: Mutex<Board>,
 }
 
 /// The session that finalises MPI when the process exits.
@@ -189,7 +194,18 @@ impl Session {
 
     /// Sends news to ranks, each given with its context for the group that the news is about.
     pub fn tell(&self, to: impl Iterator<Item = (usize, u64)>, news: News, text: &str) -> Result<(), Fault> {
-        let (mut board, mpi) = (lock(&self.board), self.library()?);
+        self.tell_on(&mut lock(&self.board), to, news, text)
+    }
+
+    /// As [`Self::tell`], for a caller that has the board.
+    pub fn tell_on(
+        &self,
+        board: &mut Board,
+        to: impl Iterator<Item = (usize, u64)>,
+        news: News,
+        text: &str,
+    ) -> Result<(), Fault> {
+        let mpi = self.library()?;
         if board.has_closed {
             return Ok(());
         }
@@ -224,6 +240,7 @@ impl Session {
         }
         drop(mpi);
         board.pass_lines_on(1);
+        self.send_status(&mut board)?;
         Ok(board.outbox.is_empty())
     }
 
@@ -257,6 +274,12 @@ impl Session {
         let earlier = known.clone();
         known.get_or_insert_with(|| fault.clone());
         earlier
+    }
+
+    pub fn is_gone(&self, context: u64, rank: usize) -> bool {
+        let board = lock(&self.board);
+        board.exits.contains_key(&rank)
+            || board.groups.get(&context).is_some_and(|group| group.departures.contains_key(&rank))
     }
 
     pub fn heard(&self, rank: usize) -> (u64, String) {
@@ -342,6 +365,10 @@ impl Board {
         if is(News::Waiting) {
             let heard = self.announcements.entry(from).or_default();
             *heard = (heard.0 + 1, text.into());
+        } else if is(News::Question) {
+            self.statuses.askers.push(from);
+        } else if is(News::Status) {
+            self.statuses.take_piece(from, text);
         } else if is(News::Lines) {
             let begun = self.begun_lines.entry(from).or_default();
             begun.push_str(text);

@@ -10,9 +10,11 @@ pub(crate) mod machine;
 mod memory;
 #[cfg(not(target_os = "linux"))]
 mod portable;
+mod tasks;
 
 #[cfg(not(target_os = "linux"))]
 pub use portable::*;
+pub use tasks::{Sleep, Task};
 #[cfg(target_os = "linux")]
 pub use {arena::*, linux::*, memory::available_memory};
 

@@ -1,0 +1,311 @@
+//! Finding deadlocks.
+//!
+//! A thread that has waited for a while is *stalled*. Its rank then publishes a [status]: what each stalled thread needs
+//! of which peers, what the rank has done on each communicator, and whether any other of its [threads] could still make
+//! a call. Ranks look for a deadlock in the [graph] of the statuses that they know. One that is certain publishes a
+//! verdict, on which all the communicators involved fail. A rank that is merely slow publishes nothing, and so is part of none.
+
+mod graph;
+mod report;
+mod status;
+pub(crate) mod threads;
+
+use std::cell::Cell;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, OnceLock, TryLockError, Weak};
+use std::thread::ThreadId;
+use std::time::{Duration, Instant};
+
+use allhands_transports::{Departure, Fault, StatusBoard, lock};
+
+use graph::Graph;
+use status::{Counts, Status, Verdict, Wait};
+pub(crate) use status::{Kind, Need};
+use threads::{Census, Enrolment, Role, Team};
+
+use crate::communicator::Core;
+use crate::request::is_helper_thread;
+
+/// How long a wait lasts before it is a stall, and how often a stalled rank then takes stock.
+const PERIOD: Duration = Duration::from_millis(200);
+/// The age at which a status is asked for again, and that at which it is forgotten, since its wait may have failed.
+const ASK_AGAIN: Duration = Duration::from_millis(300);
+const FORGET: Duration = Duration::from_millis(1200);
+/// How long a deadlock must have been likely before it is reported. It has by then lasted about 5 s.
+const REPORT_AFTER: Duration = Duration::from_millis(4700);
+
+thread_local! {
+    static IS_STALLED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A stalled thread of this rank.
+struct Stall {
+    thread: ThreadId,
+    is_helper: bool,
+    enrolment: Enrolment,
+    wait: Wait,
+    updated: Instant,
+    /// What the wait is to fail with, once it has been found to be in the way of `shrink`.
+    fault: Option<Fault>,
+}
+
+#[derive(Default)]
+struct State {
+    stalls: Vec<Stall>,
+    /// When this rank last took stock, and what it found.
+    looked: Option<Instant>,
+    census: Option<Census>,
+    own: Status,
+    others: HashMap<usize, (Status, Instant)>,
+    /// Since when a deadlock has been likely, and whether that has been reported.
+    suspicion: Option<(Instant, bool)>,
+}
+
+/// One rank's part in finding deadlocks, for all of its communicators.
+#[derive(Default)]
+pub(crate) struct Detector {
+    communicators: Mutex<Vec<Weak<Core>>>,
+    /// Set if the ranks are threads, or share their processes with a test harness.
+    team: OnceLock<Arc<Team>>,
+    state: Mutex<State>,
+}
+
+impl Detector {
+    pub fn add(&self, core: &Arc<Core>) {
+        let mut cores = lock(&self.communicators);
+        if cores.len() == cores.capacity() {
+            cores.retain(|core| core.strong_count() > 0);
+        }
+        cores.push(Arc::downgrade(core));
+    }
+
+    pub fn communicators(&self) -> Vec<Arc<Core>> {
+        lock(&self.communicators).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Fails all of this rank's communicators that a verdict names, before the rank can leave one and be blamed for that.
+    fn enforce(&self, Verdict { comms, report }: &Verdict) {
+        for core in self.communicators().iter().filter(|core| comms.contains(&core.id)) {
+            core.links.all().filter(|link| link.tend().is_ok()).for_each(|link| _ = link.fail(deadlock(report)));
+        }
+    }
+}
+
+/// Fails if the calling thread is in a deadlock. It has `waited` so long on `core`, in the call that `describe` gives.
+pub(crate) fn check(
+    core: &Core,
+    waited: Duration,
+    describe: impl FnOnce() -> Option<(Need, String)>,
+) -> Result<(), Fault> {
+    if waited < PERIOD {
+        end_stall(core);
+        return Ok(());
+    }
+    let (detector, thread) = (&core.job.detector, std::thread::current().id());
+    let is_current = |stall: &Stall| stall.thread == thread && stall.updated.elapsed() < PERIOD;
+    if !lock(&detector.state).stalls.iter().any(is_current) {
+        let Some((need, text)) = describe() else {
+            end_stall(core);
+            return Ok(());
+        };
+        lock(&detector.state).update_stall(thread, Wait { need, text });
+        IS_STALLED.set(true);
+    }
+    // One of them may have to be dropped here, which must not happen under the lock.
+    let cores;
+    let mut state = lock(&detector.state);
+    let (has_news, mut verdicts) = state.listen(core);
+    if state.looked.is_none_or(|last| last.elapsed() >= PERIOD) {
+        cores = detector.communicators();
+        // A communicator that is in use is asked again after the next nap.
+        if let Some(counts) = cores.iter().map(|core| core.counts()).collect() {
+            state.take_stock(core, counts);
+            verdicts.extend(state.judge(core));
+            state.ask(core);
+        }
+    } else if has_news {
+        state.ask(core);
+    }
+    let own = state.stalls.iter().find(|stall| stall.thread == thread).expect("only its own thread ends a stall");
+    // `shrink` is the way on from a communicator that has failed, so no verdict on that ends it.
+    let verdict =
+        verdicts.iter().find(|verdict| verdict.comms.contains(&core.id) && own.wait.need.kind != Kind::Shrink);
+    let fault = verdict.map(|verdict| deadlock(&verdict.report)).or(own.fault.clone());
+    drop(state);
+    verdicts.iter().for_each(|verdict| detector.enforce(verdict));
+    fault.map_or(Ok(()), Err)
+}
+
+fn deadlock(report: &str) -> Fault {
+    Fault::TimedOut { missing: Vec::new(), report: format!("deadlock: {report}") }
+}
+
+/// Notes that the calling thread, which has waited on `core`, goes on.
+#[inline]
+pub(crate) fn end_stall(core: &Core) {
+    if IS_STALLED.get() {
+        withdraw(core);
+    }
+}
+
+#[cold]
+fn withdraw(core: &Core) {
+    IS_STALLED.set(false);
+    let mut state = lock(&core.job.detector.state);
+    state.stalls.retain(|stall| stall.thread != std::thread::current().id());
+    state.own = Status { verdict: state.own.verdict.take(), ..Status::default() };
+    (state.census, state.suspicion) = (None, None);
+    core.status_board().set(&state.own.encode());
+}
+
+impl State {
+    fn update_stall(&mut self, thread: ThreadId, wait: Wait) {
+        let (updated, is_helper) = (Instant::now(), is_helper_thread());
+        match self.stalls.iter_mut().find(|stall| stall.thread == thread) {
+            Some(stall) => (stall.wait, stall.updated) = (wait, updated),
+            None => self.stalls.push(Stall {
+                thread,
+                is_helper,
+                enrolment: Role::Stalled.assume(),
+                wait,
+                updated,
+                fault: None,
+            }),
+        }
+    }
+
+    /// Takes in the statuses that have come. Tells whether there were any, and gives their new verdicts.
+    fn listen(&mut self, core: &Core) -> (bool, Vec<Verdict>) {
+        let (news, mut verdicts) = (core.status_board().take(), Vec::new());
+        for (rank, line) in &news {
+            let status = Status::decode(line).unwrap_or_default();
+            let known = self.others.get(rank).and_then(|(earlier, _)| earlier.verdict.as_ref());
+            verdicts.extend(status.verdict.as_ref().filter(|&verdict| Some(verdict) != known).cloned());
+            self.others.insert(*rank, (status, Instant::now()));
+        }
+        (!news.is_empty(), verdicts)
+    }
+
+    /// Publishes this rank's status. Its other threads slept while the `counts` were read if they have slept since the
+    /// last census.
+    fn take_stock(&mut self, core: &Core, counts: Vec<Counts>) {
+        let stalled: Vec<_> = self.stalls.iter().filter_map(|stall| stall.enrolment.0).collect();
+        let census = Census::take(core.job.detector.team.get().map(Arc::as_ref), core.job_rank(), &stalled);
+        self.own.wakers = census.as_ref().filter(|_| census == self.census).map(|census| census.wakers.clone());
+        // A rank goes on if a wait is about to fail, and is merely slow if it computes while its helpers wait.
+        let is_stuck = self.stalls.iter().all(|stall| stall.fault.is_none())
+            && (census.is_some() || self.stalls.iter().any(|stall| !stall.is_helper));
+        self.own.waits = self.stalls.iter().filter(|_| is_stuck).map(|stall| stall.wait.clone()).collect();
+        (self.own.counts, self.census, self.looked) = (counts, census, Some(Instant::now()));
+        self.others.retain(|_, (_, heard)| heard.elapsed() < FORGET);
+        core.status_board().set(&self.own.encode());
+    }
+
+    fn graph(&self, core: &Core) -> Graph<'_> {
+        let others = self.others.iter().map(|(&rank, (status, _))| (rank, status));
+        Graph(others.chain([(core.job_rank(), &self.own)]).collect())
+    }
+
+    fn ask(&self, core: &Core) {
+        if core.links.network.is_some() {
+            let is_due = |rank: &usize| self.others.get(rank).is_none_or(|(_, heard)| heard.elapsed() >= ASK_AGAIN);
+            let ranks = self.graph(core).to_ask(core.job_rank());
+            ranks.into_iter().filter(is_due).for_each(|rank| core.status_board().ask(rank));
+        }
+    }
+
+    /// Acts on a deadlock that this rank is in or waits for. If that is certain, it publishes and returns a verdict.
+    fn judge(&mut self, core: &Core) -> Option<Verdict> {
+        let (rank, likely) = (core.job_rank(), self.graph(core).likely());
+        if !likely.contains(rank) {
+            self.suspicion = None;
+            return None;
+        }
+        let (since, mut is_reported) = self.suspicion.unwrap_or((Instant::now(), false));
+        let (certain, is_overdue) = (likely.certain(), since.elapsed() >= REPORT_AFTER);
+        let [likely_anyway, certain_anyway] = [&likely, &certain].map(Graph::apart_from_shrink);
+        if certain_anyway.contains(rank) {
+            let (verdict, ranks) = convict(&certain_anyway, rank);
+            self.own.verdict = Some(verdict.clone());
+            core.status_board().set(&self.own.encode());
+            ranks.into_iter().for_each(|rank| core.status_board().show(rank));
+            return Some(verdict);
+        }
+        if likely_anyway.contains(rank) && is_overdue && !is_reported {
+            is_reported = true;
+            let cycle = likely_anyway.cycle(rank);
+            // Over a network, the others have left the search to this rank.
+            if cycle[0].0 == rank || core.links.network.is_some() {
+                allhands_transports::report(format_args!(
+                    "likely deadlock, which only a call from another thread could end: {}",
+                    report::describe(&cycle)
+                ));
+            }
+        }
+        let stuck = if is_overdue { &likely } else { &certain };
+        let faults: Vec<_> = self.own.waits.iter().map(|wait| give_way(stuck, rank, &wait.need)).collect();
+        self.stalls.iter_mut().zip(faults).for_each(|(stall, fault)| stall.fault = fault);
+        self.suspicion = Some((since, is_reported));
+        None
+    }
+}
+
+/// The fault with which a wait of `rank` ends if it needs a rank that is `stuck` in `shrink`. It can then call that too.
+fn give_way(stuck: &Graph<'_>, rank: usize, need: &Need) -> Option<Fault> {
+    let is_shrinking = |rank: &usize| stuck.0[rank].is_shrinking();
+    let shrinker = stuck.blockers(rank, need).find(is_shrinking)?;
+    match need.kind {
+        // The ranks shrink different communicators, and there is no other wait that could give way.
+        Kind::Shrink => {
+            stuck.involved(rank).iter().all(is_shrinking).then(|| deadlock(&report::describe(&stuck.cycle(rank))))
+        }
+        _ => Some(Fault::Gone { rank: shrinker, how: Departure::Shrinking }),
+    }
+}
+
+/// Condemns the communicators of the cycle that `rank` leads to, and of all that hold it up. Also gives the ranks that
+/// wait on those. Ranks that wait for them on other communicators may then get through.
+fn convict(deadlocked: &Graph<'_>, rank: usize) -> (Verdict, Vec<usize>) {
+    let comms_of = |rank: usize| deadlocked.0[&rank].waits.iter().map(|wait| wait.need.comm);
+    let cycle = deadlocked.cycle(rank);
+    let comms: BTreeSet<u64> = deadlocked.involved(cycle[0].0).into_iter().flat_map(comms_of).collect();
+    let ranks = deadlocked.0.keys().copied().filter(|&rank| comms_of(rank).any(|comm| comms.contains(&comm))).collect();
+    (Verdict { comms: comms.into_iter().collect(), report: report::describe(&cycle) }, ranks)
+}
+
+impl Core {
+    fn status_board(&self) -> &dyn StatusBoard {
+        self.links.widest().status_board()
+    }
+
+    /// None if a started collective is about to run, or if another thread has the engine: it may be waiting for us.
+    fn counts(&self) -> Option<Counts> {
+        if self.background.is_about_to_run() {
+            return None;
+        }
+        let engine = match self.messages.try_lock() {
+            Ok(engine) => engine,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        let by_peer = |count: &dyn Fn(usize) -> Option<u64>| {
+            self.topology.job_ranks.iter().enumerate().filter_map(|(peer, &rank)| Some((rank, count(peer)?))).collect()
+        };
+        let halos = self.halo_posts.get().map(|posts| lock(posts).clone());
+        Some(Counts {
+            comm: self.id,
+            has_failed: self.poison.get().is_some() || self.links.all().any(|link| link.tend().is_err()),
+            collectives: self.collectives_begun.load(Ordering::Relaxed),
+            shrinks: self.shrinks_begun.load(Ordering::Relaxed),
+            notices: by_peer(&|peer| Some(engine.notices(peer).posted).filter(|&posted| posted > 0)),
+            halos: by_peer(&|peer| Some(halos.as_ref()?[peer]).filter(|&posted| posted > 0)),
+            taken: by_peer(&|peer| engine.is_receiving(peer).then(|| engine.notices(peer).taken)),
+        })
+    }
+
+    /// A need for `peers` of this communicator, each with what has been seen of it.
+    pub(crate) fn need(&self, kind: Kind, peers: impl IntoIterator<Item = (usize, u64)>) -> Need {
+        Need::new(self.id, kind, peers.into_iter().map(|(peer, seen)| (self.topology.job_ranks[peer], seen)))
+    }
+}

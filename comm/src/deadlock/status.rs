@@ -1,0 +1,215 @@
+//! What a stalled rank tells the others. Ranks are numbered as in the job.
+
+use std::fmt::Write;
+use std::ops::Range;
+
+use crate::agreement::digest;
+
+/// What a wait is for. It says which of a peer's [`Counts`] must rise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    Collective,
+    Shrink,
+    Halo,
+    /// Sends, and no receives.
+    Send,
+    Receive,
+    /// Messages for which the peer has begun an end with another tag.
+    OtherTag,
+    /// The one kind that a single peer can end. The others need all of theirs.
+    AnySender,
+}
+
+const KINDS: [Kind; 7] =
+    [Kind::Collective, Kind::Shrink, Kind::Halo, Kind::Send, Kind::Receive, Kind::OtherTag, Kind::AnySender];
+
+/// What must happen before a wait can end: the count of each peer must exceed what this rank has *seen* of it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Need {
+    pub comm: u64,
+    pub kind: Kind,
+    /// Consecutive peers of which the same has been seen, which keeps the need of a large collective short.
+    runs: Vec<(Range<usize>, u64)>,
+}
+
+impl Need {
+    pub fn new(comm: u64, kind: Kind, peers: impl Iterator<Item = (usize, u64)>) -> Self {
+        let mut peers: Vec<_> = peers.collect();
+        peers.sort_unstable();
+        peers.dedup();
+        let runs = peers.chunk_by(|a, b| (a.0 + 1, a.1) == *b).map(|run| (run[0].0..run[0].0 + run.len(), run[0].1));
+        Self { comm, kind, runs: runs.collect() }
+    }
+
+    /// Each with what has been seen of it.
+    pub fn peers(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.runs.iter().flat_map(|(ranks, seen)| ranks.clone().map(move |rank| (rank, *seen)))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Wait {
+    pub need: Need,
+    /// The call, in words.
+    pub text: String,
+}
+
+/// What a rank has done on one communicator.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Counts {
+    pub comm: u64,
+    pub has_failed: bool,
+    pub collectives: u64,
+    pub shrinks: u64,
+    /// How many notices of messages, and halo exchanges, it has posted to each peer. Zeros are left out.
+    pub notices: Vec<(usize, u64)>,
+    pub halos: Vec<(usize, u64)>,
+    /// How many notices it has taken from each peer for which it has an unmatched receive.
+    pub taken: Vec<(usize, u64)>,
+}
+
+/// A deadlock that is certain.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Verdict {
+    /// The communicators that are to fail.
+    pub comms: Vec<u64>,
+    pub report: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Status {
+    /// One for each stalled thread.
+    pub waits: Vec<Wait>,
+    pub counts: Vec<Counts>,
+    /// None if another of its threads could make a call. Otherwise the ranks that could wake such a thread.
+    pub wakers: Option<Vec<usize>>,
+    /// The last that it has reached. It stays, since a rank may look late.
+    pub verdict: Option<Verdict>,
+}
+
+/// A status is a line of records, each of which is a letter, numbers and a text.
+const RECORD: char = '\x1e';
+const TEXT: char = '|';
+
+fn look_up(list: &[(usize, u64)], rank: usize) -> Option<u64> {
+    list.iter().find(|entry| entry.0 == rank).map(|entry| entry.1)
+}
+
+fn pair_up(numbers: &[u64]) -> Vec<(usize, u64)> {
+    numbers.as_chunks().0.iter().map(|&[rank, number]| (rank as usize, number)).collect()
+}
+
+impl Status {
+    fn counts_on(&self, comm: u64) -> Option<&Counts> {
+        self.counts.iter().find(|counts| counts.comm == comm)
+    }
+
+    /// Whether `peer` has yet to do what `waiter` needs of it. A failed communicator holds nobody up.
+    pub fn holds_up((peer, status): (usize, &Self), (waiter, own): (usize, &Self), need: &Need, seen: u64) -> bool {
+        let Some(counts) = status.counts_on(need.comm) else { return false };
+        match need.kind {
+            Kind::Shrink => counts.shrinks <= seen,
+            _ if counts.has_failed => false,
+            Kind::Collective => counts.collectives <= seen,
+            Kind::Halo => look_up(&counts.halos, waiter).unwrap_or(0) <= seen,
+            Kind::Send | Kind::Receive | Kind::OtherTag | Kind::AnySender => {
+                let posted = own.counts_on(need.comm).and_then(|own| look_up(&own.notices, peer)).unwrap_or(0);
+                // A receive that the peer has begun may yet answer a notice that is on its way there.
+                let has_read_all = look_up(&counts.taken, waiter).is_none_or(|taken| taken >= posted);
+                has_read_all && look_up(&counts.notices, waiter).unwrap_or(0) <= seen
+            }
+        }
+    }
+
+    pub fn is_shrinking(&self) -> bool {
+        self.waits.iter().any(|wait| wait.need.kind == Kind::Shrink)
+    }
+
+    pub fn encode(&self) -> String {
+        let mut line = String::new();
+        let mut record = |letter: char, numbers: &mut dyn Iterator<Item = u64>, text: &str| {
+            line.extend([RECORD, letter]);
+            numbers.for_each(|number| _ = write!(line, " {number:x}"));
+            line.push(TEXT);
+            line.extend(text.chars().filter(|letter| !letter.is_control()));
+        };
+        for Wait { need, text } in &self.waits {
+            let runs = need.runs.iter().flat_map(|(ranks, seen)| [ranks.start as u64, ranks.end as u64, *seen]);
+            record('w', &mut [need.comm, need.kind as u64].into_iter().chain(runs), text);
+        }
+        for Counts { comm, has_failed, collectives, shrinks, notices, halos, taken } in &self.counts {
+            record('c', &mut [*comm, u64::from(*has_failed), *collectives, *shrinks].into_iter(), "");
+            for (letter, list) in [('n', notices), ('h', halos), ('t', taken)].iter().filter(|list| !list.1.is_empty())
+            {
+                record(*letter, &mut list.iter().flat_map(|&(rank, count)| [rank as u64, count]), "");
+            }
+        }
+        if let Some(wakers) = &self.wakers {
+            record('a', &mut wakers.iter().map(|&rank| rank as u64), "");
+        }
+        if let Some(Verdict { comms, report }) = &self.verdict {
+            record('v', &mut comms.iter().copied(), report);
+        }
+        format!("{:016x}{line}", digest(line.as_bytes()))
+    }
+
+    /// None if the line is garbled.
+    pub fn decode(line: &str) -> Option<Self> {
+        let (sum, line) = line.split_at_checked(16)?;
+        (u64::from_str_radix(sum, 16) == Ok(digest(line.as_bytes()))).then_some(())?;
+        let mut status = Self::default();
+        for record in line.split(RECORD).skip(1) {
+            let (head, text) = record.split_once(TEXT)?;
+            let mut words = head.split(' ');
+            let letter = words.next()?;
+            let numbers: Vec<u64> = words.map(|word| u64::from_str_radix(word, 16).ok()).collect::<Option<_>>()?;
+            match (letter, &numbers[..]) {
+                ("w", &[comm, kind, ref runs @ ..]) => {
+                    let runs =
+                        runs.as_chunks().0.iter().map(|&[start, end, seen]| (start as usize..end as usize, seen));
+                    let need = Need { comm, kind: *KINDS.get(kind as usize)?, runs: runs.collect() };
+                    status.waits.push(Wait { need, text: text.into() });
+                }
+                ("c", &[comm, has_failed, collectives, shrinks]) => {
+                    status.counts.push(Counts {
+                        comm,
+                        has_failed: has_failed != 0,
+                        collectives,
+                        shrinks,
+                        ..Counts::default()
+                    });
+                }
+                ("n", pairs) => status.counts.last_mut()?.notices = pair_up(pairs),
+                ("h", pairs) => status.counts.last_mut()?.halos = pair_up(pairs),
+                ("t", pairs) => status.counts.last_mut()?.taken = pair_up(pairs),
+                ("a", ranks) => status.wakers = Some(ranks.iter().map(|&rank| rank as usize).collect()),
+                ("v", comms) => status.verdict = Some(Verdict { comms: comms.into(), report: text.into() }),
+                _ => return None,
+            }
+        }
+        Some(status)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_comes_back_whole_or_not_at_all() {
+        let wait = |kind| Wait {
+            need: Need::new(u64::MAX, kind, [(5, 1), (0, 1), (1, 1), (2, 9)].into_iter()),
+            text: "recv at größe|1.rs:4".into(),
+        };
+        let (notices, halos, taken) = (vec![(1, 2), (3, 4)], vec![(5, 6)], vec![(7, 0)]);
+        let status = Status {
+            waits: KINDS.map(wait).into(),
+            counts: vec![Counts { comm: 1, has_failed: true, collectives: 2, shrinks: 3, notices, halos, taken }],
+            wakers: Some(Vec::new()),
+            verdict: Some(Verdict { comms: vec![0, 7], report: "deadlock".into() }),
+        };
+        let line = status.encode();
+        assert_eq!(Status::decode(&line), Some(status));
+        assert!(line.char_indices().all(|(end, _)| Status::decode(&line[..end]).is_none()));
+    }
+}

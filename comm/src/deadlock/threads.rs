@@ -1,0 +1,130 @@
+//! Whether another thread of a rank could still make a call.
+//!
+//! A communicator can be lent to any thread, so any might, unless it sleeps until another thread wakes it. An idle
+//! pool and a join do. A thread that computes, waits for input or sleeps for a set time does not.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use allhands_transports::{Sleep, Task, lock};
+
+use crate::Communicator;
+
+/// The library's own threads have names that start so, and of them only this one runs the program's closures.
+const OWN_PREFIX: &str = "allhands-";
+pub(crate) const WORKER_NAME: &str = "allhands-helper";
+
+/// What is known of a thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// It makes no calls.
+    Bystander,
+    /// It is a rank of a [`Team`] or waits for one, and makes no calls for other ranks.
+    Teammate,
+    /// It is in a long wait, from which it wakes now and then only to look.
+    Stalled,
+}
+
+static ROLES: Mutex<Vec<(Task, Role)>> = Mutex::new(Vec::new());
+
+/// Gives a thread a role until it is dropped.
+pub(crate) struct Enrolment(pub Option<Task>, Role);
+
+impl Role {
+    /// Enrols the calling thread.
+    pub fn assume(self) -> Enrolment {
+        let task = Task::current();
+        lock(&ROLES).extend(task.map(|task| (task, self)));
+        Enrolment(task, self)
+    }
+}
+
+impl Drop for Enrolment {
+    fn drop(&mut self) {
+        let mut roles = lock(&ROLES);
+        if let Some(index) = roles.iter().position(|&(task, role)| (Some(task), role) == (self.0, self.1)) {
+            roles.swap_remove(index);
+        }
+    }
+}
+
+/// Runs `start`, and takes the threads that appear meanwhile for those of the library that it starts.
+#[cfg(feature = "mpi")]
+pub(crate) fn starting_library<R>(start: impl FnOnce() -> R) -> R {
+    let (before, outcome) = (Task::all(), start());
+    if let (Some(before), Some(after)) = (before, Task::all()) {
+        lock(&ROLES)
+            .extend(after.into_iter().filter(|task| !before.contains(task)).map(|task| (task, Role::Bystander)));
+    }
+    outcome
+}
+
+/// The ranks of a job that are threads of this process, which may have other business too, such as a test harness.
+#[derive(Default)]
+pub(crate) struct Team {
+    ranks: Mutex<HashMap<Task, usize>>,
+    /// The threads that slept when the job began, with how often they had run.
+    sleepers: OnceLock<HashMap<Task, u64>>,
+}
+
+impl Team {
+    /// Makes the calling thread that of `rank`. It must do so before the ranks meet.
+    pub fn enrol(&self, rank: usize) -> Enrolment {
+        let enrolment = Role::Teammate.assume();
+        lock(&self.ranks).extend(enrolment.0.map(|task| (task, rank)));
+        enrolment
+    }
+
+    /// Makes this the team of `world`, and notes who sleeps, before any rank can have lent its communicator.
+    pub fn begin(self: &Arc<Self>, world: &Communicator) {
+        world.core.job.detector.team.get_or_init(|| self.clone());
+        self.sleepers.get_or_init(|| {
+            let ranks = lock(&self.ranks);
+            let others = Task::all().into_iter().flatten().filter(|task| !ranks.contains_key(task));
+            others.filter_map(|task| Some((task, task.switches_while_asleep()?))).collect()
+        });
+    }
+
+    /// Whether `task` belongs to none of the ranks: it has slept since before the job, or is a harness that waits.
+    fn is_outsider(&self, task: Task) -> bool {
+        let before = self.sleepers.get().and_then(|sleepers| sleepers.get(&task));
+        before.is_some_and(|&before| task.switches_while_asleep() == Some(before))
+            || (Task::main() == Some(task) && task.sleep().is_some())
+    }
+}
+
+/// A look at a rank's other threads that found none able to make a call. It takes a while, so only two equal ones prove
+/// that all slept at once.
+#[derive(PartialEq, Eq)]
+pub(super) struct Census {
+    /// Those that could make a call if they were woken, with how often they have run.
+    sleepers: Vec<(Task, u64)>,
+    /// The ranks that share the process and could wake them.
+    pub wakers: Vec<usize>,
+}
+
+impl Census {
+    /// Looks at the threads of `rank`, apart from those that are `stalled` in its calls.
+    pub fn take(team: Option<&Team>, rank: usize, stalled: &[Task]) -> Option<Self> {
+        let (tasks, roles) = (Task::all()?, lock(&ROLES).clone());
+        let ranks = team.map(|team| lock(&team.ranks).clone()).unwrap_or_default();
+        let mut sleepers = Vec::new();
+        for &task in tasks.iter().filter(|task| !stalled.contains(task)) {
+            let is = |role| roles.contains(&(task, role));
+            let is_foreign = |team: &Team| match ranks.get(&task) {
+                Some(&owner) => owner != rank,
+                None => is(Role::Teammate) || team.is_outsider(task),
+            };
+            let is_ours = || task.name().is_some_and(|name| name.starts_with(OWN_PREFIX) && name != WORKER_NAME);
+            if is(Role::Bystander) || team.is_some_and(is_foreign) || is_ours() {
+                continue;
+            }
+            let is_another_ranks_wait = team.is_some() && is(Role::Stalled);
+            let switches =
+                || task.sleep().filter(|&sleep| sleep == Sleep::Indefinite).and(task.switches_while_asleep());
+            sleepers.push((task, if is_another_ranks_wait { 0 } else { switches()? }));
+        }
+        let wakers = tasks.iter().filter(|_| !sleepers.is_empty()).filter_map(|task| ranks.get(task).copied());
+        Some(Self { wakers: wakers.collect(), sleepers })
+    }
+}
