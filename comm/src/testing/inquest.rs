@@ -13,11 +13,18 @@ pub(super) const POLL: Duration = Duration::from_millis(5);
 const LONGEST_GAP: Duration = Duration::from_millis(100);
 
 /// How a rank ended.
+#[derive(Clone)]
 pub(super) enum Ending {
     Passed,
     Failed(String),
     /// It failed after it had lost another rank.
     Echo(String),
+}
+
+impl Ending {
+    pub fn no_start(error: impl std::fmt::Display) -> Self {
+        Self::Failed(format!("could not start: {error}"))
+    }
 }
 
 pub(super) struct Inquest {
@@ -68,6 +75,13 @@ impl Inquest {
             // It starts no grace: the rank that was lost may be slow to unwind, or to dump its core.
             Ending::Echo(message) => self.echoes.push((rank, message)),
         }
+    }
+
+    /// The verdict if all ranks have this `ending`.
+    #[cfg(target_os = "linux")]
+    pub fn verdict_on_all(mut self, ending: Ending) -> Result<(), Failure> {
+        (0..self.size()).for_each(|rank| self.hear(rank, ending.clone()));
+        self.verdict()
     }
 
     pub fn verdict(mut self) -> Result<(), Failure> {

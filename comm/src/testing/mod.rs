@@ -80,9 +80,8 @@ impl Ranks {
 
     /// Ranks that are processes, for code that has global state or may crash.
     ///
-    /// Each rank runs the test's program again, with only this test, up to this call. So the test must come to the same
-    /// calls each time, on the thread that the test harness gave it. Earlier calls are not repeated, but give what they
-    /// gave.
+    /// The test's program runs once more, with only this test, and forks the ranks at each call. So the test must come
+    /// to the same calls each time, on the thread that the test harness gave it.
     #[cfg(target_os = "linux")]
     pub fn processes(size: usize) -> Self {
         Self { are_processes: true, ..Self::threads(size) }
@@ -106,35 +105,53 @@ impl Ranks {
     /// With the report of the [`Failure`], if there is one.
     #[track_caller]
     pub fn run(&self, rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static) {
-        if let Err(failure) = self.try_run(rank) {
+        if let Err(failure) = self.attempt(rank) {
             panic!("{failure}");
         }
+        self.confirm();
     }
 
     /// Runs `rank` on all ranks, and fails if one of them panics, returns an error, crashes or misses the deadline.
     ///
     /// Ranks that are still running 2 s after a failure are killed. Threads cannot be, and are left behind, which is why
     /// the closure cannot borrow.
+    ///
+    /// # Panics
+    /// If process ranks cannot vouch for the results of a loop: the test has threads running, or it fails in its
+    /// second run.
     #[track_caller]
     pub fn try_run(&self, rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static) -> Result<(), Failure> {
+        let verdict = self.attempt(rank);
+        self.confirm();
+        verdict
+    }
+
+    #[track_caller]
+    fn attempt(&self, rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static) -> Result<(), Failure> {
         let builder = self.builder.clone().or_timeout(self.deadline / 2);
         let inquest = Inquest::new(self.size, self.deadline);
         #[cfg(target_os = "linux")]
-        let call = processes::identity(self.size);
-        #[cfg(target_os = "linux")]
-        return processes::in_turn(|turn| match (turn, self.are_processes && self.size > 0) {
-            (processes::Turn::Rank(seat), _) => seat.take(call, self.size, &builder, rank),
-            (processes::Turn::Test, true) => processes::run(inquest, call),
-            (processes::Turn::Test, false) => on_threads(inquest, builder, rank),
-        });
+        return processes::call(self.are_processes && self.size > 0, inquest, builder, rank);
         #[cfg(not(target_os = "linux"))]
         on_threads(inquest, builder, rank)
     }
+
+    #[track_caller]
+    fn confirm(&self) {
+        #[cfg(target_os = "linux")]
+        processes::confirm(Inquest::new(self.size, self.deadline));
+    }
+}
+
+/// An error and its chain of causes, leaving out those that it quotes itself.
+fn describe(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string);
+    causes.fold(error.to_string(), |text, cause| if text.ends_with(&cause) { text } else { format!("{text}: {cause}") })
 }
 
 /// Runs the closure. The caller reports the ending before it drops `comm`, and so before the others can fail of that.
 fn play(comm: &Communicator, rank: impl Fn(&Communicator) -> Outcome) -> Ending {
-    let message = match catch_unwind(AssertUnwindSafe(|| rank(comm).map_err(|error| error.to_string()))) {
+    let message = match catch_unwind(AssertUnwindSafe(|| rank(comm).map_err(|error| describe(&*error)))) {
         Ok(Ok(())) => return Ending::Passed,
         Ok(Err(error)) => format!("returned an error: {error}"),
         Err(panic) => format!("panicked: {}", panic_message(&*panic)),
@@ -151,7 +168,7 @@ fn on_threads(
     std::thread::spawn(move || {
         let report = |number, ending| _ = sender.send((number, ending));
         if let Err(error) = builder.spawn(size, |comm| report(comm.rank(), play(&comm, &rank))) {
-            (0..size.max(1)).for_each(|number| report(number, Ending::Failed(format!("could not start: {error}"))));
+            (0..size.max(1)).for_each(|number| report(number, Ending::no_start(&error)));
         }
     });
     let _enrolment = Role::Bystander.assume();

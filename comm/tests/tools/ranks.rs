@@ -1,5 +1,7 @@
 //! `allhands::testing`.
 
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -104,6 +106,74 @@ fn a_rank_never_passes_by_running_another_closure() {
     }
     let outcome = Ranks::processes(1).try_run(|_| Err("as planned".into()));
     assert!(outcome.unwrap_err().message.contains("came to another call"));
+}
+
+/// `cases` in the test's own process, and in the opposite order where it is run again.
+fn in_another_order<const N: usize>(mut cases: [usize; N]) -> [usize; N] {
+    if std::env::var_os("ALLHANDS_TEST_SEAT").is_some() {
+        cases.reverse();
+    }
+    cases
+}
+
+#[test]
+fn each_case_of_a_hash_set_runs_once_and_on_all_ranks() {
+    let mut reports = HashSet::new();
+    for case in HashSet::<usize>::from_iter(0..6) {
+        let outcome = Ranks::processes(2).try_run(move |_| Err(case.to_string().into()));
+        reports.insert(outcome.unwrap_err().to_string());
+    }
+    assert_eq!(reports, (0..6).map(|case| format!("ranks 0-1 returned an error: {case}")).collect());
+}
+
+#[test]
+fn results_that_fit_only_in_the_wrong_order_are_no_pass() {
+    let test = || {
+        let run = |case| (case, Ranks::processes(1).try_run(move |_| if case == 0 { Err("0".into()) } else { Ok(()) }));
+        assert!(in_another_order([0, 1]).map(run).iter().all(|(case, outcome)| outcome.is_ok() == (*case == 0)));
+    };
+    if std::env::var_os("ALLHANDS_TEST_SEAT").is_some() {
+        return test();
+    }
+    assert!(std::panic::catch_unwind(test).is_err());
+}
+
+#[test]
+fn forked_ranks_hash_differently() {
+    let _seeded = RandomState::new();
+    Ranks::processes(2).run(|comm| {
+        let hashes = comm.all_gather_one(RandomState::new().hash_one(0))?;
+        assert_ne!(hashes[0], hashes[1]);
+        Ok(())
+    });
+}
+
+#[test]
+#[should_panic(expected = "is repeated in a test that has threads running")]
+fn ranks_have_the_threads_of_the_test_but_then_no_loop() {
+    let (pool, jobs) = std::sync::mpsc::channel::<std::sync::mpsc::Sender<()>>();
+    std::thread::spawn(move || jobs.iter().for_each(|reply| reply.send(()).unwrap()));
+    for _ in 0..2 {
+        let pool = pool.clone();
+        Ranks::processes(2).run(move |comm| {
+            let (reply, replies) = std::sync::mpsc::channel();
+            pool.send(reply)?;
+            replies.recv()?;
+            Ok(comm.barrier()?)
+        });
+    }
+}
+
+#[test]
+fn an_error_keeps_its_causes() {
+    #[derive(Debug, thiserror::Error)]
+    #[error("{0}")]
+    struct Context(&'static str, #[source] Box<dyn std::error::Error>);
+    for ranks in BOTH {
+        let outcome =
+            ranks(1).try_run(|_| Err(Context("no model", Context("no file", "no disk".into()).into()).into()));
+        assert_eq!(outcome.unwrap_err().message, "returned an error: no model: no file: no disk");
+    }
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod inherit;
 mod launcher;
 mod meet;
 mod socket;
+mod subprocess;
 
 use std::collections::HashMap;
 use std::io;
@@ -23,6 +24,7 @@ pub use cma::can_read_itself;
 pub use inherit::{inherited, is_launched};
 pub use launcher::{Launch, Role};
 pub use meet::{Meeting, parent_identity};
+pub use subprocess::{Subprocess, has_further_threads};
 
 use crate::local::{Group, Host, Parcel, Reach, collect};
 use crate::os::{self, ARENA_LEN, Mapping};
