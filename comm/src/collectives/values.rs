@@ -1,4 +1,6 @@
-//! Collectives on any serde value, which travels as MessagePack.
+//! Collectives on any serde value.
+
+mod encoding;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -8,7 +10,7 @@ use crate::agreement::Terms;
 use crate::{Communicator, Result};
 
 fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>, String> {
-    rmp_serde::to_vec_named(value).map_err(|error| format!("the value cannot be serialised: {error}"))
+    encoding::encode(value).map_err(|error| format!("the value cannot be serialised: {error}"))
 }
 
 fn terms<T>() -> Terms<'static> {
@@ -49,7 +51,7 @@ impl Communicator {
     /// Fails on all ranks if it fails on one.
     #[track_caller]
     fn decode<T: DeserializeOwned>(&self, encoded: &[Vec<u8>]) -> Result<Vec<T>> {
-        let values: Result<Vec<T>, _> = encoded.iter().map(|bytes| rmp_serde::from_slice(bytes)).collect();
+        let values: Result<Vec<T>, _> = encoded.iter().map(|bytes| encoding::decode(bytes)).collect();
         self.require(values.as_ref().map(|_| ()).map_err(|error| format!("a value cannot be deserialised: {error}")))?;
         Ok(values.unwrap_or_default())
     }
