@@ -1,13 +1,15 @@
 //! The communicator, and the state behind it.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use allhands_transports::{Departure, Fault, Transport, local, lock};
 
 use crate::algorithms::{Traffic, Workspace};
+use crate::callers::{Callers, PauseBudget};
 use crate::deadlock::Detector;
+use crate::key::Key;
+use crate::leaving::Leaving;
 use crate::messages::Engine;
 use crate::observe::Observer;
 use crate::path::{Rule, Tables};
@@ -31,6 +33,7 @@ pub(crate) struct Job {
     pub observer: Option<Arc<Observer>>,
     /// Set once one of this rank's calls has failed because another rank was gone.
     pub has_lost_a_peer: AtomicBool,
+    pub pauses: PauseBudget,
     /// The GPU that falls to this rank, once it has been asked for.
     #[cfg(feature = "nccl")]
     pub gpu: OnceLock<Result<Arc<crate::cudarc::driver::CudaContext>>>,
@@ -86,10 +89,12 @@ pub(crate) struct Core {
     pub collectives_begun: AtomicU64,
     pub shrinks_begun: AtomicU64,
     pub halo_posts: OnceLock<Arc<Mutex<Vec<u64>>>>,
+    pub callers: Callers,
     pub messages: Mutex<Engine>,
     pub background: Background,
-    /// When the drop of the communicator began, while that waits for unfinished calls.
-    pub leaving: Mutex<Option<Instant>>,
+    /// For requests to share, even those that a started collective makes.
+    pub membership: OnceLock<Weak<Membership>>,
+    pub leaving: Leaving,
     pub poison: OnceLock<Error>,
     /// A test has asked for the traffic, which is not worth counting otherwise.
     pub counts_traffic: AtomicBool,
@@ -181,6 +186,9 @@ pub(crate) struct Membership(Arc<Core>);
 
 impl Drop for Membership {
     fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.0.finish_calls();
+        }
         self.0.background.stop();
         self.0.abandon_messages();
         #[cfg(feature = "nccl")]
@@ -194,15 +202,11 @@ impl Drop for Membership {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        match (&self.membership, std::thread::panicking()) {
-            (None, _) => {}
-            (Some(_), true) => self.core.links.all().for_each(Transport::leave),
-            (Some(_), false) => {
-                *lock(&self.core.leaving) = Some(Instant::now());
-                self.core.background.finish(self);
-                self.core.finish_sends();
-                *lock(&self.core.leaving) = None;
-            }
+        match (&self.membership, &self.key) {
+            (None, _) | (_, Some(_)) => {}
+            _ if std::thread::panicking() => self.core.links.all().for_each(Transport::leave),
+            (Some(membership), None) if Arc::strong_count(membership) > 1 => self.linger(),
+            (Some(_), None) => {}
         }
     }
 }
@@ -211,15 +215,19 @@ impl Drop for Communicator {
 ///
 /// Every rank must make the same collective calls in the same order. Each call checks that they do.
 ///
-/// A communicator can be used from several threads. Collectives then run one at a time in the order in which they
-/// are entered, so threads that work independently should each use a [`duplicate`](Self::duplicate).
+/// Any threads may send and receive at once, but they must take turns with collectives. A started one lasts until it
+/// has ended. Otherwise all ranks get [`Error::ConcurrentCalls`], so threads that work independently each use a
+/// [`duplicate`](Self::duplicate).
 ///
-/// Dropping it tells the other ranks that this one has left. Non-blocking collectives and sends that nobody waited for
-/// go on first, until they have made no progress for half a second; peers that come later get an error.
+/// Once it and all its requests have been dropped, the other ranks learn that this one has left. Non-blocking
+/// collectives and sends that nobody waited for go on first, until they have made no progress for half a second; peers
+/// that come later get an error.
 pub struct Communicator {
     pub(crate) core: Arc<Core>,
     /// Absent in the handle that a helper thread lends to a non-blocking call.
     pub(crate) membership: Option<Arc<Membership>>,
+    /// Present only in a further handle, whose drop means nothing.
+    pub(crate) key: Option<Arc<Key>>,
 }
 
 impl Communicator {
@@ -242,7 +250,9 @@ impl Communicator {
             shrinks_begun: 0.into(),
             halo_posts: OnceLock::new(),
             background: Background::default(),
-            leaving: Mutex::default(),
+            callers: Callers::new(),
+            membership: OnceLock::new(),
+            leaving: Leaving::default(),
             poison: OnceLock::new(),
             counts_traffic: false.into(),
             #[cfg(feature = "nccl")]
@@ -257,7 +267,9 @@ impl Communicator {
             tables,
         });
         core.job.detector.add(&core);
-        Self { membership: Some(Arc::new(Membership(core.clone()))), core }
+        let membership = Arc::new(Membership(core.clone()));
+        core.membership.get_or_init(|| Arc::downgrade(&membership));
+        Self { core, membership: Some(membership), key: None }
     }
 
     /// Sets a new communicator up for device buffers if its settings name a transport for them, so that one which

@@ -51,6 +51,8 @@ pub enum Disagreement {
     Count,
     /// Another value that must be equal, such as the allocation of a window.
     Value,
+    /// The [key](crate::Communicator::keyed) that the program gave the call.
+    Key,
 }
 
 /// Why a call failed. Ranks are numbered as in the communicator that was called. A *world rank* in a message is a
@@ -131,6 +133,18 @@ pub enum Error {
         call: Call,
         /// What was refused.
         detail: String,
+    },
+    /// Two threads of one rank were in collectives of the communicator at once. No output was written. All its further
+    /// collectives fail likewise, on all ranks, but its messages work on.
+    #[error("{}", format!("{call}: two threads of rank {rank} (host {host}) were in collectives on this communicator at once, so their calls could meet the wrong ones; give each thread a `duplicate`"))]
+    #[non_exhaustive]
+    ConcurrentCalls {
+        /// This rank's call.
+        call: Call,
+        /// The first rank at fault.
+        rank: usize,
+        /// The name of its host.
+        host: String,
     },
     /// An earlier failure has ended this communicator. See [`shrink`](crate::Communicator::shrink).
     #[error("{}", format!("{call}: the communicator failed earlier, in {cause}"))]

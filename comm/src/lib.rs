@@ -31,12 +31,15 @@ pub mod testing;
 mod agreement;
 mod algorithms;
 mod buffer;
+mod callers;
 mod collectives;
 mod communicator;
 mod deadlock;
 mod error;
+mod key;
 #[cfg(target_os = "linux")]
 mod launcher;
+mod leaving;
 mod messages;
 mod observe;
 mod operation;
@@ -78,6 +81,7 @@ pub use bytemuck::{Pod, Zeroable};
 pub use communicator::Communicator;
 pub use error::{Call, Disagreement, Error, Result};
 pub use half::{bf16, f16};
+pub use key::Keyed;
 #[cfg(target_os = "linux")]
 pub use launcher::Launcher;
 pub use messages::Message;

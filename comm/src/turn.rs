@@ -3,13 +3,14 @@
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
 
-use allhands_transports::{Buffers, Fault, Header, lock};
+use allhands_transports::{Buffers, Fault, Header, mix};
 use bytemuck::Pod;
 
 use crate::agreement::{Terms, diagnose};
 use crate::algorithms::{self, Parts, Work, Workspace};
 use crate::buffer::{OnDevice, Place};
 use crate::communicator::Core;
+use crate::key::Key;
 use crate::observe::Probe;
 use crate::watch::{Collective, Vigil};
 use crate::{Call, Communicator, Error, Operation, Result};
@@ -21,6 +22,7 @@ pub(crate) type Validated<'a> = std::result::Result<Work<'a>, String>;
 pub(crate) struct Turn<'a> {
     pub core: &'a Core,
     pub call: Call,
+    key: Option<&'a Key>,
     state: MutexGuard<'a, (u64, Workspace)>,
     _probe: Probe,
 }
@@ -36,14 +38,15 @@ impl Communicator {
             let detail = "a reduction closure must not call a collective".into();
             return Err(Error::InvalidArgument { call, rank: core.rank, detail });
         }
+        self.note_caller();
         core.background.finish(self);
-        let mut state = lock(&core.collectives);
+        let mut state = core.callers.lock(&core.collectives);
         state.0 += 1;
         call.sequence = state.0;
         core.collectives_begun.store(call.sequence, Ordering::Relaxed);
         let _probe = core.probe(|| call);
         core.ensure_healthy(call)?;
-        Ok(Turn { core, call, state, _probe })
+        Ok(Turn { core, call, key: self.key.as_deref(), state, _probe })
     }
 
     /// Makes a call that is a single piece of work.
@@ -83,7 +86,7 @@ impl<'a> Turn<'a> {
     #[track_caller]
     pub fn before_all(core: &'a Core, operation: Operation) -> Self {
         let call = Call { operation, sequence: 0, site: crate::request::call_site() };
-        Self { core, call, state: lock(&core.collectives), _probe: core.probe(|| call) }
+        Self { core, call, key: None, state: core.callers.lock(&core.collectives), _probe: core.probe(|| call) }
     }
 
     #[inline]
@@ -103,16 +106,30 @@ impl<'a> Turn<'a> {
     /// As [`Self::run`], on the path of another operation.
     #[inline(always)]
     fn run_as(&mut self, path: Operation, terms: &Terms<'_>, work: &mut Validated<'_>) -> Result<()> {
-        let (core, call) = (self.core, self.call);
+        let (core, call, key) = (self.core, self.call, self.key);
         if let Some(root) = terms.root.filter(|&root| root >= core.size()) {
             *work = Err(format!("the root is {root}, but the last rank is {}", core.size() - 1));
         }
-        let header = terms.header(call.operation, call.sequence, core.rank, core.size(), work.is_ok());
+        let header = |is_valid| {
+            let header = terms.header(call.operation, call.sequence, core.rank, core.size(), is_valid);
+            key.map_or(header, |key| Header { same: mix(header.same) ^ key.digest, ..header })
+        };
         let (work, problem) = match work {
             Ok(work) => (work, None),
             Err(problem) => (&mut Work::Nothing, Some(&**problem)),
         };
-        if self.execute(path, header, work)? { Ok(()) } else { Err(self.explain(terms, problem)?) }
+        loop {
+            let checks_callers = core.callers.needs_check();
+            if checks_callers {
+                self.begin_check()?;
+            }
+            if self.execute(path, header(problem.is_none() && !checks_callers), work)? {
+                return Ok(());
+            }
+            if !self.end_check(checks_callers)? {
+                return Err(self.explain(terms, problem)?);
+            }
+        }
     }
 
     #[inline(always)]
@@ -124,7 +141,7 @@ impl<'a> Turn<'a> {
     #[cold]
     fn explain(&mut self, terms: &Terms<'_>, problem: Option<&str>) -> Result<Error> {
         self.core.note_disagreement();
-        let statement = terms.statement(self.call, self.core.size(), problem);
+        let statement = terms.statement(self.call, self.key, self.core.size(), problem);
         let lens = self.share(statement.len())?;
         let bytes = self.share_lists(statement.as_bytes(), &lens)?;
         let text = |span| String::from_utf8_lossy(&bytes[span]).into_owned();

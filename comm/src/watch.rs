@@ -19,8 +19,6 @@ use crate::topology::group_ranks;
 
 /// When a wait that goes on is reported on standard error.
 const REPORT_AFTER: Duration = Duration::from_secs(60);
-/// How long the drop of a communicator lets an unfinished call go without progress.
-const LEAVING_GRACE: Duration = Duration::from_millis(500);
 /// How many announcements fit before the report or the timeout, whichever is first.
 const ANNOUNCEMENTS: u32 = 8;
 /// A rank is missing once it has been silent for so many rolls. A verdict needs one roll more than that.
@@ -160,14 +158,15 @@ impl<D: Waiting> Watch for Vigil<'_, D> {
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
         // A rank that is on its way out needs nobody, since it gives up by itself.
-        let need = || self.call.need(self.core).filter(|_| lock(&self.core.leaving).is_none());
+        let need = || self.call.need(self.core).filter(|_| !self.core.leaving.has_begun());
         deadlock::check(self.core, waited, || Some((need()?, self.describe())))?;
         // With two transports, a wait on one must keep the other moving, and end if that one fails.
         if self.core.links.network.is_some() {
             self.core.links.all().try_for_each(|link| link.tend())?;
+            self.core.stand_in_for_courier();
         }
         // A rank that is on its way out, perhaps with an error to print, must not wait for peers that wait for it.
-        if waited > LEAVING_GRACE && lock(&self.core.leaving).is_some_and(|since| since.elapsed() > LEAVING_GRACE) {
+        if self.core.leaving.gives_up(waited) {
             return Err(Fault::Gone { rank: self.core.topology.job_ranks[self.core.rank], how: Departure::Left });
         }
         let period = self.horizon() / ANNOUNCEMENTS;

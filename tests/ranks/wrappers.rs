@@ -36,6 +36,11 @@ pub fn with_own_mpi(threading: &str) -> std::process::ExitCode {
     drop(reversed);
     assert_eq!(comm.all_gather_one(world.rank()).unwrap(), [2, 1, 0]);
     crate::scenarios::find("collectives")(comm.duplicate().unwrap(), "");
+    // Even with no helper thread, a started receive answers its send while the rank waits in another call.
+    let receive = (comm.rank() == 0).then(|| comm.start_recv(vec![0u8], 1, 0));
+    (comm.rank() == 1).then(|| comm.send(&[7u8], 0, 0).unwrap());
+    comm.barrier().unwrap();
+    assert!(receive.is_none_or(|receive| receive.wait().unwrap() == [7]));
     let from_a_thread = std::thread::scope(|scope| scope.spawn(|| comm.barrier()).join().unwrap());
     assert_eq!(from_a_thread.is_ok(), level == Threading::Multiple);
     world.barrier();

@@ -2,6 +2,7 @@
 
 use super::{Counts, PerRank, Terms};
 use crate::communicator::Core;
+use crate::key::Key;
 use crate::topology::{group_ranks, list_ranks};
 use crate::{Call, Disagreement, Error};
 
@@ -12,6 +13,7 @@ enum Field {
     /// The operation, with its form or the name of its value.
     Form,
     Site,
+    Key,
     Element,
     Memory,
     Reduction,
@@ -34,7 +36,7 @@ pub(crate) fn memory_kind(on_device: bool) -> &'static str {
 
 impl Terms<'_> {
     /// This rank's side of the story, as [`Field`]s.
-    pub fn statement(&self, call: Call, size: usize, problem: Option<&str>) -> String {
+    pub fn statement(&self, call: Call, key: Option<&Key>, size: usize, problem: Option<&str>) -> String {
         let list = |counts: PerRank<'_>| match counts {
             PerRank::Each(list) if list.len() != size => String::new(),
             _ => (0..size).filter_map(|rank| counts.get(rank)).map(|count| format!("{count} ")).collect(),
@@ -48,6 +50,7 @@ impl Terms<'_> {
             call.operation.to_string(),
             if self.value.is_some() { format!("{} ({name})", call.operation) } else { call.operation.to_string() },
             format!("{}:{}", call.site.file(), call.site.line()),
+            key.map_or_else(|| "no key".into(), |key| format!("the key {}", key.text)),
             self.element.name.into(),
             memory_kind(self.on_device).into(),
             self.reduction.unwrap_or_default().into(),
@@ -154,6 +157,7 @@ pub(crate) fn diagnose(core: &Core, call: Call, statements: &[String]) -> Error 
     let comparisons = [
         (Disagreement::Operation, Field::Operation, "call"),
         (Disagreement::Operation, Field::Form, "call"),
+        (Disagreement::Key, Field::Key, "give"),
         (Disagreement::ElementType, Field::Element, "pass"),
         (Disagreement::Memory, Field::Memory, "pass"),
         (Disagreement::Reduction, Field::Reduction, "use"),

@@ -11,6 +11,7 @@ use super::engine::{ALL, Engine, Half, Notice};
 use super::waits::{Awaiting, Probing};
 use crate::agreement::{Element, memory_kind};
 use crate::communicator::Core;
+use crate::key::Key;
 use crate::watch::Vigil;
 use crate::{Call, Complex, Disagreement, Error, Operation, Result, bf16, f16};
 
@@ -25,10 +26,12 @@ pub(super) struct Label {
     pub stage: Stage,
 }
 
-/// How far the shortcut has taken a message in the current call.
+/// How far a message has come in the current call, before the engine gets it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
     Fresh,
+    /// It is a receive that the drop of its request may cancel.
+    Cancellable,
     /// It has been numbered, and its notice posted.
     Posted,
     Delivered,
@@ -41,10 +44,18 @@ impl Label {
         self.peer.filter(|_| self.stage != Stage::Delivered)
     }
 
+    /// Gives it the key of its call, or none.
+    #[inline]
+    pub fn set_key(&mut self, key: Option<&Key>) {
+        self.notice.element = self.element.id ^ key.map_or(0, |key| key.digest);
+        self.notice.has_key = key.is_some();
+    }
+
     /// Forgets what a call has noted, so that the message can be part of another.
     #[inline]
     pub fn reset(&mut self) {
         (self.stage, self.notice.invalid) = (Stage::Fresh, false);
+        self.set_key(None);
     }
 }
 
@@ -125,7 +136,8 @@ impl Core {
             }
             let bytes = label.notice.count * label.element.size;
             let route = self.route(Operation::SendRecv, self.tables.all.choose(Operation::SendRecv, bytes), bytes);
-            let half = Half { peer, notice: label.notice, data: *data, unit: label.element.size, route, is_posted };
+            let (notice, unit, is_cancellable) = (label.notice, label.element.size, label.stage == Stage::Cancellable);
+            let half = Half { peer, notice, data: *data, unit, route, is_posted, is_cancellable };
             // SAFETY: the caller vouches for the buffer.
             if let Err(fault) = unsafe { engine.begin(half) } {
                 engine.abandon(&fault);
@@ -208,13 +220,23 @@ impl Core {
         ends.sort_by_key(|end| !end.1.is_send);
         let [(sender, sent), (receiver, expected)] = ends;
         let name = |notice: Notice| {
-            if notice.element == own.element.id { own.element.name } else { type_name(notice.element) }
+            if notice.element == own.notice.element { own.element.name } else { type_name(notice.element) }
         };
         if sent.on_device != expected.on_device {
             let [sent, expected] = [sent, expected].map(|notice| memory_kind(notice.on_device));
             let detail =
                 format!("{} sends {sent}, but rank {receiver} expects {expected} from it", self.name(&[sender]));
             return Error::Mismatch { call, what: Disagreement::Memory, ranks: vec![sender], detail };
+        }
+        if sent.element != expected.element && (sent.has_key || expected.has_key) {
+            let keys = match (sent.has_key, expected.has_key) {
+                (true, true) => ["one key", "another key or another element type"],
+                (true, false) => ["a key", "none"],
+                _ => ["no key", "one"],
+            };
+            let detail =
+                format!("{} sends with {}, but rank {receiver} expects {}", self.name(&[sender]), keys[0], keys[1]);
+            return Error::Mismatch { call, what: Disagreement::Key, ranks: vec![sender], detail };
         }
         let (what, expected_type) = match sent.element == expected.element {
             true => (Disagreement::Count, String::new()),
@@ -241,17 +263,16 @@ impl Core {
     ) -> Result<(MutexGuard<'_, Engine>, usize, Notice)> {
         self.ensure_healthy(call)?;
         let mut found = None;
-        // Starting somewhere else each time keeps one rank from starving the others.
-        let first = lock(&self.messages).next_id as usize;
-        let in_turn = || (0..peers.len()).map(|step| peers.start + (first + step) % peers.len());
         let poll = || {
             let mut engine = lock(&self.messages);
             let mut step = || {
                 let moved = engine.progress()?;
-                in_turn().try_fold(moved, |moved, peer| Ok(engine.step(peer)? | (engine.flush(peer).map(|_| moved)?)))
+                peers
+                    .clone()
+                    .try_fold(moved, |moved, peer| Ok(engine.step(peer)? | (engine.flush(peer).map(|_| moved)?)))
             };
             let moved = step().inspect_err(|fault| engine.abandon(fault))?;
-            let Some((peer, notice)) = in_turn().find_map(|peer| Some((peer, engine.waiting_send(peer, tag)?))) else {
+            let Some((peer, notice)) = engine.choose_send(peers.clone(), tag) else {
                 return Ok(if moved { Progress::Moved } else { Progress::Idle });
             };
             found = Some((engine, peer, notice));
@@ -283,6 +304,18 @@ impl Core {
         drop(finished);
     }
 
+    /// Moves all messages on a little. Tells whether anything happened, and whether a send is unfinished.
+    pub(crate) fn poll_sends(&self) -> (bool, bool) {
+        let mut engine = lock(&self.messages);
+        let has_moved = engine.progress().inspect_err(|fault| engine.abandon(fault)).unwrap_or(false);
+        (has_moved, engine.unfinished(ALL).any(|(_, half)| half.notice.is_send))
+    }
+
+    /// Lets any wait move the messages if there is no courier, since a peer's send waits for a held notice.
+    pub(crate) fn stand_in_for_courier(&self) {
+        while self.background.lacks_courier() && self.poll_sends().0 {}
+    }
+
     /// Waits for the sends whose requests were dropped.
     pub(crate) fn finish_sends(&self) {
         if lock(&self.messages).unfinished(ALL).next().is_some() {
@@ -291,13 +324,11 @@ impl Core {
         }
     }
 
-    /// Gives up what is still unfinished when this rank leaves.
+    /// Gives up what is still unfinished when this rank leaves, and refuses all later messages. A started closure may
+    /// still be running, and nothing would keep a buffer whose address it had posted from being freed.
     pub(crate) fn abandon_messages(&self) {
-        let mut engine = lock(&self.messages);
-        if engine.unfinished(ALL).next().is_some() {
-            let how = if std::thread::panicking() { crate::Departure::Panicked } else { crate::Departure::Left };
-            engine.withdraw(&Fault::Gone { rank: self.topology.job_ranks[self.rank], how });
-        }
+        let how = if std::thread::panicking() { crate::Departure::Panicked } else { crate::Departure::Left };
+        lock(&self.messages).withdraw(&Fault::Gone { rank: self.topology.job_ranks[self.rank], how });
     }
 }
 

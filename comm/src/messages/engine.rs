@@ -3,6 +3,9 @@
 //! Both ends post a *notice* of what they send or expect, and each pairs the peer's notices with its own, in order
 //! per tag. So both reach the same verdict after one trip, and neither waits for an acknowledgement. A short message
 //! rides with its notice; a longer one is transferred once it has been matched.
+//!
+//! A notice cannot be taken back, since the peer may have acted on it. So a receive that may be cancelled *holds* its
+//! notice back until the send's has come or it is waited for. So do later ones with its peer and tag, to keep their order.
 
 mod shortcut;
 
@@ -30,7 +33,9 @@ pub(super) struct Notice {
     pub invalid: bool,
     /// Its buffer is on a GPU, so the data does not travel with this message.
     pub on_device: bool,
-    /// A program's tags have 32 bits. Those above, of up to 60 bits, are the library's own.
+    /// The digest of its call's key has been mixed into `element`.
+    pub has_key: bool,
+    /// A program's tags have 32 bits. Those above, of up to 59 bits, are the library's own.
     pub tag: u64,
     pub element: u64,
     pub count: usize,
@@ -39,7 +44,8 @@ pub(super) struct Notice {
 impl Notice {
     fn encode(self) -> Note {
         let flags = u64::from(self.is_send) | u64::from(self.at_most) << 1 | u64::from(self.invalid) << 2;
-        [self.tag << 4 | u64::from(self.on_device) << 3 | flags, self.element, self.count as u64]
+        let flags = flags | u64::from(self.on_device) << 3 | u64::from(self.has_key) << 4;
+        [self.tag << 5 | flags, self.element, self.count as u64]
     }
 
     fn decode([first, element, count]: Note) -> Self {
@@ -49,7 +55,8 @@ impl Notice {
             at_most: flag(1),
             invalid: flag(2),
             on_device: flag(3),
-            tag: first >> 4,
+            has_key: flag(4),
+            tag: first >> 5,
             element,
             count: count as usize,
         }
@@ -74,8 +81,9 @@ pub(super) struct Half {
     /// The size of an element.
     pub unit: usize,
     pub route: Route,
-    /// The shortcut has posted its notice.
+    /// Its notice has been posted, perhaps by the shortcut.
     pub is_posted: bool,
+    pub is_cancellable: bool,
 }
 
 struct Entry {
@@ -88,6 +96,14 @@ struct Entry {
     is_finished: bool,
 }
 
+/// A peer's notice that came before our end was begun.
+struct Early {
+    notice: Notice,
+    payload: Vec<u8>,
+    /// How often a receive from any rank has preferred another rank's send to this one.
+    passed_over: u32,
+}
+
 /// The messages between this rank and one other. Each pair of queues is for receives and for sends.
 #[derive(Default)]
 struct Peer {
@@ -96,8 +112,10 @@ struct Peer {
     number: usize,
     /// The ids and tags of our entries that wait for its notices.
     unmatched: [VecDeque<(u64, u64)>; 2],
-    /// Its notices that came before our entries were begun, with their payloads, by our side.
-    early: [VecDeque<(Notice, Vec<u8>)>; 2],
+    /// How many of those hold their own notices back.
+    holding: usize,
+    /// By our side.
+    early: [VecDeque<Early>; 2],
     /// The ids and serials of the transfers under way.
     moving: [VecDeque<(u64, u64)>; 2],
     /// The marks and ids of entries that end once so much is on its way. What was queued later must not hold them
@@ -121,7 +139,12 @@ impl Peer {
     fn keep(&mut self, theirs: Notice, payload: &[u8], spares: &mut Vec<Vec<u8>>) {
         let mut kept = spares.pop().unwrap_or_default();
         payload.clone_into(&mut kept);
-        self.early[usize::from(!theirs.is_send)].push_back((theirs, kept));
+        self.early[usize::from(!theirs.is_send)].push_back(Early { notice: theirs, payload: kept, passed_over: 0 });
+    }
+
+    /// Its oldest send with `tag` that no receive has been begun for.
+    fn waiting_send(&mut self, tag: u32) -> Option<&mut Early> {
+        self.early[0].iter_mut().find(|early| early.notice.tag == u64::from(tag))
     }
 
     #[inline]
@@ -205,6 +228,16 @@ impl Entry {
         self.theirs.map_or(usize::MAX, |theirs| theirs.count).min(self.half.notice.count) * self.half.unit
     }
 
+    /// Posts its notice, unless that has been done.
+    #[inline(always)]
+    fn post(&mut self, to: usize, payload: &[u8], mailbox: &mut dyn Mailbox) -> Result<(), Fault> {
+        if !std::mem::replace(&mut self.half.is_posted, true) {
+            mailbox.post(to, self.half.notice.encode(), payload)?;
+        }
+        self.mark = mailbox.queued(to);
+        Ok(())
+    }
+
     /// Moves a settled entry on to its transfer, if it has one, or else to its end.
     #[inline(always)]
     fn proceed(&mut self, has_transfer: bool, peer: &mut Peer, mailbox: &mut dyn Mailbox) -> Result<(), Fault> {
@@ -265,11 +298,11 @@ impl Engine {
     /// number by this count, and not by [`Self::number`], since messages with different tags overtake each other.
     pub fn count_with_tag_zero(&self, peer: usize, is_send: bool) -> u64 {
         let peer = &self.peers[peer];
-        let untaken = peer.early[0].iter().filter(|early| !is_send && early.0.tag == 0).count();
+        let untaken = peer.early[0].iter().filter(|early| !is_send && early.notice.tag == 0).count();
         peer.sends_with_tag_zero[usize::from(is_send)] - untaken as u64
     }
 
-    /// Posts the notice of `half`, which gets the id `next_id`.
+    /// Begins `half`, which gets the id `next_id`.
     ///
     /// # Safety
     /// Its buffer is valid, and lent to the engine until [`Self::collect`] or [`Self::abandon`].
@@ -282,6 +315,12 @@ impl Engine {
         if !std::mem::replace(&mut peer.is_active, true) {
             self.active.push(half.peer);
         }
+        let early = take_first(&mut peer.early[side], |early| early.notice.tag == notice.tag);
+        let mut follows_held = || {
+            let last = peer.unmatched[side].iter().rfind(|waiting| waiting.1 == notice.tag);
+            last.is_some_and(|&(id, _)| !self.entries.get(id).half.is_posted)
+        };
+        let holds = early.is_none() && (half.is_cancellable || (peer.holding > 0 && follows_held()));
         let entry = self.entries.0.push_back_mut(Entry {
             id,
             half,
@@ -290,21 +329,24 @@ impl Engine {
             theirs: None,
             is_finished: false,
         });
+        let ticket;
         let mut payload: &[u8] = &[];
         if notice.is_send {
             // SAFETY: the caller vouches for the buffer.
             payload = unsafe { std::slice::from_raw_parts(entry.half.data, entry.len()) };
             if payload.len() > limit {
-                entry.ticket = mailbox.ticket(payload, entry.half.route);
-                payload = bytemuck::bytes_of(&entry.ticket);
+                ticket = mailbox.ticket(payload, entry.half.route);
+                (entry.ticket, payload) = (ticket, bytemuck::bytes_of(&ticket));
             }
         }
         if !entry.half.is_posted {
             peer.count(notice, true);
-            mailbox.post(peer.number, notice.encode(), payload)?;
         }
-        entry.mark = mailbox.queued(peer.number);
-        let Some((theirs, payload)) = take_first(&mut peer.early[side], |early| early.0.tag == notice.tag) else {
+        match holds {
+            true => peer.holding += 1,
+            false => entry.post(peer.number, payload, mailbox)?,
+        }
+        let Some(Early { notice: theirs, payload, .. }) = early else {
             peer.unmatched[side].push_back((id, notice.tag));
             return Ok(());
         };
@@ -331,6 +373,10 @@ impl Engine {
                 if let Some((id, _)) = take_first(&mut peer.unmatched[side], |waiting| waiting.1 == theirs.tag) {
                     let entry = self.entries.get(id);
                     let has_transfer = entry.settle(theirs, payload, limit);
+                    if !entry.half.is_posted {
+                        peer.holding -= 1;
+                        entry.post(peer.number, &[], mailbox)?;
+                    }
                     entry.proceed(has_transfer, peer, mailbox)?;
                 } else {
                     peer.keep(theirs, payload, &mut self.spare_payloads);
@@ -422,9 +468,52 @@ impl Engine {
         Some(if own.fits(theirs) { own.count.min(theirs.count) } else { 0 })
     }
 
-    /// The oldest send of `peer` with `tag` that no receive has been begun for.
-    pub(super) fn waiting_send(&self, peer: usize, tag: u32) -> Option<Notice> {
-        self.peers[peer].early[0].iter().map(|early| early.0).find(|notice| notice.tag == u64::from(tag))
+    /// Whether `peer` has a send with `tag` that no receive has been begun for.
+    pub(super) fn has_waiting_send(&mut self, peer: usize, tag: u32) -> bool {
+        self.peers[peer].waiting_send(tag).is_some()
+    }
+
+    /// Chooses a send of one of `peers` with `tag` that no receive has been begun for. It is the one that has been passed
+    /// over most often, so no peer is served twice while another waits.
+    pub(super) fn choose_send(&mut self, peers: Range<usize>, tag: u32) -> Option<(usize, Notice)> {
+        let waiting = peers.clone().zip(&mut self.peers[peers]).filter_map(|(rank, peer)| {
+            let early = peer.waiting_send(tag)?;
+            early.passed_over += 1;
+            Some((early.passed_over, rank, early.notice))
+        });
+        waiting.min_by_key(|send| Reverse(send.0)).map(|(_, rank, notice)| (rank, notice))
+    }
+
+    /// Posts the held notices among `ids`, which are being waited for, except those that follow another held one.
+    pub(super) fn release(&mut self, ids: Range<u64>) -> Result<(), Fault> {
+        for &rank in self.active.iter().filter(|_| self.fault.is_none()) {
+            let (peer, mut held_tags) = (&mut self.peers[rank], Vec::new());
+            for &(id, tag) in peer.unmatched[0].iter().take_while(|waiting| waiting.0 < ids.end) {
+                let entry = self.entries.get(id);
+                if entry.half.is_posted {
+                    continue;
+                }
+                if id < ids.start {
+                    held_tags.push(tag);
+                } else if !held_tags.contains(&tag) {
+                    peer.holding -= 1;
+                    entry.post(peer.number, &[], &mut *self.mailboxes[peer.mailbox])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets the cancellable receives among `ids` that have not met their sends. Their peers never knew of them.
+    pub(super) fn cancel(&mut self, ids: Range<u64>) {
+        let is_held = |(_, half): &(u64, &Half)| half.is_cancellable && !half.is_posted;
+        for (id, rank) in self.unfinished(ids).filter(is_held).map(|(id, half)| (id, half.peer)).collect::<Vec<_>>() {
+            let peer = &mut self.peers[rank];
+            take_first(&mut peer.unmatched[0], |waiting| waiting.0 == id);
+            peer.holding -= 1;
+            peer.sequences[0] -= 1;
+            self.collect(id);
+        }
     }
 
     /// The messages among `ids` for which the peer's notice has not come.
@@ -435,7 +524,7 @@ impl Engine {
 
     /// The tag of the oldest end of `peer` that would match ours but for its `tag`. The library's own tags do not count.
     pub(super) fn other_tag(&self, peer: usize, is_send: bool, tag: u64) -> Option<u32> {
-        let tags = self.peers[peer].early[usize::from(is_send)].iter().map(|early| early.0.tag);
+        let tags = self.peers[peer].early[usize::from(is_send)].iter().map(|early| early.notice.tag);
         tags.filter(|&other| other != tag).find_map(|other| other.try_into().ok())
     }
 

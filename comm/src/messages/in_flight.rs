@@ -5,10 +5,10 @@ use std::sync::Arc;
 use allhands_transports::lock;
 
 use super::Message;
-use super::batch::{Batch, Label};
+use super::batch::{Batch, Label, Stage};
 use super::engine::{Engine, Orphan};
 use crate::communicator::Core;
-use crate::{Call, Result};
+use crate::{Call, Communicator, Result};
 
 /// Boxed buffers that the engine points into. Moving a `Box` would assert that nothing does.
 struct Lent<B>(*mut B);
@@ -40,14 +40,20 @@ pub(crate) struct InFlight<B: Send + 'static> {
 
 impl<B: Send + 'static> InFlight<B> {
     pub(super) fn begin(
-        core: &Arc<Core>,
+        comm: &Communicator,
         call: Call,
         buffers: B,
         describe: impl FnOnce(&mut B) -> Vec<Message<'_>>,
     ) -> Self {
-        let buffers = Lent(Box::into_raw(Box::new(buffers)));
+        let (core, buffers) = (&comm.core, Lent(Box::into_raw(Box::new(buffers))));
         // SAFETY: nothing else uses the box until the messages have ended.
         let mut messages = describe(unsafe { &mut *buffers.0 });
+        // Peers get the sends of a dropped exchange, so its receives must take their answers.
+        let only_receives = messages.iter().all(|Message { label, .. }| !label.notice.is_send || label.peer.is_none());
+        for Message { label, .. } in &mut messages {
+            label.set_key(comm.key.as_deref());
+            label.stage = if only_receives && !label.notice.is_send { Stage::Cancellable } else { Stage::Fresh };
+        }
         let _probe = core.probe(|| call);
         if core.observer.is_some() {
             core.note_messages(&messages, None, "started, ");
@@ -83,7 +89,13 @@ impl<B: Send + 'static> InFlight<B> {
     pub fn wait(mut self) -> (B, Result<()>) {
         let _probe = self.core.probe_wait(std::panic::Location::caller());
         self.core.note_whole(None, 0, || format!("for {}", self.batch.call));
-        let outcome = self.core.complete(lock(&self.core.messages), &self.batch, &self.labels);
+        let mut engine = lock(&self.core.messages);
+        if engine.unfinished(self.batch.ids.clone()).any(|(_, half)| !half.is_posted)
+            && let Err(fault) = engine.release(self.batch.ids.clone())
+        {
+            engine.abandon(&fault);
+        }
+        let outcome = self.core.complete(engine, &self.batch, &self.labels);
         let outcome = outcome.map_err(|error| self.core.note_error(error));
         (self.buffers.take().expect("only `wait` and `drop` take them").take(), outcome.map(|_| ()))
     }
@@ -93,6 +105,7 @@ impl<B: Send + 'static> Drop for InFlight<B> {
     fn drop(&mut self) {
         if let Some(buffers) = self.buffers.take() {
             let mut engine = lock(&self.core.messages);
+            engine.cancel(self.batch.ids.clone());
             engine.orphans.push(Orphan { ids: self.batch.ids.clone(), _buffers: Box::new(buffers) });
             // The courier frees orphans only once nothing is unfinished, which may be never.
             let finished = engine.finished_orphans();

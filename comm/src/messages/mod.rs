@@ -39,8 +39,16 @@ impl<'a> Message<'a> {
     fn new<T>(is_send: bool, count: usize, data: Lent<'a, *mut u8>, peer: Option<usize>, tag: u32) -> Self {
         let on_device = data.device.is_used();
         let element = Element { size: if on_device { 0 } else { size_of::<T>() }, ..Element::of::<T>() };
-        let notice =
-            Notice { is_send, at_most: false, invalid: false, on_device, tag: tag.into(), element: element.id, count };
+        let notice = Notice {
+            is_send,
+            at_most: false,
+            invalid: false,
+            on_device,
+            has_key: false,
+            tag: tag.into(),
+            element: element.id,
+            count,
+        };
         let label = Label { peer, notice, element, sequence: 0, stage: Stage::Fresh };
         Self { label, data: data.host, device: (data.device, size_of::<T>()), buffer: PhantomData }
     }
@@ -98,6 +106,9 @@ impl Communicator {
 
     #[inline(always)]
     fn deliver(&self, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
+        if let Some(key) = &self.key {
+            messages.iter_mut().for_each(|message| message.label.set_key(Some(key)));
+        }
         if self.core.observer.is_some() { self.deliver_observed(call, messages) } else { self.dispatch(call, messages) }
     }
 
@@ -203,7 +214,8 @@ impl Communicator {
         Ok(self.recv_sized(call, from..from + 1, tag)?.1)
     }
 
-    /// Receives a message of any length from any rank, and returns the sender with it.
+    /// Receives a message of any length from any rank, and returns the sender with it. Ranks that are waiting with
+    /// this tag are served in turn.
     #[track_caller]
     pub fn recv_any<T: Pod>(&self, tag: u32) -> Result<(usize, Vec<T>)> {
         self.recv_sized(call(Operation::Recv), 0..self.size(), tag)
@@ -212,8 +224,10 @@ impl Communicator {
     fn recv_sized<T: Pod>(&self, call: Call, peers: Range<usize>, tag: u32) -> Result<(usize, Vec<T>), Error> {
         let _probe = self.core.probe(|| call);
         let (engine, from, notice) = self.core.await_send(call, peers, tag)?;
-        let mut data = bytemuck::zeroed_vec(if notice.element == Element::of::<T>().id { notice.count } else { 0 });
+        let element = Element::of::<T>().id ^ self.key.as_ref().map_or(0, |key| key.digest);
+        let mut data = bytemuck::zeroed_vec(if notice.element == element { notice.count } else { 0 });
         let mut messages = [Message::recv(&mut data, from, tag)];
+        messages[0].label.set_key(self.key.as_deref());
         if self.core.observer.is_some() {
             self.core.note_messages(&messages, None, "");
         }
@@ -229,7 +243,7 @@ impl Communicator {
         buffers: B,
         describe: impl FnOnce(&mut B) -> Vec<Message<'_>>,
     ) -> Request<B> {
-        let exchanging = InFlight::begin(&self.core, call(Operation::Exchange), buffers, |buffers| {
+        let exchanging = InFlight::begin(self, call(Operation::Exchange), buffers, |buffers| {
             let mut messages = describe(buffers);
             messages.iter_mut().for_each(|message| message.label.notice.invalid = message.label.notice.on_device);
             messages
@@ -246,7 +260,7 @@ impl Communicator {
         tag: u32,
     ) -> Request<B> {
         let sending =
-            InFlight::begin(&self.core, call(Operation::Send), data, |data| vec![Message::send(&data[..], to, tag)]);
+            InFlight::begin(self, call(Operation::Send), data, |data| vec![Message::send(&data[..], to, tag)]);
         Request::of_messages(self, sending)
     }
 
@@ -258,9 +272,8 @@ impl Communicator {
         from: usize,
         tag: u32,
     ) -> Request<B> {
-        let receiving = InFlight::begin(&self.core, call(Operation::Recv), data, |data| {
-            vec![Message::recv(&mut data[..], from, tag)]
-        });
+        let receiving =
+            InFlight::begin(self, call(Operation::Recv), data, |data| vec![Message::recv(&mut data[..], from, tag)]);
         Request::of_messages(self, receiving)
     }
 }

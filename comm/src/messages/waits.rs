@@ -98,11 +98,11 @@ impl fmt::Display for Probing<'_> {
 
 impl Waiting for Probing<'_> {
     fn need(&self, core: &Core) -> Option<Need> {
-        let (gone, engine) = (self.gone(), lock(&core.messages));
+        let (gone, mut engine) = (self.gone(), lock(&core.messages));
         let peers: Vec<usize> = self.peers.clone().filter(|peer| !gone.contains(peer)).collect();
         // The wait is about to end if there is a message, and to fail if all the others have left.
         let is_deserted = !gone.is_empty() && peers.iter().all(|&peer| peer == core.rank);
-        if is_deserted || peers.iter().any(|&peer| engine.waiting_send(peer, self.tag).is_some()) {
+        if is_deserted || peers.iter().any(|&peer| engine.has_waiting_send(peer, self.tag)) {
             return None;
         }
         let kind = match self.peers.len() {

@@ -280,6 +280,16 @@ impl Core {
         }
     }
 
+    /// Runs `steps`, which must not stand for the current call.
+    pub(crate) fn unnoted<R>(&self, steps: impl FnOnce() -> R) -> R {
+        let Some(observer) = &self.observer else { return steps() };
+        let mut was_described = false;
+        observer.note(|call| was_described = std::mem::replace(&mut call.is_described, true));
+        let result = steps();
+        observer.note(|call| call.is_described = was_described);
+        result
+    }
+
     /// Observes the wait for a call that was started earlier.
     #[inline(always)]
     pub(crate) fn probe_wait(&self, site: &'static std::panic::Location<'static>) -> Probe {

@@ -93,12 +93,23 @@ impl Background {
     #[inline]
     #[track_caller]
     pub fn finish(&self, comm: &Communicator) {
-        let core = &comm.core;
-        let is_idle = || self.unfinished.load(Ordering::Acquire) == 0;
-        if !is_idle() && !is_inside_task(comm) {
-            let _probe = core.probe_wait(Location::caller());
-            self.run_until(core, &|_| is_idle());
+        if !self.is_idle() && comm.membership.is_some() {
+            self.finish_unless_serving(&comm.core);
         }
+    }
+
+    /// As [`Self::finish`], for a caller that has no handle.
+    #[track_caller]
+    pub fn finish_unless_serving(&self, core: &Arc<Core>) {
+        if !self.is_idle() && !is_serving(core) {
+            let _probe = core.probe_wait(Location::caller());
+            self.run_until(core, &|_| self.is_idle());
+        }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.unfinished.load(Ordering::Acquire) == 0
     }
 
     /// Runs tasks, or waits for the thread that runs one, until `is_done`.
@@ -114,7 +125,8 @@ impl Background {
             (queue.is_running, queue.was_taken_from) = (true, !is_helper_thread());
             drop(queue);
             let outer = SERVING.replace(Arc::as_ptr(core));
-            task.run(&Communicator { core: core.clone(), membership: None });
+            core.callers.note_run();
+            task.run(&Communicator { core: core.clone(), membership: None, key: None });
             // The request may have been dropped, and then dropping the buffers must not end this thread.
             let _dropped = catch_unwind(AssertUnwindSafe(|| drop(task)));
             SERVING.set(outer);
@@ -177,6 +189,11 @@ impl Background {
         self.courier.wake(core, "allhands-courier", |core| core.deliver_messages());
     }
 
+    /// Whether messages have been started, and no thread could be had to move them.
+    pub fn lacks_courier(&self) -> bool {
+        self.courier.0.get().is_some_and(Result::is_err)
+    }
+
     /// Lets the helpers end.
     pub fn stop(&self) {
         self.stopped.store(true, Ordering::Release);
@@ -186,6 +203,10 @@ impl Background {
 
 /// Whether a call on `comm` is part of a started collective: it is made on that one's thread, or through the handle
 /// that was lent to it, which it may pass to other threads.
-fn is_inside_task(comm: &Communicator) -> bool {
-    comm.membership.is_none() || std::ptr::eq(SERVING.get(), Arc::as_ptr(&comm.core))
+pub(crate) fn is_inside_task(comm: &Communicator) -> bool {
+    comm.membership.is_none() || is_serving(&comm.core)
+}
+
+fn is_serving(core: &Core) -> bool {
+    std::ptr::eq(SERVING.get(), core)
 }

@@ -6,14 +6,15 @@ use std::cell::Cell;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use allhands_transports::{Departure, Fault, lock};
 
 use background::Task;
-pub(crate) use background::{Background, is_helper_thread};
+pub(crate) use background::{Background, is_helper_thread, is_inside_task};
 
 use crate::communicator::{Core, Membership};
+use crate::key::Key;
 use crate::messages::InFlight;
 use crate::{Call, Communicator, Error, Operation, Result};
 
@@ -49,6 +50,7 @@ struct Started<B, F> {
     /// Where its calls are reported as made, if not where they are.
     site: Option<Site>,
     call: Call,
+    key: Option<Arc<Key>>,
 }
 
 impl<B: Send, F: FnOnce(&Communicator, &mut B) -> Result<()> + Send> Task for Started<B, F> {
@@ -56,13 +58,15 @@ impl<B: Send, F: FnOnce(&Communicator, &mut B) -> Result<()> + Send> Task for St
         let mut stage = lock(&self.stage);
         let Some(Stage::Queued(mut buffers, calls)) = stage.take() else { return };
         let outer = STARTED_AT.replace(self.site);
-        let result = catch_unwind(AssertUnwindSafe(|| calls(comm, &mut buffers)));
+        let keyed = self.key.clone().map(|key| comm.with_key(key));
+        let result = catch_unwind(AssertUnwindSafe(|| calls(keyed.as_ref().unwrap_or(comm), &mut buffers)));
         STARTED_AT.set(outer);
         if result.is_err() {
             let rank = comm.core.topology.job_ranks[comm.rank()];
             comm.core.fail(self.call, Fault::Gone { rank, how: Departure::Panicked });
         }
         *stage = Some(Stage::Ended((buffers, result)));
+        comm.core.callers.note_end();
         self.has_ended.store(true, Ordering::Release);
     }
 }
@@ -87,7 +91,11 @@ enum State<B: Send + 'static> {
 /// A call that runs on a helper thread while the program computes.
 ///
 /// It owns its buffers, such as `Vec`s, `Box`es or [`Shared`](crate::Shared) buffers, and [`wait`](Self::wait) gives
-/// them back. If the request is dropped or forgotten, the call goes on for as long as the communicator lives.
+/// them back, even after the communicator has been dropped.
+///
+/// Dropping a request that only receives cancels each receive that has not met its send, and leaves that send to the
+/// next receive. Any other call goes on after its request is dropped or forgotten, for as long as the communicator
+/// lives, since peers count on it.
 ///
 /// Collectives run in the order in which they were started or called, and the two forms match each other.
 ///
@@ -134,8 +142,12 @@ impl<B> fmt::Debug for Failed<B> {
 impl<B> std::error::Error for Failed<B> {}
 
 impl<B: Send + 'static> Request<B> {
+    fn new(comm: &Communicator, state: State<B>) -> Self {
+        Self { state, _membership: comm.core.membership.get().and_then(Weak::upgrade) }
+    }
+
     pub(crate) fn of_messages(comm: &Communicator, messages: InFlight<B>) -> Self {
-        Self { state: State::Messages(messages), _membership: comm.membership.clone() }
+        Self::new(comm, State::Messages(messages))
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
@@ -208,8 +220,10 @@ impl Communicator {
     ) -> Request<B> {
         let call = Call { operation: Operation::Start, sequence: 0, site: Location::caller() };
         let stage = Mutex::new(Some(Stage::Queued(buffers, calls)));
-        let task = Arc::new(Started { stage, has_ended: false.into(), site, call });
+        let task = Arc::new(Started { stage, has_ended: false.into(), site, call, key: self.key.clone() });
+        self.note_caller();
+        self.core.callers.note_start();
         self.core.background.submit(self, task.clone());
-        Request { state: State::Collective(self.core.clone(), task), _membership: self.membership.clone() }
+        Request::new(self, State::Collective(self.core.clone(), task))
     }
 }

@@ -99,6 +99,7 @@ pub(super) fn assemble(settings: Settings, connections: Connections) -> Result<C
         detector: Default::default(),
         observer: None,
         has_lost_a_peer: false.into(),
+        pauses: Default::default(),
         #[cfg(feature = "nccl")]
         gpu: OnceLock::new(),
     };

@@ -11,7 +11,10 @@ mod grids;
 mod memory;
 mod messages;
 mod mistakes;
+mod ordering;
 mod pipelines;
+mod requests;
+mod values;
 
 use allhands::Communicator;
 
@@ -25,6 +28,10 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "mistakes" => |comm, seed| mistakes::all(&comm, seed.parse().unwrap()),
         "past-the-caches" => |comm, _| collectives::past_the_caches(&comm),
         "pipelines" => |comm, _| pipelines::all(&comm),
+        "ordering" => |comm, _| ordering::all(&comm),
+        "requests" => |comm, _| requests::all(&comm),
+        "outlived" => |comm, _| requests::a_closure_that_outlives_its_rank_sends_nothing(&comm),
+        "values" => |comm, _| values::all(&comm),
         "huge" => |comm, _| memory::beyond_four_gib(&comm),
         "too-much" => |comm, bytes| memory::refuses(&comm, bytes.parse().unwrap()),
         "steady" => |comm, _| costs::steady_calls_allocate_nothing(&comm),

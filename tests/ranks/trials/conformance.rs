@@ -39,6 +39,11 @@ pub fn trials() -> Vec<Trial> {
                 add("mistakes".into(), ranks, String::new(), "mistakes");
             }
         }
+        if matches!(transport, "threads" | "shm" | "cma") {
+            for scenario in ["ordering", "requests", "outlived", "values"] {
+                add(scenario.into(), 4, String::new(), scenario);
+            }
+        }
         if transport == "auto" {
             add("many".into(), 17, String::new(), "messages");
         }

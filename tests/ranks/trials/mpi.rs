@@ -101,6 +101,10 @@ fn on_one_host() -> Vec<Trial> {
         .with_ignored_flag(std::env::var_os("OTHER_MPIRUN").is_none()),
     ];
     trials.extend(super::deadlocks::on("mpi::deadlocks", &forced(4)));
+    for scenario in ["ordering", "requests", "values"] {
+        trials.push(trial(format!("mpi::{scenario}"), move || drop(forced(4).passes(scenario, ""))));
+    }
+    trials.push(trial("mpi::outlived", || drop(forced(2).run("outlived", "").says("nothing was sent", 1))));
     for threading in ["single", "multiple"] {
         trials.push(trial(format!("mpi::a_program_keeps_its_own_mpi::{threading}"), move || {
             forced(3)
@@ -150,6 +154,8 @@ fn on_several_hosts() -> Vec<Trial> {
         }),
         trial("mpi::hosts::past_the_caches", || drop(hosts("2,1").passes("past-the-caches", ""))),
         trial("mpi::hosts::a_dropped_update_reaches_late_peers", || drop(hosts("2,1").passes("dropped-update", ""))),
+        trial("mpi::hosts::ordering", || drop(hosts("2,2").passes("ordering", ""))),
+        trial("mpi::hosts::requests", || drop(hosts("2,2").passes("requests", ""))),
         trial("mpi::hosts::pipelines", || drop(hosts("3,1,2").passes("pipelines", ""))),
         trial("mpi::hosts::each_link_is_crossed_once", || {
             drop(hosts("2,2").wrapped(&["--map-by", "node"]).passes("link", ""))
