@@ -1,12 +1,15 @@
 //! The communicator, and the state behind it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use allhands_transports::{Fault, Transport, local, lock};
+use allhands_transports::{Departure, Fault, Transport, local, lock};
 
 use crate::algorithms::{Traffic, Workspace};
+use crate::callers::{Callers, PauseBudget};
+use crate::deadlock::Detector;
+use crate::key::Key;
+use crate::leaving::Leaving;
 use crate::messages::Engine;
 use crate::observe::Observer;
 use crate::path::{Rule, Tables};
@@ -26,12 +29,22 @@ pub(crate) struct Job {
     /// Some ranks of the job have less than a core each. It is the same on all ranks.
     pub crowded: bool,
     pub roll_call: Mutex<RollCall>,
+    pub detector: Detector,
     pub observer: Option<Arc<Observer>>,
     /// Set once one of this rank's calls has failed because another rank was gone.
     pub has_lost_a_peer: AtomicBool,
+    pub pauses: PauseBudget,
     /// The GPU that falls to this rank, once it has been asked for.
     #[cfg(feature = "nccl")]
     pub gpu: OnceLock<Result<Arc<crate::cudarc::driver::CudaContext>>>,
+}
+
+impl Job {
+    /// In words, a rank that has crashed out of one of this rank's communicators on its host.
+    fn first_crash(&self) -> Option<String> {
+        let crash = self.detector.communicators().iter().find_map(|core| core.links.local.crash())?;
+        Some(format!("before that, world {crash}"))
+    }
 }
 
 /// A communicator's transports. On each host its ranks keep their order.
@@ -62,6 +75,8 @@ pub(crate) struct Core {
     pub observer: Option<Arc<Observer>>,
     /// The same on all ranks, and different for each communicator of the job.
     pub id: u64,
+    /// The call that made it, unless it is the world.
+    pub origin: Option<Call>,
     pub rank: usize,
     pub topology: Topology,
     pub links: Links,
@@ -70,10 +85,16 @@ pub(crate) struct Core {
     pub tables: Tables,
     /// How many collectives have been called, and their working memory.
     pub collectives: Mutex<(u64, Workspace)>,
+    /// What this rank has begun, where any thread can read it. Only a grid's communicator has halo exchanges, by peer.
+    pub collectives_begun: AtomicU64,
+    pub shrinks_begun: AtomicU64,
+    pub halo_posts: OnceLock<Arc<Mutex<Vec<u64>>>>,
+    pub callers: Callers,
     pub messages: Mutex<Engine>,
     pub background: Background,
-    /// When the drop of the communicator began, while that waits for unfinished calls.
-    pub leaving: Mutex<Option<Instant>>,
+    /// For requests to share, even those that a started collective makes.
+    pub membership: OnceLock<Weak<Membership>>,
+    pub leaving: Leaving,
     pub poison: OnceLock<Error>,
     /// A test has asked for the traffic, which is not worth counting otherwise.
     pub counts_traffic: AtomicBool,
@@ -91,11 +112,36 @@ impl Core {
         &self.job.placements[self.topology.job_ranks[rank]]
     }
 
-    /// Rising ranks for a message, with their host if they are the odd ones and have only one.
+    pub fn job_rank(&self) -> usize {
+        self.topology.job_ranks[self.rank]
+    }
+
+    /// Ranks for a message that ranks of other communicators may read, by their numbers in the job.
+    pub fn world_ranks(&self, ranks: &[usize]) -> String {
+        let mut ranks: Vec<usize> = ranks.iter().map(|&rank| self.topology.job_ranks[rank]).collect();
+        ranks.sort_unstable();
+        format!("{}{}", if self.origin.is_some() { "world " } else { "" }, list_ranks(&ranks))
+    }
+
+    /// The communicator, for a message.
+    pub fn title(&self) -> String {
+        let made = |Call { site, .. }: Call| format!("the communicator made at {}:{}", site.file(), site.line());
+        self.origin.map_or("the world communicator".into(), made)
+    }
+
+    /// Rising ranks that a message is about, with their host if they have only one. Outside the world, it also gives
+    /// the communicator and their world ranks.
     pub fn name(&self, ranks: &[usize]) -> String {
         let host = &self.placement(ranks[0]).hostname;
         let one_host = ranks.iter().all(|&rank| self.placement(rank).hostname == *host);
-        if one_host { format!("{} (host {host})", list_ranks(ranks)) } else { list_ranks(ranks) }
+        match (self.origin, one_host) {
+            (None, false) => list_ranks(ranks),
+            (None, true) => format!("{} (host {host})", list_ranks(ranks)),
+            (Some(_), _) => {
+                let host = if one_host { format!(", host {host}") } else { String::new() };
+                format!("{} ({}{host}) of {}", list_ranks(ranks), self.world_ranks(ranks), self.title())
+            }
+        }
     }
 
     #[inline]
@@ -121,8 +167,13 @@ impl Core {
     pub fn error(&self, call: Call, fault: Fault) -> Error {
         match fault {
             Fault::Gone { rank: job_rank, how } => match self.topology.job_ranks.iter().position(|&r| r == job_rank) {
-                Some(rank) => Error::RankLost { call, rank, host: self.placement(rank).hostname.clone(), how },
-                None => Error::System { call, detail: format!("rank {job_rank} of the job {how}") },
+                Some(rank) => {
+                    let (host, detail) =
+                        (self.placement(rank).hostname.clone(), format!("{} {how}", self.name(&[rank])));
+                    let error = Error::RankLost { call, rank, host, how, detail };
+                    if how == Departure::Shrinking { error.noting(self.job.first_crash()) } else { error }
+                }
+                None => Error::System { call, detail: format!("world rank {job_rank} {how}") },
             },
             Fault::TimedOut { missing, report } => Error::Timeout { call, missing, report },
             Fault::System(detail) => Error::System { call, detail },
@@ -135,6 +186,9 @@ pub(crate) struct Membership(Arc<Core>);
 
 impl Drop for Membership {
     fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.0.finish_calls();
+        }
         self.0.background.stop();
         self.0.abandon_messages();
         #[cfg(feature = "nccl")]
@@ -148,15 +202,11 @@ impl Drop for Membership {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        match (&self.membership, std::thread::panicking()) {
-            (None, _) => {}
-            (Some(_), true) => self.core.links.all().for_each(Transport::leave),
-            (Some(_), false) => {
-                *lock(&self.core.leaving) = Some(Instant::now());
-                self.core.background.finish(self);
-                self.core.finish_sends();
-                *lock(&self.core.leaving) = None;
-            }
+        match (&self.membership, &self.key) {
+            (None, _) | (_, Some(_)) => {}
+            _ if std::thread::panicking() => self.core.links.all().for_each(Transport::leave),
+            (Some(membership), None) if Arc::strong_count(membership) > 1 => self.linger(),
+            (Some(_), None) => {}
         }
     }
 }
@@ -165,40 +215,61 @@ impl Drop for Communicator {
 ///
 /// Every rank must make the same collective calls in the same order. Each call checks that they do.
 ///
-/// A communicator can be used from several threads. Collectives then run one at a time in the order in which they
-/// are entered, so threads that work independently should each use a [`duplicate`](Self::duplicate).
+/// Any threads may send and receive at once, but they must take turns with collectives. A started one lasts until it
+/// has ended. Otherwise all ranks get [`Error::ConcurrentCalls`], so threads that work independently each use a
+/// [`duplicate`](Self::duplicate).
 ///
-/// Dropping it tells the other ranks that this one has left. Non-blocking collectives and sends that nobody waited for
-/// go on first, until they have made no progress for half a second; peers that come later get an error.
+/// Once it and all its requests have been dropped, the other ranks learn that this one has left. Non-blocking
+/// collectives and sends that nobody waited for go on first, until they have made no progress for half a second; peers
+/// that come later get an error.
 pub struct Communicator {
     pub(crate) core: Arc<Core>,
     /// Absent in the handle that a helper thread lends to a non-blocking call.
     pub(crate) membership: Option<Arc<Membership>>,
+    /// Present only in a further handle, whose drop means nothing.
+    pub(crate) key: Option<Arc<Key>>,
 }
 
 impl Communicator {
-    pub(crate) fn new(job: Arc<Job>, id: u64, rank: usize, topology: Topology, links: Links, rules: Vec<Rule>) -> Self {
+    pub(crate) fn new(
+        job: Arc<Job>,
+        id: u64,
+        origin: Option<Call>,
+        rank: usize,
+        topology: Topology,
+        links: Links,
+        rules: Vec<Rule>,
+    ) -> Self {
         let tables = Tables::new(&job, &rules, &topology, &links);
         job.observer.iter().for_each(|observer| observer.join());
         let core = Arc::new(Core {
             observer: job.observer.clone(),
             messages: Mutex::new(Engine::new(rank, &topology, &links, &tables)),
             collectives: Mutex::new((0, Workspace::new(topology.job_ranks.len()))),
+            collectives_begun: 0.into(),
+            shrinks_begun: 0.into(),
+            halo_posts: OnceLock::new(),
             background: Background::default(),
-            leaving: Mutex::default(),
+            callers: Callers::new(),
+            membership: OnceLock::new(),
+            leaving: Leaving::default(),
             poison: OnceLock::new(),
             counts_traffic: false.into(),
             #[cfg(feature = "nccl")]
             gpus: OnceLock::new(),
             job,
             id,
+            origin,
             rank,
             topology,
             links,
             rules,
             tables,
         });
-        Self { membership: Some(Arc::new(Membership(core.clone()))), core }
+        core.job.detector.add(&core);
+        let membership = Arc::new(Membership(core.clone()));
+        core.membership.get_or_init(|| Arc::downgrade(&membership));
+        Self { core, membership: Some(membership), key: None }
     }
 
     /// Sets a new communicator up for device buffers if its settings name a transport for them, so that one which

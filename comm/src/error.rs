@@ -51,9 +51,12 @@ pub enum Disagreement {
     Count,
     /// Another value that must be equal, such as the allocation of a window.
     Value,
+    /// The [key](crate::Communicator::keyed) that the program gave the call.
+    Key,
 }
 
-/// Why a call failed. Ranks are numbered as in the communicator that was called.
+/// Why a call failed. Ranks are numbered as in the communicator that was called. A *world rank* in a message is a
+/// number in the job's first communicator.
 // Each message is written in one piece, since all ranks print it to one unbuffered stream at the same moment.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -96,7 +99,7 @@ pub enum Error {
         available: u64,
     },
     /// A rank that the call needs is gone. Outputs are unspecified, and the communicator is poisoned.
-    #[error("{}", format!("{call}: rank {rank} (host {host}) {how}"))]
+    #[error("{}", format!("{call}: {detail}"))]
     #[non_exhaustive]
     RankLost {
         /// This rank's call.
@@ -107,8 +110,11 @@ pub enum Error {
         host: String,
         /// How it went.
         how: Departure,
+        /// All this in words, with the communicator and the rank's number in the whole job.
+        detail: String,
     },
-    /// A wait outlasted the timeout. Outputs are unspecified, and the communicator is poisoned.
+    /// A wait outlasted the timeout, or is part of a deadlock and so would have. Outputs are unspecified, and the
+    /// communicator is poisoned.
     #[error("{}", format!("{call}: {report}"))]
     #[non_exhaustive]
     Timeout {
@@ -127,6 +133,18 @@ pub enum Error {
         call: Call,
         /// What was refused.
         detail: String,
+    },
+    /// Two threads of one rank were in collectives of the communicator at once. No output was written. All its further
+    /// collectives fail likewise, on all ranks, but its messages work on.
+    #[error("{}", format!("{call}: two threads of rank {rank} (host {host}) were in collectives on this communicator at once, so their calls could meet the wrong ones; give each thread a `duplicate`"))]
+    #[non_exhaustive]
+    ConcurrentCalls {
+        /// This rank's call.
+        call: Call,
+        /// The first rank at fault.
+        rank: usize,
+        /// The name of its host.
+        host: String,
     },
     /// An earlier failure has ended this communicator. See [`shrink`](crate::Communicator::shrink).
     #[error("{}", format!("{call}: the communicator failed earlier, in {cause}"))]
@@ -168,5 +186,13 @@ impl Error {
     /// Whether the call changed nothing and the communicator can still be used.
     pub fn is_recoverable(&self) -> bool {
         matches!(self, Self::Mismatch { .. } | Self::InvalidArgument { .. } | Self::OutOfMemory { .. })
+    }
+
+    /// Adds `note` to the message of a lost rank.
+    pub(crate) fn noting(mut self, note: Option<String>) -> Self {
+        if let (Self::RankLost { detail, .. }, Some(note)) = (&mut self, note) {
+            *detail += &format!("; {note}");
+        }
+        self
     }
 }

@@ -1,6 +1,5 @@
 //! The life of a group of messages: begun together, driven, and judged.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::MutexGuard;
 use std::time::Duration;
@@ -9,8 +8,10 @@ use allhands_transports::{Fault, Pace, Progress, Watch, lock};
 
 use super::Message;
 use super::engine::{ALL, Engine, Half, Notice};
+use super::waits::{Awaiting, Probing};
 use crate::agreement::{Element, memory_kind};
 use crate::communicator::Core;
+use crate::key::Key;
 use crate::watch::Vigil;
 use crate::{Call, Complex, Disagreement, Error, Operation, Result, bf16, f16};
 
@@ -25,10 +26,12 @@ pub(super) struct Label {
     pub stage: Stage,
 }
 
-/// How far the shortcut has taken a message in the current call.
+/// How far a message has come in the current call, before the engine gets it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
     Fresh,
+    /// It is a receive that the drop of its request may cancel.
+    Cancellable,
     /// It has been numbered, and its notice posted.
     Posted,
     Delivered,
@@ -41,10 +44,18 @@ impl Label {
         self.peer.filter(|_| self.stage != Stage::Delivered)
     }
 
+    /// Gives it the key of its call, or none.
+    #[inline]
+    pub fn set_key(&mut self, key: Option<&Key>) {
+        self.notice.element = self.element.id ^ key.map_or(0, |key| key.digest);
+        self.notice.has_key = key.is_some();
+    }
+
     /// Forgets what a call has noted, so that the message can be part of another.
     #[inline]
     pub fn reset(&mut self) {
         (self.stage, self.notice.invalid) = (Stage::Fresh, false);
+        self.set_key(None);
     }
 }
 
@@ -64,20 +75,6 @@ pub(super) struct Batch {
     pub ids: Range<u64>,
     /// What was wrong before anything was matched.
     pub refusal: Option<Error>,
-}
-
-/// Describes a wait for the report on a stall.
-struct Awaiting<'a>(&'a Core, &'a Batch);
-
-impl fmt::Display for Awaiting<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.1.call)?;
-        let engine = lock(&self.0.messages);
-        engine.unfinished(self.1.ids.clone()).take(3).try_for_each(|(_, half)| {
-            let action = if half.notice.is_send { "sending to" } else { "receiving from" };
-            write!(f, ", {action} rank {} with tag {}", half.peer, half.notice.tag)
-        })
-    }
 }
 
 /// The watch of the courier, which waits for as long as the program takes.
@@ -139,7 +136,8 @@ impl Core {
             }
             let bytes = label.notice.count * label.element.size;
             let route = self.route(Operation::SendRecv, self.tables.all.choose(Operation::SendRecv, bytes), bytes);
-            let half = Half { peer, notice: label.notice, data: *data, unit: label.element.size, route, is_posted };
+            let (notice, unit, is_cancellable) = (label.notice, label.element.size, label.stage == Stage::Cancellable);
+            let half = Half { peer, notice, data: *data, unit, route, is_posted, is_cancellable };
             // SAFETY: the caller vouches for the buffer.
             if let Err(fault) = unsafe { engine.begin(half) } {
                 engine.abandon(&fault);
@@ -203,7 +201,10 @@ impl Core {
             outcome = match ids.next().and_then(|id| engine.collect(id)) {
                 Some(theirs) if label.notice.fits(theirs) => outcome.map(|_| theirs.count.min(label.notice.count)),
                 Some(theirs) => outcome.and(Err(self.mismatch(call, label, peer, theirs))),
-                None => Err(self.fail(call, engine.fault.clone().expect("only a fault drops a message"))),
+                None => {
+                    let error = self.fail(call, engine.fault.clone().expect("only a fault drops a message"));
+                    Err(error.noting(self.other_tag(&engine, peer, label.notice.is_send, label.notice.tag)))
+                }
             };
         }
         outcome
@@ -219,13 +220,23 @@ impl Core {
         ends.sort_by_key(|end| !end.1.is_send);
         let [(sender, sent), (receiver, expected)] = ends;
         let name = |notice: Notice| {
-            if notice.element == own.element.id { own.element.name } else { type_name(notice.element) }
+            if notice.element == own.notice.element { own.element.name } else { type_name(notice.element) }
         };
         if sent.on_device != expected.on_device {
             let [sent, expected] = [sent, expected].map(|notice| memory_kind(notice.on_device));
             let detail =
                 format!("{} sends {sent}, but rank {receiver} expects {expected} from it", self.name(&[sender]));
             return Error::Mismatch { call, what: Disagreement::Memory, ranks: vec![sender], detail };
+        }
+        if sent.element != expected.element && (sent.has_key || expected.has_key) {
+            let keys = match (sent.has_key, expected.has_key) {
+                (true, true) => ["one key", "another key or another element type"],
+                (true, false) => ["a key", "none"],
+                _ => ["no key", "one"],
+            };
+            let detail =
+                format!("{} sends with {}, but rank {receiver} expects {}", self.name(&[sender]), keys[0], keys[1]);
+            return Error::Mismatch { call, what: Disagreement::Key, ranks: vec![sender], detail };
         }
         let (what, expected_type) = match sent.element == expected.element {
             true => (Disagreement::Count, String::new()),
@@ -252,17 +263,16 @@ impl Core {
     ) -> Result<(MutexGuard<'_, Engine>, usize, Notice)> {
         self.ensure_healthy(call)?;
         let mut found = None;
-        // Starting somewhere else each time keeps one rank from starving the others.
-        let first = lock(&self.messages).next_id as usize;
-        let in_turn = || (0..peers.len()).map(|step| peers.start + (first + step) % peers.len());
         let poll = || {
             let mut engine = lock(&self.messages);
             let mut step = || {
                 let moved = engine.progress()?;
-                in_turn().try_fold(moved, |moved, peer| Ok(engine.step(peer)? | (engine.flush(peer).map(|_| moved)?)))
+                peers
+                    .clone()
+                    .try_fold(moved, |moved, peer| Ok(engine.step(peer)? | (engine.flush(peer).map(|_| moved)?)))
             };
             let moved = step().inspect_err(|fault| engine.abandon(fault))?;
-            let Some((peer, notice)) = in_turn().find_map(|peer| Some((peer, engine.waiting_send(peer, tag)?))) else {
+            let Some((peer, notice)) = engine.choose_send(peers.clone(), tag) else {
                 return Ok(if moved { Progress::Moved } else { Progress::Idle });
             };
             found = Some((engine, peer, notice));
@@ -278,13 +288,12 @@ impl Core {
             };
             faults.iter().find(is_fatal).cloned().map_or(Ok(()), Err)
         };
-        let source = if peers.len() == 1 { format!("rank {}", peers.start) } else { "any rank".into() };
-        let watch = Vigil { core: self, call: format_args!("{call}, receiving from {source} with tag {tag}") };
+        let watch = Vigil { core: self, call: Probing { core: self, call, peers: peers.clone(), tag } };
         match self.links.local.wait_for_mail(&watch, poll, check) {
             Ok(()) => Ok(found.expect("the wait ends with a message")),
             Err(fault) => {
                 lock(&self.messages).abandon(&fault);
-                Err(self.fail(call, fault))
+                Err(watch.call.explain(self.fail(call, fault)))
             }
         }
     }
@@ -295,6 +304,18 @@ impl Core {
         drop(finished);
     }
 
+    /// Moves all messages on a little. Tells whether anything happened, and whether a send is unfinished.
+    pub(crate) fn poll_sends(&self) -> (bool, bool) {
+        let mut engine = lock(&self.messages);
+        let has_moved = engine.progress().inspect_err(|fault| engine.abandon(fault)).unwrap_or(false);
+        (has_moved, engine.unfinished(ALL).any(|(_, half)| half.notice.is_send))
+    }
+
+    /// Lets any wait move the messages if there is no courier, since a peer's send waits for a held notice.
+    pub(crate) fn stand_in_for_courier(&self) {
+        while self.background.lacks_courier() && self.poll_sends().0 {}
+    }
+
     /// Waits for the sends whose requests were dropped.
     pub(crate) fn finish_sends(&self) {
         if lock(&self.messages).unfinished(ALL).next().is_some() {
@@ -303,13 +324,11 @@ impl Core {
         }
     }
 
-    /// Gives up what is still unfinished when this rank leaves.
+    /// Gives up what is still unfinished when this rank leaves, and refuses all later messages. A started closure may
+    /// still be running, and nothing would keep a buffer whose address it had posted from being freed.
     pub(crate) fn abandon_messages(&self) {
-        let mut engine = lock(&self.messages);
-        if engine.unfinished(ALL).next().is_some() {
-            let how = if std::thread::panicking() { crate::Departure::Panicked } else { crate::Departure::Left };
-            engine.withdraw(&Fault::Gone { rank: self.topology.job_ranks[self.rank], how });
-        }
+        let how = if std::thread::panicking() { crate::Departure::Panicked } else { crate::Departure::Left };
+        lock(&self.messages).withdraw(&Fault::Gone { rank: self.topology.job_ranks[self.rank], how });
     }
 }
 
