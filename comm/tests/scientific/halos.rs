@@ -200,7 +200,9 @@ fn one_ranks_mistake_fails_it_and_its_neighbours_writes_nothing_and_passes() {
                     2 => (adjoint::update_halo(&halo, &mut field), "runs the adjoint of the plan"),
                     3 => (one_sided.update(&mut field), "but rank 1 runs the plan"),
                     4 => (twin.start(&field).finish(&mut field), "runs the plan made in"),
-                    _ => (halo.update(&mut field), if mistake == 0 { &too_short } else { "rank 1 (host" }),
+                    _ => {
+                        (halo.update(&mut field), if mistake == 0 { &too_short } else { "rank 1 (world rank 1, host" })
+                    }
                 };
                 if comm.rank() <= 2 {
                     assert_refused(outcome, words);
