@@ -20,7 +20,7 @@ from statistics import geometric_mean, median
 ROOT = Path(__file__).resolve().parent.parent
 OPERATIONS = "all_reduce,all_gather,all_gather_v,all_to_all,reduce_scatter,broadcast,send_recv"
 SIZES = ",".join(str(64 << shift) for shift in range(0, 21, 4))
-OURS = {"private": [], "shared": ["--shared"], "allocator": ["--allocator"], "threads": ["--threads"]}
+OURS = {"private": [], "shared": ["--shared"], "threads": ["--threads"]}
 # A cache line that takes longer than this between the cores of two ranks has left a shared cache.
 NEAR_NANOSECONDS = 115
 # How each MPI is installed and launched, given its prefix.

@@ -55,8 +55,6 @@ mod window;
 
 #[doc(hidden)]
 pub use algorithms::Traffic;
-#[cfg(target_os = "linux")]
-pub use allhands_transports::SharedAllocator;
 /// The `cudarc` crate, in the version whose slices and views the calls take.
 #[cfg(feature = "nccl")]
 pub use allhands_transports::gpu::cudarc;

@@ -21,8 +21,6 @@ use allhands::Launcher;
 static ALLOCATOR: scenarios::costs::Counting = scenarios::costs::Counting;
 
 fn main() -> ExitCode {
-    let shares = std::env::var("SHARED_ALLOCATOR").is_ok_and(|value| !value.is_empty());
-    scenarios::costs::SHARES_LARGE_BLOCKS.store(shares, std::sync::atomic::Ordering::Relaxed);
     let args: Vec<String> = std::env::args().skip(1).collect();
     match &args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["as-rank", scenario, argument] => match allhands::init() {

@@ -35,8 +35,6 @@ mod wait;
 pub use copy::{copy, prefetch};
 pub use fault::{Departure, Fault};
 pub use mailbox::{Event, Mailbox, Note, Notes, Ticket};
-#[cfg(target_os = "linux")]
-pub use os::SharedAllocator;
 pub use os::{Cpus, Sleep, Task, available_memory, hostname, kernel_id};
 pub use round::{Buffers, Fold, Header, Lanes, MAX_FOLD_UNIT, Round, Route, Shape, Span, mix};
 pub use status::StatusBoard;

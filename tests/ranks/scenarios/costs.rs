@@ -2,34 +2,30 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use allhands::{Algorithm, Communicator, Op, Operation, SharedAllocator, Traffic};
+use allhands::{Algorithm, Communicator, Op, Operation, Traffic};
 
 use crate::case::{Arena, Case};
 
 /// Counts each thread's allocations.
 pub struct Counting;
 
-/// Whether memory comes from the shared allocator from now on.
-pub static SHARES_LARGE_BLOCKS: AtomicBool = AtomicBool::new(false);
-
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
 }
 
-// SAFETY: it passes everything on. The shared allocator gives the system's blocks back to the system.
+// SAFETY: it passes everything on.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         // SAFETY: the contract is the same.
-        unsafe { if SHARES_LARGE_BLOCKS.load(Relaxed) { SharedAllocator.alloc(layout) } else { System.alloc(layout) } }
+        unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         // SAFETY: the contract is the same.
-        unsafe { SharedAllocator.dealloc(pointer, layout) }
+        unsafe { System.dealloc(pointer, layout) }
     }
 }
 

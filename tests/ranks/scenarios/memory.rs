@@ -2,7 +2,6 @@
 
 use allhands::{Communicator, Error, Op, Region};
 
-use crate::case::inputs;
 use crate::job::say;
 
 pub fn all(comm: &Communicator) {
@@ -63,17 +62,6 @@ pub fn all(comm: &Communicator) {
 
     refuses(comm, 1 << 50);
     assert!(matches!(comm.alloc::<u64>(usize::MAX), Err(Error::OutOfMemory { .. })));
-}
-
-/// Large `Vec`s are read in the peers' arenas if `all_have_one`, and else staged.
-pub fn ordinary_buffers(comm: &Communicator, all_have_one: bool) {
-    let own = inputs(comm.rank(), 1 << 20);
-    let all: Vec<u32> = (0..comm.size()).flat_map(|rank| inputs(rank, own.len())).collect();
-    assert!(comm.all_gather_vec(&own).unwrap() == all);
-    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
-    let resident = |map: &str| map.split_once("Rss:")?.1.split_whitespace().next()?.parse::<usize>().ok();
-    let read: usize = maps.split(" r--s ").skip(1).filter_map(resident).sum();
-    assert_eq!(read << 10 >= size_of_val(&all[own.len()..]), all_have_one, "{read} KiB were read in place");
 }
 
 /// Spends nearly all its time writing the other ranks' buffers, until a call fails.

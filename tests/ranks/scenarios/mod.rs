@@ -36,7 +36,6 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "too-much" => |comm, bytes| memory::refuses(&comm, bytes.parse().unwrap()),
         "steady" => |comm, _| costs::steady_calls_allocate_nothing(&comm),
         "domains" => |comm, count| costs::cross_each_domain_once(&comm, count.parse().unwrap()),
-        "arenas" => |comm, all_have_one| memory::ordinary_buffers(&comm, all_have_one.parse().unwrap()),
         "writer" => |comm, _| memory::keep_writing_peers(&comm),
         "idle" => |comm, _| costs::a_waiting_rank_sleeps(&comm),
         "link" => |comm, _| costs::each_link_is_crossed_once(&comm),

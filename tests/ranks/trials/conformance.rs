@@ -90,15 +90,5 @@ pub fn trials() -> Vec<Trial> {
     trials.push(trial("costs_are_as_stated::shared", || {
         allhands::spawn(3, |comm| costs::shared_buffers_are_reduced_in_one_pass(&comm)).unwrap();
     }));
-    trials.push(trial("shared_allocator", || {
-        let job = || Job::local(3).env("SHARED_ALLOCATOR", "yes");
-        job().passes("conformance", "");
-        job().passes("arenas", "true");
-        // One rank does without, or has no room for the others' arenas.
-        for obstacle in ["SHARED_ALLOCATOR=", "ulimit -v 400000000"] {
-            let script = format!(r#"[ $ALLHANDS_RANK = 1 ] && {obstacle}; exec "$@""#);
-            job().wrapped(&["sh", "-c", &script, "sh"]).passes("arenas", "false");
-        }
-    }));
     trials
 }

@@ -69,14 +69,6 @@ pub(crate) trait Host: Send + Sync {
         None
     }
     fn reach(&self) -> Reach<'_>;
-    /// Where `address` is in this process's arena, if all members map that.
-    fn arena_offset(&self, _address: *const u8) -> Option<usize> {
-        None
-    }
-    /// The arena of another member.
-    fn arena(&self, _member: usize) -> Option<&Mapping> {
-        None
-    }
     /// The fault that names `member` by its rank in the job.
     fn gone(&self, member: usize, how: Departure) -> Fault;
 }
@@ -116,7 +108,7 @@ const VERSION_KEY: u64 = 0;
 const FIRST_KEY: u64 = 1;
 
 /// Waits for the parcel that rank `from` of `members` sends under `key`.
-pub(crate) fn collect(
+fn collect(
     host: &dyn Host,
     members: &[usize],
     from: usize,

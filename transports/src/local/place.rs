@@ -20,8 +20,6 @@ pub(super) enum Place {
     Private(usize),
     /// At an offset in a shared allocation.
     Shared { allocation: u64, offset: usize },
-    /// At an offset in the arena of its global allocator.
-    Arena(usize),
 }
 
 impl Place {
@@ -30,7 +28,6 @@ impl Place {
             Self::Staged => [0, 0, 0],
             Self::Private(address) => [1, 0, address as u64],
             Self::Shared { allocation, offset } => [2, allocation, offset as u64],
-            Self::Arena(offset) => [3, 0, offset as u64],
         }
     }
 
@@ -38,8 +35,7 @@ impl Place {
         match kind {
             0 => Self::Staged,
             1 => Self::Private(offset as usize),
-            2 => Self::Shared { allocation, offset: offset as usize },
-            _ => Self::Arena(offset as usize),
+            _ => Self::Shared { allocation, offset: offset as usize },
         }
     }
 }
@@ -57,14 +53,10 @@ impl Endpoint {
     /// Chooses how to offer the buffer `data`, of which `len` bytes would have to be staged.
     #[inline]
     pub(super) fn place(&self, data: *const [u8], len: usize, route: Route) -> Place {
-        let is_long = len >= route.in_place_from;
-        if (is_long || (route.pushed > 0 && len >= PUSH_FROM))
+        if (len >= route.in_place_from || (route.pushed > 0 && len >= PUSH_FROM))
             && let Some(place) = self.shared(data)
         {
             return place;
-        }
-        if is_long && let Some(offset) = self.site.host.arena_offset(data.cast()) {
-            return Place::Arena(offset);
         }
         let pull = route.pull && len > 0 && !matches!(self.site.host.reach(), Reach::None(_));
         if pull { Place::Private(data.expose_provenance()) } else { Place::Staged }
@@ -89,11 +81,6 @@ impl Endpoint {
                 let lost = || self.alarm().err().unwrap_or(Fault::System("a shared buffer is no longer mapped".into()));
                 let mapping = self.site.heap.mapping(allocation).ok_or_else(lost)?;
                 Remote::Mapped(kept.push_mut(mapping).base().wrapping_add(offset + start))
-            }
-            (Place::Arena(offset), _) => {
-                let arena =
-                    self.site.host.arena(self.members[rank]).expect("all ranks agree on whether they have arenas");
-                Remote::Mapped(arena.base().wrapping_add(offset + start))
             }
             (Place::Private(address), Reach::SameProcess) => {
                 Remote::Mapped(std::ptr::with_exposed_provenance(address + start))

@@ -100,18 +100,6 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// A file that is far larger than memory. It is left out of core dumps, which would fill its holes.
-    pub fn sparse(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<Self> {
-        let access = if writable { Self::ACCESS } else { ProtFlags::READ };
-        // SAFETY: the kernel picks a free address, and the advice changes no contents.
-        unsafe {
-            let start = mm::mmap(null_mut(), len, access, MapFlags::SHARED | MapFlags::NORESERVE, file, 0)?;
-            let mapping = Self { reserved: (start, len), base: start.cast(), len, shared: true };
-            mm::madvise(start, len, Advice::LinuxDontDump)?;
-            Ok(mapping)
-        }
-    }
-
     pub fn base(&self) -> *mut u8 {
         self.base
     }

@@ -1,8 +1,6 @@
 //! What the threads transport needs from the operating system, for Linux and, more simply, for the rest.
 
 #[cfg(target_os = "linux")]
-mod arena;
-#[cfg(target_os = "linux")]
 mod linux;
 #[cfg(target_os = "linux")]
 pub(crate) mod machine;
@@ -16,7 +14,7 @@ mod tasks;
 pub use portable::*;
 pub use tasks::{Sleep, Task};
 #[cfg(target_os = "linux")]
-pub use {arena::*, linux::*, memory::available_memory};
+pub use {linux::*, memory::available_memory};
 
 /// The alignment of every mapping.
 pub(crate) const PAGE: usize = 4096;

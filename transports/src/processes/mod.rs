@@ -26,9 +26,9 @@ pub use launcher::{Launch, Role};
 pub use meet::{Meeting, parent_identity};
 pub use subprocess::{Subprocess, has_further_threads};
 
-use crate::local::{Group, Host, Parcel, Reach, collect};
-use crate::os::{self, ARENA_LEN, Mapping};
-use crate::{Departure, Fault, Watch, all_gather, lock};
+use crate::local::{Group, Host, Parcel, Reach};
+use crate::os::{self, Mapping};
+use crate::{Departure, Fault, Watch, lock};
 
 /// One process's connections to the others of its host.
 pub struct Sockets {
@@ -61,7 +61,6 @@ impl Sockets {
             sockets: self,
             early: Mutex::default(),
             cma: OnceLock::new(),
-            arenas: OnceLock::new(),
             presence: RwLock::default(),
         });
         #[cfg(feature = "mpi")]
@@ -69,7 +68,6 @@ impl Sockets {
         let group = Group::first(host.clone(), rank, size, watch)?;
         let proven = cma::prove(&group, try_cma, watch)?;
         host.cma.get_or_init(|| proven);
-        host.exchange_arenas(&group, watch)?;
         Ok(group)
     }
 }
@@ -109,41 +107,11 @@ struct Processes {
     /// Parcels that came before they were asked for, by sender and key.
     early: Mutex<HashMap<(usize, u64), io::Result<Parcel>>>,
     cma: OnceLock<Result<cma::Cma, String>>,
-    /// By member, if all have one and all map all.
-    arenas: OnceLock<Vec<Arc<Mapping>>>,
     /// Read while a peer's memory is written, and taken for good before the process hangs up.
     presence: RwLock<()>,
 }
 
-/// Reserved keys count up from zero, and those of shrinking have the top bit.
-const ARENA_KEY: u64 = 1 << 62;
-
 impl Processes {
-    /// Has all members map each other's arenas, if all use the shared allocator.
-    fn exchange_arenas(&self, group: &Group, watch: &dyn Watch) -> Result<(), Fault> {
-        let (rank, size, file) = (self.sockets.rank, self.sockets.peers.len(), os::arena_file());
-        let all = |holds: bool| all_gather(group, u8::from(holds), watch).map(|all| !all.contains(&0));
-        if !all(file.is_some())? {
-            return Ok(());
-        }
-        let (members, mut arenas): (Vec<usize>, _) = ((0..size).collect(), Vec::new());
-        // Sending one for each that is received keeps few descriptors in flight, which the kernel limits.
-        for step in 0..size {
-            let (to, from) = ((rank + size - step) % size, (rank + step) % size);
-            if self.send(to, ARENA_KEY, ARENA_LEN, "", file).is_err() {
-                self.tell(to, ARENA_KEY, "");
-            }
-            if let Parcel::Memory(arena) = collect(self, &members, from, ARENA_KEY, |waited| watch.check(waited))? {
-                arenas.push(arena);
-            }
-        }
-        if all(arenas.len() == size)? {
-            arenas.rotate_right(rank);
-            self.arenas.get_or_init(|| arenas);
-        }
-        Ok(())
-    }
-
     fn send(&self, to: usize, key: u64, len: usize, text: &str, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let label = Label { from: self.sockets.rank, key, len };
         let text = &text.as_bytes()[..text.len().min(socket::MAX_MESSAGE - size_of::<Label>())];
@@ -182,9 +150,6 @@ impl Host for Processes {
             let (label, text) = message.split_at_checked(size_of::<Label>()).ok_or(io::ErrorKind::InvalidData)?;
             let label: Label = bytemuck::pod_read_unaligned(label);
             let parcel = match file {
-                // Without room for a peer's arena, the job does without.
-                Some(file) if label.key == ARENA_KEY => Ok(Mapping::sparse(file.as_fd(), label.len, false)
-                    .map_or(Parcel::Text(String::new()), |arena| Parcel::Memory(arena.into()))),
                 Some(file) => Mapping::of_file(file.as_fd(), label.len).map(|mapping| Parcel::Memory(mapping.into())),
                 None if label.len > 0 => Err(io::Error::other("this process has too many open files")),
                 None => Ok(Parcel::Text(String::from_utf8_lossy(text).into_owned())),
@@ -207,14 +172,6 @@ impl Host for Processes {
             Some(Err(reason)) => Reach::None(reason),
             None => Reach::None("it has not been tried yet"),
         }
-    }
-
-    fn arena_offset(&self, address: *const u8) -> Option<usize> {
-        self.arenas.get().and_then(|_| os::arena_offset(address))
-    }
-
-    fn arena(&self, member: usize) -> Option<&Mapping> {
-        Some(&self.arenas.get()?[member])
     }
 
     fn gone(&self, member: usize, how: Departure) -> Fault {

@@ -4,7 +4,6 @@ use allhands::Operation::{self, *};
 use allhands::{Communicator, Result};
 use serde_json::json;
 
-use crate::block::Block;
 use crate::trip::Probe;
 use crate::workload::{Buffers, Workload};
 
@@ -22,9 +21,6 @@ pub struct Options {
     /// Use buffers from `alloc` instead of ordinary ones.
     #[arg(long)]
     shared: bool,
-    /// Use ordinary buffers from `SharedAllocator`.
-    #[arg(long, conflicts_with = "shared")]
-    pub allocator: bool,
     /// Start each call in its non-blocking form, and wait for it at once.
     #[arg(long)]
     non_blocking: bool,
@@ -95,13 +91,9 @@ fn bus_factor(operation: Operation, ranks: usize) -> f64 {
 }
 
 pub fn run(comm: &Communicator, options: &Options) -> Result<()> {
-    let (ranks, hosts, ordinary) = (comm.size(), comm.hosts(), if options.allocator { "allocator" } else { "private" });
-    let memory = if options.shared { "shared" } else { ordinary };
+    let (ranks, hosts, memory) = (comm.size(), comm.hosts(), if options.shared { "shared" } else { "private" });
     let largest = options.sizes.iter().copied().max().unwrap_or(0);
-    let mut buffers = match options.allocator {
-        true => Buffers::of(comm, largest, Block::zeroed)?,
-        false => Buffers::new(comm, largest, options.shared)?,
-    };
+    let mut buffers = Buffers::new(comm, largest, options.shared)?;
     let mut probe = options.trips.then(|| Probe::new(comm)).transpose()?;
     let mut trip = || probe.as_mut().map(Probe::nanoseconds).transpose();
     if !options.json {

@@ -1,7 +1,6 @@
 //! The `allhands` command.
 
 mod bench;
-mod block;
 mod doctor;
 mod trip;
 mod tune;
@@ -130,11 +129,7 @@ fn main() -> ExitCode {
             Launcher::inner(ranks.get()).keep_going(keep_going).pin(!no_pin).run(&command[0], &command[1..])
         }
         Command::Doctor(doctor) => Ok(doctor.run()),
-        Command::Bench { ranks, options } => {
-            // Ranks share their arenas only if they have used the allocator before they join.
-            drop(options.allocator.then(|| block::Block::zeroed(1)));
-            ranks.run(Builder::new(), |comm| bench::run(comm, &options))
-        }
+        Command::Bench { ranks, options } => ranks.run(Builder::new(), |comm| bench::run(comm, &options)),
         Command::Tune { mpi: true, .. } if !cfg!(feature = "mpi") || Foreign::detect().is_none() => {
             Err(Error::Config("--mpi needs a build with the `mpi` feature, started by mpirun or srun".into()))
         }

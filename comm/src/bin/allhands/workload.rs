@@ -18,21 +18,10 @@ pub struct Buffers([Box<dyn DerefMut<Target = [f32]>>; 2]);
 impl Buffers {
     /// Room for calls of up to `bytes`, from `alloc` if `shared`.
     pub fn new(comm: &Communicator, bytes: usize, shared: bool) -> Result<Self> {
-        if !shared {
-            return Self::of(comm, bytes, |len| vec![0f32; len]);
-        }
         let len = bytes / size_of::<f32>() + comm.size();
-        Ok(Self([Box::new(comm.alloc::<f32>(len)?), Box::new(comm.alloc::<f32>(len)?)]))
-    }
-
-    /// Room for calls of up to `bytes`, in buffers that `make` gives for a length.
-    pub fn of<B: DerefMut<Target = [f32]> + 'static>(
-        comm: &Communicator,
-        bytes: usize,
-        make: fn(usize) -> B,
-    ) -> Result<Self> {
-        // They must fit too, and a refusal is better than being killed.
-        Ok(Self(Self::new(comm, bytes, true)?.0.map(|shared| Box::new(make(shared.len())) as _)))
+        // Ordinary buffers must fit too, and a refusal is better than being killed.
+        let buffers = [comm.alloc::<f32>(len)?, comm.alloc::<f32>(len)?];
+        Ok(Self(buffers.map(|buffer| if shared { Box::new(buffer) as _ } else { Box::new(vec![0f32; len]) as _ })))
     }
 }
 
