@@ -26,7 +26,7 @@ use crate::bits::Condition;
 use crate::lower::Op;
 use crate::plan::{Exchange, Layout, Pass};
 use crate::precision::Line;
-use crate::state::{Engine, Frame, Order, Question, Read, Team, Term, Write};
+use crate::state::{Deal, Engine, Frame, Order, Question, Read, Team, Term, Write};
 
 /// Waking threads pays from about this many positions.
 const THREADED_BITS: u32 = 18;
@@ -67,19 +67,31 @@ impl Cpu<'_> {
         self.kernels.precision.lines(amplitudes)
     }
 
+    /// The length of the [`Memory::Dealt`] of `rank`.
+    fn dealt_lines(&self, deal: &Deal, rank: usize) -> usize {
+        self.lines(deal.amplitudes(rank)) + 1
+    }
+
     /// Lends `work` the group's memory. No rank of the group is in an earlier or later visit meanwhile.
     fn visit<R>(&self, memory: &mut Memory, work: impl FnOnce(&View) -> R) -> Result<R, Error> {
         let bytes = self.kernels.precision.amplitude_bytes();
         let (Memory::Dealt(shared, _), Some(Team { comm, deal })) = (&mut *memory, self.frame.team) else {
             return Ok(work(&View::whole(memory.lines_mut().as_mut_ptr().cast(), bytes, &AtomicU64::new(0))));
         };
-        Ok(comm.window_raw(shared, |window| {
-            let part = |rank| window.part(rank).expect("groups are formed from what the window shows").cast::<Line>();
-            let leader = deal.group(comm.rank()).0[0];
+        comm.window_raw(shared, |window| {
+            // All addresses are computed from this rank's deal, while each peer sized its buffer by its own.
+            let group = &deal.group(comm.rank()).0;
+            let is_as_dealt =
+                |&rank: &usize| window.part(rank).is_some_and(|part| part.len() == self.dealt_lines(deal, rank));
+            if !group.iter().all(is_as_dealt) {
+                return Err(Error::DifferentPlans);
+            }
+            let part = |rank| window.part(rank).expect("the group's parts were checked").cast::<Line>();
+            let leader = group[0];
             // SAFETY: the leader's part ends in a line that the group uses only as this atomic while the window is open.
             let claims = unsafe { part(leader).add(self.lines(deal.amplitudes(leader))).cast::<AtomicU64>().as_ref() };
-            work(&View::dealt(deal, comm.rank(), |rank| part(rank).as_ptr().cast(), bytes, claims))
-        })?)
+            Ok(work(&View::dealt(deal, comm.rank(), |rank| part(rank).as_ptr().cast(), bytes, claims)))
+        })?
     }
 }
 
@@ -92,7 +104,7 @@ impl Engine for Cpu<'_> {
 
     fn allocate(&self, width: u32) -> Result<Memory, Error> {
         Ok(match self.frame.team {
-            Some(Team { comm, deal }) => Memory::Dealt(comm.alloc(self.lines(deal.amplitudes(comm.rank())) + 1)?, 0),
+            Some(Team { comm, deal }) => Memory::Dealt(comm.alloc(self.dealt_lines(deal, comm.rank()))?, 0),
             None => Memory::Private(vec![Line::ZERO; self.lines(1 << width)]),
         })
     }

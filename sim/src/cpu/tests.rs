@@ -5,10 +5,11 @@ use std::sync::atomic::AtomicU64;
 
 use super::marginals::marginals;
 use super::view::View;
-use super::{Crew, Kernels};
+use super::{Cpu, Crew, Kernels};
+use crate::Error;
 use crate::bits::{bit, low, mask_of, subsets};
 use crate::precision::{Line, Precision};
-use crate::state::{Deal, Question, descend};
+use crate::state::{Deal, Engine, Frame, Question, Team, descend};
 
 const WIDTH: u32 = 40;
 
@@ -102,4 +103,17 @@ fn ranks_together_read_each_amplitude_of_a_forty_qubit_layout_once() {
     let samples = descend(&positions, kernels.lane_bits, stored, &even_draws(100), weigh).unwrap();
     let found: Vec<_> = samples.iter().map(|sample| (sample.outcome, sample.shots, sample.weight)).collect();
     assert_eq!(found, possible.map(|index| (index, 25, 1.0)));
+}
+
+#[test]
+fn no_rank_works_in_buffers_of_other_lengths_than_it_has_dealt() {
+    let refused = allhands::spawn(2, |comm| {
+        let (kernels, crew) = (kernels(), Crew::new(1));
+        let geometry = kernels.geometry(1 << 12);
+        let deal = Deal::new(12 + comm.rank() as u32, &[0, 0], &geometry);
+        let frame = Frame::new(&comm, Precision::F64, geometry, &crew.planner, Some(Team { comm: &comm, deal: &deal }));
+        let cpu = Cpu { frame: &frame, kernels, crew: &crew };
+        matches!(cpu.visit(&mut cpu.allocate(deal.width).unwrap(), |_| ()), Err(Error::DifferentPlans))
+    });
+    assert_eq!(refused.unwrap(), [true; 2]);
 }

@@ -81,11 +81,21 @@ impl<'a> Job<'a> {
 
     /// Also returns the bytes that the ranks exchanged.
     fn attempt(&self, width: u32) -> Result<(Findings, u64), Halt> {
-        let Simulator { comm, shots, precision, ref requests, ref tuning, ref noise, .. } = *self.settings;
+        let comm = self.settings.comm;
         let branches = self.task.start.first.split.is_some();
         if let Some(limit) = self.settings.replicated_width(comm.size(), branches).filter(|&limit| width <= limit) {
             return Ok((self.replicated(limit, usize::MAX)?, 0));
         }
+        if comm.size() == 1 || (comm.hosts() == 1 && self.settings.shares_memory()) {
+            // No messages are sent, and collectives cannot meet any.
+            return self.distributed(comm, width, branches);
+        }
+        self.settings.duplicate.with(comm, |own| self.distributed(own, width, branches))
+    }
+
+    /// As [`Self::attempt`], for a state too large to be replicated unasked. `comm` has the caller's ranks.
+    fn distributed(&self, comm: &Communicator, width: u32, branches: bool) -> Result<(Findings, u64), Halt> {
+        let Simulator { shots, precision, ref requests, ref tuning, ref noise, .. } = *self.settings;
         let (pool_of, available) = self.hardware.pools(comm)?;
         let group_of = if self.settings.shares_memory() { pool_of.clone() } else { (0..comm.size()).collect() };
         let capacity = Capacity {

@@ -4,6 +4,7 @@ mod branch;
 mod capacity;
 mod counts;
 mod draws;
+mod duplicate;
 mod explore;
 mod files;
 mod forecast;

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use allhands::Communicator;
 
+use super::duplicate::Duplicate;
 use super::forecast::forecast;
 use super::job::Job;
 use super::readout::Requests;
@@ -40,6 +41,7 @@ pub struct Simulator<'a> {
     pub(super) initial_state: Option<PathBuf>,
     /// Threads and their buffers last from one run to the next, and are shared with clones.
     crew: Arc<OnceLock<Crew>>,
+    pub(super) duplicate: Arc<Duplicate>,
     #[cfg(feature = "cuda")]
     pub(super) cards: Arc<crate::gpu::Cards>,
 }
@@ -63,6 +65,7 @@ impl<'a> Simulator<'a> {
             noise: Noise::default(),
             initial_state: None,
             crew: Arc::default(),
+            duplicate: Arc::default(),
             #[cfg(feature = "cuda")]
             cards: Arc::default(),
         }
@@ -160,7 +163,7 @@ impl<'a> Simulator<'a> {
         Self { tuning, ..self }
     }
 
-    /// Simulates `circuit`. This is a collective call.
+    /// Simulates `circuit`. This is a collective call, whose messages cannot meet the caller's.
     pub fn run(&self, circuit: &Circuit) -> Result<Outcome, Error> {
         self.run_with_progress(circuit, &|_| {})
     }

@@ -15,6 +15,7 @@ mod hosts;
 mod interpreter;
 #[cfg(all(feature = "cli", target_os = "linux"))]
 mod interrupts;
+mod isolation;
 mod noise;
 mod observable;
 mod qasm;
