@@ -144,8 +144,24 @@ impl Core {
         }
     }
 
+    /// Whether this process is a forked child of the rank, which must do nothing that peers would see.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.links.local.is_inherited()
+    }
+
+    #[inline]
+    pub fn ensure_not_inherited(&self, call: Call) -> Result<()> {
+        if !self.is_inherited() {
+            return Ok(());
+        }
+        let detail = "the child of a fork cannot use its parent's communicator".into();
+        Err(Error::InvalidArgument { call, rank: self.rank, detail })
+    }
+
     #[inline]
     pub fn ensure_healthy(&self, call: Call) -> Result<()> {
+        self.ensure_not_inherited(call)?;
         self.poison
             .get()
             .map_or(Ok(()), |cause| Err(self.note_error(Error::Poisoned { call, cause: Box::new(cause.clone()) })))
@@ -186,6 +202,10 @@ pub(crate) struct Membership(Arc<Core>);
 
 impl Drop for Membership {
     fn drop(&mut self) {
+        if self.0.is_inherited() {
+            // Dropping the transports would call MPI and NCCL in the parent's name.
+            return std::mem::forget(self.0.clone());
+        }
         if !std::thread::panicking() {
             self.0.finish_calls();
         }
@@ -204,6 +224,7 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         match (&self.membership, &self.key) {
             (None, _) | (_, Some(_)) => {}
+            _ if self.core.is_inherited() => {}
             _ if std::thread::panicking() => self.core.links.all().for_each(Transport::leave),
             (Some(membership), None) if Arc::strong_count(membership) > 1 => self.linger(),
             (Some(_), None) => {}

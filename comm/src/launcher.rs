@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::process::ExitCode;
 
+use allhands_transports::explain;
 use allhands_transports::processes::{Launch, Role};
 
 use crate::{Error, Result};
@@ -78,7 +79,7 @@ impl Launcher {
             let (name, is_bare) = (program.display(), !program.as_encoded_bytes().contains(&b'/'));
             let is_here = error.kind() == ErrorKind::NotFound && is_bare && Path::new(program).is_file();
             let hint = if is_here { format!("; for the one in this folder, write ./{name}") } else { String::new() };
-            Error::Startup(format!("cannot run {name}: {error}{hint}"))
+            Error::Startup(format!("cannot run {name}: {}{hint}", explain(&error)))
         };
         self.0.run(program, &args).map(ExitCode::from).map_err(failed)
     }

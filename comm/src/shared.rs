@@ -22,7 +22,9 @@ const ALIGNMENT: usize = 4096;
 /// A rank's buffer from [`Communicator::alloc`]. It derefs to a slice.
 ///
 /// Collectives and messages recognise slices of it, and peers on the host then read them in place. Dropping it frees
-/// its memory and involves no other rank.
+/// its memory and involves no other rank. If its rank dies, the others of the host free it.
+///
+/// The child of a `fork` gets no copy of the elements: it sees and changes its parent's. Dropping it there does nothing.
 pub struct Shared<T> {
     pub(crate) buffer: Buffer,
     start: NonNull<T>,
@@ -100,6 +102,8 @@ impl Communicator {
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Shared<T>> {
         let (core, local) = (&*self.core, &self.core.links.local);
         let mut turn = self.turn(Operation::Alloc)?;
+        // What dead ranks have left must not count against the request.
+        local.reclaim();
         let request = match align_of::<T>() <= ALIGNMENT {
             true => Ok([len.saturating_mul(size_of::<T>()) as u64, local.reserve()]),
             false => Err(format!("the element type needs an alignment above {ALIGNMENT}")),

@@ -38,6 +38,8 @@ impl Communicator {
             let detail = "a reduction closure must not call a collective".into();
             return Err(Error::InvalidArgument { call, rank: core.rank, detail });
         }
+        // In a forked child, the locks below may be held by threads that it does not have.
+        core.ensure_not_inherited(call)?;
         self.note_caller();
         core.background.finish(self);
         let mut state = core.callers.lock(&core.collectives);

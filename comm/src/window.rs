@@ -113,16 +113,19 @@ impl Communicator {
         let allocation = format!("{:016x}{form}", shared.buffer.id());
         let terms = Terms::same::<T>(0).with_value("the allocation", &allocation);
         let mut turn = self.turn(Operation::Window)?;
+        let open = self.core.links.local.window(&mut shared.buffer);
         let exposed = Exposed(Some(shared));
         let entered = match regions {
             None => turn.run(terms, window.as_ref().map(|_| Work::Nothing).map_err(String::clone)),
             Some(regions) => turn.claim(terms, regions, window.as_ref().map_err(String::clone)),
         };
+        let entered = entered.and_then(|()| open.check().map_err(|fault| turn.fail(fault)));
         drop(turn);
         let (Ok(()), Ok(window)) = (&entered, &window) else {
             return exposed.settle(entered).map(|()| unreachable!("a rank with no window does not enter"));
         };
         let result = body(window);
+        drop(open);
         // A rank that is still inside may meet this exit with a collective of its own, and must be waited for.
         let mut outcome = Ok(result);
         loop {

@@ -69,6 +69,11 @@ impl Fault {
         Self::System(format!("{doing}: {error}"))
     }
 
+    /// As [`Self::system`], naming the limit that the operating system's `error` comes from.
+    pub(crate) fn refused(doing: &str, error: std::io::Error) -> Self {
+        Self::system(doing, crate::explain(&error))
+    }
+
     /// Adds what the waiter knows to the report of a timeout.
     pub(crate) fn noting(self, note: &str) -> Self {
         match self {

@@ -35,7 +35,7 @@ mod wait;
 pub use copy::{copy, prefetch};
 pub use fault::{Departure, Fault};
 pub use mailbox::{Event, Mailbox, Note, Notes, Ticket};
-pub use os::{Cpus, Sleep, Task, available_memory, hostname, kernel_id};
+pub use os::{Cpus, Sleep, Task, available_memory, explain, hostname, kernel_id};
 pub use round::{Buffers, Fold, Header, Lanes, MAX_FOLD_UNIT, Round, Route, Shape, Span, mix};
 pub use status::StatusBoard;
 pub use uplink::{Sink, Uplink, at_exit};
@@ -52,9 +52,21 @@ pub trait Transport: Send + Sync {
     /// Runs one round with all other ranks and returns their merged headers.
     ///
     /// Unless the result [agrees](Header::agrees), nothing was written, and the ranks may have passed any spans at
-    /// all. If it does, each send must be as long as the receive it meets. Peers do not touch the buffers once this
-    /// returns, whatever it returns.
-    fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault>;
+    /// all. Peers do not touch the buffers once this returns, whatever it returns.
+    ///
+    /// # Safety
+    /// If the headers agree, the ranks' rounds fit together: each send is as long as the receive that it meets, folds
+    /// have one unit, and the spans and routes are as [`Round`], [`Shape`] and [`Route`] describe them. A rank finds
+    /// its peers' data by its own round, and no rank sees enough to check that. So this does not compile:
+    ///
+    /// ```compile_fail,E0133
+    /// use allhands_transports::{Round, Transport, Watch};
+    ///
+    /// fn run(group: &dyn Transport, round: &mut Round<'_>, watch: &dyn Watch) {
+    ///     let _merged = group.round(round, watch);
+    /// }
+    /// ```
+    unsafe fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault>;
 
     /// The group's point-to-point service. Call this once.
     fn mailbox(&self) -> Box<dyn Mailbox>;
@@ -97,12 +109,12 @@ pub trait Transport: Send + Sync {
     }
 }
 
-/// Gathers one value from each rank, unchecked. It serves while a job starts, before there are algorithms.
+/// Gathers one value from each rank. It serves while a job starts, before there are algorithms.
 pub fn all_gather<T: bytemuck::Pod>(group: &dyn Transport, own: T, watch: &dyn Watch) -> Result<Vec<T>, Fault> {
     let mut all = vec![own; group.size()];
     let receives: Vec<Span> = (0..all.len()).map(|rank| rank * size_of::<T>()..(rank + 1) * size_of::<T>()).collect();
     let round = &mut Round {
-        header: Some(Header::default()),
+        header: Some(Header { same: size_of::<T>() as u64, sum: 0 }),
         buffers: Buffers::Apart(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut all)),
         shape: Shape::Whole,
         sends: &vec![0..size_of::<T>(); receives.len()],
@@ -110,7 +122,11 @@ pub fn all_gather<T: bytemuck::Pod>(group: &dyn Transport, own: T, watch: &dyn W
         fold: None,
         route: Route::STAGED,
     };
-    group.round(round, watch)?;
+    // SAFETY: the route is the same on all ranks, and the spans are disjoint. Ranks that differ in `T` disagree.
+    let merged = unsafe { group.round(round, watch) }?;
+    if !merged.agrees() {
+        return Err(Fault::System("the ranks are at different steps of starting".into()));
+    }
     Ok(all)
 }
 

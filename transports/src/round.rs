@@ -136,8 +136,8 @@ pub struct Route {
     /// Unless it is 0, a sender writes one in so many of its bytes itself, where both sides are shared buffers and the
     /// receiver sends nothing. It is the same on all ranks.
     pub pushed: usize,
-    /// Each rank's fold also goes to the same span of every other rank's target. All ranks say so, fold from all, and
-    /// have only buffers that the group [maps](crate::local::Group::maps).
+    /// Each rank's fold also goes to the same span of every other rank's target. It is a fault unless all ranks say so.
+    /// They fold disjoint spans from all, and have only buffers that the group [maps](crate::local::Group::maps).
     pub spreads: bool,
     /// It is the same on all ranks of a round.
     pub lanes: Lanes,

@@ -146,7 +146,9 @@ impl<'a> Team<'a> {
         let Lists { sends, receives, traffic } = &mut *self.lists;
         let header = self.header.take();
         let round = &mut Round { header, buffers, shape, sends, receives, fold, route: self.route };
-        let merged = self.link.round(round, self.watch).map_err(Stop::Failed)?;
+        // SAFETY: a call's header covers all that its algorithm, spans and route are computed from. The call's first
+        // round carries it, and the others run only if it agreed.
+        let merged = unsafe { self.link.round(round, self.watch) }.map_err(Stop::Failed)?;
         traffic.steps += 1;
         if header.is_some() {
             self.merged = merged;

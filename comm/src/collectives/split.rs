@@ -131,6 +131,7 @@ impl Communicator {
     pub fn shrink(&self) -> Result<Self> {
         let core = &*self.core;
         let call = Call { operation: Operation::Shrink, sequence: 0, site: std::panic::Location::caller() };
+        core.ensure_not_inherited(call)?;
         if core.links.network.is_some() {
             return Err(Error::InvalidArgument {
                 call,

@@ -73,6 +73,9 @@ impl<B: Send + 'static> InFlight<B> {
     }
 
     pub fn is_finished(&self) -> bool {
+        if self.core.is_inherited() {
+            return true;
+        }
         let mut engine = lock(&self.core.messages);
         // A peer that did its part and then left is no fault, so it is checked for first.
         let verdict = engine.check_peers(self.batch.ids.clone(), |_| true);
@@ -87,6 +90,15 @@ impl<B: Send + 'static> InFlight<B> {
 
     #[track_caller]
     pub fn wait(mut self) -> (B, Result<()>) {
+        let outcome = match self.core.ensure_not_inherited(self.batch.call) {
+            Ok(()) => self.complete(),
+            Err(error) => Err(error),
+        };
+        (self.buffers.take().expect("only `wait` and `drop` take them").take(), outcome.map(|_| ()))
+    }
+
+    #[track_caller]
+    fn complete(&self) -> Result<usize> {
         let _probe = self.core.probe_wait(std::panic::Location::caller());
         self.core.note_whole(None, 0, || format!("for {}", self.batch.call));
         let mut engine = lock(&self.core.messages);
@@ -95,15 +107,14 @@ impl<B: Send + 'static> InFlight<B> {
         {
             engine.abandon(&fault);
         }
-        let outcome = self.core.complete(engine, &self.batch, &self.labels);
-        let outcome = outcome.map_err(|error| self.core.note_error(error));
-        (self.buffers.take().expect("only `wait` and `drop` take them").take(), outcome.map(|_| ()))
+        self.core.complete(engine, &self.batch, &self.labels).map_err(|error| self.core.note_error(error))
     }
 }
 
 impl<B: Send + 'static> Drop for InFlight<B> {
     fn drop(&mut self) {
-        if let Some(buffers) = self.buffers.take() {
+        // In a forked child the engine never runs.
+        if let Some(buffers) = self.buffers.take().filter(|_| !self.core.is_inherited()) {
             let mut engine = lock(&self.core.messages);
             engine.cancel(self.batch.ids.clone());
             engine.orphans.push(Orphan { ids: self.batch.ids.clone(), _buffers: Box::new(buffers) });

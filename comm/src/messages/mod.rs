@@ -125,6 +125,7 @@ impl Communicator {
 
     #[inline(always)]
     fn dispatch(&self, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
+        self.core.ensure_not_inherited(call)?;
         match messages.iter().any(|message| message.device.0.is_used()) {
             #[cfg(feature = "nccl")]
             true => self.deliver_with_devices(call, messages),

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use allhands_transports::{Fault, Stopwatch, Watch, at_exit, lock};
+use allhands_transports::{Fault, Stopwatch, Watch, at_exit, explain, lock};
 
 use clock::Clock;
 use event::{Observed, Record, Subject};
@@ -112,7 +112,7 @@ impl Observer {
                 }
             };
             let thread = std::thread::Builder::new().name("allhands-trace".into()).spawn(publish);
-            thread.map_err(|error| Fault::System(format!("starting a thread: {error}")))?;
+            thread.map_err(|error| Fault::System(format!("starting a thread: {}", explain(&error))))?;
         }
         lock(&RUNNING).push((std::process::id(), Arc::downgrade(&observer)));
         // Registering anew puts the handler before the one that ends MPI.

@@ -13,6 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
+use allhands_transports::explain;
 use allhands_transports::threads::{Seat, seats};
 
 #[cfg(all(feature = "cli", target_os = "linux"))]
@@ -95,12 +96,12 @@ impl Builder {
         let results: Vec<Result<R>> = std::thread::scope(|scope| {
             let start = |(number, seat)| {
                 let thread = std::thread::Builder::new().name(format!("rank {number}"));
-                thread.spawn_scoped(scope, move || run(number, seat))
+                thread.spawn_scoped(scope, move || run(number, seat)).map_err(|error| explain(&error))
             };
             let threads: Vec<_> = seats(ranks).into_iter().enumerate().map(start).collect();
-            let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<'_, _>>| match thread {
+            let finish = |thread: Result<std::thread::ScopedJoinHandle<'_, _>, String>| match thread {
                 Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-                Err(error) => Err(Error::Startup(format!("cannot start a thread: {error}"))),
+                Err(reason) => Err(Error::Startup(format!("cannot start a thread: {reason}"))),
             };
             threads.into_iter().map(finish).collect()
         });

@@ -1,5 +1,6 @@
 //! What the ranks of a trial do. A scenario takes one word as its argument.
 
+mod children;
 mod collectives;
 pub mod costs;
 mod deadlocks;
@@ -8,6 +9,8 @@ pub mod faults;
 #[cfg(feature = "nccl")]
 mod gpu;
 mod grids;
+mod leaks;
+pub mod limits;
 mod memory;
 mod messages;
 mod mistakes;
@@ -34,6 +37,10 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "values" => |comm, _| values::all(&comm),
         "huge" => |comm, _| memory::beyond_four_gib(&comm),
         "too-much" => |comm, bytes| memory::refuses(&comm, bytes.parse().unwrap()),
+        "children" => children::outlive_their_rank,
+        "forks" => |comm, _| children::leave_their_parents_alone(comm),
+        "leaks" => leaks::run,
+        "limited" => limits::are_named,
         "steady" => |comm, _| costs::steady_calls_allocate_nothing(&comm),
         "domains" => |comm, count| costs::cross_each_domain_once(&comm, count.parse().unwrap()),
         "writer" => |comm, _| memory::keep_writing_peers(&comm),

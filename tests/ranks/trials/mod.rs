@@ -9,12 +9,14 @@ mod gpu;
 mod grids;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod resources;
 mod settings;
 
 use std::panic::resume_unwind;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+pub use faults::signal;
 use libtest_mimic::Trial;
 
 pub fn all() -> Vec<Trial> {
@@ -24,6 +26,7 @@ pub fn all() -> Vec<Trial> {
         deadlocks::trials(),
         grids::trials(),
         containers::trials(),
+        resources::trials(),
         settings::trials(),
         #[cfg(feature = "nccl")]
         gpu::trials(),

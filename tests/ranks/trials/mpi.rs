@@ -10,6 +10,7 @@ use libtest_mimic::Trial;
 use super::conformance::{LOW_SPLIT, RANK_COUNTS};
 use super::containers::is_allowed;
 use super::faults::impatient;
+use super::resources::{bounded, limits_are_named};
 use super::trial;
 use crate::job::{Job, this_program};
 
@@ -75,6 +76,17 @@ fn on_one_host() -> Vec<Trial> {
         trial("mpi::a_dropped_update_that_nobody_meets_is_named", || {
             forced(2).run("unmet-update", "").failed().says("that was started and dropped has failed: ", 1);
         }),
+        trial("mpi::resources::a_forked_child_hides_no_death", || {
+            bounded(mpirun(3)).passes("children", "forks").says("survived", 2);
+        }),
+        trial("mpi::resources::a_forked_child_leaves_its_parent_alone", || {
+            bounded(mpirun(3)).passes("forks", "");
+            bounded(forced(3)).passes("forks", "");
+        }),
+        trial("mpi::resources::memory_is_freed", || {
+            drop(mpirun(3).passes("leaks", "between-calls").says("checked", 2))
+        }),
+        trial("mpi::resources::limits_are_named", || limits_are_named(&mpirun(2))),
         trial("mpi::past_the_caches", || drop(forced(2).passes("past-the-caches", ""))),
         trial("mpi::beyond_four_gib", || drop(forced(2).passes("huge", ""))).with_ignored_flag(true),
         trial("mpi::a_lost_rank_ends_the_job", || ends_promptly(&forced(3))),

@@ -68,6 +68,9 @@ impl Endpoint {
     pub(super) fn fail(&self, fault: Fault) -> Fault {
         /// Two threads of a rank may fail at once, and must not mix their texts.
         static WRITING: Mutex<()> = Mutex::new(());
+        if self.site.is_inherited() {
+            return fault;
+        }
         let writing = lock(&WRITING);
         if self.alarm().is_ok() {
             self.segment.seat(self.rank).fault.write(&fault.encode());
@@ -76,6 +79,7 @@ impl Endpoint {
         drop(writing);
         self.ring_all();
         self.await_visitors(&fault);
+        self.site.reclaim();
         match self.alarm() {
             Err(first) if self.segment.commons().alarm.raised_by() != Some(self.rank) => first,
             _ => fault,

@@ -1,39 +1,17 @@
 //! Buffers that all ranks of a host map.
 //!
-//! An allocation is one mapping with a part for each rank. A rank that drops its buffer frees its part's pages at
-//! once, but keeps the mapping until all have dropped theirs, since they may still send from them.
+//! An [`Allocation`] is one mapping with a part for each rank. A rank that drops its buffer frees its part's pages at
+//! once, but keeps the mapping while others hold theirs, since they may still send from them.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::allocation::Allocation;
 use super::{Group, Site, hand_round};
 use crate::os::{HUGE_PAGE, Mapping, PAGE};
-use crate::{Fault, Transport, Watch, lock};
-
-struct Allocation {
-    id: u64,
-    mapping: Arc<Mapping>,
-    /// By member.
-    parts: Vec<Option<Range<usize>>>,
-}
-
-impl Allocation {
-    /// How many ranks have dropped their buffers. It is kept in the last bytes of the mapping.
-    fn dropped(&self) -> &AtomicUsize {
-        // SAFETY: `allocate` leaves these aligned bytes out of all parts, and they are only used as this atomic.
-        unsafe { AtomicUsize::from_ptr(self.mapping.base().add(self.mapping.len() - size_of::<usize>()).cast()) }
-    }
-
-    fn part(&self, member: usize) -> Option<Range<usize>> {
-        self.parts.get(member).cloned().flatten()
-    }
-
-    fn is_mapped_by(&self, members: &[usize]) -> bool {
-        members.iter().all(|&member| self.part(member).is_some())
-    }
-}
+use crate::{Departure, Fault, Transport, Watch, lock};
 
 /// The allocations that one rank maps.
 #[derive(Default)]
@@ -49,13 +27,30 @@ impl Heap {
         })
     }
 
-    pub fn mapping(&self, id: u64) -> Option<Arc<Mapping>> {
-        lock(&self.0).iter().find(|allocation| allocation.id == id).map(|allocation| allocation.mapping.clone())
+    pub fn find(&self, id: u64) -> Option<Arc<Allocation>> {
+        lock(&self.0).iter().find(|allocation| allocation.id == id).cloned()
     }
 
     fn sweep(&self) {
-        let in_use = |a: &Arc<Allocation>| a.dropped().load(Ordering::Relaxed) < a.parts.iter().flatten().count();
-        lock(&self.0).retain(in_use);
+        lock(&self.0).retain(|allocation| allocation.holders().next().is_some());
+    }
+}
+
+impl Site {
+    /// Frees the parts of the members that have died. It costs a system call for each member that holds any.
+    pub(super) fn reclaim(&self) {
+        // Freeing is slow, and other threads need the list meanwhile.
+        let (allocations, mut deaths) = (lock(&self.heap.0).clone(), HashMap::new());
+        for allocation in allocations {
+            for member in allocation.holders() {
+                if *deaths.entry(member).or_insert_with(|| self.host.has_died(member)) {
+                    // SAFETY: its process is gone.
+                    unsafe { allocation.abandon(member) };
+                }
+            }
+            allocation.free_abandoned();
+        }
+        self.heap.sweep();
     }
 }
 
@@ -63,12 +58,52 @@ impl Heap {
 pub struct Buffer {
     site: Arc<Site>,
     allocation: Arc<Allocation>,
+    member: usize,
     range: Range<usize>,
     /// What stands in for the part once it has been given up to peers that may still use it.
     detached: Option<Mapping>,
 }
 
+/// While it exists, no part of an allocation is freed because its owner has died.
+pub struct Window {
+    site: Arc<Site>,
+    allocation: Arc<Allocation>,
+    member: usize,
+    /// A member of the group whose part had been abandoned before that, and may be zeros.
+    lost: Option<usize>,
+}
+
+impl Window {
+    /// Fails unless the parts of all ranks of the group are intact. Ask once they have all entered the window: one may
+    /// have entered and died before this rank came.
+    pub fn check(&self) -> Result<(), Fault> {
+        self.lost.map_or(Ok(()), |member| Err(self.site.host.gone(member, Departure::Died)))
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        if !self.site.is_inherited() {
+            self.allocation.set_in_window(self.member, false);
+            self.allocation.free_abandoned();
+        }
+    }
+}
+
 impl Group {
+    /// Frees the buffers of the ranks of this host that have died, and unmaps the allocations that nobody holds.
+    pub fn reclaim(&self) {
+        self.end.site.reclaim();
+    }
+
+    /// Prepares for lending the parts that this group's ranks have in the allocation of `buffer`.
+    pub fn window(&self, buffer: &mut Buffer) -> Window {
+        let Buffer { site, allocation, member, .. } = buffer;
+        allocation.set_in_window(*member, true);
+        let lost = self.end.members.iter().copied().find(|&member| allocation.is_abandoned_by(member));
+        Window { site: site.clone(), allocation: allocation.clone(), member: *member, lost }
+    }
+
     /// Makes an allocation in which rank `r` has `lens[r]` bytes, and backs this rank's part using `threads`.
     ///
     /// All ranks call with the same `lens`, the same new `id`, and the `key` that rank 0 reserved.
@@ -81,7 +116,6 @@ impl Group {
         watch: &dyn Watch,
     ) -> Result<Buffer, Fault> {
         let (end, site) = (&self.end, &self.end.site);
-        site.heap.sweep();
         let mut parts = vec![None; end.members.iter().max().map_or(0, |last| last + 1)];
         let mut total: usize = 0;
         for (&member, &len) in end.members.iter().zip(lens) {
@@ -91,13 +125,13 @@ impl Group {
             parts[member] = Some(start..total);
         }
         let check = |waited| end.check(0..self.size(), true).and_then(|()| watch.check(waited));
-        let mapping =
-            hand_round(&*site.host, (end.rank, &end.members), key, total.next_multiple_of(PAGE) + PAGE, check)?;
-        let range = parts[end.members[end.rank]].clone().unwrap_or_default();
+        let mapping = hand_round(&*site.host, (end.rank, &end.members), key, Allocation::len_for(&parts), check)?;
+        let member = end.members[end.rank];
+        let range = parts[member].clone().unwrap_or_default();
         populate(&mapping, range.clone(), threads);
-        let allocation = Arc::new(Allocation { id, mapping, parts });
+        let allocation = Arc::new(Allocation::new(id, mapping, parts));
         lock(&site.heap.0).push(allocation.clone());
-        Ok(Buffer { site: site.clone(), allocation, range, detached: None })
+        Ok(Buffer { site: site.clone(), allocation, member, range, detached: None })
     }
 
     /// Whether `data` lies in a buffer that all ranks of this group map.
@@ -156,17 +190,28 @@ impl Buffer {
     /// Leaves the part to peers that may still be writing it, and takes private zeroed memory instead.
     pub fn detach(&mut self) {
         // Going on with memory that a peer can write would be unsound, and this only reserves addresses.
-        self.detached = Some(Mapping::private(self.range.len()).unwrap_or_else(|_| std::process::abort()));
+        self.detached = Some(Mapping::private(self.range.len()).unwrap_or_else(|error| {
+            crate::report(format_args!("aborting: {}", Fault::refused("replacing a shared buffer", error)));
+            std::process::abort()
+        }));
+        if !self.site.is_inherited() {
+            // SAFETY: this rank has left the window, and its bytes are elsewhere now.
+            unsafe { self.allocation.abandon(self.member) };
+            self.site.reclaim();
+        }
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.detached.is_none() {
-            // SAFETY: no window is open on the part, and a peer that reads it after we gave up discards what it read.
-            unsafe { self.allocation.mapping.release(self.range.clone()) };
+        // A forked child's pages are its parent's.
+        if self.site.is_inherited() {
+            return;
         }
-        self.allocation.dropped().fetch_add(1, Ordering::Relaxed);
+        if self.detached.is_none() {
+            // SAFETY: a window that does not end on all ranks detaches the buffer.
+            unsafe { self.allocation.drop_part(self.member) };
+        }
         self.site.heap.sweep();
     }
 }

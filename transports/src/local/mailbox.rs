@@ -8,10 +8,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Endpoint;
-use super::place::Place;
+use super::place::{Kept, Place};
 use super::segment::{self, BLOCKS, CELLS, Line};
 use crate::copy::{copy, prefetch};
-use crate::os::Mapping;
 use crate::{Event, Fault, Mailbox, Note, Notes, Route, Ticket};
 
 /// The payload that fits in a cell, beside its acknowledgement.
@@ -94,7 +93,7 @@ pub(super) struct Channels {
     end: Arc<Endpoint>,
     pairs: Vec<Pair>,
     serial: u64,
-    kept: Vec<Arc<Mapping>>,
+    kept: Vec<Kept>,
 }
 
 // SAFETY: the streams' buffers are lent to the mailbox, whichever thread drives it.
@@ -278,8 +277,10 @@ impl Mailbox for Channels {
         self.flush(from)?;
         let remote = self.end.find(from, place, 0, &mut self.kept)?;
         // SAFETY: the caller vouches for the buffer and the length, and `reading` guards the peer's memory.
-        self.end.reading(|| unsafe { self.end.fetch(from, remote, 0, data, route) })?;
+        let read = self.end.reading(|| unsafe { self.end.fetch(from, remote, 0, data, route) });
+        let read = read.and_then(|()| self.end.check_kept(&self.kept));
         self.kept.clear();
+        read?;
         self.queue(from, PULLED, [serial, 0, 0], &[]);
         self.pairs[from].pulled.push(serial);
         Ok(())

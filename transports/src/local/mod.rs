@@ -3,6 +3,7 @@
 //! Each group has a segment of its own, so groups never see each other's messages. A *member* is a rank's number in
 //! the host's first group, which stays the same in all subgroups.
 
+mod allocation;
 mod domains;
 mod failure;
 mod heap;
@@ -13,6 +14,8 @@ mod segment;
 pub mod slots;
 pub(crate) mod spaces;
 mod status;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,13 +24,13 @@ use std::time::{Duration, Instant};
 
 pub use domains::Domains;
 use domains::Home;
-pub use heap::Buffer;
 use heap::Heap;
+pub use heap::{Buffer, Window};
 use segment::{Layout, Segment};
 use spin::mutex::SpinMutex;
 use status::Statuses;
 
-use crate::os::Mapping;
+use crate::os::{Mapping, fork};
 use crate::wait::wait;
 use crate::{Departure, Fault, Header, Mailbox, Progress, Round, StatusBoard, Transport, Watch, all_gather, mix};
 
@@ -64,6 +67,14 @@ pub(crate) trait Host: Send + Sync {
     /// Takes what `from` sent under `key`, waiting at most `nap`.
     fn receive(&self, from: usize, key: u64, nap: Duration) -> io::Result<Option<Parcel>>;
     fn has_ended(&self, member: usize) -> bool;
+    /// Whether nothing of `member` is left that could use its buffers. Those of a thread can outlive it.
+    fn has_died(&self, _member: usize) -> bool {
+        false
+    }
+    /// Whether this process is a forked child of the member, and shares memory with it.
+    fn is_inherited(&self) -> bool {
+        false
+    }
     /// Keeps this member from being seen as ended while one of its threads can still write peers' memory.
     fn stay(&self) -> Option<RwLockReadGuard<'_, ()>> {
         None
@@ -83,6 +94,13 @@ struct Site {
     next_key: AtomicU64,
     /// By member, once the first group has met.
     homes: OnceLock<Vec<Home>>,
+}
+
+impl Site {
+    #[inline]
+    fn is_inherited(&self) -> bool {
+        fork::depth() != 0 && self.host.is_inherited()
+    }
 }
 
 /// One rank's view of a group, shared with its mailbox.
@@ -119,7 +137,7 @@ fn collect(
     let mut verdict = Ok(());
     loop {
         let nap = Duration::from_millis(if verdict.is_ok() { 20 } else { 0 });
-        match host.receive(members[from], key, nap).map_err(|error| Fault::system("mapping shared memory", error))? {
+        match host.receive(members[from], key, nap).map_err(|error| Fault::refused("mapping shared memory", error))? {
             Some(parcel) => return Ok(parcel),
             None => verdict?,
         }
@@ -142,7 +160,7 @@ fn hand_round(
 ) -> Result<Arc<Mapping>, Fault> {
     if rank == 0 {
         let shared = host.share(len, &members[1..], key);
-        return shared.map_err(|error| refuse(host, members, key, Fault::system("making shared memory", error)));
+        return shared.map_err(|error| refuse(host, members, key, Fault::refused("making shared memory", error)));
     }
     match collect(host, members, 0, key, check)? {
         Parcel::Memory(mapping) => Ok(mapping),
@@ -227,6 +245,13 @@ impl Group {
     /// Whether the ranks are threads of one process.
     pub fn is_threads(&self) -> bool {
         self.end.is_threads()
+    }
+
+    /// Whether this process is a forked child of the rank. What it did in the group would count as the rank's doing,
+    /// so it must not use it. It may drop the group and its buffers.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.end.site.is_inherited()
     }
 
     /// Why ranks cannot read each other's private memory, if they cannot.
@@ -315,7 +340,7 @@ impl Transport for Group {
         self.end.members.len()
     }
 
-    fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
+    unsafe fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
         self.rounds.lock().run(&self.end, round, watch)
     }
 
@@ -341,7 +366,7 @@ impl Transport for Group {
 
     fn leave(&self) {
         let departure = &self.end.segment.seat(self.end.rank).departure;
-        if departure.get() == 0 {
+        if departure.get() == 0 && !self.is_inherited() {
             departure.set(Departure::current() as u32 + 1);
             self.end.ring_all();
         }

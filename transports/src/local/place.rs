@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::allocation::Allocation;
 use super::{Endpoint, Reach};
 use crate::copy::copy;
-use crate::os::Mapping;
-use crate::{Fault, Route};
+use crate::{Departure, Fault, Route};
 
 /// The bytes from which two cores at one copy beat one that stages while the other reads.
 const PUSH_FROM: usize = 512 << 10;
@@ -49,6 +49,12 @@ pub(super) enum Remote {
     Foreign(usize),
 }
 
+/// An allocation that stays mapped while a member's data in it is used.
+pub(super) struct Kept {
+    allocation: Arc<Allocation>,
+    member: usize,
+}
+
 impl Endpoint {
     /// Chooses how to offer the buffer `data`, of which `len` bytes would have to be staged.
     #[inline]
@@ -68,19 +74,16 @@ impl Endpoint {
     }
 
     /// Finds the byte `start` of the data that `rank` has at `place`. It lasts as long as `kept`.
-    pub(super) fn find(
-        &self,
-        rank: usize,
-        place: Place,
-        start: usize,
-        kept: &mut Vec<Arc<Mapping>>,
-    ) -> Result<Remote, Fault> {
+    pub(super) fn find(&self, rank: usize, place: Place, start: usize, kept: &mut Vec<Kept>) -> Result<Remote, Fault> {
         Ok(match (place, self.site.host.reach()) {
             (Place::Shared { allocation, offset }, _) => {
-                // It can only be missing if its owner gave up and dropped it.
-                let lost = || self.alarm().err().unwrap_or(Fault::System("a shared buffer is no longer mapped".into()));
-                let mapping = self.site.heap.mapping(allocation).ok_or_else(lost)?;
-                Remote::Mapped(kept.push_mut(mapping).base().wrapping_add(offset + start))
+                // It can only be missing if its owner died, or gave up and dropped it.
+                let Some(allocation) = self.site.heap.find(allocation) else {
+                    self.check([rank].into_iter(), true)?;
+                    return Err(Fault::System("a shared buffer is no longer mapped".into()));
+                };
+                let kept = kept.push_mut(Kept { allocation, member: self.members[rank] });
+                Remote::Mapped(kept.allocation.mapping.base().wrapping_add(offset + start))
             }
             (Place::Private(address), Reach::SameProcess) => {
                 Remote::Mapped(std::ptr::with_exposed_provenance(address + start))
@@ -95,6 +98,13 @@ impl Endpoint {
         // A process cannot harm its readers, and so need not wait for one that may be stopped.
         if self.is_threads() { self.visiting(read) } else { read() }?;
         if self.segment.commons().alarm.held() { Ok(()) } else { self.alarm() }
+    }
+
+    /// Follows [`Self::reading`], and fails if what was read may have been freed because its owner died. Any group can
+    /// have found that out, so this one's alarm does not tell.
+    pub(super) fn check_kept(&self, kept: &[Kept]) -> Result<(), Fault> {
+        let lost = kept.iter().find(|kept| kept.allocation.is_abandoned_by(kept.member));
+        lost.map_or(Ok(()), |kept| self.alarm().and_then(|()| Err(self.site.host.gone(kept.member, Departure::Died))))
     }
 
     /// Runs `visit` unless the group has failed. No rank returns from a failure until it is over.

@@ -141,7 +141,7 @@ impl Transport for Group {
         self.end.members.len()
     }
 
-    fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
+    unsafe fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
         lock(&self.rounds).run(&self.end, round, watch)
     }
 

@@ -34,7 +34,7 @@ pub(crate) fn own_domain() -> u64 {
 pub(crate) fn sealed_file(len: usize) -> io::Result<OwnedFd> {
     // Beyond this limit, the signal SIGXFSZ would end the process.
     if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
-        return Err(io::ErrorKind::FileTooLarge.into());
+        return Err(rustix::io::Errno::FBIG.into());
     }
     let file = rustix::fs::memfd_create(c"allhands", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::ftruncate(&file, len as u64)?;
@@ -138,7 +138,8 @@ impl Mapping {
     /// # Safety
     /// The range is inside the mapping, and nobody relies on its contents.
     pub unsafe fn release(&self, range: Range<usize>) -> bool {
-        let page = rustix::param::page_size();
+        // SAFETY: it only reads. rustix's `page_size` also reads the vDSO, which valgrind has unmapped.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let pages = range.start.next_multiple_of(page)..range.end / page * page;
         let advice = if self.shared { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
         // SAFETY: the caller gives up the contents, and the addresses stay mapped.

@@ -1,5 +1,8 @@
 //! What the threads transport needs from the operating system, for Linux and, more simply, for the rest.
 
+pub(crate) mod fork;
+#[cfg(target_os = "linux")]
+mod limits;
 #[cfg(target_os = "linux")]
 mod linux;
 #[cfg(target_os = "linux")]
@@ -14,7 +17,7 @@ mod tasks;
 pub use portable::*;
 pub use tasks::{Sleep, Task};
 #[cfg(target_os = "linux")]
-pub use {linux::*, memory::available_memory};
+pub use {limits::explain, linux::*, memory::available_memory};
 
 /// The alignment of every mapping.
 pub(crate) const PAGE: usize = 4096;

@@ -19,6 +19,11 @@ pub fn available_memory() -> u64 {
     u64::MAX
 }
 
+/// Describes `error`.
+pub fn explain(error: &io::Error) -> String {
+    error.to_string()
+}
+
 pub(crate) fn allowed_cpus() -> Vec<usize> {
     (0..std::thread::available_parallelism().map_or(1, usize::from)).collect()
 }

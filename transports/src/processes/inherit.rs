@@ -58,7 +58,7 @@ pub fn inherited() -> Result<Sockets, String> {
         // SAFETY: `_exit` is always sound, and runs no handlers that could hang.
         unsafe { libc::_exit(1) }
     });
-    watcher.map_err(|error| format!("starting a thread: {error}"))?;
+    watcher.map_err(|error| format!("starting a thread: {}", crate::explain(&error)))?;
     Ok(Sockets { rank, inbox, launcher, job_ranks: (0..files.len()).collect(), peers: files.collect() })
 }
 

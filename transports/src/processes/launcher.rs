@@ -17,7 +17,7 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SI
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::{inherit, socket};
+use super::{claim, inherit, socket};
 use crate::lock;
 use crate::os::machine::{self, Cpu};
 
@@ -77,7 +77,7 @@ impl Launch {
         }
         // It hangs up on the ranks if we die, and they tell us through it which rank they have lost.
         let (losses, lifeline) = socket::inbox()?;
-        let mut job = Job { running: Vec::new(), failures: Vec::new() };
+        let mut job = Job { running: Vec::new(), inboxes: Vec::new(), failures: Vec::new() };
         self.start(program, args, &lifeline, &mut job)?;
         let mut launchers = vec![std::process::id()];
         launchers.extend(job.running.iter().filter(|_| self.role == Role::Outer).map(|(_, inner)| inner.id()));
@@ -122,6 +122,7 @@ impl Launch {
             // SAFETY: the closure makes only system calls, and neither allocates nor locks.
             job.running.push((rank, unsafe { command.pre_exec(prepare) }.spawn()?));
         }
+        job.inboxes = writing_ends;
         Ok(())
     }
 }
@@ -210,6 +211,8 @@ fn kill_orphans(is_of_this_job: impl Fn(Pid) -> bool) {
 
 struct Job {
     running: Vec<(usize, Child)>,
+    /// The writing ends, by rank.
+    inboxes: Vec<OwnedFd>,
     /// In the order seen.
     failures: Vec<(usize, ExitStatus)>,
 }
@@ -229,6 +232,7 @@ impl Job {
                 index += 1;
                 continue;
             };
+            claim::hang_up_unclaimed(&self.inboxes[*rank]);
             self.failures.extend((!status.success()).then_some((*rank, status)));
             self.running.remove(index);
         }

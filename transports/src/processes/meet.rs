@@ -29,7 +29,7 @@ pub struct Meeting {
 }
 
 fn trouble(error: impl Into<io::Error>) -> Fault {
-    Fault::system("meeting the other ranks of this host", error.into())
+    Fault::refused("meeting the other ranks of this host", error.into())
 }
 
 fn is_same_user(socket: &OwnedFd) -> bool {
@@ -59,7 +59,9 @@ fn read_entry(socket: &OwnedFd, watch: &dyn Watch) -> Result<Option<(usize, Owne
                 return Ok(Some((bytemuck::pod_read_unaligned(&rank), inbox)));
             }
             Some((end, _)) if end == b"." => return Ok(None),
-            Some(_) => return Err(trouble(io::Error::other("one of them ended, or ran out of file descriptors"))),
+            // The kernel drops a descriptor for which this process has no room.
+            Some((rank, None)) if rank.len() == size_of::<usize>() => return Err(trouble(Errno::MFILE)),
+            Some(_) => return Err(trouble(io::Error::other("one of them failed or ended"))),
             None if socket::poll(socket, PollFlags::IN, NAP) => {}
             None => watch.check(start.elapsed())?,
         }

@@ -2,8 +2,9 @@
 //!
 //! Each process has an *inbox*, a Unix socket that it alone reads and that all the others can write. Segments are
 //! sealed memfds passed through the inboxes, so they have no name that another user could open or that could be left
-//! behind. An inbox hangs up when its process ends, which is how a death is seen, across any namespaces.
+//! behind. A death is seen, across any namespaces, when the inbox hangs up or its owner's lock lapses.
 
+mod claim;
 mod cma;
 mod inherit;
 mod launcher;
@@ -28,7 +29,7 @@ pub use subprocess::{Subprocess, has_further_threads};
 
 use crate::local::{Group, Host, Parcel, Reach};
 use crate::os::{self, Mapping};
-use crate::{Departure, Fault, Watch, lock};
+use crate::{Departure, Fault, Watch, all_gather, lock};
 
 /// One process's connections to the others of its host.
 pub struct Sockets {
@@ -44,7 +45,7 @@ pub struct Sockets {
 impl Sockets {
     /// The connections of a process that shares memory with no other.
     pub fn alone(job_rank: usize) -> Result<Self, Fault> {
-        let (inbox, own) = socket::inbox().map_err(|error| Fault::system("making a socket", error))?;
+        let (inbox, own) = socket::inbox().map_err(|error| Fault::refused("making a socket", error))?;
         Ok(Self { rank: 0, inbox, launcher: None, peers: vec![own], job_ranks: vec![job_rank] })
     }
 
@@ -57,8 +58,11 @@ impl Sockets {
     /// None will, unless all `try_cma`.
     pub fn join(self, try_cma: bool, watch: &dyn Watch) -> Result<Group, Fault> {
         let (rank, size) = (self.rank, self.peers.len());
+        let has_claim = claim::take(&self.peers[rank])?;
         let host = Arc::new(Processes {
             sockets: self,
+            claims: OnceLock::new(),
+            fork_depth: os::fork::count(),
             early: Mutex::default(),
             cma: OnceLock::new(),
             presence: RwLock::default(),
@@ -66,6 +70,8 @@ impl Sockets {
         #[cfg(feature = "mpi")]
         lock(&JOINED).push(Arc::downgrade(&host));
         let group = Group::first(host.clone(), rank, size, watch)?;
+        let claims = all_gather(&group, u8::from(has_claim), watch)?;
+        host.claims.get_or_init(|| claims.into_iter().map(|claim| claim != 0).collect());
         let proven = cma::prove(&group, try_cma, watch)?;
         host.cma.get_or_init(|| proven);
         Ok(group)
@@ -104,6 +110,10 @@ struct Label {
 
 struct Processes {
     sockets: Sockets,
+    /// Whether each member has claimed its inbox, once all have met.
+    claims: OnceLock<Vec<bool>>,
+    /// That of the process that joined.
+    fork_depth: u32,
     /// Parcels that came before they were asked for, by sender and key.
     early: Mutex<HashMap<(usize, u64), io::Result<Parcel>>>,
     cma: OnceLock<Result<cma::Cma, String>>,
@@ -112,6 +122,12 @@ struct Processes {
 }
 
 impl Processes {
+    /// Whether `member` has given up its claim, if that can be asked. A process does not see its own.
+    fn has_claim_lapsed(&self, member: usize) -> Option<bool> {
+        (self.claims.get()?[member] && member != self.sockets.rank)
+            .then(|| claim::has_lapsed(&self.sockets.peers[member]))
+    }
+
     fn send(&self, to: usize, key: u64, len: usize, text: &str, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let label = Label { from: self.sockets.rank, key, len };
         let text = &text.as_bytes()[..text.len().min(socket::MAX_MESSAGE - size_of::<Label>())];
@@ -151,7 +167,8 @@ impl Host for Processes {
             let label: Label = bytemuck::pod_read_unaligned(label);
             let parcel = match file {
                 Some(file) => Mapping::of_file(file.as_fd(), label.len).map(|mapping| Parcel::Memory(mapping.into())),
-                None if label.len > 0 => Err(io::Error::other("this process has too many open files")),
+                // The kernel drops a descriptor for which this process has no room.
+                None if label.len > 0 => Err(rustix::io::Errno::MFILE.into()),
                 None => Ok(Parcel::Text(String::from_utf8_lossy(text).into_owned())),
             };
             early.insert((label.from, label.key), parcel);
@@ -159,7 +176,16 @@ impl Host for Processes {
     }
 
     fn has_ended(&self, member: usize) -> bool {
-        socket::poll(&self.sockets.peers[member], PollFlags::empty(), Duration::ZERO)
+        socket::has_hung_up(&self.sockets.peers[member]) || self.has_claim_lapsed(member) == Some(true)
+    }
+
+    fn has_died(&self, member: usize) -> bool {
+        // A process that waits for MPI to end has hung up, but keeps its claim.
+        self.has_claim_lapsed(member).unwrap_or_else(|| socket::has_hung_up(&self.sockets.peers[member]))
+    }
+
+    fn is_inherited(&self) -> bool {
+        os::fork::depth() != self.fork_depth
     }
 
     fn stay(&self) -> Option<RwLockReadGuard<'_, ()>> {

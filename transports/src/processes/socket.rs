@@ -46,6 +46,11 @@ pub(super) fn receive(socket: &OwnedFd) -> io::Result<Option<(Vec<u8>, Option<Ow
     Ok(Some((message, file)))
 }
 
+/// Whether the other end has been closed by all who had it, or shut down.
+pub(super) fn has_hung_up(socket: &OwnedFd) -> bool {
+    poll(socket, PollFlags::empty(), Duration::ZERO)
+}
+
 /// Whether one of `events` or a hang-up happens within `nap`.
 pub(super) fn poll(socket: &OwnedFd, events: PollFlags, nap: Duration) -> bool {
     rustix::event::poll(&mut [PollFd::new(socket, events)], nap.try_into().ok().as_ref()).is_ok_and(|ready| ready > 0)

@@ -10,16 +10,13 @@
 mod beats;
 mod push;
 
-use std::sync::Arc;
-
 use beats::Tally;
 
-use super::place::{Place, Remote};
+use super::place::{Kept, Place, Remote};
 use super::segment::{INLINE, Opening};
 use super::spaces::Spaces;
 use super::{Domains, Endpoint};
 use crate::copy::{copy, copy_unfenced, fence};
-use crate::os::Mapping;
 use crate::round::{RawBuffers, clip};
 use crate::{Departure, Fault, Fold, Header, Lanes, Round, Route, Shape, Span, Watch};
 
@@ -36,6 +33,8 @@ const KIND_MASK: u32 = 0xff;
 const STAGED: u32 = 0;
 const IN_PLACE: u32 = 1;
 const INVITING: u32 = 2;
+/// The bit of `kind` that says that a rank with data in place has also invited all to spread their folds.
+const SPREADING: u32 = 1 << 16;
 
 /// Where one rank's data for this rank is.
 #[derive(Clone, Copy)]
@@ -57,7 +56,7 @@ pub(super) struct State {
     /// Of two ranks: this one's staging spaces.
     spaces: Spaces,
     sources: Vec<Source>,
-    kept: Vec<Arc<Mapping>>,
+    kept: Vec<Kept>,
     operands: Vec<*const u8>,
     targets: Vec<*mut u8>,
     scratch: Vec<u8>,
@@ -225,7 +224,11 @@ impl<'a, const PAIR: bool> Run<'a, PAIR> {
         }
         let kind = if place != Place::Staged {
             self.direct(first, place);
-            assert!(!self.round.route.spreads || self.invite(first, self.sends()));
+            if self.round.route.spreads {
+                assert!(self.invite(first, self.sends()));
+                // SAFETY: the slot is ours to write until we set its flag.
+                unsafe { *line.kind.get() |= SPREADING };
+            }
             IN_PLACE
         } else if longest == 0 && self.wants_help() && self.invite(first, self.receives()) {
             self.invites = true;
@@ -388,7 +391,11 @@ impl<'a, const PAIR: bool> Run<'a, PAIR> {
     #[inline(always)]
     fn consume(&mut self, beat: u32, window: Span, in_place: bool) -> Result<(), Fault> {
         let end = self.end;
-        if in_place { end.reading(|| self.write(beat, window)) } else { self.write(beat, window) }
+        if !in_place {
+            return self.write(beat, window);
+        }
+        end.reading(|| self.write(beat, window))?;
+        end.check_kept(&self.state.kept)
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 //! A rank *invites* others by putting a span of its target for each into the second half of its slot. They write it
 //! between the first beat and the closing one.
 
-use super::{Directions, INVITING, Run, Source, scratch_piece, to_line_end};
+use super::{Directions, INVITING, Run, SPREADING, Source, scratch_piece, to_line_end};
 use crate::copy::{copy, copy_unfenced, fence};
 use crate::local::place::{Place, Remote};
 use crate::{Fault, Fold, Span};
@@ -81,6 +81,11 @@ impl<const PAIR: bool> Run<'_, PAIR> {
         let (folded, route, end) = (self.round.folded(), self.round.route, self.end);
         self.state.targets.clear();
         for rank in (end.rank..self.size()).chain(0..end.rank) {
+            // SAFETY: the rank has published the beat, and reuses the slot only after this rank has moved on.
+            if unsafe { end.segment.line(rank, beat).kind.get().read() } & SPREADING == 0 {
+                // Its slot holds old data where the invitations would be.
+                return Err(Fault::System("only some ranks spread their folds".into()));
+            }
             let target = self.accept(rank, beat, folded.len())?;
             self.state.targets.push(target);
         }

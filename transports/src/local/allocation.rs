@@ -1,0 +1,125 @@
+//! One mapping with a part for each rank, and who frees which part's pages.
+//!
+//! A rank frees its own part when it drops its buffer. A part is *abandoned* when its owner has died, or has left it
+//! to peers after a window failed. Any rank then frees it, unless a window is open: the last to close one does.
+//!
+//! All accesses to the flags are sequentially consistent, so of two ranks that each set one and then read the other's,
+//! at least one sees both:
+//!
+//! - A rank says that it is in a window and then looks for abandoned parts, while another abandons a part and then
+//!   looks for windows. So no window lends a part that is being freed.
+//! - A rank that reads a peer's data in place looks afterwards whether the part was abandoned, and so may have been zeros.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+
+use crate::os::{Mapping, PAGE};
+
+/// The states of a part. It leaves the first once, for one of the others.
+const HELD: u8 = 0;
+const DROPPED: u8 = 1;
+const ABANDONED: u8 = 2;
+
+/// Keeps the flag that a rank writes for each window off the cache lines that others use.
+const FLAG_STRIDE: usize = 128;
+
+pub(super) struct Allocation {
+    pub id: u64,
+    /// The parts, and then a trailer: a window flag for each member, and the state of each member's part.
+    pub mapping: Arc<Mapping>,
+    /// By member.
+    parts: Vec<Option<Range<usize>>>,
+}
+
+impl Allocation {
+    /// The length of the mapping for `parts`.
+    pub fn len_for(parts: &[Option<Range<usize>>]) -> usize {
+        let end = parts.iter().flatten().map(|part| part.end).max().unwrap_or(0);
+        end.next_multiple_of(PAGE) + (parts.len() * (FLAG_STRIDE + 1)).next_multiple_of(PAGE)
+    }
+
+    pub fn new(id: u64, mapping: Arc<Mapping>, parts: Vec<Option<Range<usize>>>) -> Self {
+        assert_eq!(mapping.len(), Self::len_for(&parts));
+        Self { id, mapping, parts }
+    }
+
+    /// The `index`th of the entries, one for each member and `stride` bytes apart, that end `before` the mapping does.
+    fn trailer(&self, before: usize, stride: usize, index: usize) -> *mut u8 {
+        assert!(index < self.parts.len());
+        self.mapping.base().wrapping_add(self.mapping.len() - before - (self.parts.len() - index) * stride)
+    }
+
+    fn state(&self, member: usize) -> &AtomicU8 {
+        // SAFETY: the byte is in the trailer, which is outside all parts, and is used only as this atomic.
+        unsafe { AtomicU8::from_ptr(self.trailer(0, 1, member)) }
+    }
+
+    fn is_in_window(&self, member: usize) -> &AtomicBool {
+        // SAFETY: as for `state`. It starts as zero.
+        unsafe { AtomicBool::from_ptr(self.trailer(self.parts.len(), FLAG_STRIDE, member).cast()) }
+    }
+
+    pub fn part(&self, member: usize) -> Option<Range<usize>> {
+        self.parts.get(member).cloned().flatten()
+    }
+
+    pub fn is_mapped_by(&self, members: &[usize]) -> bool {
+        members.iter().all(|&member| self.part(member).is_some())
+    }
+
+    fn is(&self, member: usize, state: u8) -> bool {
+        self.part(member).is_some() && self.state(member).load(SeqCst) == state
+    }
+
+    /// The members that may still use their parts.
+    pub fn holders(&self) -> impl Iterator<Item = usize> {
+        (0..self.parts.len()).filter(|&member| self.is(member, HELD))
+    }
+
+    pub fn is_abandoned_by(&self, member: usize) -> bool {
+        self.is(member, ABANDONED)
+    }
+
+    /// # Safety
+    /// Nobody relies on the contents of the part.
+    unsafe fn free(&self, member: usize) {
+        // SAFETY: the part is inside the mapping, and the caller gives up its contents.
+        self.part(member).into_iter().for_each(|part| _ = unsafe { self.mapping.release(part) });
+    }
+
+    /// Frees the part of `member`, who is the caller.
+    ///
+    /// # Safety
+    /// It is in no window, and uses the part no more.
+    pub unsafe fn drop_part(&self, member: usize) {
+        // SAFETY: no window lends the part, and a peer that reads it after its owner gave up discards what it read.
+        unsafe { self.free(member) };
+        self.state(member).store(DROPPED, SeqCst);
+    }
+
+    /// Leaves the part of `member` to [`Self::free_abandoned`].
+    ///
+    /// # Safety
+    /// That member uses no part any more.
+    pub unsafe fn abandon(&self, member: usize) {
+        let _unless_dropped = self.state(member).compare_exchange(HELD, ABANDONED, SeqCst, SeqCst);
+    }
+
+    /// Frees the abandoned parts unless a window is open. It does so each time, since a late reader brings pages back.
+    pub fn free_abandoned(&self) {
+        for member in (0..self.parts.len()).filter(|&member| self.is_abandoned_by(member)) {
+            // The windows are looked at after each part's state, as the module's comment requires.
+            if self.holders().any(|holder| self.is_in_window(holder).load(SeqCst)) {
+                return;
+            }
+            // SAFETY: its owner has finished with it, no window lends it, and readers discard what they read.
+            unsafe { self.free(member) };
+        }
+    }
+
+    /// Says whether `member`, who is the caller, is in a window.
+    pub fn set_in_window(&self, member: usize, is_inside: bool) {
+        self.is_in_window(member).store(is_inside, SeqCst);
+    }
+}

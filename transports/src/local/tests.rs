@@ -1,0 +1,76 @@
+//! Rounds that the algorithms never ask for.
+
+use super::*;
+use crate::threads::seats;
+use crate::{Buffers, Fold, Pace, Route, Shape};
+
+struct Deadline;
+
+impl Watch for Deadline {
+    fn pace(&self) -> Pace {
+        Pace::CROWDED
+    }
+
+    fn check(&self, waited: Duration) -> Result<(), Fault> {
+        if waited < Duration::from_secs(60) { Ok(()) } else { Err(Fault::System("it hangs".into())) }
+    }
+}
+
+/// Keeps the first operand.
+struct First;
+
+impl Fold for First {
+    fn unit(&self) -> usize {
+        1
+    }
+
+    unsafe fn apply(&self, target: *mut u8, sources: &[*const u8], bytes: usize) {
+        // SAFETY: the caller vouches for both.
+        unsafe { target.copy_from(sources[0], bytes) }
+    }
+}
+
+/// Rank 0 alone spreads its fold, after rounds that have filled the slots with what reads as an invitation to `bait`.
+fn spread_on_one_rank(group: &Group, bait: usize) -> Result<Header, Fault> {
+    const SHARE: usize = 64;
+    let (rank, size) = (group.rank(), group.size());
+    let shares: Vec<_> = (0..size).map(|rank| rank * SHARE..(rank + 1) * SHARE).collect();
+    let mut buffer = group.allocate(1, 100, &vec![size * SHARE; size], 1, &Deadline)?;
+    let mut stale = [0u64; 32 << 10];
+    stale[16 << 10..][..5].copy_from_slice(&[1, 0, bait as u64, 0, SHARE as u64]);
+    for _ in 0..8 {
+        all_gather(group, bytemuck::cast::<_, [[u64; 32]; 1024]>(stale), &Deadline)?;
+    }
+    let round = &mut Round {
+        header: None,
+        // SAFETY: the buffer is this rank's, and lives to the end.
+        buffers: Buffers::InPlace(unsafe { buffer.bytes().as_mut() }),
+        shape: Shape::Pieces,
+        sends: &shares,
+        receives: &vec![shares[rank].clone(); size],
+        fold: Some(&First),
+        route: Route { spreads: rank == 0, in_place_from: 0, ..Route::STAGED },
+    };
+    // SAFETY: the ranks agree on all but `spreads`, and their shares are disjoint.
+    let outcome = unsafe { group.round(round, &Deadline) };
+    buffer.detach();
+    outcome
+}
+
+#[test]
+fn a_fold_that_only_one_rank_spreads_is_a_fault() {
+    for size in [2, 3] {
+        let mut bait = [7u8; 64];
+        let address = bait.as_mut_ptr().expose_provenance();
+        let outcomes: Vec<_> = std::thread::scope(|scope| {
+            let start = |seat: crate::threads::Seat| {
+                let thread = std::thread::Builder::new().stack_size(16 << 20);
+                thread.spawn_scoped(scope, move || spread_on_one_rank(&seat.join(&Deadline)?, address)).unwrap()
+            };
+            let ranks: Vec<_> = seats(size).into_iter().map(start).collect();
+            ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
+        });
+        assert_eq!(std::hint::black_box(bait), [7; 64]);
+        assert_eq!(outcomes, vec![Err(Fault::System("only some ranks spread their folds".into())); size]);
+    }
+}
