@@ -166,7 +166,9 @@ impl Connection {
 pub(super) fn start_watchdog(core: &Arc<Core>, context: &Arc<CudaContext>) -> Result<(), Fault> {
     let (core, helper) = (Arc::downgrade(core), Helper::start("allhands-events", context)?);
     let thread = std::thread::Builder::new().name("allhands-watchdog".into()).spawn(move || patrol(&core, &helper));
-    thread.map(drop).map_err(|error| Fault::System(format!("cannot start a thread: {error}")))
+    thread
+        .map(drop)
+        .map_err(|error| Fault::System(format!("cannot start a thread: {}", allhands_transports::explain(&error))))
 }
 
 /// Watches one call's work at a time, until the communicator has failed or is gone.

@@ -20,7 +20,7 @@ impl Helper {
             tasks.into_iter().for_each(|task| task());
         };
         let thread = std::thread::Builder::new().name(name.into()).spawn(serve);
-        thread.map(|_| Self(sender)).map_err(|error| Fault::system("starting a thread", error))
+        thread.map(|_| Self(sender)).map_err(|error| Fault::refused("starting a thread", error))
     }
 
     /// Queues `task`.

@@ -19,7 +19,7 @@ pub(super) fn run<R: Send + 'static>(task: impl FnOnce() -> Result<R, Fault> + S
         let (sender, tasks) = mpsc::channel::<Task>();
         let builder = std::thread::Builder::new().name("allhands-mpi".into()).stack_size(STACK);
         let thread = builder.spawn(move || tasks.into_iter().for_each(|task| task()));
-        thread.map(|_| sender).map_err(|error| Fault::system("starting a thread", error))
+        thread.map(|_| sender).map_err(|error| Fault::refused("starting a thread", error))
     };
     let (sender, outcome) = mpsc::channel();
     let thread = THREAD.get_or_init(spawn).as_ref().map_err(Fault::clone)?;

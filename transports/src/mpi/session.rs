@@ -127,7 +127,7 @@ pub(super) fn within<T>(timeout: Duration, start: impl FnOnce() -> Result<T, Fau
         }
     };
     let thread =
-        std::thread::Builder::new().spawn(watchdog).map_err(|error| Fault::system("starting a thread", error))?;
+        std::thread::Builder::new().spawn(watchdog).map_err(|error| Fault::refused("starting a thread", error))?;
     let outcome = start();
     drop(running);
     let _cannot_panic = thread.join();
