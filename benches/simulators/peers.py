@@ -78,18 +78,10 @@ def aer(task: Task) -> Calls:
 
 
 def custatevec(task: Task) -> Calls:
-    """NVIDIA's cuStateVec, behind Aer's gate fusion. It needs qiskit-aer-gpu, and has never been run."""
-    from qiskit_aer import AerSimulator
+    from custatevec import Simulation
 
-    circuit, precision = task.measured(), "single" if task.precision == "f32" else "double"
-
-    def fusing(width: int) -> Callable[[], object]:
-        simulator = AerSimulator(
-            method="statevector", device="GPU", cuStateVec_enable=True, precision=precision, fusion_max_qubit=width
-        )
-        return lambda: simulator.run(circuit, shots=task.shots).result().data()
-
-    return [fusing(4), fusing(5)]
+    simulation = Simulation(task.circuit.num_qubits, task.precision, task.gates())
+    return [lambda: simulation.sample(task.shots)]
 
 
 def lightning(task: Task) -> Calls:
