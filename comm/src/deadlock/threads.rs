@@ -10,9 +10,10 @@ use allhands_transports::{Sleep, Task, lock};
 
 use crate::Communicator;
 
-/// The library's own threads have names that start so, and of them only this one runs the program's closures.
-const OWN_PREFIX: &str = "allhands-";
-pub(crate) const WORKER_NAME: &str = "allhands-helper";
+/// The library's own threads have names that start so, and of them only this one runs the program's closures. A thread
+/// with no name has that of the program's file, in which there can be no slash.
+const OWN_PREFIX: &str = "allhands/";
+pub(crate) const WORKER_NAME: &str = "allhands/helper";
 
 /// What is known of a thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -108,22 +109,30 @@ impl Census {
     pub fn take(team: Option<&Team>, rank: usize, stalled: &[Task]) -> Option<Self> {
         let (tasks, roles) = (Task::all()?, lock(&ROLES).clone());
         let ranks = team.map(|team| lock(&team.ranks).clone()).unwrap_or_default();
-        let mut sleepers = Vec::new();
+        let is = |task, role| roles.contains(&(task, role));
+        let (mut own, mut outsiders) = (Vec::new(), Vec::new());
         for &task in tasks.iter().filter(|task| !stalled.contains(task)) {
-            let is = |role| roles.contains(&(task, role));
-            let is_foreign = |team: &Team| match ranks.get(&task) {
-                Some(&owner) => owner != rank,
-                None => is(Role::Teammate) || team.is_outsider(task),
-            };
-            let is_ours = || task.name().is_some_and(|name| name.starts_with(OWN_PREFIX) && name != WORKER_NAME);
-            if is(Role::Bystander) || team.is_some_and(is_foreign) || is_ours() {
-                continue;
+            let is_library = || task.name().is_some_and(|name| name.starts_with(OWN_PREFIX) && name != WORKER_NAME);
+            match ranks.get(&task) {
+                _ if is(task, Role::Bystander) || is_library() => {}
+                Some(&owner) => own.extend((owner == rank).then_some(task)),
+                None if team.is_some_and(|team| is(task, Role::Teammate) || team.is_outsider(task)) => {
+                    outsiders.push(task)
+                }
+                None => own.push(task),
             }
-            let is_another_ranks_wait = team.is_some() && is(Role::Stalled);
-            let switches =
-                || task.sleep().filter(|&sleep| sleep == Sleep::Indefinite).and(task.switches_while_asleep());
-            sleepers.push((task, if is_another_ranks_wait { 0 } else { switches()? }));
         }
+        // An outsider makes no call, but could wake a thread that does.
+        if !own.is_empty() {
+            own.append(&mut outsiders);
+        }
+        let switches = |task: Task| match task.sleep() {
+            // The wait of another rank, whose status tells whether it can end.
+            _ if team.is_some() && is(task, Role::Stalled) && !is(task, Role::Teammate) => Some(0),
+            Some(Sleep::Indefinite) => task.switches_while_asleep(),
+            _ => None,
+        };
+        let sleepers: Vec<_> = own.into_iter().map(|task| Some((task, switches(task)?))).collect::<Option<_>>()?;
         let wakers = tasks.iter().filter(|_| !sleepers.is_empty()).filter_map(|task| ranks.get(task).copied());
         Some(Self { wakers: wakers.collect(), sleepers })
     }

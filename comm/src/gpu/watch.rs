@@ -164,8 +164,8 @@ impl Connection {
 }
 
 pub(super) fn start_watchdog(core: &Arc<Core>, context: &Arc<CudaContext>) -> Result<(), Fault> {
-    let (core, helper) = (Arc::downgrade(core), Helper::start("allhands-events", context)?);
-    let thread = std::thread::Builder::new().name("allhands-watchdog".into()).spawn(move || patrol(&core, &helper));
+    let (core, helper) = (Arc::downgrade(core), Helper::start("allhands/events", context)?);
+    let thread = std::thread::Builder::new().name("allhands/watchdog".into()).spawn(move || patrol(&core, &helper));
     thread
         .map(drop)
         .map_err(|error| Fault::System(format!("cannot start a thread: {}", allhands_transports::explain(&error))))

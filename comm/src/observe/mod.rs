@@ -111,7 +111,7 @@ impl Observer {
                     std::thread::sleep(PERIOD);
                 }
             };
-            let thread = std::thread::Builder::new().name("allhands-trace".into()).spawn(publish);
+            let thread = std::thread::Builder::new().name("allhands/trace".into()).spawn(publish);
             thread.map_err(|error| Fault::System(format!("starting a thread: {}", explain(&error))))?;
         }
         lock(&RUNNING).push((std::process::id(), Arc::downgrade(&observer)));

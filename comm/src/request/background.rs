@@ -186,7 +186,7 @@ impl Background {
 
     /// Has the courier move the messages. If there is none, they move only while they are waited for.
     pub fn wake_courier(&self, core: &Arc<Core>) {
-        self.courier.wake(core, "allhands-courier", |core| core.deliver_messages());
+        self.courier.wake(core, "allhands/courier", |core| core.deliver_messages());
     }
 
     /// Whether messages have been started, and no thread could be had to move them.

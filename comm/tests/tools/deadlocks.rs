@@ -1,5 +1,8 @@
 //! The threads of the test harness and of the test kit must not hide a deadlock.
 
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+
 use allhands::testing::Ranks;
 
 #[test]
@@ -12,4 +15,24 @@ fn a_deadlock_fails_a_test_before_its_deadline() {
     });
     let failure = Ranks::processes(2).try_run(|comm| Ok(comm.send(&[0u8], 1 - comm.rank(), 0)?)).unwrap_err();
     assert!(failure.to_string().contains("deadlock: world ranks 0 → 1 → 0"), "{failure}");
+}
+
+#[test]
+fn a_rank_that_waits_for_a_timer_from_before_its_job_is_in_no_deadlock() {
+    Ranks::processes(1).run(|_| {
+        let (ring, alarm) = mpsc::channel::<()>();
+        std::thread::spawn(move || (std::thread::sleep(Duration::from_secs(3)), drop(ring)));
+        std::thread::sleep(Duration::from_millis(100));
+        let alarm = Mutex::new(alarm);
+        let rank = |comm: allhands::Communicator| {
+            if comm.rank() == 1 {
+                return comm.recv(&mut [0u8], 0, 0).and_then(|()| comm.barrier());
+            }
+            let barrier = comm.start_barrier();
+            alarm.lock().unwrap().recv().unwrap_err();
+            comm.send(&[1u8], 1, 0).and_then(|()| Ok(barrier.wait()?))
+        };
+        assert_eq!(allhands::spawn(2, rank)?, [Ok(()), Ok(())]);
+        Ok(())
+    });
 }

@@ -114,6 +114,9 @@ fn with_threads_that_cannot_help(world: &Communicator) {
 /// Correct calls in which ranks wait for long, and some of them in a cycle.
 pub fn slow(comm: Communicator, _: &str) {
     let (rank, other) = (comm.rank(), comm.duplicate().unwrap());
+    // Threads that are given no name inherit this one, as they do that of a program.
+    // SAFETY: the name is a C string.
+    assert_eq!(unsafe { libc::prctl(libc::PR_SET_NAME, c"allhands-demo".as_ptr()) }, 0);
     // A chain that ends at a slow rank, with a receive from any rank in it.
     match rank {
         0 => comm.recv_any::<u8>(0).and_then(|_| send(&comm, 1, 0)),
@@ -142,6 +145,17 @@ pub fn slow(comm: Communicator, _: &str) {
             recv(comm, (rank + 3) % 4, 0).unwrap();
             (rank < 3).then(|| send(comm, rank + 1, 0).unwrap());
         });
+    }
+    // Rank 0 waits for a job of its own, in which one rank is slow.
+    if rank == 0 {
+        let request = comm.start_barrier();
+        allhands::Builder::new()
+            .transport(allhands::Transport::Shm)
+            .spawn(2, |inner| (sleep(LONG * inner.rank() as u32), inner.barrier().unwrap()))
+            .unwrap();
+        other.barrier().and(request.wait().map_err(Error::from)).unwrap();
+    } else {
+        other.barrier().and_then(|()| comm.barrier()).unwrap();
     }
     // Only a helper of rank 0 waits, for longer than it takes to report a likely deadlock.
     if rank == 0 {

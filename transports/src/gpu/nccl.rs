@@ -233,8 +233,8 @@ impl Communicator {
         let joining = Self {
             shared: Arc::new(shared),
             context: context.clone(),
-            caller: blocks.then(|| Helper::start("allhands-nccl", context)).transpose()?,
-            ender: Mutex::new(Helper::start("allhands-abort", context)?),
+            caller: blocks.then(|| Helper::start("allhands/nccl", context)).transpose()?,
+            ender: Mutex::new(Helper::start("allhands/abort", context)?),
         };
         context.bind_to_thread()?;
         joining.run(Step::Join, move |shared, mut handle| {

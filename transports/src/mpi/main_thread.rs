@@ -17,7 +17,7 @@ static THREAD: OnceLock<Result<mpsc::Sender<Task>, Fault>> = OnceLock::new();
 pub(super) fn run<R: Send + 'static>(task: impl FnOnce() -> Result<R, Fault> + Send + 'static) -> Result<R, Fault> {
     let spawn = || {
         let (sender, tasks) = mpsc::channel::<Task>();
-        let builder = std::thread::Builder::new().name("allhands-mpi".into()).stack_size(STACK);
+        let builder = std::thread::Builder::new().name("allhands/mpi".into()).stack_size(STACK);
         let thread = builder.spawn(move || tasks.into_iter().for_each(|task| task()));
         thread.map(|_| sender).map_err(|error| Fault::refused("starting a thread", error))
     };

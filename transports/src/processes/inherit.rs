@@ -53,7 +53,7 @@ pub fn inherited() -> Result<Sockets, String> {
         let _best_effort = set_ptracer(PTracer::ProcessID(parent));
     }
     let launcher = lifeline.try_clone().ok();
-    let watcher = std::thread::Builder::new().name("allhands-lifeline".into()).stack_size(64 << 10).spawn(|| {
+    let watcher = std::thread::Builder::new().name("allhands/lifeline".into()).stack_size(64 << 10).spawn(|| {
         let _hung_up = std::fs::File::from(lifeline).read_to_end(&mut Vec::new());
         // SAFETY: `_exit` is always sound, and runs no handlers that could hang.
         unsafe { libc::_exit(1) }
