@@ -61,6 +61,12 @@ impl Inquest {
         self.spent < self.limit
     }
 
+    /// Does not count the time since the last question.
+    #[cfg(target_os = "linux")]
+    pub fn excuse_delay(&mut self) {
+        self.asked_at = Instant::now();
+    }
+
     /// Only the first that is heard of a rank counts.
     pub fn hear(&mut self, rank: usize, ending: Ending) {
         if self.has_ended.get_mut(rank).is_some_and(|has_ended| std::mem::replace(has_ended, true)) {

@@ -81,7 +81,8 @@ impl Ranks {
     /// Ranks that are processes, for code that has global state or may crash.
     ///
     /// The test's program runs once more, with only this test, and forks the ranks at each call. So the test must come
-    /// to the same calls each time, on the thread that the test harness gave it.
+    /// to the same calls each time, on the thread that the test harness gave it. Earlier calls on thread ranks run
+    /// again there.
     #[cfg(target_os = "linux")]
     pub fn processes(size: usize) -> Self {
         Self { are_processes: true, ..Self::threads(size) }
@@ -165,7 +166,7 @@ fn on_threads(
     rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static,
 ) -> Result<(), Failure> {
     let (size, (sender, endings)) = (inquest.size(), mpsc::channel());
-    std::thread::spawn(move || {
+    let host = std::thread::spawn(move || {
         let report = |number, ending| _ = sender.send((number, ending));
         if let Err(error) = builder.spawn(size, |comm| report(comm.rank(), play(&comm, &rank))) {
             (0..size.max(1)).for_each(|number| report(number, Ending::no_start(&error)));
@@ -176,8 +177,11 @@ fn on_threads(
         match endings.recv_timeout(POLL) {
             Ok((number, ending)) => inquest.hear(number, ending),
             Err(RecvTimeoutError::Timeout) => {}
-            // All ranks have left, and so have written their timelines.
-            Err(RecvTimeoutError::Disconnected) => break,
+            // All ranks have left, and so have written their timelines. Process ranks can be forked once no thread is left.
+            Err(RecvTimeoutError::Disconnected) => {
+                _ = host.join();
+                break;
+            }
         }
     }
     inquest.verdict()

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use allhands::Op;
@@ -106,6 +107,37 @@ fn a_rank_never_passes_by_running_another_closure() {
     }
     let outcome = Ranks::processes(1).try_run(|_| Err("as planned".into()));
     assert!(outcome.unwrap_err().message.contains("came to another call"));
+}
+
+/// Collects a reference on thread ranks that take `time`, and has process ranks with this `deadline` differ from it.
+fn differ_from_thread_ranks(time: Duration, deadline: Duration) {
+    let sums = Arc::new(Mutex::new(Vec::new()));
+    let collected = sums.clone();
+    Ranks::threads(2).run(move |comm| {
+        std::thread::sleep(time);
+        let sum = comm.all_reduce_one(1, Op::Sum)?;
+        collected.lock().unwrap().push(sum);
+        Ok(())
+    });
+    let reference = Arc::into_inner(sums).unwrap().into_inner().unwrap();
+    let outcome = Ranks::processes(2).deadline(deadline).try_run(move |comm| {
+        let sum = comm.all_reduce_one(100, Op::Sum)?;
+        if reference.iter().all(|&expected| expected == sum) { Ok(()) } else { Err(format!("{reference:?}").into()) }
+    });
+    assert_eq!(outcome.unwrap_err().to_string(), "ranks 0-1 returned an error: [2, 2]");
+}
+
+#[test]
+fn process_ranks_see_what_thread_ranks_collected() {
+    (0..3).for_each(|_| differ_from_thread_ranks(Duration::ZERO, Duration::from_secs(60)));
+}
+
+/// The idle thread makes each rank run the test again, as well as the process that starts them.
+#[test]
+fn thread_ranks_that_run_again_do_not_use_up_the_deadline() {
+    let (_keep, idle) = std::sync::mpsc::channel::<()>();
+    std::thread::spawn(move || idle.recv());
+    differ_from_thread_ranks(Duration::from_secs(5), Duration::from_secs(4));
 }
 
 /// `cases` in the test's own process, and in the opposite order where it is run again.

@@ -14,6 +14,7 @@ use crate::testing::Failure;
 /// Set in a copy, to the name of the test's thread.
 pub(super) const TEST_NAME: &str = "ALLHANDS_TEST_SEAT";
 const MARK: &str = "\x1dallhands ";
+const CLOCK: &str = "clock";
 /// Stands for a line break, so that a message is one line.
 const BREAK: &str = "\x1e";
 const FIELD: char = '\x1f';
@@ -22,7 +23,7 @@ const MOST_READ: u64 = 2 << 20;
 
 /// What a copy does at a call. `call` is the call's identity in the process that gives the order.
 pub(super) enum Order {
-    /// Skip it, and give this result.
+    /// Skip it and give this result, or run it again if its ranks are threads.
     Replay(Verdict),
     /// Run its ranks, and report the result.
     Serve { call: u64 },
@@ -71,6 +72,14 @@ pub(super) fn tell(kind: &str, message: &str) {
     let _test_has_ended = writeln!(io::stdout(), "{MARK}{kind} {}", message.replace('\n', BREAK));
 }
 
+/// In a copy: runs a call that keeps its own deadline, and so must not use up that of the call which is waited for.
+pub(super) fn off_the_clock(call: impl FnOnce() -> Verdict) -> Verdict {
+    tell(CLOCK, "stop");
+    let verdict = call();
+    tell(CLOCK, "go");
+    verdict
+}
+
 /// In a copy: waits for a line from the process that started it.
 pub(super) fn listen() -> String {
     io::stdin().lines().next().and_then(Result::ok).unwrap_or_else(|| std::process::exit(1)).replace(BREAK, "\n")
@@ -87,11 +96,13 @@ pub(super) struct Copy {
     unsent: Vec<u8>,
     /// The start of a line.
     unread: Vec<u8>,
+    /// It was in [`off_the_clock`] at the last poll.
+    pub is_off_the_clock: bool,
 }
 
 impl From<Subprocess> for Copy {
     fn from(process: Subprocess) -> Self {
-        Self { process, unsent: Vec::new(), unread: Vec::new() }
+        Self { process, unsent: Vec::new(), unread: Vec::new(), is_off_the_clock: false }
     }
 }
 
@@ -133,7 +144,15 @@ impl Copy {
                 news.map(|(kind, message)| Line::News { kind: kind.into(), message: message.replace(BREAK, "\n") });
             (!text.is_empty()).then(|| Line::Printed(text.into())).into_iter().chain(news)
         };
-        (String::from_utf8_lossy(self.unread.drain(..whole).as_slice()).lines().flat_map(parse).collect(), status)
+        let mut lines = Vec::new();
+        for line in String::from_utf8_lossy(self.unread.drain(..whole).as_slice()).lines().flat_map(parse) {
+            match line {
+                Line::News { kind, message } if kind == CLOCK => self.is_off_the_clock = message == "stop",
+                line => lines.push(line),
+            }
+        }
+        self.is_off_the_clock &= status.is_none();
+        (lines, status)
     }
 }
 

@@ -2,8 +2,8 @@
 //!
 //! A closure cannot be sent to another process, and the test's own cannot fork, since other tests' threads hold locks.
 //! So the test starts its program once more, with only itself selected. That copy, the *fork server*, runs the test
-//! from call to call, and forks the ranks of each. Its cases may come in another order than the test's, as from a
-//! `HashMap`, but each is run once, and all ranks of a call have the same one.
+//! from call to call, and forks the ranks of each. Calls on thread ranks run in both. Its cases may come in another
+//! order than the test's, as from a `HashMap`, but each is run once, and all ranks of a call have the same one.
 
 mod copy;
 mod ranks;
@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use allhands_transports::processes::{Subprocess, has_further_threads};
 
-use copy::{Copy, Order, TEST_NAME, encode, listen, tell};
+use copy::{Copy, Order, TEST_NAME, encode, listen, off_the_clock, tell};
 use server::{Absence, Server};
 
 use super::inquest::{Ending, Inquest, POLL};
@@ -56,7 +56,9 @@ pub(super) fn call(
     let verdict = match next_order() {
         None if are_processes => ask_server(identity, inquest),
         None => on_threads(inquest, builder, body),
-        Some(Order::Replay(verdict)) => verdict,
+        Some(Order::Replay(verdict)) if are_processes => verdict,
+        // Later ranks may check against what these leave in memory, and would pass if that were missing.
+        Some(Order::Replay(_)) => off_the_clock(|| on_threads(inquest, builder, body)),
         // It would run another closure, which might pass in place of one that fails.
         Some(Order::Serve { call } | Order::Join { call, .. }) if call != identity || !are_processes => exit_with(
             "failed",

@@ -101,6 +101,9 @@ pub(super) fn run(mut inquest: Inquest, start: impl Fn(u64, usize) -> io::Result
         if is_quiet {
             std::thread::sleep(POLL);
         }
+        if ranks.iter().any(|rank| rank.copy.is_off_the_clock) {
+            inquest.excuse_delay();
+        }
     }
     inquest.verdict()
 }

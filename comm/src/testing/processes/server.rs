@@ -49,6 +49,9 @@ impl Server {
                 }
             }
             status.map_or(Ok(()), |status| Err(Absence::Ended(status)))?;
+            if self.copy.is_off_the_clock {
+                inquest.excuse_delay();
+            }
             inquest.has_time_left().then_some(()).ok_or(Absence::Late)?;
         }
         Ok(())
