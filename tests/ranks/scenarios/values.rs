@@ -1,6 +1,6 @@
 //! Serde values of every shape.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::CString;
 use std::fmt::Debug;
 use std::net::IpAddr;
@@ -57,7 +57,80 @@ fn comes_back<T: Clone + Debug + PartialEq + Serialize + DeserializeOwned>(comm:
     assert_eq!(comm.all_gather_values(&value).unwrap(), vec![value; comm.size()]);
 }
 
+/// Only the last rank gives `value`, and only rank 0 gathers it, but all must get the error.
+#[track_caller]
+fn is_refused<T: Debug + Serialize + DeserializeOwned>(comm: &Communicator, value: T, words: &str) {
+    let last = comm.size() - 1;
+    let own = (comm.rank() == last).then_some(value);
+    for error in [
+        comm.broadcast_value(Some(&own), last).unwrap_err(),
+        comm.all_gather_values(&own).unwrap_err(),
+        comm.gather_values(&own, 0).unwrap_err(),
+    ] {
+        assert!(matches!(error, Error::InvalidArgument { .. }) && error.to_string().contains(words), "{error}");
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Either<A, B> {
+    First(A),
+    Second(B),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Flat<T> {
+    #[serde(flatten)]
+    inner: T,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind")]
+enum Tagged<T> {
+    Only { value: T },
+}
+
+fn no_number_is_rounded(comm: &Communicator) {
+    use Either::{First, Second};
+    is_refused(comm, Second::<f64, i64>((1 << 60) + 1), "the integer 1152921504606846977 would be rounded to the f64");
+    is_refused(comm, Second::<f64, u64>(u64::MAX), "rounded to the f64");
+    is_refused(comm, Second::<f32, i32>(i32::MAX), "rounded to the f32");
+    is_refused(comm, Second::<f32, f64>(1e300), "the f64 1e300 would be rounded to the f32 inf");
+    let deep = |key: u8| (key.to_string(), (External::all(), 1u128, 1u16, vec![First(0.1f32), Second(0.1f64)]));
+    is_refused(comm, (0..9).map(deep).collect::<HashMap<_, _>>(), "the f64 0.1 would be rounded to the f32 0.1");
+
+    // These lose no digit, or only what their type asks to lose.
+    comes_back(comm, Second::<i64, f64>(0.1));
+    assert_eq!(comm.broadcast_value(Some(&Second::<f32, i64>(3)), 0).unwrap(), First(3.0));
+    let set = |key: u64| (key.to_string(), (0..20).map(|n| u64::MAX - key * n).collect::<HashSet<_>>());
+    comes_back(comm, Flat { inner: (0..20).map(set).collect::<HashMap<_, _>>() });
+    #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+    struct Reset {
+        #[serde(skip)]
+        cache: u64,
+        #[serde(skip_deserializing)]
+        residual: f64,
+        #[serde(skip_deserializing, skip_serializing_if = "is_one")]
+        scale: f32,
+        #[serde(skip_deserializing)]
+        both: (f64, f32),
+    }
+    fn is_one(scale: &f32) -> bool {
+        *scale == 1.0
+    }
+    let value = Reset { cache: 1, residual: 1e-60, scale: 1.0, both: (1e-60, 1.0) };
+    assert_eq!(
+        comm.broadcast_value(Some(&Tagged::Only { value }), 0).unwrap(),
+        Tagged::Only { value: Reset::default() }
+    );
+}
+
 pub fn all(comm: &Communicator) {
+    no_number_is_rounded(comm);
+    is_refused(comm, Either::<u128, f64>::First(1), "128");
+    is_refused(comm, Flat { inner: BTreeMap::from([("wide".to_owned(), 1i128)]) }, "128");
+    is_refused(comm, Tagged::Only { value: 1u128 }, "128");
+
     comes_back(comm, [None, Some(None), Some(Some(None)), Some(Some(Some(())))]);
     comes_back(comm, (Some(Unit), Some(Newtype(None)), Some(Newtype(Some(Unit))), [0u8; 0], CString::from(c"bytes")));
     comes_back(comm, (i8::MIN, i16::MIN, i32::MIN, i64::MIN, i128::MIN, true, char::MAX));

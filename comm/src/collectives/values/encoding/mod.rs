@@ -7,6 +7,7 @@
 //! that to its content. Types get their human-readable forms, which serde expects in whatever it has had to buffer.
 
 mod reader;
+mod rounding;
 mod writer;
 
 use bytemuck::CheckedBitPattern;
@@ -14,7 +15,7 @@ use serde::Serialize;
 use serde::de::value::Error;
 use serde::de::{DeserializeOwned, Error as _};
 
-#[derive(Clone, Copy, PartialEq, Eq, CheckedBitPattern)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, CheckedBitPattern)]
 #[repr(u8)]
 enum Tag {
     Unit,
@@ -50,8 +51,16 @@ pub(super) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>, Error> {
     value.serialize(&mut writer).map(|()| writer.0)
 }
 
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    let mut reader = reader::Reader(bytes);
+pub(super) fn decode<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    let mut reader = reader::Reader::new(bytes);
     let value = T::deserialize(&mut reader)?;
-    if reader.0.is_empty() { Ok(value) } else { Err(Error::custom("the type reads less than it wrote")) }
+    if !reader.rest.is_empty() {
+        return Err(Error::custom("the type reads less than it wrote"));
+    }
+    if reader.has_read_untyped
+        && let Ok(again) = encode(&value)
+    {
+        rounding::check(bytes, &again)?;
+    }
+    Ok(value)
 }

@@ -6,24 +6,31 @@ use serde::de::{DeserializeSeed, Deserializer, Error as _, MapAccess, SeqAccess,
 
 use super::Tag;
 
-/// The bytes that are left.
 #[derive(Clone, Copy)]
-pub(super) struct Reader<'de>(pub &'de [u8]);
+pub(super) struct Reader<'de> {
+    pub rest: &'de [u8],
+    /// The type has asked for a value without saying of what type, as an untagged enum does.
+    pub has_read_untyped: bool,
+}
 
 impl<'de> Reader<'de> {
-    fn take(&mut self, len: usize) -> Result<&'de [u8], Error> {
-        self.0.split_off(..len).ok_or_else(|| Error::custom("the type reads more than it wrote"))
+    pub fn new(bytes: &'de [u8]) -> Self {
+        Self { rest: bytes, has_read_untyped: false }
     }
 
-    fn plain<T: CheckedBitPattern>(&mut self) -> Result<T, Error> {
+    pub fn take(&mut self, len: usize) -> Result<&'de [u8], Error> {
+        self.rest.split_off(..len).ok_or_else(|| Error::custom("the type reads more than it wrote"))
+    }
+
+    pub fn plain<T: CheckedBitPattern>(&mut self) -> Result<T, Error> {
         bytemuck::checked::try_pod_read_unaligned(self.take(size_of::<T>())?).map_err(Error::custom)
     }
 
-    fn peek(mut self) -> Result<Tag, Error> {
+    pub fn peek(mut self) -> Result<Tag, Error> {
         self.plain()
     }
 
-    fn bytes(&mut self) -> Result<&'de [u8], Error> {
+    pub fn bytes(&mut self) -> Result<&'de [u8], Error> {
         self.plain().and_then(|len| self.take(len))
     }
 
@@ -39,12 +46,9 @@ impl<'de> Reader<'de> {
             _ => Err(Error::custom("the type reads fewer items than it wrote")),
         }
     }
-}
 
-impl<'de> Deserializer<'de> for &mut Reader<'de> {
-    type Error = Error;
-
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+    /// Gives `visitor` the next value, as the type that was written.
+    fn visit<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value, Error> {
         match self.plain()? {
             Tag::Unit => visitor.visit_unit(),
             Tag::None => visitor.visit_none(),
@@ -70,11 +74,29 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
             Tag::End => Err(Error::custom("the type reads more items than it wrote")),
         }
     }
+}
+
+/// Implements the methods that name a type. The encoding knows the type itself.
+macro_rules! typed {
+    ($($method:ident($($hint:ty),*))*) => {$(
+        fn $method<V: Visitor<'de>>(self, $(_: $hint,)* visitor: V) -> Result<V::Value, Error> {
+            self.visit(visitor)
+        }
+    )*};
+}
+
+impl<'de> Deserializer<'de> for &mut Reader<'de> {
+    type Error = Error;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.has_read_untyped = true;
+        self.visit(visitor)
+    }
 
     /// A field that is skipped when it is `None` may write its value bare.
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match self.peek()? {
-            Tag::None | Tag::Some => self.deserialize_any(visitor),
+            Tag::None | Tag::Some => self.visit(visitor),
             _ => visitor.visit_some(self),
         }
     }
@@ -91,9 +113,13 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
         }
     }
 
-    serde::forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 i128 u8 u16 u32 u64 u128 f32 f64 char str string bytes byte_buf unit unit_struct seq tuple
-        tuple_struct map struct identifier ignored_any
+    typed! {
+        deserialize_i8() deserialize_i16() deserialize_i32() deserialize_i64() deserialize_i128()
+        deserialize_u8() deserialize_u16() deserialize_u32() deserialize_u64() deserialize_u128()
+        deserialize_bool() deserialize_f32() deserialize_f64() deserialize_char() deserialize_str() deserialize_string()
+        deserialize_bytes() deserialize_byte_buf() deserialize_unit() deserialize_unit_struct(&str) deserialize_seq()
+        deserialize_tuple(usize) deserialize_tuple_struct(&str, usize) deserialize_map()
+        deserialize_struct(&str, &[&str]) deserialize_identifier() deserialize_ignored_any()
     }
 }
 
