@@ -4,9 +4,16 @@
 //! thread changes on some rank, so only a call after such a *handover* pays for the check. Its rank first sends a header
 //! that agrees with nobody. All ranks are then in the call, and tell each other whether a second thread has come. If
 //! none has, they make the call again.
+//!
+//! A thread that calls while another's started collective is unfinished may be following it in a definite order, or
+//! racing with it. One rank cannot tell which, so such calls are [contested](unfinished), and their checks also compare
+//! where the ranks have made them.
+
+mod unfinished;
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::panic::Location;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::{Duration, Instant};
 
@@ -16,6 +23,8 @@ use crate::communicator::Core;
 use crate::request::is_inside_task;
 use crate::turn::Turn;
 use crate::{Communicator, Error, Result};
+pub(crate) use unfinished::Ticket;
+use unfinished::{Origin, Overlap, Unfinished};
 
 /// How long a handover leaves its core to a second thread, which may be ready to call and waiting for a time slice.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -40,8 +49,11 @@ fn this_thread() -> u64 {
 pub(crate) struct Callers {
     /// The thread that called last outside any started collective, and the one inside the current one.
     last: [AtomicU64; 2],
-    /// How many started collectives have not ended.
-    started: AtomicUsize,
+    unfinished: Mutex<Unfinished>,
+    /// Whether there are any, which a blocking call must learn without a lock.
+    has_unfinished: AtomicBool,
+    /// The next check has to compare the calls' origins.
+    is_contested: AtomicBool,
     /// The next collective has to check. It stays set once two threads have met.
     needs_check: AtomicBool,
     have_met: AtomicBool,
@@ -53,7 +65,9 @@ impl Callers {
     pub fn new() -> Self {
         Self {
             last: [this_thread().into(), 0.into()],
-            started: 0.into(),
+            unfinished: Mutex::default(),
+            has_unfinished: false.into(),
+            is_contested: false.into(),
             needs_check: false.into(),
             have_met: false.into(),
             culprit: OnceLock::new(),
@@ -70,6 +84,11 @@ impl Callers {
         self.needs_check.store(true, Ordering::SeqCst);
     }
 
+    fn note_contest(&self) {
+        self.is_contested.store(true, Ordering::SeqCst);
+        self.needs_check.store(true, Ordering::SeqCst);
+    }
+
     /// Takes the lock of the collectives, which only a second thread can find taken.
     #[inline]
     pub fn lock<'a, T>(&self, collectives: &'a Mutex<T>) -> MutexGuard<'a, T> {
@@ -83,25 +102,64 @@ impl Callers {
         }
     }
 
-    /// A started collective counts as a call of the thread that started it, until it has ended.
-    pub fn note_start(&self) {
-        self.started.fetch_add(1, Ordering::Relaxed);
-    }
-
     /// The calling thread runs a started collective, which is no handover.
     pub fn note_run(&self) {
         self.last[1].store(this_thread(), Ordering::Relaxed);
     }
 
-    pub fn note_end(&self) {
-        self.started.fetch_sub(1, Ordering::Relaxed);
+    /// The call with `ticket` is the next to run.
+    pub fn note_due(&self, ticket: Ticket) {
+        if lock(&self.unfinished).run(ticket) {
+            self.note_contest();
+        }
+    }
+
+    pub fn note_end(&self, ticket: Ticket) {
+        let mut unfinished = lock(&self.unfinished);
+        unfinished.remove(ticket);
+        self.has_unfinished.store(!unfinished.is_empty(), Ordering::Relaxed);
     }
 }
 
 impl Communicator {
-    /// Notes that this thread calls or starts a collective.
+    /// Notes that this thread starts a collective at `site`. One that is part of another gets no ticket.
+    pub(crate) fn note_start(&self, site: &'static Location<'static>) -> Option<Ticket> {
+        self.note_caller();
+        self.note_unfinished(site, false)
+    }
+
+    /// Notes that this thread calls a collective at `site`, and sees the started ones to their end.
     #[inline]
-    pub(crate) fn note_caller(&self) {
+    #[track_caller]
+    pub(crate) fn follow_started(&self, site: &'static Location<'static>) {
+        let callers = &self.core.callers;
+        self.note_caller();
+        let ticket = callers.has_unfinished.load(Ordering::Relaxed).then(|| self.note_unfinished(site, true)).flatten();
+        self.core.background.finish(self);
+        if let Some(ticket) = ticket {
+            callers.note_due(ticket);
+            callers.note_end(ticket);
+        }
+    }
+
+    fn note_unfinished(&self, site: &'static Location<'static>, is_blocking: bool) -> Option<Ticket> {
+        if is_inside_task(self) {
+            return None;
+        }
+        let (callers, origin) = (&self.core.callers, Origin::new(site, self.key.as_deref()));
+        let mut unfinished = lock(&callers.unfinished);
+        let (ticket, overlap) = unfinished.add(this_thread(), origin, is_blocking);
+        callers.has_unfinished.store(true, Ordering::Relaxed);
+        match overlap {
+            Overlap::None => {}
+            Overlap::Contest => callers.note_contest(),
+            Overlap::Meeting => callers.note_meeting(),
+        }
+        Some(ticket)
+    }
+
+    #[inline]
+    fn note_caller(&self) {
         let last = &self.core.callers.last[usize::from(self.membership.is_none())];
         if last.load(Ordering::Relaxed) != THREAD.get() {
             self.note_handover();
@@ -115,8 +173,10 @@ impl Communicator {
             return;
         }
         callers.needs_check.store(true, Ordering::SeqCst);
-        let is_in_call = matches!(self.core.collectives.try_lock(), Err(TryLockError::WouldBlock));
-        if is_in_call || (!is_inside && callers.started.load(Ordering::Relaxed) > 0) {
+        // A started collective may rightly hold the lock, or need it. None can be added while the list is locked.
+        let unfinished = lock(&callers.unfinished);
+        let must_be_free = is_inside || unfinished.is_empty();
+        if must_be_free && matches!(self.core.collectives.try_lock(), Err(TryLockError::WouldBlock)) {
             callers.note_meeting();
         }
     }
@@ -151,13 +211,19 @@ impl Turn<'_> {
     #[cold]
     pub fn end_check(&mut self, has_begun: bool) -> Result<bool> {
         let (core, callers) = (self.core, &self.core.callers);
-        let all = core.unnoted(|| self.share([has_begun, callers.have_met.load(Ordering::SeqCst)].map(u8::from)))?;
-        if let Some(rank) = all.iter().position(|&[_, have_met]| have_met == 1) {
+        let origin = lock(&callers.unfinished).running().unwrap_or(Origin::new(self.call.site, self.key)).digest();
+        let is_contested = callers.is_contested.swap(false, Ordering::SeqCst);
+        let own = [has_begun.into(), callers.have_met.load(Ordering::SeqCst).into(), is_contested.into(), origin];
+        let all = core.unnoted(|| self.share(own))?;
+        let origins_differ = all.iter().any(|&[.., theirs]| theirs != origin);
+        let is_culprit =
+            |&[_, have_met, is_contested, _]: &[u64; 4]| have_met == 1 || (is_contested == 1 && origins_differ);
+        if let Some(rank) = all.iter().position(is_culprit) {
             callers.culprit.get_or_init(|| rank);
             callers.needs_check.store(true, Ordering::SeqCst);
         }
         self.refuse_after_meeting()?;
-        Ok(all.iter().any(|&[has_begun, _]| has_begun == 1))
+        Ok(all.iter().any(|&[has_begun, ..]| has_begun == 1))
     }
 
     /// The threads' calls are out of step from then on, even those that do not overlap.

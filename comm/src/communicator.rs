@@ -83,7 +83,8 @@ pub(crate) struct Core {
     /// The path rules that were given for it, which its children inherit.
     pub rules: Vec<Rule>,
     pub tables: Tables,
-    /// How many collectives have been called, and their working memory.
+    /// How many collectives have been called, and their working memory. Only a collective may lock it: one that finds
+    /// it locked takes the holder for a second caller.
     pub collectives: Mutex<(u64, Workspace)>,
     /// What this rank has begun, where any thread can read it. Only a grid's communicator has halo exchanges, by peer.
     pub collectives_begun: AtomicU64,
@@ -96,8 +97,8 @@ pub(crate) struct Core {
     pub membership: OnceLock<Weak<Membership>>,
     pub leaving: Leaving,
     pub poison: OnceLock<Error>,
-    /// A test has asked for the traffic, which is not worth counting otherwise.
-    pub counts_traffic: AtomicBool,
+    /// Present once a test has asked for it, since it is not worth counting otherwise.
+    pub traffic: OnceLock<Mutex<Traffic>>,
     /// What carries device buffers, once the ranks have set that up together.
     #[cfg(feature = "nccl")]
     pub gpus: OnceLock<crate::gpu::Connection>,
@@ -236,9 +237,10 @@ impl Drop for Communicator {
 ///
 /// Every rank must make the same collective calls in the same order. Each call checks that they do.
 ///
-/// Any threads may send and receive at once, but they must take turns with collectives. A started one lasts until it
-/// has ended. Otherwise all ranks get [`Error::ConcurrentCalls`], so threads that work independently each use a
-/// [`duplicate`](Self::duplicate).
+/// Any threads may send and receive at once, but they must take turns with collectives. Otherwise all ranks get
+/// [`Error::ConcurrentCalls`], so threads that work independently each use a [`duplicate`](Self::duplicate). A thread
+/// may follow another's unfinished, started collective if the two differ in their place in the source or in their
+/// [key](Self::keyed), and all ranks make them from the same places.
 ///
 /// Once it and all its requests have been dropped, the other ranks learn that this one has left. Non-blocking
 /// collectives and sends that nobody waited for go on first, until they have made no progress for half a second; peers
@@ -275,7 +277,7 @@ impl Communicator {
             membership: OnceLock::new(),
             leaving: Leaving::default(),
             poison: OnceLock::new(),
-            counts_traffic: false.into(),
+            traffic: OnceLock::new(),
             #[cfg(feature = "nccl")]
             gpus: OnceLock::new(),
             job,
@@ -335,16 +337,11 @@ impl Communicator {
         self.core.tables.all.choose(operation.routed_as(), bytes)
     }
 
-    /// For the tests of the algorithms' costs: what this rank's collectives on this communicator have moved. Bytes are
-    /// counted from the first call of this.
-    ///
-    /// # Panics
-    /// Inside a reduction closure, where it would wait for ever for the collective that runs the closure.
+    /// For the tests of the algorithms' costs: what this rank's collectives on this communicator have moved since
+    /// the first call of this.
     #[doc(hidden)]
     pub fn traffic(&self) -> Traffic {
-        assert!(!crate::reduction::is_in_closure(), "a reduction closure must not call `traffic`");
-        self.core.counts_traffic.store(true, Ordering::Relaxed);
-        lock(&self.core.collectives).1.traffic()
+        *lock(self.core.traffic.get_or_init(Mutex::default))
     }
 }
 

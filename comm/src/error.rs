@@ -134,8 +134,8 @@ pub enum Error {
         /// What was refused.
         detail: String,
     },
-    /// Two threads of one rank were in collectives of the communicator at once. No output was written. All its further
-    /// collectives fail likewise, on all ranks, but its messages work on.
+    /// Two threads of one rank were in collectives of the communicator at once, or in an order that the ranks could not
+    /// confirm. No output was written. All its further collectives fail likewise, on all ranks, but its messages work on.
     #[error("{}", format!("{call}: two threads of rank {rank} (host {host}) were in collectives on this communicator at once, so their calls could meet the wrong ones; give each thread a `duplicate`"))]
     #[non_exhaustive]
     ConcurrentCalls {

@@ -88,7 +88,7 @@ pub use observe::{Counters, Span, Summary};
 pub use operation::Operation;
 pub use path::{Algorithm, Path, Reason, Transport};
 pub use reduction::{Located, Number, Op, Reduction, reduce_local};
-pub use request::{Failed, Request};
+pub use request::{Cancellation, Failed, Request};
 pub use shared::Shared;
 pub use start::{Builder, init, launched, spawn};
 pub use window::{RawWindow, Region};

@@ -22,7 +22,7 @@ pub(crate) type Validated<'a> = std::result::Result<Work<'a>, String>;
 pub(crate) struct Turn<'a> {
     pub core: &'a Core,
     pub call: Call,
-    key: Option<&'a Key>,
+    pub key: Option<&'a Key>,
     state: MutexGuard<'a, (u64, Workspace)>,
     _probe: Probe,
 }
@@ -40,8 +40,7 @@ impl Communicator {
         }
         // In a forked child, the locks below may be held by threads that it does not have.
         core.ensure_not_inherited(call)?;
-        self.note_caller();
-        core.background.finish(self);
+        self.follow_started(call.site);
         let mut state = core.callers.lock(&core.collectives);
         state.0 += 1;
         call.sequence = state.0;

@@ -6,6 +6,7 @@
 
 use std::collections::HashSet;
 use std::panic::Location;
+use std::sync::atomic::Ordering;
 
 use allhands_transports::{lock, mix};
 
@@ -36,7 +37,7 @@ impl Pairing {
     /// Notes a collective, which links the ranks in a ring.
     #[track_caller]
     pub fn note_collective(&mut self, comm: &Communicator) {
-        let (number, rank, size) = (lock(&comm.core.collectives).0, comm.rank(), comm.size());
+        let (number, rank, size) = (comm.core.collectives_begun.load(Ordering::Relaxed), comm.rank(), comm.size());
         self.note(comm, Series::Collectives, (rank + 1) % size, true, number);
         self.note(comm, Series::Collectives, (rank + size - 1) % size, false, number);
     }

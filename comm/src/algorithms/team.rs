@@ -1,6 +1,6 @@
 //! The ranks that an algorithm runs on, and the one step that it can take with them.
 
-use allhands_transports::{Buffers, Fault, Fold, Header, Round, Route, Shape, Span, Transport, Watch};
+use allhands_transports::{Buffers, Fault, Fold, Header, Round, Route, Shape, Span, Transport, Watch, lock};
 
 use super::hierarchy::Spare;
 use super::rounds::{Rounds, Spans, Step, Stop};
@@ -27,7 +27,6 @@ pub struct Traffic {
 pub(crate) struct Lists {
     sends: Vec<Span>,
     receives: Vec<Span>,
-    traffic: Traffic,
 }
 
 /// Memory that a communicator keeps, so that a call allocates nothing.
@@ -41,12 +40,8 @@ pub(crate) struct Workspace {
 
 impl Workspace {
     pub fn new(size: usize) -> Self {
-        let lists = Lists { sends: Vec::with_capacity(size), receives: Vec::with_capacity(size), ..Lists::default() };
+        let lists = Lists { sends: Vec::with_capacity(size), receives: Vec::with_capacity(size) };
         Self { lists, scratch: Vec::new(), spare: Spare::default() }
-    }
-
-    pub fn traffic(&self) -> Traffic {
-        self.lists.traffic
     }
 }
 
@@ -95,16 +90,6 @@ impl<'a> Team<'a> {
         (self.link, self.rank, self.size, self.is_network) = (link, link.rank(), link.size(), true);
     }
 
-    /// Takes over what another team has counted in `lists`.
-    pub fn add_traffic(&mut self, lists: &mut Lists) {
-        let (total, more) = (&mut self.lists.traffic, std::mem::take(&mut lists.traffic));
-        total.steps += more.steps;
-        total.sent += more.sent;
-        total.received += more.received;
-        total.sent_over_network += more.sent_over_network;
-        total.received_across_domains += more.received_across_domains;
-    }
-
     /// Turns to all ranks, over the network or, if `mixed`, over shared memory where that serves.
     pub fn reach_all(&mut self, mixed: bool) {
         self.reach(self.core.links.widest());
@@ -134,31 +119,27 @@ impl<'a> Team<'a> {
         let neighbours = self.core.topology.neighbours(self.rank);
         let take = |spans: &mut [Span]| neighbours.iter().map(|&rank| std::mem::take(&mut spans[rank])).collect();
         let (sends, receives) = (take(&mut self.lists.sends), take(&mut self.lists.receives));
-        let mut lists = Lists { sends, receives, traffic: self.lists.traffic };
-        let outcome = Team::local(self.core, &mut lists, self.route, self.watch).run(buffers, shape, None);
-        self.lists.traffic = lists.traffic;
-        outcome
+        Team::local(self.core, &mut Lists { sends, receives }, self.route, self.watch).run(buffers, shape, None)
     }
 
     /// Runs the round that has been listed.
     #[inline(always)]
     fn run(&mut self, buffers: Buffers<'_>, shape: Shape, fold: Option<&dyn Fold>) -> Step {
-        let Lists { sends, receives, traffic } = &mut *self.lists;
+        let Lists { sends, receives } = &mut *self.lists;
         let header = self.header.take();
         let round = &mut Round { header, buffers, shape, sends, receives, fold, route: self.route };
         // SAFETY: a call's header covers all that its algorithm, spans and route are computed from. The call's first
         // round carries it, and the others run only if it agreed.
         let merged = unsafe { self.link.round(round, self.watch) }.map_err(Stop::Failed)?;
-        traffic.steps += 1;
+        let traffic = self.core.traffic.get().inspect(|traffic| lock(traffic).steps += 1);
         if header.is_some() {
             self.merged = merged;
             if !merged.agrees() {
                 return Err(Stop::Disagreed);
             }
         }
-        if !self.core.counts_traffic.load(std::sync::atomic::Ordering::Relaxed) {
-            return Ok(());
-        }
+        let Some(traffic) = traffic else { return Ok(()) };
+        let mut traffic = lock(traffic);
         let total = |spans: &[Span]| spans.iter().map(Span::len).sum::<usize>();
         let foreign = |spans: &[Span]| (total(spans) - spans[self.rank].len()) as u64;
         let (sent, received) = (foreign(sends), foreign(receives));

@@ -1,10 +1,11 @@
 //! The life of a group of messages: begun together, driven, and judged.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::MutexGuard;
 use std::time::Duration;
 
-use allhands_transports::{Fault, Pace, Progress, Watch, lock};
+use allhands_transports::{Fault, Pace, Progress, Watch, lock, report};
 
 use super::Message;
 use super::engine::{ALL, Engine, Half, Notice};
@@ -30,7 +31,7 @@ pub(super) struct Label {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
     Fresh,
-    /// It is a receive that the drop of its request may cancel.
+    /// It is a receive that its request may cancel.
     Cancellable,
     /// It has been numbered, and its notice posted.
     Posted,
@@ -320,7 +321,16 @@ impl Core {
     pub(crate) fn finish_sends(&self) {
         if lock(&self.messages).unfinished(ALL).next().is_some() {
             let watch = Vigil { core: self, call: "the drop of a communicator with unfinished sends" };
-            drop(self.drive(lock(&self.messages), &watch, ALL, |half| half.notice.is_send));
+            // A fault removes the unfinished messages, so the send that was seen last is remembered.
+            let stuck = Cell::new(None);
+            let is_send =
+                |half: &Half| half.notice.is_send.then(|| stuck.set(Some((half.peer, half.notice.tag)))).is_some();
+            let has_failed = self.drive(lock(&self.messages), &watch, ALL, is_send).fault.is_some();
+            // Under MPI this fails the job, and there is no call that could return the error.
+            if let Some((peer, tag)) = stuck.get().filter(|_| has_failed && self.links.network.is_some()) {
+                let (sender, receiver) = (self.name(&[self.rank]), self.world_ranks(&[peer]));
+                report(format_args!("{sender} dropped a send to {receiver} with tag {tag}, which was never received"));
+            }
         }
     }
 

@@ -504,10 +504,16 @@ impl Engine {
         Ok(())
     }
 
-    /// Forgets the cancellable receives among `ids` that have not met their sends. Their peers never knew of them.
+    /// The ids and peers of the cancellable receives among `ids` that have not met their sends.
+    pub(super) fn cancellable(&self, ids: Range<u64>) -> impl Iterator<Item = (u64, usize)> {
+        self.unfinished(ids)
+            .filter(|(_, half)| half.is_cancellable && !half.is_posted)
+            .map(|(id, half)| (id, half.peer))
+    }
+
+    /// Forgets those that are [cancellable](Self::cancellable). Their peers never knew of them.
     pub(super) fn cancel(&mut self, ids: Range<u64>) {
-        let is_held = |(_, half): &(u64, &Half)| half.is_cancellable && !half.is_posted;
-        for (id, rank) in self.unfinished(ids).filter(is_held).map(|(id, half)| (id, half.peer)).collect::<Vec<_>>() {
+        for (id, rank) in self.cancellable(ids).collect::<Vec<_>>() {
             let peer = &mut self.peers[rank];
             take_first(&mut peer.unmatched[0], |waiting| waiting.0 == id);
             peer.holding -= 1;

@@ -88,13 +88,28 @@ impl<B: Send + 'static> InFlight<B> {
         engine.unfinished(self.batch.ids.clone()).next().is_none()
     }
 
+    /// Cancels all the messages and gives the buffers back, or else does nothing.
+    pub fn cancel(&mut self) -> Option<B> {
+        let ids = self.batch.ids.clone();
+        if ids.is_empty() || self.core.is_inherited() {
+            return None;
+        }
+        // The lock keeps a send from meeting a receive between the count and the cancelling.
+        let mut engine = lock(&self.core.messages);
+        if engine.cancellable(ids.clone()).count() < ids.clone().count() {
+            return None;
+        }
+        engine.cancel(ids);
+        self.buffers.take().map(Lent::take)
+    }
+
     #[track_caller]
     pub fn wait(mut self) -> (B, Result<()>) {
         let outcome = match self.core.ensure_not_inherited(self.batch.call) {
             Ok(()) => self.complete(),
             Err(error) => Err(error),
         };
-        (self.buffers.take().expect("only `wait` and `drop` take them").take(), outcome.map(|_| ()))
+        (self.buffers.take().expect("a request ends once they are taken").take(), outcome.map(|_| ()))
     }
 
     #[track_caller]

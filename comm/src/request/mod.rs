@@ -13,6 +13,7 @@ use allhands_transports::{Departure, Fault, lock};
 use background::Task;
 pub(crate) use background::{Background, is_helper_thread, is_inside_task};
 
+use crate::callers::Ticket;
 use crate::communicator::{Core, Membership};
 use crate::key::Key;
 use crate::messages::InFlight;
@@ -51,12 +52,14 @@ struct Started<B, F> {
     site: Option<Site>,
     call: Call,
     key: Option<Arc<Key>>,
+    ticket: Option<Ticket>,
 }
 
 impl<B: Send, F: FnOnce(&Communicator, &mut B) -> Result<()> + Send> Task for Started<B, F> {
     fn run(&self, comm: &Communicator) {
         let mut stage = lock(&self.stage);
         let Some(Stage::Queued(mut buffers, calls)) = stage.take() else { return };
+        self.ticket.inspect(|&ticket| comm.core.callers.note_due(ticket));
         let outer = STARTED_AT.replace(self.site);
         let keyed = self.key.clone().map(|key| comm.with_key(key));
         let result = catch_unwind(AssertUnwindSafe(|| calls(keyed.as_ref().unwrap_or(comm), &mut buffers)));
@@ -66,7 +69,7 @@ impl<B: Send, F: FnOnce(&Communicator, &mut B) -> Result<()> + Send> Task for St
             comm.core.fail(self.call, Fault::Gone { rank, how: Departure::Panicked });
         }
         *stage = Some(Stage::Ended((buffers, result)));
-        comm.core.callers.note_end();
+        self.ticket.inspect(|&ticket| comm.core.callers.note_end(ticket));
         self.has_ended.store(true, Ordering::Release);
     }
 }
@@ -94,8 +97,9 @@ enum State<B: Send + 'static> {
 /// them back, even after the communicator has been dropped.
 ///
 /// Dropping a request that only receives cancels each receive that has not met its send, and leaves that send to the
-/// next receive. Any other call goes on after its request is dropped or forgotten, for as long as the communicator
-/// lives, since peers count on it.
+/// next receive. One that has met its send, as it may at any moment, discards the message; [`cancel`](Self::cancel) loses
+/// none. Any other call goes on after its request is dropped or forgotten, for as long as the communicator lives, since
+/// peers count on it.
 ///
 /// Collectives run in the order in which they were started or called, and the two forms match each other.
 ///
@@ -111,6 +115,16 @@ enum State<B: Send + 'static> {
 pub struct Request<B: Send + 'static> {
     state: State<B>,
     _membership: Option<Arc<Membership>>,
+}
+
+/// What became of a call that was to be [cancelled](Request::cancel), with its buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use = "a call that has completed may have received a message"]
+pub enum Cancellation<B> {
+    /// It was cancelled. The buffers are untouched, and its peers never knew of it.
+    Cancelled(B),
+    /// It could not be cancelled, and has completed.
+    Completed(B),
 }
 
 /// The error of a non-blocking call, with its buffers.
@@ -156,6 +170,37 @@ impl<B: Send + 'static> Request<B> {
             State::Collective(_, task) => task.has_ended(),
             State::Messages(messages) => messages.is_finished(),
         }
+    }
+
+    /// Cancels a call that only receives, if none of its receives has met its send. Otherwise it [waits](Self::wait) for
+    /// the whole call, so no message is lost. Sends and collectives are always waited for, since peers count on them.
+    ///
+    /// ```
+    /// use allhands::Cancellation;
+    ///
+    /// allhands::spawn(2, |comm| {
+    ///     if comm.rank() == 0 {
+    ///         return comm.send(&[7], 1, 0).unwrap();
+    ///     }
+    ///     let received = match comm.start_recv(vec![0], 0, 0).cancel().unwrap() {
+    ///         Cancellation::Completed(buffer) => buffer,
+    ///         Cancellation::Cancelled(buffer) => comm.start_recv(buffer, 0, 0).wait().unwrap(),
+    ///     };
+    ///     assert_eq!(received, [7]);
+    /// })?;
+    /// # Ok::<(), allhands::Error>(())
+    /// ```
+    ///
+    /// # Panics
+    /// If a closure given to the call panicked.
+    #[track_caller]
+    pub fn cancel(mut self) -> Result<Cancellation<B>, Failed<B>> {
+        if let State::Messages(messages) = &mut self.state
+            && let Some(buffers) = messages.cancel()
+        {
+            return Ok(Cancellation::Cancelled(buffers));
+        }
+        self.wait().map(Cancellation::Completed)
     }
 
     /// Waits for the call to end, and gives its buffers back.
@@ -220,9 +265,8 @@ impl Communicator {
     ) -> Request<B> {
         let call = Call { operation: Operation::Start, sequence: 0, site: Location::caller() };
         let stage = Mutex::new(Some(Stage::Queued(buffers, calls)));
-        let task = Arc::new(Started { stage, has_ended: false.into(), site, call, key: self.key.clone() });
-        self.note_caller();
-        self.core.callers.note_start();
+        let (key, ticket) = (self.key.clone(), self.note_start(call.site));
+        let task = Arc::new(Started { stage, has_ended: false.into(), site, call, key, ticket });
         self.core.background.submit(self, task.clone());
         Request::new(self, State::Collective(self.core.clone(), task))
     }

@@ -49,6 +49,8 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "dropped-update" => grids::late_peers_get_a_dropped_update,
         #[cfg(feature = "mpi")]
         "unmet-update" => grids::nobody_meets_a_dropped_update,
+        #[cfg(feature = "mpi")]
+        "unmet-send" => requests::nobody_receives_a_dropped_send,
         "victim" => faults::victim,
         "leaver" => faults::leaver,
         "stall" => faults::stall,

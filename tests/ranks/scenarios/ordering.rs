@@ -1,19 +1,20 @@
 //! Calls of one shape that could meet the wrong ones: from several threads, or in an order that differs between ranks.
 
-use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Barrier, mpsc};
 use std::thread::scope;
 use std::time::Duration;
 
-use allhands::{Communicator, Disagreement, Error, Message, Op, Result};
-
-use crate::job::eventually;
+use allhands::{Communicator, Disagreement, Error, Message, Op, Request, Result};
 
 pub fn all(comm: &Communicator) {
     for is_started in [false, true] {
         threads_at_once_get_no_wrong_sum(&comm.duplicate().unwrap(), is_started);
     }
-    a_started_collective_is_a_call_of_its_thread(comm);
+    started_collectives_of_one_origin_are_refused(comm);
+    started_collectives_can_be_handed_over(comm);
+    threads_that_start_in_opposite_orders_are_refused(comm);
+    looking_at_the_traffic_is_no_call(comm);
     threads_can_take_turns(comm);
     keys_of_collectives_are_compared(comm);
     keys_of_messages_are_compared(comm);
@@ -40,17 +41,14 @@ fn threads_at_once_get_no_wrong_sum(comm: &Communicator, is_started: bool) {
 }
 
 /// Only rank 1 is at fault. All ranks fail, from then on, and their messages still work.
-fn a_started_collective_is_a_call_of_its_thread(world: &Communicator) {
-    static MAY_GO_ON: AtomicBool = AtomicBool::new(false);
+fn started_collectives_of_one_origin_are_refused(world: &Communicator) {
     let comm = world.duplicate().unwrap();
     let mut sum = [7];
     let error = if comm.rank() == 1 {
-        let first = comm.start((), |comm, ()| {
-            eventually("the second has been started", Duration::from_secs(60), || MAY_GO_ON.load(Ordering::SeqCst));
-            comm.all_reduce(&[1], &mut [0], Op::Sum)
-        });
-        let second = scope(|scope| scope.spawn(|| comm.start_barrier()).join().unwrap());
-        MAY_GO_ON.store(true, Ordering::SeqCst);
+        let gate = Gate::hold(&comm);
+        let start = || comm.start_all_reduce_in_place(vec![1], Op::Sum);
+        let (first, second) = (start(), in_another_thread(start));
+        gate.open();
         second.wait().unwrap_err();
         first.wait().unwrap_err().error
     } else {
@@ -64,6 +62,72 @@ fn a_started_collective_is_a_call_of_its_thread(world: &Communicator) {
     let (next, previous) = neighbours(&comm);
     comm.send_recv(&[1], next, &mut sum, previous).unwrap();
     assert_eq!(sum, [1]);
+}
+
+/// Keeps the collectives that are started after it from running.
+struct Gate(mpsc::Sender<()>, Request<()>);
+
+impl Gate {
+    fn hold(comm: &Communicator) -> Self {
+        let (open, opened) = mpsc::channel();
+        let wait = move |_: &Communicator, _: &mut ()| {
+            opened.recv_timeout(Duration::from_secs(60)).unwrap();
+            Ok(())
+        };
+        Self(open, comm.start((), wait))
+    }
+
+    fn open(self) {
+        self.0.send(()).unwrap();
+        self.1.wait().unwrap();
+    }
+}
+
+fn in_another_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    scope(|scope| scope.spawn(work).join().unwrap())
+}
+
+/// The calls have one shape, and differ in their place or their key.
+fn started_collectives_can_be_handed_over(comm: &Communicator) {
+    let gate = Gate::hold(comm);
+    let keyed = |value: usize| comm.keyed(value).start_all_reduce_in_place(vec![value], Op::Sum);
+    let first = comm.start_all_reduce_in_place(vec![1], Op::Sum);
+    let second = in_another_thread(|| comm.start_all_reduce_in_place(vec![2], Op::Sum));
+    let requests = [first, second, keyed(3), in_another_thread(|| keyed(4))];
+    gate.open();
+    assert_eq!(in_another_thread(|| comm.all_reduce_one(5, Op::Sum)).unwrap(), 5 * comm.size());
+    assert_eq!(requests.map(|request| request.wait().unwrap()[0]), [1, 2, 3, 4].map(|value| value * comm.size()));
+}
+
+/// The ranks agree on the first call, which must not use up the check of the others.
+fn threads_that_start_in_opposite_orders_are_refused(world: &Communicator) {
+    let comm = world.duplicate().unwrap();
+    let (gate, agreed) = (Gate::hold(&comm), comm.start_barrier());
+    let own = || comm.start_all_reduce_in_place(vec![1], Op::Sum);
+    let other = || in_another_thread(|| comm.start_all_reduce_in_place(vec![2], Op::Sum));
+    let requests = if comm.rank() == 1 { [own(), other()] } else { [other(), own()] };
+    gate.open();
+    agreed.wait().unwrap();
+    for request in requests {
+        assert!(matches!(request.wait().unwrap_err().error, Error::ConcurrentCalls { .. }));
+    }
+}
+
+fn looking_at_the_traffic_is_no_call(world: &Communicator) {
+    let (comm, is_done) = (world.duplicate().unwrap(), AtomicBool::new(false));
+    let before = comm.traffic().steps;
+    let outcome: Result<()> = scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) {
+                std::hint::black_box(comm.traffic());
+            }
+        });
+        let outcome = (0..50).try_for_each(|_| comm.barrier().and_then(|()| Ok(comm.start_barrier().wait()?)));
+        is_done.store(true, Ordering::Relaxed);
+        outcome
+    });
+    outcome.unwrap();
+    assert!(comm.traffic().steps >= before + 100);
 }
 
 /// Each rank changes threads at other calls, in which mistakes are still found.

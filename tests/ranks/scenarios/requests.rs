@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, mpsc};
 
-use allhands::{Communicator, Error, Message, Op};
+use allhands::{Cancellation, Communicator, Error, Message, Op};
 
 use crate::case::inputs;
 use crate::job::say;
@@ -14,6 +14,8 @@ pub fn all(comm: &Communicator) {
     let (next, previous) = ((comm.rank() + 1) % comm.size(), (comm.rank() + comm.size() - 1) % comm.size());
     for len in LENS {
         dropped_receives_take_nothing(comm, next, previous, len);
+        cancelling_tells_what_happened(comm, next, previous, len);
+        cancelling_loses_no_message(comm, next, previous, len);
         receives_keep_their_order(comm, next, previous, len);
         a_dropped_exchange_goes_on(comm, next, previous, len);
     }
@@ -30,6 +32,46 @@ fn dropped_receives_take_nothing(comm: &Communicator, next: usize, previous: usi
     assert!(comm.recv_vec::<u32>(previous, 0).unwrap() == inputs(0, len));
     assert!(comm.start_recv(vec![0u32; len], previous, 0).wait().unwrap() == inputs(1, len));
     sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+}
+
+fn cancelling_tells_what_happened(comm: &Communicator, next: usize, previous: usize, len: usize) {
+    let start = || comm.start_recv(vec![9u32; len], previous, 0);
+    assert!(start().cancel().unwrap() == Cancellation::Cancelled(vec![9; len]));
+    let matched = start();
+    let half_matched = comm.start_exchange([[0u8]; 2], |[first, second]| {
+        vec![Message::recv(first, previous, 1), Message::recv(second, previous, 2)]
+    });
+    comm.barrier().unwrap();
+    let send = comm.start_send(inputs(0, len), next, 0);
+    assert!(send.cancel().unwrap() == Cancellation::Completed(inputs(0, len)));
+    comm.send(&[1u8], next, 1).unwrap();
+    assert_eq!(comm.start_barrier().cancel().unwrap(), Cancellation::Completed(()));
+    assert!(matched.cancel().unwrap() == Cancellation::Completed(inputs(0, len)));
+    let late = comm.start_send(vec![2u8], next, 2);
+    assert_eq!(half_matched.cancel().unwrap(), Cancellation::Completed([[1], [2]]));
+    late.wait().unwrap();
+    let failed = comm.start_recv(vec![9u8], comm.size(), 0).cancel().unwrap_err();
+    assert!(matches!(failed.error, Error::InvalidArgument { .. }) && failed.buffers == [9]);
+}
+
+/// Each receive is cancelled while its send is on the way.
+fn cancelling_loses_no_message(comm: &Communicator, next: usize, previous: usize, len: usize) {
+    for number in 0..20 {
+        let (receive, send) = (comm.start_recv(vec![0; len], previous, 0), comm.start_send(vec![number; len], next, 0));
+        std::thread::sleep(std::time::Duration::from_micros(10 * number));
+        let received = match receive.cancel().unwrap() {
+            Cancellation::Cancelled(buffer) => comm.start_recv(buffer, previous, 0).wait().unwrap(),
+            Cancellation::Completed(buffer) => buffer,
+        };
+        assert!(received == vec![number; len]);
+        send.wait().unwrap();
+    }
+}
+
+/// Both ranks exit with success.
+#[cfg(feature = "mpi")]
+pub fn nobody_receives_a_dropped_send(comm: Communicator, _: &str) {
+    drop((comm.rank() == 0).then(|| comm.start_send(vec![0u8], 1, 5)));
 }
 
 /// The receives are of different lengths and kinds, so both ends must pair them alike.

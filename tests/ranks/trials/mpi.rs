@@ -76,6 +76,10 @@ fn on_one_host() -> Vec<Trial> {
         trial("mpi::a_dropped_update_that_nobody_meets_is_named", || {
             forced(2).run("unmet-update", "").failed().says("that was started and dropped has failed: ", 1);
         }),
+        trial("mpi::a_dropped_send_that_nobody_receives_is_named", || {
+            let ended = forced(2).run("unmet-send", "").failed();
+            ended.says("dropped a send to rank 1 with tag 5", 1).says("rank 0 cannot finalise MPI", 1);
+        }),
         trial("mpi::resources::a_forked_child_hides_no_death", || {
             bounded(mpirun(3)).passes("children", "forks").says("survived", 2);
         }),

@@ -75,6 +75,8 @@ pub(super) struct Board {
     begun_lines: HashMap<usize, String>,
     /// Some group has failed, here or on a rank that is exiting, so MPI may hold requests that never complete.
     is_tainted: bool,
+    /// What the first group that failed here failed with.
+    first_fault: Option<Fault>,
     /// This rank has said that it is exiting. It sends no more news, so that peers know when they have received all.
     has_closed: bool,
 }
@@ -270,6 +272,7 @@ impl Session {
     pub fn record(&self, context: u64, fault: &Fault) -> Option<Fault> {
         let mut board = lock(&self.board);
         board.is_tainted = true;
+        board.first_fault.get_or_insert_with(|| fault.clone());
         let known = &mut board.groups.get_mut(&context)?.fault;
         let earlier = known.clone();
         known.get_or_insert_with(|| fault.clone());
@@ -301,6 +304,13 @@ impl Session {
     /// All ranks finalise or none does: Open MPI 4's mpirun may crash or hang if one aborts while another finalises.
     fn finish(&self, status: c_int) -> Result<bool, Fault> {
         crate::processes::hang_up();
+        // A program that exits with success has ignored the error or never got it. Peers may abort once they are told.
+        if let Some(fault) = lock(&self.board).first_fault.as_ref().filter(|_| status == 0) {
+            let rank = self.rank;
+            let has_given_up = *fault == Fault::Gone { rank, how: Departure::Left };
+            let cause = if has_given_up { "it left with a call unfinished".into() } else { fault.to_string() };
+            crate::report(format_args!("rank {rank} cannot finalise MPI, so the job fails: {cause}"));
+        }
         let news = if self.is_tainted() { News::ExitingTainted } else { News::Exiting };
         self.tell(self.everyone(), news, if status == 0 { "" } else { "with an error" })?;
         // Counting naps, and not the clock, keeps a pause of the machine from using up the others' time to report.

@@ -89,7 +89,6 @@ impl Levels<'_, '_> {
             let across =
                 |team: &mut Team<'_>| if merged.agrees() { stages.across(0, team, scratch, slot) } else { Ok(()) };
             merged = leaders.agreed(header.map(|_| merged), across)?;
-            self.team.add_traffic(lists);
         }
         // Only the leader knows the verdict.
         let verdict = Header { same: 0, sum: if is_leader { merged.sum } else { 0 } };
@@ -121,7 +120,6 @@ impl Levels<'_, '_> {
             std::mem::swap(crossing, resting);
         }
         on_host(Chore::Down(count - 1), resting)?;
-        self.team.add_traffic(lists);
         Ok(())
     }
 }
