@@ -6,22 +6,22 @@ use crate::Error;
 use crate::bits::{Condition, low, subsets};
 use crate::plan::Exchange;
 use crate::precision::Line;
-use crate::state::{Errand, Trade};
+use crate::state::{ExchangeSchedule, Step};
 
 impl Cpu<'_> {
     /// Exchanges the amplitudes that meet `slice`, which nothing else may use meanwhile.
     pub(super) fn swap(&self, view: &View, exchange: &Exchange, slice: Condition) -> Result<(), Error> {
-        let trade = self.frame.swapping(exchange, slice);
-        self.trade(view, &trade, |index, parcel| {
+        let trade = self.env.swapping(exchange, slice);
+        self.trade(view, &trade, |index, chunk| {
             let (starts, length) = self.stretches(view, trade.inside, index);
-            for (start, stretch) in starts.zip(parcel.chunks(length)) {
+            for (start, stretch) in starts.zip(chunk.chunks(length)) {
                 // SAFETY: the stretch is in one of this rank's blocks, and in the slice.
                 unsafe { start.copy_from_nonoverlapping(stretch.as_ptr(), length) };
             }
         })
     }
 
-    /// The starts of the contiguous parts of a parcel, and their length.
+    /// The starts of the contiguous parts of a chunk, and their length.
     fn stretches(&self, view: &View, inside: u64, index: u64) -> (impl Iterator<Item = *mut Line>, usize) {
         let contiguous = inside.trailing_ones();
         (
@@ -30,19 +30,19 @@ impl Cpu<'_> {
         )
     }
 
-    /// Calls `receive` with the index of each of this rank's parcels, and the contents of its partner as they were
-    /// before any call. Nothing else may write the parcels meanwhile.
+    /// Calls `receive` with the index of each of this rank's chunks, and the contents of its partner as they were
+    /// before any call. Nothing else may write the chunks meanwhile.
     pub(super) fn trade(
         &self,
         view: &View,
-        trade: &Trade<impl Fn(u64) -> u64>,
+        trade: &ExchangeSchedule<impl Fn(u64) -> u64>,
         mut receive: impl FnMut(u64, &[Line]),
     ) -> Result<(), Error> {
-        let Some(team) = self.frame.team else { return Ok(()) };
+        let Some(team) = self.env.team else { return Ok(()) };
         let mut buffers = [Vec::new(), Vec::new()];
-        for errand in self.frame.errands(trade) {
-            match errand {
-                Errand::Pack { index, buffer } => {
+        for step in self.env.steps(trade) {
+            match step {
+                Step::Pack { index, buffer } => {
                     let (starts, length) = self.stretches(view, trade.inside, index);
                     buffers[buffer].clear();
                     for start in starts {
@@ -50,12 +50,12 @@ impl Cpu<'_> {
                         buffers[buffer].extend_from_slice(unsafe { std::slice::from_raw_parts(start, length) });
                     }
                 }
-                Errand::Swap { peer, sent, received } => {
+                Step::Swap { peer, sent, received } => {
                     let [outgoing, incoming] = &mut buffers;
                     incoming.resize(self.lines(received), Line::ZERO);
                     team.comm.send_recv(&outgoing[..self.lines(sent)], peer, &mut incoming[..], peer)?;
                 }
-                Errand::Deliver { index, buffer } => receive(index, &buffers[buffer]),
+                Step::Deliver { index, buffer } => receive(index, &buffers[buffer]),
             }
         }
         Ok(())

@@ -1,8 +1,8 @@
 //! Marginal probabilities of a few positions, given the values at others.
 
-use super::kernels::{Kernels, Operands, Tally};
+use super::kernels::{Kernels, Operands, ProductLoop};
 use super::view::View;
-use super::{Crew, THREADED_BITS};
+use super::{THREADED_BITS, ThreadPool};
 use crate::bits::{bit, deposit, extract, low, lowest, mask_of, subsets};
 use crate::state::Question;
 
@@ -12,7 +12,13 @@ const BIN_BITS: u32 = 5;
 const JOB_BITS: u32 = 9;
 
 /// This rank's part of the weight of each answer in each case, the answers varying fastest.
-pub(super) fn marginals(kernels: &Kernels, crew: &Crew, view: &View, stored: u64, question: &Question) -> Vec<f64> {
+pub(super) fn marginals(
+    kernels: &Kernels,
+    thread_pool: &ThreadPool,
+    view: &View,
+    stored: u64,
+    question: &Question,
+) -> Vec<f64> {
     let Question { given, cases, asked } = *question;
     let (lanes, lane_count) = (low(kernels.lane_bits), 1 << kernels.lane_bits);
     let answer = |index: u64| question.answer(index);
@@ -34,7 +40,8 @@ pub(super) fn marginals(kernels: &Kernels, crew: &Crew, view: &View, stored: u64
         split |= if large && families.len() << split.count_ones() < 1 << JOB_BITS { bit(position) } else { 0 };
     }
     let inner = free & !split;
-    let tally = Tally::new(kernels, inner & in_block, |position| extract(bit(position), binned) as usize, 0, false);
+    let tally =
+        ProductLoop::new(kernels, inner & in_block, |position| extract(bit(position), binned) as usize, 0, false);
 
     // A job's sums are folded into the few answers that they can tell apart.
     let local = (binned | lanes) & asked_mask;
@@ -45,7 +52,7 @@ pub(super) fn marginals(kernels: &Kernels, crew: &Crew, view: &View, stored: u64
 
     let jobs = (families.len() as u64) << split.count_ones();
     let worthwhile = (families.len() as u64) << (free | lanes).count_ones() >> THREADED_BITS != 0;
-    let parts = crew.run(worthwhile, |hand| {
+    let parts = thread_pool.run(worthwhile, |worker| {
         let (mut sums, mut folded) = (vec![0.0; lane_count << binned.count_ones()], vec![0.0; answers.len()]);
         let mut found = Vec::with_capacity(answers.len() * cases.len());
         // Only the group's own jobs are shared out.
@@ -62,7 +69,7 @@ pub(super) fn marginals(kernels: &Kernels, crew: &Crew, view: &View, stored: u64
         } else {
             0
         };
-        for job in view.share(count, &hand).map(|number| own.get(number as usize).copied().unwrap_or(number)) {
+        for job in view.share(count, &worker).map(|number| own.get(number as usize).copied().unwrap_or(number)) {
             let start = index(job);
             sums.fill(0.0);
             for block in subsets(inner & !in_block) {

@@ -1,11 +1,11 @@
 //! States in the hosts' memory, worked on by their cores.
 
-mod crew;
 mod exchange;
 mod kernels;
 mod marginals;
 mod pass;
 mod pauli;
+mod pool;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -17,8 +17,8 @@ use std::sync::atomic::AtomicU64;
 use allhands::Shared;
 use num_complex::Complex64;
 
-pub(crate) use crew::Crew;
 pub(crate) use kernels::Kernels;
+pub(crate) use pool::ThreadPool;
 use view::View;
 
 use crate::Error;
@@ -26,7 +26,7 @@ use crate::bits::Condition;
 use crate::lower::Op;
 use crate::plan::{Exchange, Layout, Pass};
 use crate::precision::Line;
-use crate::state::{Deal, Engine, Frame, Order, Question, Read, Team, Term, Write};
+use crate::state::{Engine, Environment, Order, Partition, Question, Read, Team, Term, Write};
 
 /// Waking threads pays from about this many positions.
 const THREADED_BITS: u32 = 18;
@@ -37,29 +37,29 @@ pub(crate) enum Memory {
     /// The whole state, which grows as qubits join.
     Private(Vec<Line>),
     /// This rank's blocks, and then a line for [`View::claims`]; and the value of that between passes.
-    Dealt(Shared<Line>, u64),
+    Partitioned(Shared<Line>, u64),
 }
 
 impl Memory {
     fn lines(&self) -> &[Line] {
         match self {
             Self::Private(lines) => lines,
-            Self::Dealt(lines, _) => lines,
+            Self::Partitioned(lines, _) => lines,
         }
     }
 
     fn lines_mut(&mut self) -> &mut [Line] {
         match self {
             Self::Private(lines) => lines,
-            Self::Dealt(lines, _) => lines,
+            Self::Partitioned(lines, _) => lines,
         }
     }
 }
 
 pub(crate) struct Cpu<'a> {
-    pub frame: &'a Frame<'a>,
+    pub env: &'a Environment<'a>,
     pub kernels: Kernels,
-    pub crew: &'a Crew,
+    pub thread_pool: &'a ThreadPool,
 }
 
 impl Cpu<'_> {
@@ -67,30 +67,31 @@ impl Cpu<'_> {
         self.kernels.precision.lines(amplitudes)
     }
 
-    /// The length of the [`Memory::Dealt`] of `rank`.
-    fn dealt_lines(&self, deal: &Deal, rank: usize) -> usize {
-        self.lines(deal.amplitudes(rank)) + 1
+    /// The length of the [`Memory::Partitioned`] of `rank`.
+    fn part_lines(&self, partition: &Partition, rank: usize) -> usize {
+        self.lines(partition.amplitudes(rank)) + 1
     }
 
     /// Lends `work` the group's memory. No rank of the group is in an earlier or later visit meanwhile.
     fn visit<R>(&self, memory: &mut Memory, work: impl FnOnce(&View) -> R) -> Result<R, Error> {
         let bytes = self.kernels.precision.amplitude_bytes();
-        let (Memory::Dealt(shared, _), Some(Team { comm, deal })) = (&mut *memory, self.frame.team) else {
+        let (Memory::Partitioned(shared, _), Some(Team { comm, partition })) = (&mut *memory, self.env.team) else {
             return Ok(work(&View::whole(memory.lines_mut().as_mut_ptr().cast(), bytes, &AtomicU64::new(0))));
         };
         comm.window_raw(shared, |window| {
-            // All addresses are computed from this rank's deal, while each peer sized its buffer by its own.
-            let group = &deal.group(comm.rank()).0;
-            let is_as_dealt =
-                |&rank: &usize| window.part(rank).is_some_and(|part| part.len() == self.dealt_lines(deal, rank));
-            if !group.iter().all(is_as_dealt) {
+            // All addresses are computed from this rank's partition, while each peer sized its buffer by its own.
+            let group = &partition.group(comm.rank()).0;
+            let has_expected_length =
+                |&rank: &usize| window.part(rank).is_some_and(|part| part.len() == self.part_lines(partition, rank));
+            if !group.iter().all(has_expected_length) {
                 return Err(Error::DifferentPlans);
             }
             let part = |rank| window.part(rank).expect("the group's parts were checked").cast::<Line>();
             let leader = group[0];
             // SAFETY: the leader's part ends in a line that the group uses only as this atomic while the window is open.
-            let claims = unsafe { part(leader).add(self.lines(deal.amplitudes(leader))).cast::<AtomicU64>().as_ref() };
-            Ok(work(&View::dealt(deal, comm.rank(), |rank| part(rank).as_ptr().cast(), bytes, claims)))
+            let claims =
+                unsafe { part(leader).add(self.lines(partition.amplitudes(leader))).cast::<AtomicU64>().as_ref() };
+            Ok(work(&View::partitioned(partition, comm.rank(), |rank| part(rank).as_ptr().cast(), bytes, claims)))
         })?
     }
 }
@@ -98,13 +99,15 @@ impl Cpu<'_> {
 impl Engine for Cpu<'_> {
     type Memory = Memory;
 
-    fn frame(&self) -> &Frame<'_> {
-        self.frame
+    fn env(&self) -> &Environment<'_> {
+        self.env
     }
 
     fn allocate(&self, width: u32) -> Result<Memory, Error> {
-        Ok(match self.frame.team {
-            Some(Team { comm, deal }) => Memory::Dealt(comm.alloc(self.dealt_lines(deal, comm.rank()))?, 0),
+        Ok(match self.env.team {
+            Some(Team { comm, partition }) => {
+                Memory::Partitioned(comm.alloc(self.part_lines(partition, comm.rank()))?, 0)
+            }
             None => Memory::Private(vec![Line::ZERO; self.lines(1 << width)]),
         })
     }
@@ -117,24 +120,24 @@ impl Engine for Cpu<'_> {
     }
 
     fn write_ground_state(&self, memory: &mut Memory) -> Result<(), Error> {
-        self.kernels.write_ground_state(&mut memory.lines_mut()[..self.lines(1 << self.frame.geometry.run_bits)]);
+        self.kernels.write_ground_state(&mut memory.lines_mut()[..self.lines(1 << self.env.geometry.run_bits)]);
         Ok(())
     }
 
     fn copy(&self, from: &Memory, to: &mut Memory) -> Result<(), Error> {
         match (from, to) {
-            (Memory::Dealt(source, known), Memory::Dealt(lines, claimed)) => {
+            (Memory::Partitioned(source, known), Memory::Partitioned(lines, claimed)) => {
                 lines.copy_from_slice(source);
                 *claimed = *known;
             }
             (_, Memory::Private(lines)) => from.lines().clone_into(lines),
-            _ => unreachable!("an engine's states are all dealt or all private"),
+            _ => unreachable!("an engine's states are all partitioned or all private"),
         }
         Ok(())
     }
 
     fn interpret(&self, memory: &mut Memory, ops: &[Op], layout: &mut Layout, gain: &mut f64) -> bool {
-        let is_small = layout.width <= self.frame.geometry.tile_bits.min(self.kernels.lane_bits + DIRECT_VECTOR_BITS);
+        let is_small = layout.width <= self.env.geometry.tile_bits.min(self.kernels.lane_bits + DIRECT_VECTOR_BITS);
         let (Memory::Private(lines), true) = (memory, is_small) else { return false };
         self.kernels.interpret(lines, ops, layout, gain);
         true
@@ -161,7 +164,7 @@ impl Engine for Cpu<'_> {
     }
 
     fn weigh(&self, memory: &mut Memory, stored: u64, question: &Question) -> Result<Vec<f64>, Error> {
-        self.visit(memory, |view| marginals::marginals(&self.kernels, self.crew, view, stored, question))
+        self.visit(memory, |view| marginals::marginals(&self.kernels, self.thread_pool, view, stored, question))
     }
 
     fn expect(&self, memory: &mut Memory, layout: &Layout, terms: &[Term]) -> Result<Vec<f64>, Error> {

@@ -4,14 +4,14 @@ use std::sync::atomic::Ordering;
 
 use super::kernels::{Kernels, Program, Tile};
 use super::view::View;
-use super::{Cpu, Crew, Memory, THREADED_BITS};
+use super::{Cpu, Memory, THREADED_BITS, ThreadPool};
 use crate::Error;
 use crate::bits::{Condition, subsets};
 use crate::plan::{Exchange, Pass};
 
 pub(super) struct Sweeping<'a> {
     kernels: &'a Kernels,
-    crew: &'a Crew,
+    thread_pool: &'a ThreadPool,
     pass: &'a Pass,
     program: Program,
 }
@@ -28,9 +28,9 @@ impl Sweeping<'_> {
         };
         let index = |number| tiles.get(number) | slice.value;
         let worthwhile = tiles.count() > 1 && (self.pass.stored | self.pass.tile).count_ones() >= THREADED_BITS;
-        self.crew.run(worthwhile, |hand| {
+        self.thread_pool.run(worthwhile, |worker| {
             // Claiming ahead lets a tile be prefetched, but near the end it would leave others idle.
-            let ahead = tiles.count().saturating_sub((view.members() * hand.count) as u64);
+            let ahead = tiles.count().saturating_sub((view.members() * worker.count) as u64);
             let mut current = claim();
             while let Some(number) = current {
                 let next = (number + 1 < ahead).then(claim).flatten();
@@ -41,7 +41,7 @@ impl Sweeping<'_> {
                     next: next.map(index),
                 };
                 // SAFETY: the program is for these kernels, tiles are disjoint, and each is claimed once.
-                unsafe { self.kernels.update(tile, hand.scratch, &mut []) };
+                unsafe { self.kernels.update(tile, worker.scratch, &mut []) };
                 current = next.or_else(claim);
             }
         });
@@ -50,27 +50,29 @@ impl Sweeping<'_> {
 
     /// Takes the group's tiles of a state and of its image back together.
     pub fn undo(&self, view: &View, image: &View, gradient: &mut [f64]) {
-        let Self { kernels, crew, pass, program } = self;
+        let Self { kernels, thread_pool, pass, program } = self;
         let tiles = view.indices(pass.outer());
-        let parts =
-            crew.run(tiles.count() > 1 && (pass.stored | pass.tile).count_ones() + 2 >= THREADED_BITS, |hand| {
-                let (mut sums, share) = (program.probe_sums(), view.share(tiles.count(), &hand));
+        let parts = thread_pool.run(
+            tiles.count() > 1 && (pass.stored | pass.tile).count_ones() + 2 >= THREADED_BITS,
+            |worker| {
+                let (mut sums, share) = (program.probe_sums(), view.share(tiles.count(), &worker));
                 for number in share.clone() {
                     let next = (number + 1 < share.end).then(|| tiles.get(number + 1));
                     let tile = Tile { program, states: &[&view.blocks, &image.blocks], index: tiles.get(number), next };
                     // SAFETY: the program is for these kernels and made these sums, and the shares are disjoint.
-                    unsafe { kernels.update(tile, hand.scratch, &mut sums) };
+                    unsafe { kernels.update(tile, worker.scratch, &mut sums) };
                 }
                 sums
-            });
+            },
+        );
         parts.iter().for_each(|sums| program.add_derivatives(sums, gradient));
     }
 }
 
 impl Cpu<'_> {
     pub(super) fn sweeping<'a>(&'a self, pass: &'a Pass) -> Sweeping<'a> {
-        let program = Program::new(pass, &self.kernels, self.frame.block_bits());
-        Sweeping { kernels: &self.kernels, crew: self.crew, pass, program }
+        let program = Program::new(pass, &self.kernels, self.env.block_bits());
+        Sweeping { kernels: &self.kernels, thread_pool: self.thread_pool, pass, program }
     }
 
     /// A visit whose `work` is given [`View::claims`] as it stands, and returns how many tiles the group claimed.
@@ -79,9 +81,9 @@ impl Cpu<'_> {
         memory: &mut Memory,
         work: impl FnOnce(&View, u64) -> Result<u64, Error>,
     ) -> Result<(), Error> {
-        let first = if let Memory::Dealt(_, claimed) = memory { *claimed } else { 0 };
+        let first = if let Memory::Partitioned(_, claimed) = memory { *claimed } else { 0 };
         let count = self.visit(memory, |view| work(view, first))??;
-        if let Memory::Dealt(_, claimed) = memory {
+        if let Memory::Partitioned(_, claimed) = memory {
             *claimed += count;
         }
         Ok(())
@@ -108,7 +110,7 @@ impl Cpu<'_> {
                 )
             })?;
             // A tile spans the blocks of several ranks, so all of them must have received the slice.
-            self.frame.team.map_or(Ok(()), |team| team.comm.barrier())?;
+            self.env.team.map_or(Ok(()), |team| team.comm.barrier())?;
             arrived = slice;
         }
         Ok(swept)

@@ -2,9 +2,9 @@
 
 use num_complex::Complex64;
 
-use super::kernels::{Blocks, Kernels, Operands, Tally};
+use super::kernels::{Blocks, Kernels, Operands, ProductLoop};
 use super::view::View;
-use super::{Cpu, Crew, Memory, THREADED_BITS};
+use super::{Cpu, Memory, THREADED_BITS, ThreadPool};
 use crate::Error;
 use crate::bits::{bit, extract, low, subsets};
 use crate::plan::Layout;
@@ -30,8 +30,14 @@ impl Group {
         })
     }
 
-    fn tally(&self, kernels: &Kernels, chunk: u64, walked: u64) -> Tally {
-        Tally::new(kernels, walked, |position| self.parities.parities(bit(position)), self.x & chunk, self.imaginary)
+    fn tally(&self, kernels: &Kernels, chunk: u64, walked: u64) -> ProductLoop {
+        ProductLoop::new(
+            kernels,
+            walked,
+            |position| self.parities.parities(bit(position)),
+            self.x & chunk,
+            self.imaginary,
+        )
     }
 }
 
@@ -48,7 +54,7 @@ trait Visitor: Sync {
     /// # Safety
     /// `work` and `tally` must be made for the same group, and the operands be the chunk at `index` and its partner,
     /// which nobody writes meanwhile.
-    unsafe fn visit(&self, work: &mut Self::Work, tally: &Tally, index: u64, operands: Operands);
+    unsafe fn visit(&self, work: &mut Self::Work, tally: &ProductLoop, index: u64, operands: Operands);
 }
 
 struct Expecting<'a>(&'a Kernels);
@@ -63,7 +69,7 @@ impl Visitor for Expecting<'_> {
         vec![0.0; group.entries(self.0)]
     }
 
-    unsafe fn visit(&self, sums: &mut Vec<f64>, tally: &Tally, _: u64, operands: Operands) {
+    unsafe fn visit(&self, sums: &mut Vec<f64>, tally: &ProductLoop, _: u64, operands: Operands) {
         // SAFETY: the caller's promise is passed on, and `sums` has all the group's bins.
         unsafe { self.0.tally(tally, operands, sums) }
     }
@@ -96,7 +102,7 @@ impl Visitor for Acting<'_> {
         lines
     }
 
-    unsafe fn visit(&self, factors: &mut Vec<Line>, tally: &Tally, index: u64, operands: Operands) {
+    unsafe fn visit(&self, factors: &mut Vec<Line>, tally: &ProductLoop, index: u64, operands: Operands) {
         // SAFETY: the caller's promise is passed on. The image is laid out like the state, and only this thread visits
         // the chunk at `index` during a trip.
         unsafe { self.kernels.act(tally, operands, factors, self.image.address(index)) }
@@ -137,8 +143,8 @@ impl Cpu<'_> {
         mut finish: impl FnMut(&Group, V::Work, f64),
     ) -> Result<(), Error> {
         let (kernels, lanes, stored) = (&self.kernels, low(self.kernels.lane_bits), layout.stored);
-        let chunk = self.frame.chunk(stored);
-        let (mut near, far) = self.frame.groups(layout, terms);
+        let chunk = self.env.chunk(stored);
+        let (mut near, far) = self.env.groups(layout, terms);
         while !near.is_empty() {
             let mut flips = Basis::default();
             let groups: Vec<_> = near
@@ -146,14 +152,14 @@ impl Cpu<'_> {
                 .take(TRIP_GROUPS)
                 .collect();
             let trip = Trip { kernels, stored, chunk, flips, groups: &groups };
-            let parts = self.visit(memory, |view| trip.make(self.crew, view, visitor))?;
+            let parts = self.visit(memory, |view| trip.make(self.thread_pool, view, visitor))?;
             for (group, work) in parts.into_iter().flat_map(|works| groups.iter().zip(works)) {
                 finish(group, work, if trip.skipped::<V>(group) == 0 { 1.0 } else { 2.0 });
             }
         }
 
-        for (groups, trade) in self.frame.trades(stored, &far) {
-            // The partner is packed, but the parcel itself has gaps where qubits have left the state.
+        for (groups, trade) in self.env.trades(stored, &far) {
+            // The partner is packed, but the chunk itself has gaps where qubits have left the state.
             let stretch = low(trade.inside.trailing_ones());
             let work = |group| (group, Group::tally(group, kernels, stretch, stretch & !lanes), visitor.prepare(group));
             let mut works: Vec<_> = groups.iter().map(work).collect();
@@ -193,37 +199,40 @@ impl Trip<'_> {
     }
 
     /// For each thread, its work on each group.
-    fn make<V: Visitor>(&self, crew: &Crew, view: &View, visitor: &V) -> Vec<Vec<V::Work>> {
+    fn make<V: Visitor>(&self, thread_pool: &ThreadPool, view: &View, visitor: &V) -> Vec<Vec<V::Work>> {
         let Self { kernels, stored, chunk, ref flips, groups } = *self;
         let starts = view.indices(flips.0.iter().fold(stored & !chunk, |mask, flip| mask & !bit(flip.ilog2())));
         let members =
             flips.0.iter().fold(vec![0], |members, flip| members.iter().flat_map(|m| [*m, m ^ flip]).collect());
         let walked = |group| chunk & !low(kernels.lane_bits) & !self.skipped::<V>(group);
         let tallies: Vec<_> = groups.iter().map(|group| group.tally(kernels, chunk, walked(group))).collect();
-        crew.run(starts.count() > 1 && (groups.len() as u64) << stored.count_ones() >> THREADED_BITS != 0, |hand| {
-            let mut works: Vec<_> = groups.iter().map(|group| visitor.prepare(group)).collect();
-            for start in view.share(starts.count(), &hand).map(|number| starts.get(number)) {
-                for ((group, tally), work) in groups.iter().zip(&tallies).zip(&mut works) {
-                    for index in members
-                        .iter()
-                        .map(|member| start ^ member)
-                        .filter(|index| index & self.skipped::<V>(group) == 0)
-                    {
-                        let [amplitudes, partners] =
-                            [index, index ^ group.x & !chunk].map(|at| view.blocks.address(at).cast_const());
-                        // SAFETY: both chunks are stored and within reach, and nobody writes the state during a trip.
-                        unsafe {
-                            visitor.visit(
-                                work,
-                                tally,
-                                index,
-                                Operands { amplitudes, partners, bin: group.parities.parities(index) },
-                            )
-                        };
+        thread_pool.run(
+            starts.count() > 1 && (groups.len() as u64) << stored.count_ones() >> THREADED_BITS != 0,
+            |worker| {
+                let mut works: Vec<_> = groups.iter().map(|group| visitor.prepare(group)).collect();
+                for start in view.share(starts.count(), &worker).map(|number| starts.get(number)) {
+                    for ((group, tally), work) in groups.iter().zip(&tallies).zip(&mut works) {
+                        for index in members
+                            .iter()
+                            .map(|member| start ^ member)
+                            .filter(|index| index & self.skipped::<V>(group) == 0)
+                        {
+                            let [amplitudes, partners] =
+                                [index, index ^ group.x & !chunk].map(|at| view.blocks.address(at).cast_const());
+                            // SAFETY: both chunks are stored and within reach, and nobody writes the state during a trip.
+                            unsafe {
+                                visitor.visit(
+                                    work,
+                                    tally,
+                                    index,
+                                    Operands { amplitudes, partners, bin: group.parities.parities(index) },
+                                )
+                            };
+                        }
                     }
                 }
-            }
-            works
-        })
+                works
+            },
+        )
     }
 }

@@ -13,12 +13,12 @@ use crate::state::{Order, Read, SPAN_BITS, Write};
 impl Cpu<'_> {
     pub(super) fn read_spans(&self, view: &View, stored: u64, qubits: u32, read: Read) -> io::Result<()> {
         let Kernels { precision, lane_bits, .. } = self.kernels;
-        let span_bits = self.frame.contiguous(stored, SPAN_BITS).count_ones();
+        let span_bits = self.env.contiguous(stored, SPAN_BITS).count_ones();
         let lines = self.lines(1 << span_bits);
         let spans = view.indices(stored & !low(span_bits));
-        let results = self.crew.run(qubits >= THREADED_BITS, |hand| {
+        let results = self.thread_pool.run(qubits >= THREADED_BITS, |worker| {
             let (mut amplitudes, mut bytes) = (vec![Complex64::ZERO; 1 << span_bits], Vec::new());
-            view.share(spans.count(), &hand).map(|number| spans.get(number)).try_for_each(|first| {
+            view.share(spans.count(), &worker).map(|number| spans.get(number)).try_for_each(|first| {
                 read(first, &mut amplitudes[..1 << span_bits.min(qubits)], &mut bytes)?;
                 // SAFETY: a span is within one block of the group, and is in no other thread's share.
                 let span = unsafe { std::slice::from_raw_parts_mut(view.blocks.address(first).cast(), lines) };
@@ -44,11 +44,11 @@ impl Cpu<'_> {
         let vector_lines = self.kernels.vector_bytes().div_ceil(Line::BYTES);
         let line_bits = (Line::BYTES / precision.amplitude_bytes()).ilog2();
         let jobs = view.indices(quantum & !inner);
-        let results = self.crew.run(quantum.count_ones() >= THREADED_BITS, |hand| {
+        let results = self.thread_pool.run(quantum.count_ones() >= THREADED_BITS, |worker| {
             let mut amplitudes = vec![Complex64::ZERO; 1 << buffered.count_ones()];
             let span_bytes = (span as usize + 1) * precision.amplitude_bytes();
             let mut lines = vec![Line::ZERO; span_bytes.div_ceil(Line::BYTES)];
-            for job in view.share(jobs.count(), &hand).map(|number| jobs.get(number)) {
+            for job in view.share(jobs.count(), &worker).map(|number| jobs.get(number)) {
                 for &(index, place) in &vectors {
                     // A vector can be half of a cache line.
                     let (line, within) = ((job | index) & !low(line_bits), (job | index) & low(line_bits));

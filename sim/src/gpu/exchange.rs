@@ -8,7 +8,7 @@ use super::queue::{Buffer, Queue};
 use crate::Error;
 use crate::bits::{Condition, bit, ones, subsets};
 use crate::plan::Exchange;
-use crate::state::{Errand, Trade};
+use crate::state::{ExchangeSchedule, Step};
 
 /// Lower numbers come first. Messages then get multiprocessors as a pass's blocks end, and not after the last of them.
 const PRIORITY: i32 = -1;
@@ -30,7 +30,7 @@ impl Drop for Courier<'_> {
 }
 
 impl<'a> Courier<'a> {
-    /// For parcels with the positions `inside`.
+    /// For chunks with the positions `inside`.
     pub fn new(gpu: &'a Gpu<'a>, inside: u64) -> Result<Self, Error> {
         let queue = Queue::new(gpu.card.context.new_stream_with_priority(PRIORITY)?);
         let bytes = gpu.bytes(1 << inside.count_ones());
@@ -39,24 +39,24 @@ impl<'a> Courier<'a> {
         Ok(Self { gpu, queue, buffers, unconfirmed: 0 })
     }
 
-    /// Calls `receive` with the queue, the index of each of this rank's parcels, and the address of its partner as that
+    /// Calls `receive` with the queue, the index of each of this rank's chunks, and the address of its partner as that
     /// was before any call.
     pub fn trade(
         &mut self,
         memory: &Buffer,
-        trade: &Trade<impl Fn(u64) -> u64>,
+        trade: &ExchangeSchedule<impl Fn(u64) -> u64>,
         mut receive: impl FnMut(&Queue, u64, u64) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let (gpu, packing) = (self.gpu, packing(trade.inside));
-        let Some(team) = gpu.frame.team else { return Ok(()) };
-        for errand in gpu.frame.errands(trade) {
-            match errand {
-                Errand::Pack { index, buffer } => {
+        let Some(team) = gpu.env.team else { return Ok(()) };
+        for step in gpu.env.steps(trade) {
+            match step {
+                Step::Pack { index, buffer } => {
                     let ends = [gpu.address(memory, index), self.buffers[buffer].address];
-                    // SAFETY: the parcel is within a slab and fills the buffer. Passes meanwhile are at other slices.
+                    // SAFETY: the chunk is within a slab and fills the buffer. Passes meanwhile are at other slices.
                     unsafe { gpu.gather(&self.queue, &packing, ends, Complex64::ONE) }?;
                 }
-                Errand::Swap { peer, sent, received } => {
+                Step::Swap { peer, sent, received } => {
                     let [outgoing, incoming] = &mut self.buffers;
                     let mut incoming = incoming.bytes.slice_mut(..gpu.bytes(received));
                     team.comm.send_recv(&outgoing.bytes.slice(..gpu.bytes(sent)), peer, &mut incoming, peer)?;
@@ -65,7 +65,7 @@ impl<'a> Courier<'a> {
                         self.confirm()?;
                     }
                 }
-                Errand::Deliver { index, buffer } => receive(&self.queue, index, self.buffers[buffer].address)?,
+                Step::Deliver { index, buffer } => receive(&self.queue, index, self.buffers[buffer].address)?,
             }
         }
         Ok(())
@@ -74,7 +74,7 @@ impl<'a> Courier<'a> {
     /// Waits for the messages so far, or for a peer's death or the timeout. Other waits then cannot hang.
     pub fn confirm(&mut self) -> Result<(), Error> {
         self.unconfirmed = 0;
-        Ok(self.gpu.frame.team.map_or(Ok(()), |team| allhands::gpu::wait(team.comm, &self.queue.stream))?)
+        Ok(self.gpu.env.team.map_or(Ok(()), |team| allhands::gpu::wait(team.comm, &self.queue.stream))?)
     }
 }
 
@@ -92,13 +92,13 @@ impl Gpu<'_> {
         mask: u64,
         arrived: impl Fn(&mut Buffer, Condition) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let inside = self.frame.swapping(exchange, Condition { mask, value: 0 }).inside;
+        let inside = self.env.swapping(exchange, Condition { mask, value: 0 }).inside;
         let (mut courier, mut unpacking) = (Courier::new(self, inside)?, packing(inside));
         unpacking.reverse();
         for slice in subsets(mask).map(|value| Condition { mask, value }) {
-            courier.trade(memory, &self.frame.swapping(exchange, slice), |queue, index, parcel| {
-                // SAFETY: the parcel is within a slab and fills the buffer. Passes meanwhile are at other slices.
-                unsafe { self.gather(queue, &unpacking, [parcel, self.address(memory, index)], Complex64::ONE) }
+            courier.trade(memory, &self.env.swapping(exchange, slice), |queue, index, chunk| {
+                // SAFETY: the chunk is within a slab and fills the buffer. Passes meanwhile are at other slices.
+                unsafe { self.gather(queue, &unpacking, [chunk, self.address(memory, index)], Complex64::ONE) }
             })?;
             self.queue.stream.join(&courier.queue.stream)?;
             arrived(memory, slice)?;

@@ -12,7 +12,7 @@ mod pass;
 mod pauli;
 mod program;
 mod queue;
-mod seating;
+mod registers;
 mod tasks;
 
 use std::io;
@@ -29,7 +29,7 @@ use crate::agree::all_succeed;
 use crate::bits::{Condition, low};
 use crate::plan::{Exchange, Layout, Pass};
 use crate::precision::Line;
-use crate::state::{Engine, Frame, Order, Question, Read, Team, Term, Write};
+use crate::state::{Engine, Environment, Order, Question, Read, Team, Term, Write};
 
 /// From this many positions the host waits for a pass before it queues the next, so that progress is reported truly.
 const PACED_BITS: u32 = 27;
@@ -43,34 +43,34 @@ impl From<DriverError> for Error {
 }
 
 pub(crate) struct Gpu<'a> {
-    frame: &'a Frame<'a>,
+    env: &'a Environment<'a>,
     card: &'a Card,
     queue: Queue,
 }
 
 impl<'a> Gpu<'a> {
-    pub fn new(frame: &'a Frame<'a>, card: &'a Card) -> Result<Self, Error> {
-        Ok(Self { frame, card, queue: Queue::new(card.context.new_stream()?) })
+    pub fn new(env: &'a Environment<'a>, card: &'a Card) -> Result<Self, Error> {
+        Ok(Self { env, card, queue: Queue::new(card.context.new_stream()?) })
     }
 
     fn bytes(&self, amplitudes: u64) -> usize {
-        amplitudes as usize * self.frame.precision.amplitude_bytes()
+        amplitudes as usize * self.env.precision.amplitude_bytes()
     }
 
     /// The positions within a slab.
     fn near(&self) -> u64 {
-        low(self.frame.block_bits())
+        low(self.env.block_bits())
     }
 
     /// The first index of each of this rank's slabs that has no bit outside `mask`.
     fn slabs(&self, mask: u64) -> impl Iterator<Item = u64> {
-        let slabs = self.frame.team.map_or(0..1, |Team { comm, deal }| deal.blocks[comm.rank()].clone());
-        slabs.map(|slab| slab << self.frame.block_bits()).filter(move |slab| slab & !mask == 0)
+        let slabs = self.env.team.map_or(0..1, |Team { comm, partition }| partition.blocks[comm.rank()].clone());
+        slabs.map(|slab| slab << self.env.block_bits()).filter(move |slab| slab & !mask == 0)
     }
 
     /// How many bytes into its memory this rank holds the amplitude at `index`.
     fn offset(&self, index: u64) -> usize {
-        self.bytes(self.frame.offset(index).expect("the index is in one of this rank's slabs"))
+        self.bytes(self.env.offset(index).expect("the index is in one of this rank's slabs"))
     }
 
     fn address(&self, memory: &Buffer, index: u64) -> u64 {
@@ -108,15 +108,15 @@ impl Drop for Gpu<'_> {
 impl Engine for Gpu<'_> {
     type Memory = Buffer;
 
-    fn frame(&self) -> &Frame<'_> {
-        self.frame
+    fn env(&self) -> &Environment<'_> {
+        self.env
     }
 
     fn allocate(&self, width: u32) -> Result<Buffer, Error> {
-        match self.frame.team {
+        match self.env.team {
             // Another program may have taken the memory since it was counted.
-            Some(Team { comm, deal }) => {
-                all_succeed(comm, self.queue.allocate(self.bytes(deal.amplitudes(comm.rank()))))
+            Some(Team { comm, partition }) => {
+                all_succeed(comm, self.queue.allocate(self.bytes(partition.amplitudes(comm.rank()))))
             }
             None => self.queue.allocate(self.bytes(1 << width)),
         }
@@ -131,8 +131,8 @@ impl Engine for Gpu<'_> {
     }
 
     fn write_ground_state(&self, memory: &mut Buffer) -> Result<(), Error> {
-        let mut run = vec![Line::ZERO; self.frame.precision.lines(1 << self.frame.geometry.run_bits)];
-        self.frame.precision.write(&[Complex64::ONE], 0, &mut run);
+        let mut run = vec![Line::ZERO; self.env.precision.lines(1 << self.env.geometry.run_bits)];
+        self.env.precision.write(&[Complex64::ONE], 0, &mut run);
         self.queue.write(&run, memory, 0)
     }
 

@@ -47,7 +47,7 @@ impl Gpu<'_> {
         qubits: u32,
         read: Read,
     ) -> Result<io::Result<()>, Error> {
-        let (span, precision) = (self.frame.contiguous(stored, LONG_SPAN_BITS), self.frame.precision);
+        let (span, precision) = (self.env.contiguous(stored, LONG_SPAN_BITS), self.env.precision);
         let (mut amplitudes, mut bytes) = (vec![Complex64::ZERO; span as usize + 1], Vec::new());
         let mut lines = vec![Line::ZERO; precision.lines(span + 1)];
         for slab in self.slabs(stored) {

@@ -24,7 +24,7 @@ impl Gpu<'_> {
         let upload = |mut compiled: Compiled<'a>| {
             Ok(Launch { data: self.queue.upload(&std::mem::take(&mut compiled.data))?, compiled })
         };
-        compile(pass, self.frame.precision).into_iter().map(upload).collect()
+        compile(pass, self.env.precision).into_iter().map(upload).collect()
     }
 
     /// Updates this rank's tiles that meet `slice`.

@@ -18,7 +18,7 @@ struct Trip {
     numbers: Vec<usize>,
 }
 
-/// A slab or a parcel: its first index, and the address of its partners.
+/// A slab or a chunk: its first index, and the address of its partners.
 #[derive(Clone, Copy)]
 struct Stop {
     index: u64,
@@ -119,7 +119,7 @@ impl Gpu<'_> {
         coefficients: &[f64],
         visitor: &mut impl Visitor,
     ) -> Result<(), Error> {
-        let (near, far) = self.frame.groups(layout, terms);
+        let (near, far) = self.env.groups(layout, terms);
         for trip in self.trips(&near, layout.stored & self.near(), self.near(), coefficients) {
             let work = visitor.prepare(&trip)?;
             for index in self.slabs(layout.stored) {
@@ -130,14 +130,14 @@ impl Gpu<'_> {
             }
             visitor.finish(&trip, work)?;
         }
-        for (groups, trade) in self.frame.trades(layout.stored, &far) {
+        for (groups, trade) in self.env.trades(layout.stored, &far) {
             let trips = self
                 .trips(groups, trade.inside, trade.inside, coefficients)
                 .map(|trip| Ok((visitor.prepare(&trip)?, trip)));
             let trips = trips.collect::<Result<Vec<_>, Error>>()?;
             let mut courier = Courier::new(self, trade.inside)?;
             courier.trade(state, &trade, |queue, index, partners| {
-                // SAFETY: the trips are for a parcel, whose partner is packed, and the state is only read.
+                // SAFETY: the trips are for a chunk, whose partner is packed, and the state is only read.
                 trips
                     .iter()
                     .try_for_each(|(work, trip)| unsafe { visitor.visit(queue, trip, work, Stop { index, partners }) })
@@ -154,7 +154,7 @@ impl Gpu<'_> {
     fn trips(&self, groups: &[Group], varying: u64, packed: u64, coefficients: &[f64]) -> impl Iterator<Item = Trip> {
         let mut left: Vec<_> = groups.iter().flat_map(|group| &group.terms).copied().collect();
         std::iter::from_fn(move || {
-            let mut basis = Basis(ones(lowest(varying, self.frame.geometry.run_bits)).map(bit).collect());
+            let mut basis = Basis(ones(lowest(varying, self.env.geometry.run_bits)).map(bit).collect());
             let taken: Vec<_> = left
                 .extract_if(left.len().saturating_sub(TRIP_WINDOW).., |(term, _)| {
                     basis.admit(term.x & varying, PLAIN_DIGITS)

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use num_complex::Complex64;
 
 use super::abi::{Kind, MAX_STEPS, Map, NUMBER_BYTES, Program, REGISTER_BITS, Selector, Step, WARP_BITS};
-use super::seating::{IMAGE, Placing, Room, Seating, digits};
+use super::registers::{IMAGE, Placing, RegisterLayout, Swizzle, digits};
 use super::tasks::{Task, tasks};
 use crate::bits::{Condition, Parity, bit, mask_of, ones};
 use crate::lower::{Op, Overlap};
@@ -33,10 +33,10 @@ pub(super) fn compile(pass: &Pass, precision: Precision) -> Vec<Compiled<'_>> {
         after[position as usize] = Some(destination);
     }
     let (mut from, to) = if pass.backward { (&after, &before) } else { (&before, &after) };
-    let (room, tasks) = (Room::new(pass.tile | u64::from(pass.backward) << IMAGE, precision), tasks(pass));
+    let (swizzle, tasks) = (Swizzle::new(pass.tile | u64::from(pass.backward) << IMAGE, precision), tasks(pass));
     let (mut rest, mut programs) = (&tasks[..], Vec::new());
     loop {
-        let mut compiler = Compiler::new(&room, precision, rest, [from, to]);
+        let mut compiler = Compiler::new(&swizzle, precision, rest, [from, to]);
         while !rest.is_empty() && compiler.has_room() {
             compiler.add(rest);
             rest = &rest[1..];
@@ -50,11 +50,11 @@ pub(super) fn compile(pass: &Pass, precision: Precision) -> Vec<Compiled<'_>> {
 }
 
 struct Compiler<'r, 'a> {
-    room: &'r Room,
+    swizzle: &'r Swizzle,
     precision: Precision,
     /// Where the pass leaves the tile.
     to: &'r Placing,
-    seating: Seating,
+    seating: RegisterLayout,
     /// The seating's map of the shared memory, once it has been made.
     place: Option<Map>,
     /// The shared memory holds what the registers do. Between tasks that is so only after a probe.
@@ -82,15 +82,15 @@ impl Keys {
 }
 
 impl<'r, 'a> Compiler<'r, 'a> {
-    fn new(room: &'r Room, precision: Precision, tasks: &[Task], [from, to]: [&'r Placing; 2]) -> Self {
-        let seating = room.seat(tasks, room.in_line(from), [from, to]);
+    fn new(swizzle: &'r Swizzle, precision: Precision, tasks: &[Task], [from, to]: [&'r Placing; 2]) -> Self {
+        let seating = swizzle.seat(tasks, swizzle.in_line(from), [from, to]);
         let mut program: Box<Program> = Box::new(Zeroable::zeroed());
         program.load = seating.spread(from);
         program.image_threads = digits(&seating.threads, bit(IMAGE));
-        program.selected = (precision.amplitude_bytes() as u32) << room.tile.count_ones();
+        program.selected = (precision.amplitude_bytes() as u32) << swizzle.tile.count_ones();
         let (selectors, numbers, data, overlaps) = Default::default();
         Self {
-            room,
+            swizzle,
             precision,
             to,
             seating,
@@ -113,7 +113,7 @@ impl<'r, 'a> Compiler<'r, 'a> {
     /// Adds the first of `tasks`.
     fn add(&mut self, tasks: &[Task<'a>]) {
         if !self.seating.holds(tasks[0].needs()) {
-            self.reseat(self.room.seat(tasks, 0, [self.to; 2]));
+            self.reseat(self.swizzle.seat(tasks, 0, [self.to; 2]));
         }
         match tasks[0] {
             Task::Table(table, scale, keys) => {
@@ -141,7 +141,7 @@ impl<'r, 'a> Compiler<'r, 'a> {
             Task::Probe(overlap) => {
                 self.spill();
                 let (step, selector) = self.conditional(overlap.when.and(IMAGE, true), overlap.parity);
-                let (number, partner) = (self.overlaps.len() as u32, self.room.offset(overlap.flip | bit(IMAGE)));
+                let (number, partner) = (self.overlaps.len() as u32, self.swizzle.offset(overlap.flip | bit(IMAGE)));
                 let step = Step { place: self.place(), number, partner, ..step };
                 self.push(Kind::Probe, step, selector);
                 self.overlaps.push(overlap);
@@ -152,8 +152,8 @@ impl<'r, 'a> Compiler<'r, 'a> {
     }
 
     fn finish(mut self, to: &Placing) -> Compiled<'a> {
-        if !self.room.coalesces(&self.seating, to) {
-            self.reseat(self.room.seat(&[], 0, [to; 2]));
+        if !self.swizzle.coalesces(&self.seating, to) {
+            self.reseat(self.swizzle.seat(&[], 0, [to; 2]));
         }
         let selectors = std::mem::take(&mut self.selectors);
         self.program.selectors = self.append(&selectors);
@@ -202,8 +202,8 @@ impl<'r, 'a> Compiler<'r, 'a> {
     }
 
     fn place(&mut self) -> Map {
-        let room = self.room;
-        let place = self.place.unwrap_or_else(|| self.map(|position| room.offset(position)));
+        let swizzle = self.swizzle;
+        let place = self.place.unwrap_or_else(|| self.map(|position| swizzle.offset(position)));
         *self.place.insert(place)
     }
 
@@ -218,13 +218,13 @@ impl<'r, 'a> Compiler<'r, 'a> {
     }
 
     /// Spills the registers, which are then to be filled under `seating`. Returns its map.
-    fn vacate(&mut self, seating: Seating) -> Map {
+    fn vacate(&mut self, seating: RegisterLayout) -> Map {
         self.spill();
         (self.seating, self.place) = (seating, None);
         self.place()
     }
 
-    fn reseat(&mut self, seating: Seating) {
+    fn reseat(&mut self, seating: RegisterLayout) {
         let place = self.vacate(seating);
         self.push(Kind::Fill, Step { place, ..Step::default() }, Selector::default());
     }
@@ -232,7 +232,7 @@ impl<'r, 'a> Compiler<'r, 'a> {
     /// A step and a selector that pick out the amplitudes that meet `when` and `parity`. If `parity` has any position,
     /// `when` must have none among the registers.
     fn conditional(&self, when: Condition, parity: Parity) -> (Step, Selector) {
-        let Seating { registers, threads } = &self.seating;
+        let RegisterLayout { registers, threads } = &self.seating;
         let in_registers = |mask| digits(registers, mask).into();
         let is_chosen = |&register: &u32| {
             when.map(in_registers).holds(register.into()) && parity.map(in_registers).holds(register.into())
@@ -244,8 +244,8 @@ impl<'r, 'a> Compiler<'r, 'a> {
             counted_threads: digits(threads, parity.mask),
             ..Step::default()
         };
-        let Condition { mask, value } = when.within(!self.room.tile);
-        (step, Selector { mask, value, counted: parity.mask & !self.room.tile, ..Selector::default() })
+        let Condition { mask, value } = when.within(!self.swizzle.tile);
+        (step, Selector { mask, value, counted: parity.mask & !self.swizzle.tile, ..Selector::default() })
     }
 
     /// Joins the step before, if that rotates only other register digits.
@@ -264,12 +264,12 @@ impl<'r, 'a> Compiler<'r, 'a> {
     /// The lanes' keys come first, so that a warp reads neighbouring entries, and a tile's entries are contiguous.
     fn keys(&self, keys: u64) -> Keys {
         let seated = self.seating.threads.iter().chain(&self.seating.registers).copied();
-        Keys(seated.chain(ones(keys & !self.room.tile)).filter(|&position| keys & bit(position) != 0).collect())
+        Keys(seated.chain(ones(keys & !self.swizzle.tile)).filter(|&position| keys & bit(position) != 0).collect())
     }
 
     /// How a step finds its entries of `bytes` each in a table at `start`.
     fn look_up(&mut self, keys: &Keys, bytes: usize, start: u32) -> (Map, Selector) {
-        let outside = mask_of(keys.0.iter().copied()) & !self.room.tile;
+        let outside = mask_of(keys.0.iter().copied()) & !self.swizzle.tile;
         let stride = (bytes as u32) << (keys.bits() - outside.count_ones());
         let entry = self.map(|position| keys.digits(position) as u32 * bytes as u32);
         (entry, Selector { keys: outside, start, stride, ..Selector::default() })
@@ -285,10 +285,10 @@ impl<'r, 'a> Compiler<'r, 'a> {
 
     /// Moves the amplitudes on their way through shared memory to the seating for the tasks `after`.
     fn permute(&mut self, ops: &[Op], after: &[Task]) {
-        let place = self.vacate(self.room.seat(after, 0, [self.to; 2]));
+        let place = self.vacate(self.swizzle.seat(after, 0, [self.to; 2]));
         let keys = self.keys(ops.iter().fold(0, |involved, op| involved | op.mixes() | op.reads()));
         let (sources, factors) = permutation(ops, keys.bits(), |positions| keys.digits(positions));
-        let offsets = combinations(keys.0.iter().map(|&position| self.room.offset(bit(position))));
+        let offsets = combinations(keys.0.iter().map(|&position| self.swizzle.offset(bit(position))));
         let moves: Vec<_> =
             (0..).zip(&sources).map(|(place, source)| offsets[(place ^ source) as usize] as u16).collect();
         let start = self.append(&moves);

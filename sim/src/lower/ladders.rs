@@ -1,7 +1,7 @@
 //! Folds ladders of CX into the diagonal gates that they enclose.
 //!
 //! The exponential of a Pauli string is spelt as CX gates that add its qubits onto one, a phase there, and the same CX
-//! gates undone. That is a phase on the parity of those qubits, which moves no amplitude and needs no qubit near.
+//! gates undone. That is a phase on the parity of those qubits, which moves no amplitude and needs no qubit to be local.
 
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;

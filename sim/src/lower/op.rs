@@ -45,7 +45,7 @@ pub(crate) enum Op {
 }
 
 impl Op {
-    /// The slots across which amplitudes are combined or moved. They must be near one another in memory.
+    /// The slots across which amplitudes are combined or moved. They must be local to a tile.
     pub fn mixes(&self) -> u64 {
         match self {
             Self::Phase(_) | Self::Parity(..) => 0,

@@ -23,9 +23,9 @@ pub(crate) struct Geometry {
     /// At least `run_bits + 2` and `lane_bits + 4`, so that any operation fits any tile.
     pub tile_bits: u32,
     /// The highest positions, which select the host or the GPU.
-    pub far_bits: u32,
+    pub global_bits: u32,
     /// The most that one message has.
-    pub parcel_bits: u32,
+    pub chunk_bits: u32,
     /// Whose costs the plan is made for.
     pub device: Device,
 }
@@ -36,15 +36,15 @@ impl Geometry {
         /// Two lines of the GPU's caches.
         const RUN_BYTES: usize = 256;
         /// At 400 GB/s this takes four times as long as the three launches that go with it.
-        const PARCEL_BYTES: usize = 32 << 20;
+        const CHUNK_BYTES: usize = 32 << 20;
         let bits = |bytes: usize| (bytes / precision.amplitude_bytes()).max(1).ilog2();
         let geometry = Self {
             lane_bits: 0,
             register_bits: GPU_REGISTER_BITS,
             run_bits: bits(RUN_BYTES),
             tile_bits: bits(tile_bytes),
-            far_bits: 0,
-            parcel_bits: bits(PARCEL_BYTES),
+            global_bits: 0,
+            chunk_bits: bits(CHUNK_BYTES),
             device: Device::Gpu,
         };
         Self { tile_bits: geometry.tile_bits.max(geometry.min_width()), ..geometry }

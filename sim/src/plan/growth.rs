@@ -3,7 +3,7 @@
 //! Each qubit that has not joined halves the cost of every gate, so the order matters most at its end: the last to
 //! join should be the one on which the fewest gates depend.
 
-use super::nearness::{cheapest, cones};
+use super::placement::{cheapest, cones};
 use super::schedule::Node;
 use crate::bits::{bit, ones};
 

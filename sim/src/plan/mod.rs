@@ -5,15 +5,15 @@
 //! memory that ranks share, and, for the *far* ones, the host. A [`Pass`] visits the state once, a *tile* at a time:
 //! it gathers the runs that differ only in the tile's positions into cache, makes its [`Sweep`]s over them and puts
 //! them back. An [`Exchange`] swaps far positions with near ones. Which slots to bring together is the same question
-//! for hosts, tiles and lanes, and `nearness` answers it for all three.
+//! for hosts, tiles and lanes, and `placement` answers it for all three.
 
 mod bind;
 mod costs;
 mod geometry;
 mod growth;
 mod layout;
-mod nearness;
 mod passes;
+mod placement;
 mod reverse;
 mod schedule;
 mod search;

@@ -1,7 +1,7 @@
 //! Divides operations into passes and exchanges.
 
 use super::growth::joining_order;
-use super::nearness::{Blocked, Room, cones, dispensable, gain, wanted};
+use super::placement::{Blocked, Level, cones, dispensable, gain, wanted};
 use super::schedule::{Draft, Node};
 use super::sweeps::Sweeper;
 use super::{Exchange, Geometry, Layout, Pass, Stage};
@@ -41,18 +41,18 @@ impl Divider<'_> {
         self.queue.iter().rev().take(LOOKAHEAD)
     }
 
-    fn near_positions(&self) -> u64 {
-        low(self.layout.width - self.geometry.far_bits)
+    fn local_positions(&self) -> u64 {
+        low(self.layout.width - self.geometry.global_bits)
     }
 
     fn step(&mut self) {
         let Geometry { run_bits, tile_bits, .. } = *self.geometry;
-        let near = self.layout.slots(self.near_positions());
+        let near = self.layout.slots(self.local_positions());
         let mixed = self.ahead().fold(0, |slots, op| slots | op.mixes);
         let stored = self.layout.slots(self.layout.stored);
         // The slots that will be in the runs come from the open pass, if there is one.
         let resident = self.layout.slots(self.open.as_ref().map_or(self.geometry.run(), |pass| pass.tile));
-        let room = Room { size: tile_bits, fixed: 0, resident, arrivals: tile_bits - run_bits };
+        let room = Level { size: tile_bits, fixed: 0, resident, arrivals: tile_bits - run_bits };
         let mut tile = if (mixed | stored) & !near == 0 && room.holds(mixed | stored) {
             mixed
         } else {
@@ -77,7 +77,7 @@ impl Divider<'_> {
     }
 
     /// The slots for the next tile. Qubits join the state only when those in it have nothing more to do.
-    fn choose_tile(&self, room: &Room, mut allowed: u64, near: u64) -> u64 {
+    fn choose_tile(&self, room: &Level, mut allowed: u64, near: u64) -> u64 {
         let cones = cones(self.ahead(), room.size, |op| op.mixes);
         let mut joining = ones(self.layout.positions(wanted(&cones, near) & !allowed));
         let mut finished = 0;
@@ -146,11 +146,11 @@ impl Divider<'_> {
     /// Brings near the far slots that let the most run, in place of those that can best be spared.
     fn exchange(&mut self) {
         self.close(0, &[]);
-        let near_positions = self.near_positions();
-        let (size, resident) = (near_positions.count_ones(), self.layout.slots(near_positions));
+        let local_positions = self.local_positions();
+        let (size, resident) = (local_positions.count_ones(), self.layout.slots(local_positions));
         let fixed = self.layout.slots(self.geometry.run());
         let now = cones(self.ahead(), size, |op| op.mixes);
-        let chosen = Room { size, fixed, resident, arrivals: size }.choose(&now, !0);
+        let chosen = Level { size, fixed, resident, arrivals: size }.choose(&now, !0);
         let arriving = chosen & !resident;
         let later = cones(self.ahead(), 64, |op| op.mixes & !chosen);
         let leaving = dispensable(&later, resident & !(chosen | fixed), arriving.count_ones(), 0);

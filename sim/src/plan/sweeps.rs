@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
-use super::nearness::{Blocked, Room, cones, dispensable};
+use super::placement::{Blocked, Level, cones, dispensable};
 use super::schedule::{Draft, Kind, Node, OpList, Task};
 use super::tables::{Budget, Packing};
 use super::{Geometry, Layout, MAX_REGISTER_BITS};
@@ -261,7 +261,7 @@ impl<'a> Sweeper<'a> {
         let (lanes, lane_bits) = (self.layout.slots(self.geometry.lanes()), self.geometry.lane_bits);
         let size = joined.count_ones() - lane_bits;
         let cones = cones(possible.take(self.patience()), size, |op| op.above_lanes() & joined);
-        let needed = Room { size, fixed: 0, resident: joined & !lanes, arrivals: size }.choose(&cones, !0);
+        let needed = Level { size, fixed: 0, resident: joined & !lanes, arrivals: size }.choose(&cones, !0);
         let frees = needed & lanes != 0;
         if frees {
             let arriving = dispensable(&cones, joined & !(needed | lanes), (needed & lanes).count_ones(), 0);

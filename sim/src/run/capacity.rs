@@ -3,12 +3,12 @@
 use crate::error::TooLarge;
 use crate::lower::MAX_SLOTS;
 use crate::plan::Geometry;
-use crate::state::Deal;
+use crate::state::Partition;
 use crate::{Device, Precision};
 
-/// What a rank needs beside the state: tiles, tables and parcels.
+/// What a rank needs beside the state: tiles, tables and chunks.
 const OVERHEAD: u64 = 32 << 20;
-/// The same on a GPU, for each rank up to this many: parcels and partial sums, and then what NCCL allocates for each
+/// The same on a GPU, for each rank up to this many: chunks and partial sums, and then what NCCL allocates for each
 /// new peer. On 8 H100s an all-to-all has been reported to take 3.3 GB.
 const GPU_OVERHEAD: u64 = 512 << 20;
 const GPU_PEERS: usize = 8;
@@ -27,17 +27,18 @@ pub(super) struct Capacity {
 }
 
 impl Capacity {
-    /// The deal for `qubits` if `needed` states fit, and how many more would.
-    pub fn deal(&self, qubits: u32, needed: u32) -> Result<(Deal, usize), TooLarge> {
-        let deal = |qubits: u32| Deal::new(qubits.max(self.geometry.min_width()), &self.group_of, &self.geometry);
-        let spare = |deal: &Deal| self.states(|rank| deal.amplitudes(rank)).checked_sub(needed as usize);
+    /// The partition for `qubits` if `needed` states fit, and how many more would.
+    pub fn partition(&self, qubits: u32, needed: u32) -> Result<(Partition, usize), TooLarge> {
+        let partition =
+            |qubits: u32| Partition::new(qubits.max(self.geometry.min_width()), &self.group_of, &self.geometry);
+        let spare = |partition: &Partition| self.states(|rank| partition.amplitudes(rank)).checked_sub(needed as usize);
         if qubits <= MAX_SLOTS
-            && let deal = deal(qubits)
-            && let Some(copies) = spare(&deal)
+            && let partition = partition(qubits)
+            && let Some(copies) = spare(&partition)
         {
-            return Ok((deal, copies));
+            return Ok((partition, copies));
         }
-        let fitting = (0..qubits.min(MAX_SLOTS)).rev().find(|&qubits| spare(&deal(qubits)).is_some()).unwrap_or(0);
+        let fitting = (0..qubits.min(MAX_SLOTS)).rev().find(|&qubits| spare(&partition(qubits)).is_some()).unwrap_or(0);
         let available = self.budgets().iter().fold(0_u64, |sum, &bytes| sum.saturating_add(bytes));
         Err(TooLarge {
             qubits,

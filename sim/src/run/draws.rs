@@ -8,7 +8,7 @@ use rand_xoshiro::SplitMix64;
 
 use crate::Error;
 use crate::bits::low;
-use crate::state::{Engine, Machine, Sample, State};
+use crate::state::{Engine, Executor, Sample, State};
 
 /// Shots are drawn in batches of this many, which bounds their memory.
 const BATCH: u64 = 1 << 22;
@@ -49,7 +49,7 @@ impl Stream {
     /// Measures `slots` in each of `shots`. The outcomes are distinct and ascending.
     pub fn sample<E: Engine>(
         self,
-        machine: &Machine<E>,
+        executor: &Executor<E>,
         state: &mut State<E>,
         slots: &[u32],
         shots: u64,
@@ -59,11 +59,11 @@ impl Stream {
         }
         let (mut generator, mut samples) = (self.generator(), Vec::new());
         if slots.len() <= TABULATED_SLOTS && shots >> slots.len() >= 4 {
-            return machine.sample_unsorted(state, slots, (0..shots).map(|_| fraction(generator.next_u64())));
+            return executor.sample_unsorted(state, slots, (0..shots).map(|_| fraction(generator.next_u64())));
         }
         for first in (0..shots).step_by(BATCH as usize) {
             let draws = sorted_draws(&mut generator, BATCH.min(shots - first) as usize);
-            samples.extend(machine.sample(state, slots, &draws)?);
+            samples.extend(executor.sample(state, slots, &draws)?);
             samples.sort_by_key(|sample| sample.outcome);
             samples.dedup_by(|later, kept| {
                 kept.shots += if later.outcome == kept.outcome { later.shots } else { 0 };

@@ -8,7 +8,7 @@ use super::readout::{Findings, Requests, divide};
 use super::start::Start;
 use crate::Error;
 use crate::lower::{Batch, drop_final_phases};
-use crate::state::{Engine, Machine, Sample, State};
+use crate::state::{Engine, Executor, Sample, State};
 
 /// Why a walk ended early.
 pub(super) enum Halt {
@@ -60,14 +60,14 @@ pub(super) struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    pub fn explore<E: Engine>(self, machine: &Machine<E>) -> Result<Findings, Halt> {
-        Explorer { task: self.task, machine }.explore(self)
+    pub fn explore<E: Engine>(self, executor: &Executor<E>) -> Result<Findings, Halt> {
+        Explorer { task: self.task, executor }.explore(self)
     }
 }
 
 struct Explorer<'a, E> {
     task: &'a Task<'a>,
-    machine: &'a Machine<E>,
+    executor: &'a Executor<E>,
 }
 
 /// A split with ways still to take.
@@ -96,11 +96,11 @@ struct Stock<E: Engine> {
 impl<E: Engine> Explorer<'_, E> {
     fn explore(&self, Walk { width, copies, turns, progress, .. }: Walk) -> Result<Findings, Halt> {
         let (mut branch, mut segment) = (self.task.start.root.clone(), self.task.start.first.clone());
-        let (machine, total) = (self.machine, branch.shots);
+        let (executor, total) = (self.executor, branch.shots);
         let scarce = segment.split.is_some() && copies <= total.max(1).ilog2() as usize;
         let mut stock =
-            Stock { current: machine.allocate()?, spare: Vec::new(), credit: copies, log: scarce.then(Vec::new) };
-        self.task.files.load(machine, &mut stock.current)?;
+            Stock { current: executor.allocate()?, spare: Vec::new(), credit: copies, log: scarce.then(Vec::new) };
+        self.task.files.load(executor, &mut stock.current)?;
         let (mut findings, mut forks) = (Findings::new(self.task.requests), Vec::<Fork<E>>::new());
         let mut turn = (0..).map(|turn| turn % turns.period == turns.own);
         let (mut alone, mut done) = (false, 0.0);
@@ -111,11 +111,11 @@ impl<E: Engine> Explorer<'_, E> {
             }
             let open = forks.len();
             if let Some(split) = split {
-                machine.apply(&mut stock.current, &batch, &|_| progress(f64::min(done, 1.0)))?;
+                executor.apply(&mut stock.current, &batch, &|_| progress(f64::min(done, 1.0)))?;
                 if let Some(log) = &mut stock.log {
                     log.push(batch);
                 }
-                let ways = divide(machine, &mut stock.current, &branch, &split)?.into_iter().filter_map(|way| {
+                let ways = divide(executor, &mut stock.current, &branch, &split)?.into_iter().filter_map(|way| {
                     let handed_out = !alone && way.shots <= turns.few;
                     (!handed_out || turn.next() == Some(true)).then_some((way, alone || handed_out))
                 });
@@ -160,16 +160,16 @@ impl<E: Engine> Explorer<'_, E> {
         findings: &mut Findings,
         progress: &dyn Fn(f64),
     ) -> Result<(), Error> {
-        let (machine, requests) = (self.machine, self.task.requests);
+        let (executor, requests) = (self.executor, self.task.requests);
         if !requests.need_phases() {
             drop_final_phases(&mut batch.ops);
         }
-        let mut stages = machine.apply(state, &batch, progress)?;
-        findings.read(machine, state, branch, requests, share)?;
-        stages.extend(self.task.files.save(machine, state, branch.wires())?);
+        let mut stages = executor.apply(state, &batch, progress)?;
+        findings.read(executor, state, branch, requests, share)?;
+        stages.extend(self.task.files.save(executor, state, branch.wires())?);
         if requests.gradient {
             let (terms, coefficients) = requests.objective(branch);
-            findings.gradient = machine.gradient(state, stages, &terms, &coefficients, self.task.parameters)?;
+            findings.gradient = executor.gradient(state, stages, &terms, &coefficients, self.task.parameters)?;
         }
         Ok(())
     }
@@ -177,10 +177,10 @@ impl<E: Engine> Explorer<'_, E> {
     fn save(&self, stock: &mut Stock<E>) -> Result<Option<State<E>>, Error> {
         if stock.spare.is_empty() && stock.credit > 0 {
             stock.credit -= 1;
-            stock.spare.push(self.machine.allocate()?);
+            stock.spare.push(self.executor.allocate()?);
         }
         let mut saved = stock.spare.pop();
-        saved.iter_mut().try_for_each(|saved| self.machine.copy(&stock.current, saved))?;
+        saved.iter_mut().try_for_each(|saved| self.executor.copy(&stock.current, saved))?;
         Ok(saved)
     }
 
@@ -197,15 +197,15 @@ impl<E: Engine> Explorer<'_, E> {
         }
         let mut from = 0;
         if let Some((saved, depth)) = forks.iter().rev().find_map(|fork| Some((fork.saved.as_ref()?, fork.depth))) {
-            self.machine.copy(saved, &mut stock.current)?;
+            self.executor.copy(saved, &mut stock.current)?;
             from = depth;
         } else {
-            self.machine.reset(&mut stock.current)?;
-            self.task.files.load(self.machine, &mut stock.current)?;
+            self.executor.reset(&mut stock.current)?;
+            self.task.files.load(self.executor, &mut stock.current)?;
         }
         if let Some(log) = &stock.log {
             for batch in &log[from..] {
-                self.machine.apply(&mut stock.current, batch, &|_| {})?;
+                self.executor.apply(&mut stock.current, batch, &|_| {})?;
             }
         }
         Ok(())

@@ -13,7 +13,7 @@ use super::sink::{HEADER_BYTES, Sink};
 use crate::agree::all_succeed;
 use crate::lower::{MAX_SLOTS, Wires};
 use crate::plan::Stage;
-use crate::state::{Engine, Machine, State};
+use crate::state::{Engine, Executor, State};
 use crate::{Error, Precision};
 
 /// How far the squared length of a loaded state may be from 1.
@@ -58,14 +58,14 @@ impl Files {
     }
 
     /// Replaces a fresh state by the initial one, if there is one.
-    pub fn load<E: Engine>(&self, machine: &Machine<E>, state: &mut State<E>) -> Result<(), Error> {
+    pub fn load<E: Engine>(&self, executor: &Executor<E>, state: &mut State<E>) -> Result<(), Error> {
         let Some(source) = &self.source else { return Ok(()) };
         let is_f32 = source.number_bytes == 4 && !source.integer;
         let tolerance = if is_f32 { F32_NORM_TOLERANCE } else { NORM_TOLERANCE };
         let read = |first, amplitudes: &mut [_], bytes: &mut _| source.read(first, amplitudes, bytes);
-        let loaded = machine.load(state, source.qubits, tolerance, &read)?;
-        together(machine, loaded.map_err(|cause| failure(&source.path, cause)))?;
-        machine.normalise(state).map_err(|error| match error {
+        let loaded = executor.load(state, source.qubits, tolerance, &read)?;
+        together(executor, loaded.map_err(|cause| failure(&source.path, cause)))?;
+        executor.normalise(state).map_err(|error| match error {
             Error::BrokenState { squared_norm: sum, .. } => {
                 failure(&source.path, format!("the state is not normalised: its probabilities add up to {sum}"))
             }
@@ -76,18 +76,18 @@ impl Files {
     /// Writes this rank's part, if the state is to be saved. Returns what that did to the layout.
     pub fn save<E: Engine>(
         &self,
-        machine: &Machine<E>,
+        executor: &Executor<E>,
         state: &mut State<E>,
         wires: &Wires,
     ) -> Result<Option<Stage>, Error> {
         // Where every rank has the whole state, rank 0 writes it.
-        let Some(sink) = self.sink.as_ref().filter(|sink| machine.comm().is_some() || sink.is_owner) else {
+        let Some(sink) = self.sink.as_ref().filter(|sink| executor.comm().is_some() || sink.is_owner) else {
             return Ok(None);
         };
         let offset = |index: u64| HEADER_BYTES as u64 + index * sink.precision.amplitude_bytes() as u64;
         let (stage, stored) =
-            machine.store(state, wires, &|first, bytes| sink.file.write_all_at(bytes, offset(first)))?;
-        together(machine, stored.and_then(|()| sink.file.sync_data()).map_err(|cause| failure(&sink.path, cause)))?;
+            executor.store(state, wires, &|first, bytes| sink.file.write_all_at(bytes, offset(first)))?;
+        together(executor, stored.and_then(|()| sink.file.sync_data()).map_err(|cause| failure(&sink.path, cause)))?;
         Ok(stage)
     }
 
@@ -97,8 +97,8 @@ impl Files {
     }
 }
 
-fn together<E: Engine>(machine: &Machine<E>, result: Result<(), Error>) -> Result<(), Error> {
-    match machine.comm() {
+fn together<E: Engine>(executor: &Executor<E>, result: Result<(), Error>) -> Result<(), Error> {
+    match executor.comm() {
         Some(comm) => all_succeed(comm, result),
         None => result,
     }

@@ -8,7 +8,7 @@ use super::start::Start;
 use crate::bits::low;
 use crate::lower::{MAX_SLOTS, drop_final_phases};
 use crate::plan::{Layout, Planner, Stage, reverse};
-use crate::state::{Deal, Frame, Sample, Team, share};
+use crate::state::{Environment, Partition, Sample, Team, share};
 use crate::{Circuit, Error};
 
 /// A loop that repeats until some outcome is followed for this many splits.
@@ -56,15 +56,16 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
     }
 
     let geometry = Limits::of(settings).geometry(settings);
-    let dealt = settings.replicated_width(ranks, splits > 0).is_none_or(|limit| qubits > limit);
+    let partitioned = settings.replicated_width(ranks, splits > 0).is_none_or(|limit| qubits > limit);
     let groups = if settings.shares_memory() { hosts } else { ranks };
     let group_of = (0..groups).flat_map(|group| share(ranks as u64, group, groups).map(move |_| group));
-    let group_of: Vec<_> = if dealt { group_of.collect() } else { vec![0] };
-    let (deal, planner) = (Deal::new(qubits.max(geometry.min_width()), &group_of, &geometry), Planner::default());
-    // The frame only does sums here, so it does not matter that the deal is for other ranks than its own.
-    let frame = Frame::new(comm, precision, geometry, &planner, Some(Team { comm, deal: &deal }));
+    let group_of: Vec<_> = if partitioned { group_of.collect() } else { vec![0] };
+    let (partition, planner) =
+        (Partition::new(qubits.max(geometry.min_width()), &group_of, &geometry), Planner::default());
+    // The environment only does sums here, so it does not matter that the partition is for other ranks than its own.
+    let env = Environment::new(comm, precision, geometry, &planner, Some(Team { comm, partition: &partition }));
 
-    let mut layout = Layout::new(deal.width, &geometry);
+    let mut layout = Layout::new(partition.width, &geometry);
     if settings.initial_state.is_some() {
         layout.fill(circuit.qubits() as u32);
     }
@@ -74,25 +75,25 @@ pub(super) fn forecast(settings: &Simulator, circuit: &Circuit, ranks: usize, ho
             drop_final_phases(&mut segment.batch.ops);
         }
         if segment.batch.restart {
-            layout = Layout::new(deal.width, &geometry);
+            layout = Layout::new(partition.width, &geometry);
         }
-        stages.extend(frame.plan(&segment.batch, &mut layout, &mut 1.0));
+        stages.extend(env.plan(&segment.batch, &mut layout, &mut 1.0));
     }
     let mut forecast = Forecast { stored_qubits: qubits, ..Forecast::default() };
-    forecast.bytes_exchanged = frame.bytes_to_traverse(&layout, &requests.terms(&root).0);
+    forecast.bytes_exchanged = env.bytes_to_traverse(&layout, &requests.terms(&root).0);
     stages.extend(
-        requests.save.as_ref().and_then(|_| frame.exchange_for_storing(&mut layout, root.wires())).map(Stage::Exchange),
+        requests.save.as_ref().and_then(|_| env.exchange_for_storing(&mut layout, root.wires())).map(Stage::Exchange),
     );
-    stages.iter().for_each(|stage| forecast.count(&frame, stage, 1));
+    stages.iter().for_each(|stage| forecast.count(&env, stage, 1));
     if requests.gradient {
-        let bytes = frame.bytes_to_traverse(&layout, &requests.objective(&root).0);
+        let bytes = env.bytes_to_traverse(&layout, &requests.objective(&root).0);
         forecast.bytes_exchanged = forecast.bytes_exchanged.saturating_add(bytes);
-        reverse(stages, 1.0).for_each(|stage| forecast.count(&frame, &stage, 2));
+        reverse(stages, 1.0).for_each(|stage| forecast.count(&env, &stage, 2));
     }
 
     forecast.states = 1 + u32::from(requests.gradient) + splits.min(shots.max(1).ilog2());
-    let fullest = (0..group_of.len()).map(|rank| deal.amplitudes(rank)).max().unwrap_or(0);
-    let buffers = frame
+    let fullest = (0..group_of.len()).map(|rank| partition.amplitudes(rank)).max().unwrap_or(0);
+    let buffers = env
         .buffer_bytes(settings.threads.unwrap_or(1), requests.gradient)
         .saturating_add(sampling_bytes(shots, qubits));
     forecast.bytes_per_rank =
@@ -118,12 +119,12 @@ fn follow<'c>(start: &Start<'c>, bit: u64) -> Result<(Branch<'c>, Vec<Segment<'c
 }
 
 impl Forecast {
-    fn count(&mut self, frame: &Frame, stage: &Stage, states: u64) {
+    fn count(&mut self, env: &Environment, stage: &Stage, states: u64) {
         match stage {
             Stage::Pass(_) => self.passes += states,
             Stage::Exchange(exchange) => {
                 self.exchanges += states;
-                self.bytes_exchanged = self.bytes_exchanged.saturating_add(states * frame.bytes_to_exchange(exchange));
+                self.bytes_exchanged = self.bytes_exchanged.saturating_add(states * env.bytes_to_exchange(exchange));
             }
         }
     }

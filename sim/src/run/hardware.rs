@@ -5,11 +5,11 @@ use allhands::Communicator;
 use super::Simulator;
 use super::explore::{Halt, Walk};
 use super::readout::Findings;
-use crate::cpu::{Cpu, Crew, Kernels};
+use crate::cpu::{Cpu, Kernels, ThreadPool};
 #[cfg(feature = "cuda")]
 use crate::gpu::{Card, Gpu};
 use crate::plan::{GPU_TILE_BYTES, Geometry};
-use crate::state::{Frame, Machine};
+use crate::state::{Environment, Executor};
 use crate::{Device, Error};
 
 pub(super) enum Hardware {
@@ -84,16 +84,16 @@ impl Hardware {
         Ok((pool_of, comm.all_gather_one(available)?))
     }
 
-    pub fn explore(&self, frame: &Frame, crew: &Crew, walk: Walk) -> Result<Findings, Halt> {
+    pub fn explore(&self, env: &Environment, thread_pool: &ThreadPool, walk: Walk) -> Result<Findings, Halt> {
         match self {
             Self::Cpu => {
-                let register_width = (4 * frame.precision.amplitude_bytes() as u32) << frame.geometry.lane_bits;
-                walk.explore(&Machine {
-                    engine: Cpu { frame, kernels: Kernels::new(frame.precision, register_width), crew },
+                let register_width = (4 * env.precision.amplitude_bytes() as u32) << env.geometry.lane_bits;
+                walk.explore(&Executor {
+                    engine: Cpu { env, kernels: Kernels::new(env.precision, register_width), thread_pool },
                 })
             }
             #[cfg(feature = "cuda")]
-            Self::Gpu(card) => walk.explore(&Machine { engine: Gpu::new(frame, card)? }),
+            Self::Gpu(card) => walk.explore(&Executor { engine: Gpu::new(env, card)? }),
         }
     }
 }

@@ -15,9 +15,9 @@ use super::{Counts, Outcome, Simulator};
 use crate::Error;
 use crate::agree::{all_succeed, concatenate};
 use crate::circuit::Circuit;
-use crate::cpu::Crew;
+use crate::cpu::ThreadPool;
 use crate::plan::Geometry;
-use crate::state::{Frame, Team};
+use crate::state::{Environment, Team};
 
 /// Each thread gets about this many turns or more at a circuit's branches, which evens out their sizes.
 const TURNS_EACH: u64 = 4;
@@ -46,7 +46,7 @@ impl<'a> Job<'a> {
             if comm.size() > 1 { fingerprint(settings, &root) } else { 0 },
             // Fresh seeds stay below 2^53, so that any JSON reader returns them whole.
             settings.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 11),
-            settings.crew().threads() as u64,
+            settings.thread_pool().threads() as u64,
         ])?;
         if let Some(rank) = all.iter().position(|other| other[0] != all[0][0]) {
             return Err(Error::DifferentJobs { rank });
@@ -115,40 +115,46 @@ impl<'a> Job<'a> {
             return Ok((self.replicated(width, copies)?, 0));
         }
 
-        let (deal, copies) = capacity.deal(width, 1 + u32::from(requests.gradient))?;
+        let (partition, copies) = capacity.partition(width, 1 + u32::from(requests.gradient))?;
         tracing::info!(
             qubits = width,
-            far_qubits = deal.far_bits,
-            block_qubits = deal.block_bits,
-            "the state is dealt out to the ranks"
+            global_qubits = partition.global_bits,
+            block_qubits = partition.block_bits,
+            "the state is partitioned among the ranks"
         );
-        let (task, progress, crew) = (&self.task, self.progress, self.settings.crew());
-        let frame = Frame::new(comm, precision, self.geometry, &crew.planner, Some(Team { comm, deal: &deal }));
-        let walk = Walk { task, width: deal.width, copies, turns: Turns::ALL, progress };
-        let findings = self.hardware.explore(&frame, crew, walk)?;
-        Ok((findings, comm.all_reduce_one(frame.bytes_sent.get(), Reduction::Sum)?))
+        let (task, progress, thread_pool) = (&self.task, self.progress, self.settings.thread_pool());
+        let env = Environment::new(
+            comm,
+            precision,
+            self.geometry,
+            &thread_pool.planner,
+            Some(Team { comm, partition: &partition }),
+        );
+        let walk = Walk { task, width: partition.width, copies, turns: Turns::ALL, progress };
+        let findings = self.hardware.explore(&env, thread_pool, walk)?;
+        Ok((findings, comm.all_reduce_one(env.bytes_sent.get(), Reduction::Sum)?))
     }
 
     /// Runs with whole states on every rank. If the circuit branches, ranks and threads each take some of its branches.
     fn replicated(&self, width: u32, copies: usize) -> Result<Findings, Halt> {
         let Simulator { comm, shots, precision, ref requests, .. } = *self.settings;
         let Self { ref hardware, geometry, progress, ref task, .. } = *self;
-        let crew = self.settings.crew();
-        let explore = |crew: &Crew, turns, progress: &dyn Fn(f64)| {
-            let frame = Frame::new(comm, precision, geometry, &crew.planner, None);
-            hardware.explore(&frame, crew, Walk { task, width, copies, turns, progress })
+        let thread_pool = self.settings.thread_pool();
+        let explore = |thread_pool: &ThreadPool, turns, progress: &dyn Fn(f64)| {
+            let env = Environment::new(comm, precision, geometry, &thread_pool.planner, None);
+            hardware.explore(&env, thread_pool, Walk { task, width, copies, turns, progress })
         };
         let branches = self.task.start.first.split.is_some();
         let (rank, ranks) = (comm.rank() as u64, comm.size() as u64);
         let few = (shots / (TURNS_EACH * self.threads * ranks)).max(1);
         let parts = if branches {
-            crew.run(shots > 1, |hand| {
-                let turns = Turns { own: rank + ranks * hand.index as u64, period: ranks * hand.count as u64, few };
-                let progress: &dyn Fn(f64) = if hand.index == 0 { progress } else { &|_| {} };
-                explore(&Crew::new(1), turns, progress)
+            thread_pool.run(shots > 1, |worker| {
+                let turns = Turns { own: rank + ranks * worker.index as u64, period: ranks * worker.count as u64, few };
+                let progress: &dyn Fn(f64) = if worker.index == 0 { progress } else { &|_| {} };
+                explore(&ThreadPool::new(1), turns, progress)
             })
         } else {
-            vec![explore(crew, Turns::ALL, progress)]
+            vec![explore(thread_pool, Turns::ALL, progress)]
         };
 
         let (mut found, mut failed, mut wider) = (Vec::new(), Ok(()), 0_u32);

@@ -13,7 +13,7 @@ use crate::bits::{bit, deposit, mask_of};
 use crate::lower::Place;
 use crate::noise::pick;
 use crate::observable::{Hamiltonian, Pauli, PauliString};
-use crate::state::{Engine, Machine, Sample, State, Term};
+use crate::state::{Engine, Executor, Sample, State, Term};
 
 /// What is wanted besides counts.
 #[derive(Clone, Debug, Default)]
@@ -84,13 +84,13 @@ impl Findings {
     /// Reads a finished branch, which has `share` of the shots.
     pub fn read<E: Engine>(
         &mut self,
-        machine: &Machine<E>,
+        executor: &Executor<E>,
         state: &mut State<E>,
         branch: &Branch,
         requests: &Requests,
         share: f64,
     ) -> Result<(), Error> {
-        let _span = machine.frame().job.span("read-out").with("shots", branch.shots);
+        let _span = executor.env().job.span("read-out").with("shots", branch.shots);
         let [means, squares] = &mut self.means;
         let mut add = |index: usize, value: f64| {
             means[index] += share * value;
@@ -98,7 +98,7 @@ impl Findings {
         };
         let (terms, factors) = requests.terms(branch);
         if !terms.is_empty() {
-            let mut values: Vec<_> = machine
+            let mut values: Vec<_> = executor
                 .expect(state, &terms)?
                 .0
                 .into_iter()
@@ -124,23 +124,23 @@ impl Findings {
             };
             let (free, set) = (digits(None), digits(Some(true)));
             let slots: Vec<_> = branch.slots(&qubits).into_iter().rev().collect();
-            for (outcome, probability) in (0..).zip(machine.probabilities(state, &slots)?) {
+            for (outcome, probability) in (0..).zip(executor.probabilities(state, &slots)?) {
                 add(requests.observables.len() + 1 + (deposit(outcome, free) | set) as usize, probability);
             }
         }
         let format = KeyFormat::new(branch);
-        for (outcome, probability) in machine.most_likely(state, &format.slots, requests.most_likely)? {
+        for (outcome, probability) in executor.most_likely(state, &format.slots, requests.most_likely)? {
             let mut key = Vec::new();
             format.key(outcome, &mut key);
             self.most_likely.push((String::from_utf8_lossy(&key).into_owned(), probability));
         }
-        let samples = branch.stream.sample(machine, state, &format.slots, branch.shots)?;
+        let samples = branch.stream.sample(executor, state, &format.slots, branch.shots)?;
         format.write(&samples, &mut Dice::new(branch.stream.child(0)), &mut self.counts);
         // Amplitudes come last, since they need the norm that any other reading has found.
         if !requests.amplitudes.is_empty() {
             let slots: Vec<_> = requests.amplitudes.iter().map(|&index| basis_state(branch, index)).collect();
             let stored =
-                machine.amplitudes(state, &slots.iter().map(|slots| slots.unwrap_or(0)).collect::<Vec<_>>())?;
+                executor.amplitudes(state, &slots.iter().map(|slots| slots.unwrap_or(0)).collect::<Vec<_>>())?;
             let global = branch.wires().global();
             self.amplitudes = stored
                 .into_iter()
@@ -154,14 +154,14 @@ impl Findings {
 
 /// Divides a branch's shots among the outcomes of its split.
 pub(super) fn divide<E: Engine>(
-    machine: &Machine<E>,
+    executor: &Executor<E>,
     state: &mut State<E>,
     branch: &Branch,
     split: &Split,
 ) -> Result<Vec<Sample>, Error> {
-    let _span = machine.frame().job.span("measurement").with("shots", branch.shots);
+    let _span = executor.env().job.span("measurement").with("shots", branch.shots);
     match split {
-        Split::Measure(qubits) => branch.stream.sample(machine, state, &branch.slots(qubits), branch.shots),
+        Split::Measure(qubits) => branch.stream.sample(executor, state, &branch.slots(qubits), branch.shots),
         Split::Chance(outcomes) => Ok(outcomes.clone()),
         Split::Kraus(kraus, qubits) => {
             let string = |number: usize| {
@@ -175,7 +175,7 @@ pub(super) fn divide<E: Engine>(
                 )
             };
             let (terms, factors): (Vec<_>, Vec<_>) = (0..1 << (2 * qubits.len())).map(string).unzip();
-            let (values, norm) = machine.expect(state, &terms)?;
+            let (values, norm) = executor.expect(state, &terms)?;
             let chances =
                 kraus.chances(&values.iter().zip(factors).map(|(value, factor)| value * factor).collect::<Vec<_>>());
             let mut dice = Dice::new(branch.stream.child(crate::noise::UNSURE));

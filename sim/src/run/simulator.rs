@@ -10,7 +10,7 @@ use super::forecast::forecast;
 use super::job::Job;
 use super::readout::Requests;
 use super::{Forecast, Outcome, Tuning};
-use crate::cpu::Crew;
+use crate::cpu::ThreadPool;
 use crate::{Circuit, Device, Error, Hamiltonian, Noise, PauliString, Precision};
 
 /// Runs circuits on the ranks of a communicator. Every rank makes the same calls and gets the same [`Outcome`].
@@ -40,7 +40,7 @@ pub struct Simulator<'a> {
     pub(super) noise: Noise,
     pub(super) initial_state: Option<PathBuf>,
     /// Threads and their buffers last from one run to the next, and are shared with clones.
-    crew: Arc<OnceLock<Crew>>,
+    thread_pool: Arc<OnceLock<ThreadPool>>,
     pub(super) duplicate: Arc<Duplicate>,
     #[cfg(feature = "cuda")]
     pub(super) cards: Arc<crate::gpu::Cards>,
@@ -64,7 +64,7 @@ impl<'a> Simulator<'a> {
             tuning: Tuning::default(),
             noise: Noise::default(),
             initial_state: None,
-            crew: Arc::default(),
+            thread_pool: Arc::default(),
             duplicate: Arc::default(),
             #[cfg(feature = "cuda")]
             cards: Arc::default(),
@@ -93,7 +93,7 @@ impl<'a> Simulator<'a> {
 
     /// Sets this rank's threads. The default is its share of the host's cores.
     pub fn threads(self, threads: usize) -> Self {
-        Self { threads: Some(threads), crew: Arc::default(), ..self }
+        Self { threads: Some(threads), thread_pool: Arc::default(), ..self }
     }
 
     /// Gives a value to each of [`Circuit::parameters`], in that order.
@@ -179,8 +179,8 @@ impl<'a> Simulator<'a> {
         forecast(self, circuit, ranks, hosts)
     }
 
-    pub(super) fn crew(&self) -> &Crew {
-        self.crew.get_or_init(|| Crew::new(self.threads.unwrap_or_else(|| self.comm.cores())))
+    pub(super) fn thread_pool(&self) -> &ThreadPool {
+        self.thread_pool.get_or_init(|| ThreadPool::new(self.threads.unwrap_or_else(|| self.comm.cores())))
     }
 
     /// Whether the ranks of a host work in each other's memory.

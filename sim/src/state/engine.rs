@@ -4,7 +4,7 @@ use std::io;
 
 use num_complex::Complex64;
 
-use super::{Frame, Order, Question, Read, Term, Write};
+use super::{Environment, Order, Question, Read, Term, Write};
 use crate::Error;
 use crate::lower::Op;
 use crate::plan::{Exchange, Layout, Pass};
@@ -14,7 +14,7 @@ pub(crate) trait Engine {
     /// This rank's amplitudes of one state.
     type Memory;
 
-    fn frame(&self) -> &Frame<'_>;
+    fn env(&self) -> &Environment<'_>;
 
     /// Room for a state of `width` positions, holding nothing.
     fn allocate(&self, width: u32) -> Result<Self::Memory, Error>;

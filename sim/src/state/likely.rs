@@ -1,7 +1,7 @@
 //! Exact probabilities: of every outcome of a few qubits, and of the most likely outcomes of many.
 
 use super::sample::{TABLE_BITS, placed};
-use super::{Engine, Machine, Question, State};
+use super::{Engine, Executor, Question, State};
 use crate::bits::mask_of;
 use crate::{Error, Precision};
 
@@ -14,7 +14,7 @@ const STEP: usize = 10;
 type Prefix = (u64, u64, f64);
 
 struct Search<'a, E: Engine> {
-    machine: &'a Machine<E>,
+    executor: &'a Executor<E>,
     state: &'a mut State<E>,
     positions: Vec<u32>,
     wanted: usize,
@@ -24,7 +24,7 @@ struct Search<'a, E: Engine> {
     total: f64,
 }
 
-impl<E: Engine> Machine<E> {
+impl<E: Engine> Executor<E> {
     /// The probability of each outcome of `slots`, the first of which is the most significant.
     pub fn probabilities(&self, state: &mut State<E>, slots: &[u32]) -> Result<Vec<f64>, Error> {
         let weights = self.weigh_all(state, slots)?;
@@ -39,12 +39,12 @@ impl<E: Engine> Machine<E> {
             return Ok(Vec::new());
         }
         let positions = slots.iter().map(|&slot| state.layout.position(slot)).collect();
-        let mut search = Search { machine: self, state, positions, wanted, best: Vec::new(), floor: 0.0, total: 0.0 };
+        let mut search = Search { executor: self, state, positions, wanted, best: Vec::new(), floor: 0.0, total: 0.0 };
         search.descend(0, &[(0, 0, 1.0)])?;
         search.prune();
         let Search { best, total, .. } = search;
         // What is left of an impossible outcome is the square of the rounding in its amplitude.
-        let rounding = if self.frame().precision == Precision::F32 { 1e-12 } else { 1e-26 };
+        let rounding = if self.env().precision == Precision::F32 { 1e-12 } else { 1e-26 };
         let least = best.first().map_or(0.0, |first| first.2 * rounding);
         Ok(best
             .into_iter()
@@ -69,7 +69,7 @@ impl<E: Engine> Search<'_, E> {
                 continue;
             }
             let cases: Vec<_> = batch.iter().map(|prefix| prefix.1).collect();
-            let weights = self.machine.weigh(self.state, &Question { given, cases: &cases, asked: &asked })?;
+            let weights = self.executor.weigh(self.state, &Question { given, cases: &cases, asked: &asked })?;
             self.total += if done == 0 { weights.iter().sum() } else { 0.0 };
             let mut children = Vec::new();
             for (&&(outcome, index, _), weights) in batch.iter().zip(weights.chunks(1 << asked.len())) {

@@ -1,30 +1,30 @@
 //! States, and the execution of plans on them, whatever processor holds the amplitudes.
 
-mod deal;
 mod engine;
-mod frame;
+mod environment;
+mod exchange;
 mod likely;
 mod norm;
 mod observe;
+mod partition;
 mod pauli;
 mod sample;
-mod trade;
 mod transfer;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use allhands::{Communicator, Op as Reduction};
 
-pub(crate) use deal::{Deal, share};
 pub(crate) use engine::Engine;
-pub(crate) use frame::{Frame, Team};
+pub(crate) use environment::{Environment, Team};
+pub(crate) use exchange::{ExchangeSchedule, Step};
 pub(crate) use likely::MAX_MARGINAL;
 use norm::Norm;
+pub(crate) use partition::{Partition, share};
 pub(crate) use pauli::{Basis, Group, TRIP_GROUPS, TRIP_WINDOW, Term};
 #[cfg(test)]
 pub(crate) use sample::descend;
 pub(crate) use sample::{Question, Sample};
-pub(crate) use trade::{Errand, Trade};
 pub(crate) use transfer::{Order, Read, SPAN_BITS, Write};
 
 use crate::Error;
@@ -40,24 +40,24 @@ pub(crate) struct State<E: Engine> {
 }
 
 /// Everything that works on states. With a team, all its ranks must make the same calls.
-pub(crate) struct Machine<E> {
+pub(crate) struct Executor<E> {
     pub engine: E,
 }
 
-impl<E: Engine> Machine<E> {
-    pub fn frame(&self) -> &Frame<'_> {
-        self.engine.frame()
+impl<E: Engine> Executor<E> {
+    pub fn env(&self) -> &Environment<'_> {
+        self.engine.env()
     }
 
     /// The ranks that share the states, unless each has its own.
     pub fn comm(&self) -> Option<&Communicator> {
-        self.frame().team.map(|team| team.comm)
+        self.env().team.map(|team| team.comm)
     }
 
     /// The state |0…0>.
     pub fn allocate(&self) -> Result<State<E>, Error> {
-        let Frame { geometry, team, .. } = self.frame();
-        let width = team.map_or(geometry.min_width(), |team| team.deal.width);
+        let Environment { geometry, team, .. } = self.env();
+        let width = team.map_or(geometry.min_width(), |team| team.partition.width);
         let mut state = State {
             layout: Layout::new(width, geometry),
             gain: 1.0,
@@ -69,9 +69,9 @@ impl<E: Engine> Machine<E> {
     }
 
     pub fn reset(&self, state: &mut State<E>) -> Result<(), Error> {
-        state.layout = Layout::new(state.layout.width, &self.frame().geometry);
+        state.layout = Layout::new(state.layout.width, &self.env().geometry);
         (state.gain, state.norm) = (1.0, Norm::ONE);
-        self.frame().offset(0).map_or(Ok(()), |_| self.engine.write_ground_state(&mut state.memory))
+        self.env().offset(0).map_or(Ok(()), |_| self.engine.write_ground_state(&mut state.memory))
     }
 
     pub fn copy(&self, from: &State<E>, to: &mut State<E>) -> Result<(), Error> {
@@ -87,7 +87,7 @@ impl<E: Engine> Machine<E> {
         Ok(())
     }
 
-    /// Applies a batch, for whose slots a team must have been dealt room. `progress` hears the fraction done. Returns
+    /// Applies a batch, for whose slots a team must have been partitioned room. `progress` hears the fraction done. Returns
     /// the plan.
     pub fn apply(&self, state: &mut State<E>, batch: &Batch, progress: &dyn Fn(f64)) -> Result<Vec<Stage>, Error> {
         if batch.restart {
@@ -99,12 +99,12 @@ impl<E: Engine> Machine<E> {
         if !batch.ops.iter().any(|op| matches!(op, Op::Probe(_)))
             && self.engine.interpret(&mut state.memory, &batch.ops, &mut state.layout, &mut state.gain)
         {
-            state.layout.release(batch.idle, &self.frame().geometry);
+            state.layout.release(batch.idle, &self.env().geometry);
             progress(1.0);
             return Ok(Vec::new());
         }
-        let planning = self.frame().job.span("plan");
-        let stages = self.frame().plan(batch, &mut state.layout, &mut state.gain);
+        let planning = self.env().job.span("plan");
+        let stages = self.env().plan(batch, &mut state.layout, &mut state.gain);
         drop(planning);
         self.confirm(&stages)?;
         let (total, mut done) = (stages.iter().map(Stage::work).sum::<f64>(), 0.0);
@@ -120,15 +120,14 @@ impl<E: Engine> Machine<E> {
 
     /// Picks a path for the first of `stages`, runs it, and says how many stages that covered.
     fn execute(&self, state: &mut State<E>, stages: &[Stage]) -> Result<usize, Error> {
-        let (frame, memory) = (self.frame(), &mut state.memory);
-        let speaker = frame.team.filter(|team| team.comm.rank() == 0);
+        let (env, memory) = (self.env(), &mut state.memory);
+        let speaker = env.team.filter(|team| team.comm.rank() == 0);
         match stages {
             [Stage::Pass(pass), ..] => {
                 let stored = pass.stored | pass.tile;
-                let _span =
-                    frame.job.span("pass").with("qubits", stored.count_ones()).with("sweeps", pass.sweeps.len());
-                if let Some(Team { deal, .. }) = speaker {
-                    let shared = deal.group(0).0.len() > 1 && stored >> deal.block_bits != 0;
+                let _span = env.job.span("pass").with("qubits", stored.count_ones()).with("sweeps", pass.sweeps.len());
+                if let Some(Team { partition, .. }) = speaker {
+                    let shared = partition.group(0).0.len() > 1 && stored >> partition.block_bits != 0;
                     let path = if shared { "in place, through the shared window" } else { "no communication" };
                     tracing::info!(qubits = stored.count_ones(), sweeps = pass.sweeps.len(), "pass: {path}");
                 }
@@ -136,17 +135,17 @@ impl<E: Engine> Machine<E> {
             }
             [Stage::Exchange(exchange), after @ ..] => {
                 let beside = match after {
-                    [Stage::Pass(pass), ..] => Some((pass, frame.slicing(exchange, pass))).filter(|both| both.1 != 0),
+                    [Stage::Pass(pass), ..] => Some((pass, env.slicing(exchange, pass))).filter(|both| both.1 != 0),
                     _ => None,
                 };
                 let name = if beside.is_some() { "qubit exchange beside a pass" } else { "qubit exchange" };
-                let _span = frame.job.span(name).with("qubits", exchange.pairs.len());
+                let _span = env.job.span(name).with("qubits", exchange.pairs.len());
                 if speaker.is_some() {
                     let (qubits, overlaps_next_pass) = (exchange.pairs.len(), beside.is_some());
                     let path = if qubits == 1 { "pairwise" } else { "all-to-all" };
                     tracing::info!(
                         qubits,
-                        bytes = frame.bytes_to_exchange(exchange),
+                        bytes = env.bytes_to_exchange(exchange),
                         overlaps_next_pass,
                         "exchange: {path}"
                     );

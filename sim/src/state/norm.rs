@@ -1,6 +1,6 @@
 //! The check that a state is not broken. Every reading sums the probabilities anyway, so it costs nothing.
 
-use super::{Engine, Machine, State};
+use super::{Engine, Executor, State};
 use crate::{Error, Precision};
 
 /// The most that one operation changes the squared norm by, in units of the precision's epsilon.
@@ -25,11 +25,11 @@ impl Norm {
     pub const ONE: Self = Self { bounds: [1.0; 2], ops: 0, checked: None };
 }
 
-impl<E: Engine> Machine<E> {
+impl<E: Engine> Executor<E> {
     /// Fails unless rounding explains `total`, the sum of the squares of the stored amplitudes. All ranks of a team
     /// have the same total, and so the same verdict.
     pub(super) fn check_norm(&self, state: &mut State<E>, total: f64) -> Result<f64, Error> {
-        let (precision, squared_norm) = (self.frame().precision, total / state.gain.powi(2));
+        let (precision, squared_norm) = (self.env().precision, total / state.gain.powi(2));
         let epsilon = if precision == Precision::F32 { f32::EPSILON.into() } else { f64::EPSILON };
         let in_sum = (f64::from(state.layout.stored.count_ones()).exp2() * f64::EPSILON).min(MAX_SUM_ERROR);
         let drift = (ROUNDING_PER_OP * epsilon * (state.norm.ops + 4) as f64 + in_sum).min(MAX_DRIFT);
@@ -59,28 +59,34 @@ mod tests {
 
     use super::*;
     use crate::bits::Condition;
-    use crate::cpu::{Cpu, Crew, Kernels};
+    use crate::cpu::{Cpu, Kernels, ThreadPool};
     use crate::lower::{Batch, Op, Phase};
-    use crate::state::{Deal, Frame, Team};
+    use crate::state::{Environment, Partition, Team};
 
     /// Whether each way of reading accepts a state of 12 qubits after a faulty operation has scaled it by `factor`.
     fn verdicts(comm: &allhands::Communicator, precision: Precision, factor: f64) -> [bool; 6] {
-        let (kernels, crew) = (Kernels::new(precision, 512), Crew::new(1));
+        let (kernels, thread_pool) = (Kernels::new(precision, 512), ThreadPool::new(1));
         let geometry = kernels.geometry(1 << 12);
-        let deal = Deal::new(12, &[0, 1, 2], &geometry);
-        let frame = Frame::new(comm, precision, geometry, &crew.planner, Some(Team { comm, deal: &deal }));
-        let machine = Machine { engine: Cpu { frame: &frame, kernels, crew: &crew } };
+        let partition = Partition::new(12, &[0, 1, 2], &geometry);
+        let env = Environment::new(
+            comm,
+            precision,
+            geometry,
+            &thread_pool.planner,
+            Some(Team { comm, partition: &partition }),
+        );
+        let executor = Executor { engine: Cpu { env: &env, kernels, thread_pool: &thread_pool } };
         let fault = Op::Phase(Phase { when: Condition::default().and(0, true), factor: Complex64::from(factor) });
         let ops = (0..12).map(|slot| Op::Rotate { slot, tan: 0.7 }).chain([fault]).collect();
-        let state = &mut machine.allocate().unwrap();
-        machine.apply(state, &Batch { restart: false, ops, slots: 12, idle: 0, norm: [1.0; 2] }, &|_| {}).unwrap();
+        let state = &mut executor.allocate().unwrap();
+        executor.apply(state, &Batch { restart: false, ops, slots: 12, idle: 0, norm: [1.0; 2] }, &|_| {}).unwrap();
         let results = [
-            machine.normalise(state),
-            machine.sample(state, &[3, 1], &[0.5]).map(drop),
-            machine.sample_unsorted(state, &[3, 1], [0.5].into_iter()).map(drop),
-            machine.probabilities(state, &[2]).map(drop),
-            machine.most_likely(state, &[2], 1).map(drop),
-            machine.expect(state, &[]).map(drop),
+            executor.normalise(state),
+            executor.sample(state, &[3, 1], &[0.5]).map(drop),
+            executor.sample_unsorted(state, &[3, 1], [0.5].into_iter()).map(drop),
+            executor.probabilities(state, &[2]).map(drop),
+            executor.most_likely(state, &[2], 1).map(drop),
+            executor.expect(state, &[]).map(drop),
         ];
         results.map(|result| !matches!(result, Err(Error::BrokenState { .. })))
     }

@@ -2,18 +2,18 @@
 
 use num_complex::Complex64;
 
-use super::{Engine, Machine, State, Term};
+use super::{Engine, Executor, State, Term};
 use crate::Error;
 use crate::plan::{Stage, reverse};
 
-impl<E: Engine> Machine<E> {
+impl<E: Engine> Executor<E> {
     /// The amplitudes of some basis states, each given as the mask of its slots that are 1.
     pub fn amplitudes(&self, state: &mut State<E>, basis_states: &[u64]) -> Result<Vec<Complex64>, Error> {
         self.normalise(state)?;
         let indices = basis_states.iter().map(|&slots| state.layout.positions(slots)).enumerate();
         let stored = indices.filter(|(_, index)| index & !state.layout.stored == 0);
         let (numbers, offsets): (Vec<_>, Vec<_>) =
-            stored.filter_map(|(number, index)| Some((number, self.frame().offset(index)?))).unzip();
+            stored.filter_map(|(number, index)| Some((number, self.env().offset(index)?))).unzip();
         let mut parts = vec![0.0; 2 * basis_states.len()];
         for (number, amplitude) in numbers.into_iter().zip(self.engine.pick(&state.memory, &offsets)?) {
             parts[2 * number..][..2].copy_from_slice(&[amplitude.re / state.gain, amplitude.im / state.gain]);

@@ -4,7 +4,7 @@
 //! `i^|x & z| · Σ (-1)^|z & n| · conj(a[n ^ x]) · a[n]`. Strings with the same `x` share those products, summed into
 //! bins by the parities that their signs depend on. Strings whose `x` differ in few ways share a trip through memory.
 
-use super::{Frame, Trade};
+use super::{Environment, ExchangeSchedule};
 use crate::Device;
 use crate::bits::{bit, low, lowest, ones};
 use crate::plan::Layout;
@@ -105,7 +105,7 @@ fn groups(mut terms: Vec<(Term, usize)>, lanes: u64, chunk: u64) -> Vec<Group> {
     groups
 }
 
-impl Frame<'_> {
+impl Environment<'_> {
     /// The positions within a chunk.
     pub fn chunk(&self, stored: u64) -> u64 {
         self.contiguous(stored, self.geometry.lane_bits + CHUNK_BITS)
@@ -113,7 +113,7 @@ impl Frame<'_> {
 
     /// The groups whose partners are near, and those whose partners are far. Their terms are on positions.
     pub fn groups(&self, layout: &Layout, terms: &[Term]) -> (Vec<Group>, Vec<Group>) {
-        let (stored, far) = (layout.stored, !low(layout.width - self.geometry.far_bits));
+        let (stored, far) = (layout.stored, !low(layout.width - self.geometry.global_bits));
         let placed =
             terms.iter().map(|term| Term { x: layout.positions(term.x), z: layout.positions(term.z) & stored });
         let placed = placed.zip(0..).filter(|(term, _)| term.x & !stored == 0).collect();
@@ -125,8 +125,8 @@ impl Frame<'_> {
         &self,
         stored: u64,
         far: &'g [Group],
-    ) -> impl Iterator<Item = (&'g [Group], Trade<impl Fn(u64) -> u64>)> {
-        let inside = lowest(stored & low(self.block_bits()), self.geometry.parcel_bits);
+    ) -> impl Iterator<Item = (&'g [Group], ExchangeSchedule<impl Fn(u64) -> u64>)> {
+        let inside = lowest(stored & low(self.block_bits()), self.geometry.chunk_bits);
         // A GPU has no bins, only a few KiB of sums for each term.
         let most = if self.geometry.device == Device::Gpu { 64 * TRIP_GROUPS } else { TRIP_GROUPS };
         let batches =
@@ -135,7 +135,7 @@ impl Frame<'_> {
             let moved = groups[0].x & !inside;
             (
                 groups,
-                Trade {
+                ExchangeSchedule {
                     inside,
                     outside: stored & !inside,
                     common: 0,

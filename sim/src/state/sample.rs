@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::{Engine, Machine, State};
+use super::{Engine, Executor, State};
 use crate::Error;
 use crate::bits::{mask_of, ones};
 
@@ -51,14 +51,13 @@ struct Node {
     weight: f64,
 }
 
-impl<E: Engine> Machine<E> {
+impl<E: Engine> Executor<E> {
     /// The outcomes, ascending, of measuring `slots`, for `draws` that are sorted and in [0, 1).
     pub fn sample(&self, state: &mut State<E>, slots: &[u32], draws: &[f64]) -> Result<Vec<Sample>, Error> {
         let (stored, gain) = (state.layout.stored, state.gain);
         let positions: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
-        let mut samples = descend(&positions, self.frame().geometry.lane_bits, stored, draws, |question| {
-            self.weigh(state, question)
-        })?;
+        let mut samples =
+            descend(&positions, self.env().geometry.lane_bits, stored, draws, |question| self.weigh(state, question))?;
         samples.iter_mut().for_each(|sample| sample.weight /= gain * gain);
         Ok(samples)
     }

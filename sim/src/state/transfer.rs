@@ -4,7 +4,7 @@ use std::io;
 
 use num_complex::Complex64;
 
-use super::{Engine, Frame, Machine, State};
+use super::{Engine, Environment, Executor, State};
 use crate::Error;
 use crate::bits::{bit, low, mask_of, ones};
 use crate::lower::{Place, Wires};
@@ -49,14 +49,14 @@ impl Order {
     }
 }
 
-impl Frame<'_> {
+impl Environment<'_> {
     /// The exchange that brings near as many as possible of the qubits that a span runs over.
     pub fn exchange_for_storing(&self, layout: &mut Layout, wires: &Wires) -> Option<Exchange> {
         let lowest = (0..SPAN_BITS.min(wires.qubits() as u32)).map(|qubit| wires.place(qubit));
         let wanted: Vec<_> = lowest
             .filter_map(|place| if let Place::Slot(slot) = place { Some(layout.position(slot)) } else { None })
             .collect();
-        let near = low(layout.width - self.geometry.far_bits);
+        let near = low(layout.width - self.geometry.global_bits);
         let spare = near & !self.geometry.run() & !mask_of(wanted.iter().copied());
         let pairs: Vec<_> = ones(spare).zip(wanted.into_iter().filter(|&position| bit(position) & near == 0)).collect();
         let stored = layout.stored;
@@ -65,7 +65,7 @@ impl Frame<'_> {
     }
 }
 
-impl<E: Engine> Machine<E> {
+impl<E: Engine> Executor<E> {
     /// Fills a fresh state, in which qubit `q` then has slot `q`, with amplitudes whose squared norm should be within
     /// `tolerance` of 1. The inner result is this rank's alone.
     pub fn load(&self, state: &mut State<E>, qubits: u32, tolerance: f64, read: Read) -> Result<io::Result<()>, Error> {
@@ -85,7 +85,7 @@ impl<E: Engine> Machine<E> {
     ) -> Result<(Option<Stage>, io::Result<()>), Error> {
         self.normalise(state)?;
         let State { layout, gain, memory, .. } = state;
-        let exchange = self.frame().exchange_for_storing(layout, wires);
+        let exchange = self.env().exchange_for_storing(layout, wires);
         exchange.iter().try_for_each(|exchange| self.engine.exchange(memory, exchange))?;
         let qubits = wires.qubits() as u32;
         let (mut qubit_at, mut quantum, mut classical) = ([0; 64], 0, 0);
@@ -97,7 +97,7 @@ impl<E: Engine> Machine<E> {
                 Place::Classical(value) => classical |= u64::from(value) << qubit,
             }
         }
-        let far = quantum & !low(layout.width - self.frame().geometry.far_bits);
+        let far = quantum & !low(layout.width - self.env().geometry.global_bits);
         let order = Order { qubit_at, qubits, quantum, far, classical, factor: wires.global() / *gain };
         Ok((exchange.map(Stage::Exchange), self.engine.store(memory, &order, write)?))
     }

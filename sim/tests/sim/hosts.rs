@@ -7,7 +7,7 @@ use assert_cmd::Command;
 use serde_json::Value;
 
 const SIMULATOR: &str = env!("CARGO_BIN_EXE_allhands-sim");
-/// Every qubit is mixed again and again, so each must come near several times.
+/// Every qubit is mixed again and again, so each must become local several times.
 const SOURCE: &str = "input float t; qubit[20] q;
     for int layer in [1:4] { ry(t * layer) q; for int i in [0:19] cx q[i], q[(i + 3 * layer) % 20]; }";
 

@@ -5,16 +5,16 @@
 mod direct;
 mod moves;
 mod prefetch;
+mod products;
 mod program;
 mod sweep;
-mod tally;
 mod tile;
 mod vector;
 
 use fearless_simd::{Level, dispatch};
 
+pub(crate) use products::{Operands, ProductLoop};
 pub(crate) use program::Program;
-pub(crate) use tally::{Operands, Tally};
 pub(crate) use tile::Tile;
 
 use crate::Device;
@@ -48,7 +48,7 @@ const MAX_TILE_BYTES: usize = 16 << 20;
 /// Shorter runs waste memory bandwidth; longer ones leave a tile less choice of qubits.
 const RUN_BYTES: usize = 1 << 10;
 /// Large enough that a message runs at full bandwidth, and small enough that both buffers stay in cache.
-const PARCEL_BYTES: usize = 256 << 10;
+const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Kernels {
@@ -92,8 +92,8 @@ impl Kernels {
             register_bits: if many_registers(self.vector_bytes()) { MAX_REGISTER_BITS } else { MAX_REGISTER_BITS - 1 },
             run_bits,
             tile_bits,
-            far_bits: 0,
-            parcel_bits: bits(PARCEL_BYTES),
+            global_bits: 0,
+            chunk_bits: bits(CHUNK_BYTES),
             device: Device::Cpu,
         }
     }
@@ -135,12 +135,12 @@ impl Kernels {
     /// # Safety
     /// As for [`Self::tally`], with `factors` in place of the sums; and the caller must have sole use of `image` at all
     /// the tally's positions.
-    pub unsafe fn act(&self, tally: &Tally, operands: Operands, factors: &[Line], image: *mut u8) {
+    pub unsafe fn act(&self, tally: &ProductLoop, operands: Operands, factors: &[Line], image: *mut u8) {
         // SAFETY: the caller's promise is passed on.
         dispatch!(self.level, simd => unsafe {
             match self.precision {
-                Precision::F32 => tally::act::<f32, _>(simd, tally, operands, factors.as_ptr().cast(), image),
-                Precision::F64 => tally::act::<f64, _>(simd, tally, operands, factors.as_ptr().cast(), image),
+                Precision::F32 => products::act::<f32, _>(simd, tally, operands, factors.as_ptr().cast(), image),
+                Precision::F64 => products::act::<f64, _>(simd, tally, operands, factors.as_ptr().cast(), image),
             }
         });
     }
@@ -150,12 +150,12 @@ impl Kernels {
     /// # Safety
     /// The tally must be made for these kernels, nothing may write its amplitudes meanwhile, and `sums` must have all
     /// the bins that it reaches.
-    pub unsafe fn tally(&self, tally: &Tally, operands: Operands, sums: &mut [f64]) {
+    pub unsafe fn tally(&self, tally: &ProductLoop, operands: Operands, sums: &mut [f64]) {
         // SAFETY: the caller's promise is passed on.
         dispatch!(self.level, simd => unsafe {
             match self.precision {
-                Precision::F32 => tally::tally::<f32, _>(simd, tally, operands, sums),
-                Precision::F64 => tally::tally::<f64, _>(simd, tally, operands, sums),
+                Precision::F32 => products::tally::<f32, _>(simd, tally, operands, sums),
+                Precision::F64 => products::tally::<f64, _>(simd, tally, operands, sums),
             }
         });
     }

@@ -1,21 +1,21 @@
-//! How the state is dealt out to the ranks.
+//! How the state is partitioned among the ranks.
 //!
 //! Ranks that work on each other's memory form a *group*, normally a host. The far positions cut the state into
-//! *slabs*, which are dealt to the groups in proportion to their ranks. The positions below them cut each slab into
-//! *blocks*, which are dealt to the group's ranks. Each cut is as coarse as a fair deal allows.
+//! *slabs*, which are partitioned to the groups in proportion to their ranks. The positions below them cut each slab into
+//! *blocks*, which are partitioned to the group's ranks. Each cut is as coarse as a fair partition allows.
 
 use std::ops::Range;
 
 use crate::bits::low;
 use crate::plan::Geometry;
 
-/// With 2^5 parts or more for each taker, any deal is fair to within a few per cent.
+/// With 2^5 parts or more for each taker, any partition is fair to within a few per cent.
 const FAIR_BITS: u32 = 5;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Deal {
+pub(crate) struct Partition {
     pub width: u32,
-    pub far_bits: u32,
+    pub global_bits: u32,
     /// The positions below this are within a block.
     pub block_bits: u32,
     /// Each group's ranks and slabs.
@@ -33,7 +33,7 @@ pub(crate) fn share(total: u64, index: usize, parts: usize) -> Range<u64> {
     edge(index)..edge(index + 1)
 }
 
-impl Deal {
+impl Partition {
     /// `group_of` numbers each rank's group, from 0 without gaps.
     pub fn new(width: u32, group_of: &[usize], geometry: &Geometry) -> Self {
         let ranks = group_of.len();
@@ -53,8 +53,8 @@ impl Deal {
             loads.all(|(slabs, group)| 8 * (slabs.end - slabs.start) * ranks as u64 <= (9 * group.len() as u64) << bits)
         };
         let most = width - geometry.min_width();
-        let far_bits = (0..most).find(fair).unwrap_or(most);
-        let groups: Vec<_> = members.iter().cloned().zip(slabs(far_bits)).collect();
+        let global_bits = (0..most).find(fair).unwrap_or(most);
+        let groups: Vec<_> = members.iter().cloned().zip(slabs(global_bits)).collect();
 
         let even = |&bits: &u32| {
             groups.iter().all(|(ranks, slabs)| {
@@ -62,7 +62,7 @@ impl Deal {
                 blocks % ranks == 0 || blocks >= ranks << FAIR_BITS
             })
         };
-        let most = width - far_bits - geometry.run_bits;
+        let most = width - global_bits - geometry.run_bits;
         let cut_bits = (0..most).find(even).unwrap_or(most);
 
         let mut blocks = vec![0..0; ranks];
@@ -75,8 +75,8 @@ impl Deal {
         let owners = members.into_iter().flatten().filter(|&rank| !blocks[rank].is_empty()).collect();
         Self {
             width,
-            far_bits,
-            block_bits: width - far_bits - cut_bits,
+            global_bits,
+            block_bits: width - global_bits - cut_bits,
             groups,
             group_of: group_of.to_vec(),
             blocks,

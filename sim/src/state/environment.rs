@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use allhands::Communicator;
 
-use super::Deal;
+use super::Partition;
 use crate::bits::{low, lowest};
 use crate::lower::Batch;
 use crate::plan::{Exchange, Geometry, Layout, Pass, Planner, Stage};
@@ -19,10 +19,10 @@ const SLICE_TILE_BITS: u32 = 2;
 #[derive(Clone, Copy)]
 pub(crate) struct Team<'a> {
     pub comm: &'a Communicator,
-    pub deal: &'a Deal,
+    pub partition: &'a Partition,
 }
 
-pub(crate) struct Frame<'a> {
+pub(crate) struct Environment<'a> {
     /// The job, whether or not its ranks share the states.
     pub job: &'a Communicator,
     pub precision: Precision,
@@ -34,7 +34,7 @@ pub(crate) struct Frame<'a> {
     pub bytes_sent: Cell<u64>,
 }
 
-impl<'a> Frame<'a> {
+impl<'a> Environment<'a> {
     pub fn new(
         job: &'a Communicator,
         precision: Precision,
@@ -42,23 +42,23 @@ impl<'a> Frame<'a> {
         planner: &'a Planner,
         team: Option<Team<'a>>,
     ) -> Self {
-        let far_bits = team.map_or(0, |team| team.deal.far_bits);
-        Self { job, precision, geometry: Geometry { far_bits, ..geometry }, planner, team, bytes_sent: Cell::new(0) }
+        let global_bits = team.map_or(0, |team| team.partition.global_bits);
+        Self { job, precision, geometry: Geometry { global_bits, ..geometry }, planner, team, bytes_sent: Cell::new(0) }
     }
 
-    /// The memory of a rank's tiles and parcels. A GPU keeps its tiles on the chip.
+    /// The memory of a rank's tiles and chunks. A GPU keeps its tiles on the chip.
     pub fn buffer_bytes(&self, threads: usize, gradient: bool) -> u64 {
-        let Geometry { far_bits, parcel_bits, tile_bits, device, .. } = self.geometry;
-        let width = self.team.map_or(0, |team| team.deal.width);
-        let parcels = if far_bits > 0 { 2 << parcel_bits.min(width) } else { 0 };
+        let Geometry { global_bits, chunk_bits, tile_bits, device, .. } = self.geometry;
+        let width = self.team.map_or(0, |team| team.partition.width);
+        let chunks = if global_bits > 0 { 2 << chunk_bits.min(width) } else { 0 };
         let tiles =
             if device == Device::Cpu { (threads as u64) << (tile_bits.min(width) + u32::from(gradient)) } else { 0 };
-        (parcels + tiles) * self.precision.amplitude_bytes() as u64
+        (chunks + tiles) * self.precision.amplitude_bytes() as u64
     }
 
     /// The positions below this are contiguous in memory.
     pub fn block_bits(&self) -> u32 {
-        self.team.map_or(63, |team| team.deal.block_bits)
+        self.team.map_or(63, |team| team.partition.block_bits)
     }
 
     /// The stored positions, from the lowest and at most `most`, that are contiguous in memory.
@@ -68,8 +68,8 @@ impl<'a> Frame<'a> {
 
     /// How many amplitudes come before the one at `index` in this rank's memory, if it is there.
     pub fn offset(&self, index: u64) -> Option<u64> {
-        let Some(Team { comm, deal }) = self.team else { return Some(index) };
-        Some(deal.locate(index)).filter(|at| at.0 == comm.rank()).map(|at| at.1)
+        let Some(Team { comm, partition }) = self.team else { return Some(index) };
+        Some(partition.locate(index)).filter(|at| at.0 == comm.rank()).map(|at| at.1)
     }
 
     pub fn plan(&self, batch: &Batch, layout: &mut Layout, gain: &mut f64) -> Vec<Stage> {

@@ -7,7 +7,7 @@ use super::vector::{Real, Vector, shuffle};
 use crate::bits::{bit, low, ones};
 
 /// Sums over some positions of one block.
-pub(crate) struct Tally {
+pub(crate) struct ProductLoop {
     /// After turn `n`, the byte offset and the bin each change by XOR with entry `n.trailing_ones()`.
     steps: Vec<(usize, usize)>,
     flip_offset: usize,
@@ -15,7 +15,7 @@ pub(crate) struct Tally {
     imaginary: bool,
 }
 
-impl Tally {
+impl ProductLoop {
     /// Sums over `positions`, which are above the lanes. A bin is the XOR of `bin` of each position that is 1.
     pub fn new(
         kernels: &super::Kernels,
@@ -48,11 +48,11 @@ pub(crate) struct Operands {
 #[inline(always)]
 unsafe fn walk<T: Real, S: Simd>(
     simd: S,
-    tally: &Tally,
+    tally: &ProductLoop,
     operands: Operands,
     mut turn: impl FnMut(usize, usize, Vector<T, S>),
 ) {
-    let Tally { ref steps, flip_offset, flip_lanes, .. } = *tally;
+    let ProductLoop { ref steps, flip_offset, flip_lanes, .. } = *tally;
     let flip = shuffle::<T, S>(simd, |lane| lane ^ flip_lanes);
     let (mut offset, mut bin) = (0, operands.bin);
     for count in 0..1_usize << (steps.len() - 1) {
@@ -68,7 +68,7 @@ unsafe fn walk<T: Real, S: Simd>(
 /// The tally must be made for `T` and `S`, the amplitudes at all its positions must be readable from both operands,
 /// and `sums` must have one number per lane for every bin that is reached.
 #[inline(always)]
-pub(super) unsafe fn tally<T: Real, S: Simd>(simd: S, tally: &Tally, operands: Operands, sums: &mut [f64]) {
+pub(super) unsafe fn tally<T: Real, S: Simd>(simd: S, tally: &ProductLoop, operands: Operands, sums: &mut [f64]) {
     let (lanes, imaginary) = (Vector::<T, S>::LANES, tally.imaginary);
     // SAFETY: by the caller's promise.
     unsafe {
@@ -96,7 +96,7 @@ pub(super) unsafe fn tally<T: Real, S: Simd>(simd: S, tally: &Tally, operands: O
 #[inline(always)]
 pub(super) unsafe fn act<T: Real, S: Simd>(
     simd: S,
-    tally: &Tally,
+    tally: &ProductLoop,
     operands: Operands,
     factors: *const u8,
     image: *mut u8,

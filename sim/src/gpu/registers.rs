@@ -20,12 +20,12 @@ const LINE_BYTES: usize = 128;
 pub(super) type Placing = [Option<u32>; 64];
 
 #[derive(Clone, Default)]
-pub(super) struct Seating {
+pub(super) struct RegisterLayout {
     pub registers: SmallVec<u32, REGISTER_BITS>,
     pub threads: SmallVec<u32, 16>,
 }
 
-impl Seating {
+impl RegisterLayout {
     pub fn holds(&self, positions: u64) -> bool {
         positions & !mask_of(self.registers.iter().copied()) == 0
     }
@@ -42,7 +42,7 @@ pub(super) fn digits(positions: &[u32], mask: u64) -> u32 {
 }
 
 /// A tile in shared memory.
-pub(super) struct Room {
+pub(super) struct Swizzle {
     /// Its positions, with [`IMAGE`] if it has that.
     pub tile: u64,
     /// The positions that one line spans.
@@ -51,7 +51,7 @@ pub(super) struct Room {
     offsets: [u32; 64],
 }
 
-impl Room {
+impl Swizzle {
     /// Each position above a line also moves an amplitude to other banks, and each in another way as far as possible.
     /// Whichever four positions the registers take, the rest can then still reach all banks.
     pub fn new(tile: u64, precision: Precision) -> Self {
@@ -76,14 +76,14 @@ impl Room {
     }
 
     /// Whether a warp reads or writes whole lines.
-    pub fn coalesces(&self, seating: &Seating, placing: &Placing) -> bool {
+    pub fn coalesces(&self, seating: &RegisterLayout, placing: &Placing) -> bool {
         self.in_line(placing) & !mask_of(seating.threads.iter().copied().take(WARP_BITS)) == 0
     }
 
     /// The seating under which the most of `tasks` can run with no position of `avoided` among the registers. Its lanes
     /// suit the first of `placings`, and its spare registers both.
-    pub fn seat(&self, tasks: &[Task], avoided: u64, placings: [&Placing; 2]) -> Seating {
-        let mut seating = Seating::default();
+    pub fn seat(&self, tasks: &[Task], avoided: u64, placings: [&Placing; 2]) -> RegisterLayout {
+        let mut seating = RegisterLayout::default();
         // A permutation seats the tile anew in any case.
         for needs in tasks.iter().take_while(|task| !matches!(task, Task::Permute(_))).map(Task::needs) {
             let more = needs & !mask_of(seating.registers.iter().copied());
@@ -121,14 +121,14 @@ mod tests {
     #[test]
     fn every_choice_of_registers_leaves_the_lanes_of_a_full_tile_on_different_banks() {
         for (precision, bits) in [(Precision::F32, 13), (Precision::F64, 12)] {
-            let (room, placing) = (Room::new(low(bits), precision), std::array::from_fn(|at| Some(at as u32)));
+            let (swizzle, placing) = (Swizzle::new(low(bits), precision), std::array::from_fn(|at| Some(at as u32)));
             for registers in subsets(low(bits)).filter(|registers| registers.count_ones() == 4) {
                 let tasks: Vec<_> = ones(registers).map(|position| Task::Rotate(position, 1.0)).collect();
-                let seating = room.seat(&tasks, 0, [&placing; 2]);
-                let together = mask_of(seating.threads[..room.line_bits as usize].iter().copied());
-                let banks: BTreeSet<_> = subsets(together).map(|lane| room.offset(lane) % 128).collect();
+                let seating = swizzle.seat(&tasks, 0, [&placing; 2]);
+                let together = mask_of(seating.threads[..swizzle.line_bits as usize].iter().copied());
+                let banks: BTreeSet<_> = subsets(together).map(|lane| swizzle.offset(lane) % 128).collect();
                 assert!(seating.holds(registers) && banks.len() == 128 / precision.amplitude_bytes(), "{registers:b}");
-                assert_eq!(room.coalesces(&seating, &placing), registers & low(room.line_bits) == 0);
+                assert_eq!(swizzle.coalesces(&seating, &placing), registers & low(swizzle.line_bits) == 0);
             }
         }
     }

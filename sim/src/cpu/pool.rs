@@ -2,28 +2,28 @@
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::ThreadPoolBuilder;
 
 use crate::plan::Planner;
 use crate::precision::Line;
 
 /// Starts its threads when they are first needed, since that takes longer than a small circuit does.
-pub(crate) struct Crew {
+pub(crate) struct ThreadPool {
     /// Schedules last as long as the threads that use them.
     pub planner: Planner,
     threads: usize,
-    pool: OnceLock<Option<ThreadPool>>,
+    pool: OnceLock<Option<rayon::ThreadPool>>,
     scratch: Vec<Mutex<Vec<Line>>>,
 }
 
 /// One of the threads at work on a job.
-pub(crate) struct Hand<'a> {
+pub(crate) struct Worker<'a> {
     pub index: usize,
     pub count: usize,
     pub scratch: &'a mut Vec<Line>,
 }
 
-impl Crew {
+impl ThreadPool {
     pub fn new(threads: usize) -> Self {
         Self {
             planner: Planner::default(),
@@ -38,11 +38,15 @@ impl Crew {
     }
 
     /// Runs `job` on every thread if it is `worthwhile`, and otherwise on the caller's. The results are in order.
-    pub fn run<R: Send>(&self, worthwhile: bool, job: impl Fn(Hand) -> R + Sync) -> Vec<R> {
+    pub fn run<R: Send>(&self, worthwhile: bool, job: impl Fn(Worker) -> R + Sync) -> Vec<R> {
         let work = |index: usize, count| {
-            job(Hand { index, count, scratch: &mut self.scratch[index].lock().unwrap_or_else(PoisonError::into_inner) })
+            job(Worker {
+                index,
+                count,
+                scratch: &mut self.scratch[index].lock().unwrap_or_else(PoisonError::into_inner),
+            })
         };
-        // The caller is one of the hands. If the system refuses more threads, it is the only one.
+        // The caller is one of the workers. If the system refuses more threads, it is the only one.
         let start = || ThreadPoolBuilder::new().num_threads(self.threads - 1).build().ok();
         let Some(pool) = (worthwhile && self.threads > 1).then(|| self.pool.get_or_init(start).as_ref()).flatten()
         else {

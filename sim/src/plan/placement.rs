@@ -49,7 +49,7 @@ pub(super) fn wanted(cones: &[Cone], allowed: u64) -> u64 {
 
 /// What a level can hold.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Room {
+pub(super) struct Level {
     pub size: u32,
     /// Slots that stay near in any case.
     pub fixed: u64,
@@ -59,7 +59,7 @@ pub(super) struct Room {
     pub arrivals: u32,
 }
 
-impl Room {
+impl Level {
     pub fn holds(&self, slots: u64) -> bool {
         (slots | self.fixed).count_ones() <= self.size && (slots & !self.resident).count_ones() <= self.arrivals
     }
