@@ -21,52 +21,26 @@
 //! # Ok::<(), allhands::Error>(())
 //! ```
 
-mod collective;
-mod connection;
-mod ipc;
-mod joining;
-mod local;
-mod nccl;
-mod pinned;
-mod watch;
-
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use allhands_transports::{Fault, gpu};
+use allhands_transports::{DeviceView, gpu};
+use bytemuck::Pod;
 
-pub(crate) use connection::Connection;
-pub(crate) use local::reduce_local;
-pub(crate) use watch::Polling;
-
-use crate::agreement::Terms;
 use crate::algorithms::Work;
-use crate::cudarc::driver::{CudaContext, CudaModule, CudaStream, DriverError};
-use crate::{Call, Communicator, Error, Operation, Path, Result};
-
-fn refused(fault: Fault) -> Error {
-    Error::Gpu(fault.to_string())
-}
-
-impl From<DriverError> for Error {
-    fn from(error: DriverError) -> Self {
-        refused(error.into())
-    }
-}
+use crate::base::{DataType, Input, Output, RawBuffer};
+use crate::call::Signature;
+use crate::cudarc::driver::{CudaContext, CudaModule, CudaSlice, CudaStream, CudaView, CudaViewMut};
+use crate::device::cuda::refused;
+use crate::typed::buffer::{Readable, Writable};
+use crate::{Buffer, BufferMut, Call, Communicator, Error, Operation, Path, Result};
 
 /// This rank's GPU, made current on the calling thread. The ranks of a machine take the GPUs that they see in turn.
 ///
 /// It is a local call, and gives the same context for all communicators of a rank. Without a driver or a GPU it is an
 /// [`Error::Gpu`].
 pub fn context(comm: &Communicator) -> Result<Arc<CudaContext>> {
-    let core = &comm.core;
-    let open = || {
-        let earlier = &core.job.placements[..core.topology.job_ranks[core.rank]];
-        let machine = core.placement(core.rank).memory_pool;
-        gpu::open(earlier.iter().filter(|other| other.memory_pool == machine).count()).map_err(refused)
-    };
-    let context = core.job.gpu.get_or_init(open).clone()?;
-    context.bind_to_thread()?;
-    Ok(context)
+    comm.device().context()
 }
 
 /// How many ranks of `comm`, this one included, have this rank's GPU as their [`context`].
@@ -75,8 +49,8 @@ pub fn context(comm: &Communicator) -> Result<Arc<CudaContext>> {
 #[track_caller]
 pub fn ranks_sharing(comm: &Communicator) -> Result<usize> {
     let own = context(comm).and_then(|context| gpu::identity(&context).map_err(refused));
-    let terms = Terms::NONE.with_form("gpu::ranks_sharing");
-    let all = comm.turn(Operation::Agree)?.gather(terms, own.map_err(|error| error.to_string()))?;
+    let signature = Signature::NONE.with_form("gpu::ranks_sharing");
+    let all = comm.begin_call(Operation::Agree)?.gather(signature, own.map_err(|error| error.to_string()))?;
     Ok(all.iter().filter(|&&other| other == all[comm.rank()]).count())
 }
 
@@ -86,16 +60,16 @@ pub fn ranks_sharing(comm: &Communicator) -> Result<usize> {
 /// until then.
 #[track_caller]
 pub fn connect(comm: &Communicator) -> Result<()> {
-    let mut turn = comm.turn(Operation::Connect)?;
-    turn.run(Terms::NONE, Ok(Work::Nothing))?;
-    comm.connection(&mut turn).map(drop)
+    let mut guard = comm.begin_call(Operation::Connect)?;
+    guard.run(Signature::NONE, Ok(Work::Nothing))?;
+    comm.device().connect(&mut guard).map(drop)
 }
 
 /// The path that `operation` takes when a rank's largest device buffer has `bytes`, once `comm` is [connected](connect).
 ///
 /// A reduction that no kernel has, such as a closure, goes through pinned host memory whatever this says.
 pub fn path(comm: &Communicator, operation: Operation, bytes: usize) -> Option<Path> {
-    Some(comm.core.gpus.get()?.choose(operation.routed_as(), bytes).path)
+    comm.device().path(operation, bytes)
 }
 
 /// Waits for the work on `stream`, and tells whether the calls of `comm` among it succeeded.
@@ -104,22 +78,10 @@ pub fn path(comm: &Communicator, operation: Operation, bytes: usize) -> Option<P
 /// does not say so. It is a local call.
 #[track_caller]
 pub fn wait(comm: &Communicator, stream: &CudaStream) -> Result<()> {
-    let (core, call) =
-        (&comm.core, Call { operation: Operation::Wait, sequence: 0, site: crate::request::call_site() });
-    let _probe = core.probe(|| call);
-    core.note_whole(None, 0, || "for a stream".into());
-    let wait = || {
-        core.await_stream(call, stream)?;
-        // A peer that gives up says so first, and only then aborts its kernels, which may let ours end on garbage.
-        core.links.all().try_for_each(|link| link.tend())
-    };
-    wait().map_err(|fault| core.give_up(call, fault))?;
-    core.poison.get().cloned().map_or(Ok(()), Err)
-}
-
-/// Whether `view` is on the GPU of [`context`].
-pub(crate) fn is_own(comm: &Communicator, view: &gpu::View<'_>) -> bool {
-    context(comm).is_ok_and(|own| own == *view.stream().context())
+    let (tracer, call) = (&comm.group().tracer, Call::new(Operation::Wait));
+    let _probe = tracer.probe(call);
+    tracer.note_whole(None, 0, || "for a stream".into());
+    comm.device().await_stream(call, stream)
 }
 
 /// Compiles the CUDA C++ in `source` with NVRTC for the GPU of `context`, and loads it.
@@ -134,3 +96,86 @@ pub fn load_kernels(context: &Arc<CudaContext>, source: &str, options: &[String]
 pub fn compile(source: &str, options: &[String], architecture: &str) -> Result<Vec<u8>> {
     gpu::compile(source, options, architecture).map_err(refused)
 }
+
+/// Device memory that another library owns, as a buffer for the [raw API](crate::raw).
+#[derive(Debug)]
+pub struct DevicePointer {
+    bytes: ManuallyDrop<CudaSlice<u8>>,
+    data_type: DataType,
+    count: usize,
+}
+
+impl DevicePointer {
+    /// The `count` elements at `address`. Calls on them are ordered with the other work on `stream`.
+    ///
+    /// It fails if the address is not aligned as kernels need it for a predefined `data_type`.
+    ///
+    /// # Safety
+    /// The memory is on the stream's GPU, and stays allocated until the work of all calls on it has ended. Nothing else
+    /// writes it while a call reads it, or uses it while a call writes it.
+    pub unsafe fn new(stream: &Arc<CudaStream>, address: u64, data_type: DataType, count: usize) -> Result<Self> {
+        let alignment = match data_type {
+            DataType::COMPLEX_F32 | DataType::COMPLEX_F64 => data_type.size / 2,
+            _ if data_type.size.is_power_of_two() && DataType::from_id(data_type.id).is_some() => data_type.size,
+            _ => 1,
+        };
+        if !address.is_multiple_of(alignment as u64) {
+            return Err(Error::Gpu(format!("the address {address:#x} is not aligned for {}", data_type.name)));
+        }
+        // SAFETY: the caller vouches for the memory, and the slice is never dropped, which would free it.
+        let bytes = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, count * data_type.size) });
+        Ok(Self { bytes, data_type, count })
+    }
+
+    /// The elements, for a call to read.
+    pub fn input(&self) -> Input<'_> {
+        on_device(self.data_type, self.count, Some(DeviceView::Input(self.bytes.slice(..))))
+    }
+
+    /// The elements, for a call to write.
+    pub fn output(&mut self) -> Output<'_> {
+        on_device(self.data_type, self.count, Some(DeviceView::Output(self.bytes.slice_mut(..))))
+    }
+}
+
+impl Drop for DevicePointer {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again. Leaking a slice releases its events and its stream, but not its memory.
+        let _address = unsafe { ManuallyDrop::take(&mut self.bytes) }.leak();
+    }
+}
+
+fn on_device<Bytes: Default>(
+    data_type: DataType,
+    count: usize,
+    device: Option<DeviceView<'_>>,
+) -> RawBuffer<'_, Bytes> {
+    RawBuffer { data_type, count, host: Bytes::default(), device }
+}
+
+macro_rules! buffers {
+    ($($type:ty),*; $($writable:ty),*) => {
+        $(impl<T: Pod> Buffer<T> for $type {}
+
+        impl<T: Pod> Readable<T> for $type {
+            fn input(&self) -> Input<'_> {
+                // SAFETY: these are all its bytes, and they are plain data.
+                let bytes = unsafe { self.transmute(self.len() * size_of::<T>()) };
+                on_device(DataType::of::<T>(), self.len(), bytes.map(DeviceView::Input))
+            }
+        })*
+
+        $(impl<T: Pod> BufferMut<T> for $writable {}
+
+        impl<T: Pod> Writable<T> for $writable {
+            fn output(&mut self) -> Output<'_> {
+                let count = self.len();
+                // SAFETY: as for an input.
+                let bytes = unsafe { self.transmute_mut(count * size_of::<T>()) };
+                on_device(DataType::of::<T>(), count, bytes.map(DeviceView::Output))
+            }
+        })*
+    };
+}
+
+buffers!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>; CudaSlice<T>, CudaViewMut<'_, T>);

@@ -23,38 +23,22 @@ pub mod exact;
 #[cfg(feature = "nccl")]
 pub mod gpu;
 pub mod grid;
-#[cfg(all(feature = "cli", target_os = "linux"))]
-#[doc(hidden)]
-pub mod inside;
+pub mod raw;
 pub mod testing;
 
-mod agreement;
 mod algorithms;
-mod buffer;
-mod callers;
-mod collectives;
-mod communicator;
-mod deadlock;
-mod error;
-mod key;
-#[cfg(target_os = "linux")]
-mod launcher;
-mod leaving;
+mod base;
+mod call;
+mod config;
+mod device;
+mod group;
+mod links;
 mod messages;
 mod observe;
-mod operation;
-mod path;
 mod reduction;
-mod request;
-mod shared;
 mod start;
-mod topology;
-mod turn;
-mod watch;
-mod window;
+mod typed;
 
-#[doc(hidden)]
-pub use algorithms::Traffic;
 /// The `cudarc` crate, in the version whose slices and views the calls take.
 #[cfg(feature = "nccl")]
 pub use allhands_transports::gpu::cudarc;
@@ -62,7 +46,7 @@ pub use allhands_transports::gpu::cudarc;
 #[cfg(feature = "mpi")]
 pub use allhands_transports::mpi::rsmpi as mpi;
 pub use allhands_transports::{Departure, available_memory};
-pub use buffer::{Buffer, BufferMut};
+pub use base::{Call, Disagreement, Error, Located, Operation, Result};
 /// The crate that defines [`Pod`]. A program that does not depend on it names this path to derive that:
 ///
 /// ```
@@ -76,22 +60,21 @@ pub use buffer::{Buffer, BufferMut};
 /// ```
 pub use bytemuck;
 pub use bytemuck::{Pod, Zeroable};
-pub use communicator::Communicator;
-pub use error::{Call, Disagreement, Error, Result};
+pub use call::{Cancellation, Communicator, Failed, Request};
+pub use config::{Algorithm, Path, Reason, Transport};
 pub use half::{bf16, f16};
-pub use key::Keyed;
-#[cfg(target_os = "linux")]
-pub use launcher::Launcher;
 pub use messages::Message;
 pub use num_complex::Complex;
-pub use observe::{Counters, Span, Summary};
-pub use operation::Operation;
-pub use path::{Algorithm, Path, Reason, Transport};
-pub use reduction::{Located, Number, Op, Reduction, reduce_local};
-pub use request::{Cancellation, Failed, Request};
-pub use shared::Shared;
+pub use observe::{Counters, Span, Summary, Traffic};
+pub use raw::keyed::Keyed;
+pub use reduction::{Number, Op, Reduction};
+#[cfg(target_os = "linux")]
+pub use start::Launcher;
+#[cfg(all(feature = "cli", target_os = "linux"))]
+#[doc(hidden)]
+pub use start::inspect;
 pub use start::{Builder, init, launched, spawn};
-pub use window::{RawWindow, Region};
+pub use typed::{Buffer, BufferMut, RawWindow, Region, Shared, reduce_local};
 
 #[cfg(doctest)]
 #[doc = include_str!("unsound.md")]

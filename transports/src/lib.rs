@@ -1,7 +1,7 @@
 //! The transports that move bytes for `allhands`. Programs use that crate, not this one, whose interface may
 //! change in any release.
 //!
-//! A [`Transport`] joins a fixed group of ranks and offers two services:
+//! A [`Link`] joins a fixed group of ranks and offers two services:
 //!
 //! - a collective [`Round`], in which each rank sends spans of one buffer and copies or folds spans into another,
 //!   provided that all ranks' [`Header`]s agree. Every collective algorithm is a sequence of rounds;
@@ -34,6 +34,8 @@ mod wait;
 
 pub use copy::{copy, prefetch};
 pub use fault::{Departure, Fault};
+#[cfg(feature = "nccl")]
+pub use gpu::View as DeviceView;
 pub use mailbox::{Event, Mailbox, Note, Notes, Ticket};
 pub use os::{Cpus, Sleep, Task, available_memory, explain, hostname, kernel_id};
 pub use round::{Buffers, Fold, Header, Lanes, MAX_FOLD_UNIT, Round, Route, Shape, Span, mix};
@@ -41,8 +43,13 @@ pub use status::StatusBoard;
 pub use uplink::{Sink, Uplink, at_exit};
 pub use wait::{Pace, Progress, Stopwatch, Watch};
 
+/// A buffer in a GPU's memory, of which there can be none without the feature `nccl`.
+#[cfg(not(feature = "nccl"))]
+#[derive(Debug)]
+pub struct DeviceView<'a>(std::marker::PhantomData<&'a ()>, std::convert::Infallible);
+
 /// One rank's end of a group of ranks. Ranks are numbered within the group.
-pub trait Transport: Send + Sync {
+pub trait Link: Send + Sync {
     /// This rank's number.
     fn rank(&self) -> usize;
 
@@ -60,9 +67,9 @@ pub trait Transport: Send + Sync {
     /// its peers' data by its own round, and no rank sees enough to check that. So this does not compile:
     ///
     /// ```compile_fail,E0133
-    /// use allhands_transports::{Round, Transport, Watch};
+    /// use allhands_transports::{Round, Link, Watch};
     ///
-    /// fn run(group: &dyn Transport, round: &mut Round<'_>, watch: &dyn Watch) {
+    /// fn run(group: &dyn Link, round: &mut Round<'_>, watch: &dyn Watch) {
     ///     let _merged = group.round(round, watch);
     /// }
     /// ```
@@ -75,7 +82,7 @@ pub trait Transport: Send + Sync {
     fn reserve(&self) -> u64;
 
     /// Makes a group of `members`, each given as its rank here and what it [reserved](Self::reserve). Only they call.
-    fn subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Transport>, Fault>;
+    fn subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Link>, Fault>;
 
     /// Gives the group up, so that peers stop waiting for this rank. Returns the first fault that any rank gave.
     fn fail(&self, fault: Fault) -> Fault;
@@ -110,7 +117,7 @@ pub trait Transport: Send + Sync {
 }
 
 /// Gathers one value from each rank. It serves while a job starts, before there are algorithms.
-pub fn all_gather<T: bytemuck::Pod>(group: &dyn Transport, own: T, watch: &dyn Watch) -> Result<Vec<T>, Fault> {
+pub fn all_gather<T: bytemuck::Pod>(group: &dyn Link, own: T, watch: &dyn Watch) -> Result<Vec<T>, Fault> {
     let mut all = vec![own; group.size()];
     let receives: Vec<Span> = (0..all.len()).map(|rank| rank * size_of::<T>()..(rank + 1) * size_of::<T>()).collect();
     let round = &mut Round {
@@ -139,4 +146,14 @@ pub fn report(text: std::fmt::Arguments<'_>) {
 #[inline]
 pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// As [`lock`], unless another thread has the mutex.
+#[inline]
+pub fn try_lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> Option<std::sync::MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(std::sync::TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(std::sync::TryLockError::WouldBlock) => None,
+    }
 }

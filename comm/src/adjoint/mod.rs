@@ -41,15 +41,19 @@ pub use reduce::{
 pub use scalar::Scalar;
 pub use tape::{Gradients, Tape, Var};
 
-use crate::agreement::Terms;
-use crate::algorithms::Work;
+use crate::call::Signature;
 use crate::{Communicator, Operation, Result};
 
 /// Checks that all ranks reverse `operation` on these `terms`. The calls that follow could otherwise meet a forward
 /// call of the transposed kind, or the adjoint of another reduction.
 #[track_caller]
-fn announce(comm: &Communicator, operation: Operation, terms: Terms<'_>, valid: Result<(), String>) -> Result<()> {
-    comm.collective(operation, terms.with_form("its adjoint"), valid.map(|()| Work::Nothing))
+fn announce(
+    comm: &Communicator,
+    operation: Operation,
+    signature: Signature<'_>,
+    valid: Result<(), String>,
+) -> Result<()> {
+    comm.agree(operation, signature.with_form("its adjoint"), valid)
 }
 
 fn add<T: Scalar>(sum: &mut [T], addend: &[T]) {

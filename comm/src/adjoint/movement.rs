@@ -2,15 +2,15 @@
 
 use super::scalar::widened;
 use super::{Scalar, add, add_wide, announce, clear};
-use crate::agreement::Terms;
-use crate::collectives::expect_len;
+use crate::base::expect_len;
+use crate::call::Signature;
 use crate::grid::{ArrayMut, Grid, Halo, Reshard};
 use crate::{Communicator, Op, Operation, Result};
 
 /// Begins the adjoint of `operation`, and returns room for what comes back to `d_send`.
 #[track_caller]
 fn begin<T: Scalar>(comm: &Communicator, operation: Operation, d_send: &[T]) -> Result<Vec<T>> {
-    announce(comm, operation, Terms::same::<T>(0), Ok(())).map(|()| bytemuck::zeroed_vec(d_send.len()))
+    announce(comm, operation, Signature::same::<T>(0), Ok(())).map(|()| bytemuck::zeroed_vec(d_send.len()))
 }
 
 /// Ends an adjoint. A buffer that the call ignored on this rank is `None`.
@@ -23,7 +23,7 @@ fn settle<T: Scalar>(returned: &[T], d_send: Option<&mut [T]>, d_recv: Option<&m
 /// The adjoint of [`Communicator::broadcast`]: the root gets the sum of all gradients, and the others zero.
 #[track_caller]
 pub fn broadcast<T: Scalar>(comm: &Communicator, d_data: &mut [T], root: usize) -> Result<()> {
-    announce(comm, Operation::Broadcast, Terms::same::<T>(d_data.len()).with_root(root), Ok(()))?;
+    announce(comm, Operation::Broadcast, Signature::same::<T>(d_data.len()).with_root(root), Ok(()))?;
     comm.reduce_in_place(d_data, Op::Sum, root)?;
     settle(&[], None, (comm.rank() != root).then_some(d_data))
 }
@@ -32,7 +32,7 @@ pub fn broadcast<T: Scalar>(comm: &Communicator, d_data: &mut [T], root: usize) 
 #[track_caller]
 pub fn all_gather<T: Scalar>(comm: &Communicator, d_send: &mut [T], d_recv: &mut [T]) -> Result<()> {
     let valid = expect_len("d_recv", d_recv.len(), d_send.len(), comm.size());
-    announce(comm, Operation::AllGather, Terms::same::<T>(d_send.len()), valid)?;
+    announce(comm, Operation::AllGather, Signature::same::<T>(d_send.len()), valid)?;
     let mut returned = bytemuck::zeroed_vec(d_send.len());
     comm.reduce_scatter(&*widened(d_recv), &mut returned, Op::Sum)?;
     add_wide(d_send, &returned);
@@ -43,7 +43,7 @@ pub fn all_gather<T: Scalar>(comm: &Communicator, d_send: &mut [T], d_recv: &mut
 #[track_caller]
 pub fn all_gather_in_place<T: Scalar>(comm: &Communicator, d_data: &mut [T]) -> Result<()> {
     let each = d_data.len() / comm.size();
-    announce(comm, Operation::AllGather, Terms::same::<T>(each), Ok(()))?;
+    announce(comm, Operation::AllGather, Signature::same::<T>(each), Ok(()))?;
     comm.reduce_scatter_in_place(d_data, Op::Sum)?;
     let (before, rest) = d_data.split_at_mut(each * comm.rank());
     [before, &mut rest[each..]].into_iter().for_each(clear);

@@ -6,12 +6,11 @@
 
 use std::collections::HashSet;
 use std::panic::Location;
-use std::sync::atomic::Ordering;
 
 use allhands_transports::{lock, mix};
 
-use crate::agreement::Terms;
-use crate::turn::Turn;
+use crate::call::CallGuard;
+use crate::call::Signature;
 use crate::{Communicator, Disagreement, Error, Operation, Result};
 
 /// What a link's number counts.
@@ -37,7 +36,7 @@ impl Pairing {
     /// Notes a collective, which links the ranks in a ring.
     #[track_caller]
     pub fn note_collective(&mut self, comm: &Communicator) {
-        let (number, rank, size) = (comm.core.collectives_begun.load(Ordering::Relaxed), comm.rank(), comm.size());
+        let (number, rank, size) = (comm.collectives_begun(), comm.rank(), comm.size());
         self.note(comm, Series::Collectives, (rank + 1) % size, true, number);
         self.note(comm, Series::Collectives, (rank + size - 1) % size, false, number);
     }
@@ -46,7 +45,7 @@ impl Pairing {
     pub fn note_send_recv(&mut self, comm: &Communicator, to: Option<usize>, from: Option<usize>) {
         for (peer, is_send) in [(to, true), (from, false)] {
             if let Some(peer) = peer {
-                let number = lock(&comm.core.messages).count_with_tag_zero(peer, is_send);
+                let number = lock(&comm.messenger().engine).count_with_tag_zero(peer, is_send);
                 self.note(comm, Series::Messages, peer, is_send, number);
             }
         }
@@ -64,34 +63,33 @@ impl Pairing {
     fn note(&mut self, comm: &Communicator, series: Series, peer: usize, is_outgoing: bool, number: u64) {
         let [from, to] = if is_outgoing { [comm.rank(), peer] } else { [peer, comm.rank()] };
         let words = [series as u64, from as u64, to as u64, number];
-        let hash = words.into_iter().fold(mix(comm.core.id), |hash, word| mix(hash ^ word));
+        let hash = words.into_iter().fold(mix(comm.group().id), |hash, word| mix(hash ^ word));
         self.0.push(End { hash: if is_outgoing { hash } else { hash.wrapping_neg() }, peer, site: Location::caller() });
     }
 
     /// Fails on all ranks unless their `terms` agree, all are `valid`, and every end has its partner.
     #[track_caller]
-    pub fn check(&self, comm: &Communicator, terms: Terms<'_>, valid: Result<(), String>) -> Result<()> {
-        let mut turn = comm.turn(Operation::Agree)?;
+    pub fn check(&self, comm: &Communicator, signature: Signature<'_>, valid: Result<(), String>) -> Result<()> {
+        let mut guard = comm.begin_call(Operation::Agree)?;
         let own = self.0.iter().map(|end| end.hash).fold(0, u64::wrapping_add);
-        let total = turn.gather(terms, valid.map(|()| own))?.into_iter().fold(0, u64::wrapping_add);
-        if total == 0 { Ok(()) } else { Err(self.explain(&mut turn)?) }
+        let total = guard.gather(signature, valid.map(|()| own))?.into_iter().fold(0, u64::wrapping_add);
+        if total == 0 { Ok(()) } else { Err(self.explain(&mut guard)?) }
     }
 
     /// Names the ranks that have an end with no partner, and the first such call of the lowest.
     #[cold]
-    fn explain(&self, turn: &mut Turn<'_>) -> Result<Error> {
-        let (core, lens) = (turn.core, turn.share(self.0.len())?);
+    fn explain(&self, guard: &mut CallGuard<'_>) -> Result<Error> {
+        let (group, lens) = (guard.group, guard.all_gather(self.0.len())?);
         let own: Vec<u64> = self.0.iter().map(|end| end.hash).collect();
-        let all: HashSet<u64> = turn.share_lists(&own, &lens)?.into_iter().collect();
+        let all: HashSet<u64> = guard.all_gather_v(&own, &lens)?.into_iter().collect();
         let describe = |End { peer, site, .. }: &End| {
-            let (who, file, line) = (core.name(&[core.rank]), site.file(), site.line());
+            let (who, file, line) = (group.name(&[group.rank]), site.file(), site.line());
             format!("the tapes differ: that of {who} holds a call at {file}:{line}, which that of rank {peer} does not")
         };
         let own = self.0.iter().find(|end| !all.contains(&end.hash.wrapping_neg())).map(describe).unwrap_or_default();
-        let lens = turn.share(own.len())?;
-        let texts = turn.share_lists(own.as_bytes(), &lens)?;
-        let ranks: Vec<usize> = (0..lens.len()).filter(|&rank| lens[rank] > 0).collect();
-        let detail = String::from_utf8_lossy(&texts[..ranks.first().map_or(0, |&rank| lens[rank])]).into_owned();
-        Ok(core.note_error(Error::Mismatch { call: turn.call, what: Disagreement::Operation, ranks, detail }))
+        let texts = guard.all_gather_text(&own)?;
+        let ranks: Vec<usize> = (0..texts.len()).filter(|&rank| !texts[rank].is_empty()).collect();
+        let detail = ranks.first().map(|&rank| texts[rank].clone()).unwrap_or_default();
+        Ok(group.tracer.note_error(Error::Mismatch { call: guard.call, what: Disagreement::Operation, ranks, detail }))
     }
 }

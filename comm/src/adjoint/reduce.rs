@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use super::scalar::{Sealed, widened};
 use super::{Scalar, add_wide, announce, clear};
-use crate::agreement::Terms;
-use crate::collectives::expect_len;
+use crate::base::expect_len;
+use crate::call::Signature;
 use crate::{Communicator, Op, Operation, Result};
 
 /// Who gets which results.
@@ -75,7 +75,12 @@ fn pull_back<T: Scalar>(
             .and_then(|()| if is_linear(op) { Ok(()) } else { expect_len("input", input.len(), len, 1) })
     };
     let root = if let Form::Root(root) = form { Some(root) } else { None };
-    announce(comm, form.operation(), Terms { reduction: Some(op.name()), root, ..Terms::same::<T>(len) }, valid)?;
+    announce(
+        comm,
+        form.operation(),
+        Signature { reduction: Some(op.name()), root, ..Signature::same::<T>(len) },
+        valid,
+    )?;
 
     let (columns, seed) = (Columns::new(comm, len), &*widened(seed));
     let mut total = bytemuck::zeroed_vec(len);

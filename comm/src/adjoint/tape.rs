@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::pairing::Pairing;
 use super::scalar::widened;
 use super::{Scalar, add};
-use crate::agreement::Terms;
-use crate::collectives::expect_len;
+use crate::base::expect_len;
+use crate::call::Signature;
 use crate::grid::{Grid, Halo, Reshard};
 use crate::{Communicator, Op, Result, adjoint};
 
@@ -226,8 +226,8 @@ impl<'a, T: Scalar> Tape<'a, T> {
     #[track_caller]
     pub fn backward_replicated(&self, loss: Var) -> Result<Gradients<T>> {
         let value = format!("{:?}", &self[loss]);
-        let terms = Terms::same::<T>(0).with_value("the replicated loss", &value);
-        self.pairing.check(self.comm, terms, expect_len("loss", self[loss].len(), 1, 1))?;
+        let signature = Signature::same::<T>(0).with_value("the replicated loss", &value);
+        self.pairing.check(self.comm, signature, expect_len("loss", self[loss].len(), 1, 1))?;
         self.play(&[(loss, &[if self.comm.rank() == 0 { T::UNIT_SEED } else { T::zeroed() }])])
     }
 
@@ -238,7 +238,7 @@ impl<'a, T: Scalar> Tape<'a, T> {
     #[track_caller]
     pub fn backward(&self, seeds: &[(Var, &[T])]) -> Result<Gradients<T>> {
         let valid = seeds.iter().try_for_each(|(var, seed)| expect_len("seed", seed.len(), self[*var].len(), 1));
-        self.pairing.check(self.comm, Terms::same::<T>(0).with_form("the backward pass of a tape"), valid)?;
+        self.pairing.check(self.comm, Signature::same::<T>(0).with_form("the backward pass of a tape"), valid)?;
         self.play(seeds)
     }
 

@@ -19,7 +19,7 @@ use crate::Algorithm;
 use crate::reduction::Reducer;
 
 /// A share of this many bytes stays in L2.
-const SHARE_IN_CACHE: usize = 128 << 10;
+pub(super) const SHARE_IN_CACHE: usize = 128 << 10;
 
 /// From a share of this many bytes, a step to find out whether all buffers are shared costs next to nothing.
 const SPREAD_FROM: usize = 64 << 10;
@@ -53,17 +53,17 @@ pub(super) fn own_part(buffers: &Buffers<'_>, parts: Parts<'_>, rank: usize, len
 
 #[inline]
 pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm, scratch: &mut Vec<u8>) -> Step {
-    let core = team.core;
+    let group = team.group;
     if algorithm == Algorithm::Split
         && !team.is_network
-        && let Some(domains) = core.links.local.domains()
+        && let Some(domains) = group.links.domains()
     {
         match *work {
             Work::Broadcast { ref mut data, root } => return domains::broadcast(team, domains, data, root),
             Work::Gather { ref mut buffers, parts, root: None } => {
                 return domains::all_gather(team, domains, buffers.lend(), parts);
             }
-            Work::Reduce { ref mut buffers, reducer, root } if reducer.regrouped.is_some() => {
+            Work::Reduce { ref mut buffers, reducer, root } if reducer.regroups => {
                 return domains::reduce(team, domains, buffers.lend(), (reducer, root), scratch);
             }
             _ => {}
@@ -81,9 +81,9 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
             broadcast(team, data, root, algorithm)
         }
         Work::Reduce { ref mut buffers, reducer, root } if algorithm != Algorithm::Direct => {
-            match (algorithm, reducer.regrouped) {
-                (Algorithm::Tree, Some(_)) => reduce_tree(team, buffers.lend(), reducer, root, scratch),
-                _ => reduce_split(team, buffers.lend(), reducer.whole, root, scratch),
+            match (algorithm, reducer.regroups) {
+                (Algorithm::Tree, true) => reduce_tree(team, buffers.lend(), reducer, root, scratch),
+                _ => reduce_split(team, buffers.lend(), &reducer, root, scratch),
             }
         }
         _ => direct(team, work),
@@ -92,7 +92,7 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
 
 /// The one round of the direct algorithm, in host memory or on a GPU.
 #[inline(always)]
-pub(super) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
+pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
     let me = team.rank();
     match *work {
         Work::Nothing => Ok(()),
@@ -104,16 +104,16 @@ pub(super) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
         Work::Reduce { ref mut buffers, reducer, root } => {
             let all = 0..team.lens(buffers).0;
             let to = |rank| only(root.is_none_or(|root| root == rank), &all);
-            team.fold(buffers.lend(), Shape::Whole, to, |_| to(me), reducer.whole)
+            team.fold(buffers.lend(), Shape::Whole, to, |_| to(me), &reducer)
         }
         Work::ReduceScatter { ref mut buffers, reducer, parts } => {
             let own = own_part(buffers, parts, me, parts.len(me));
-            team.fold(buffers.lend(), Shape::Pieces, parts.spans(), |_| own.clone(), reducer.whole)
+            team.fold(buffers.lend(), Shape::Pieces, parts.spans(), |_| own.clone(), &reducer)
         }
         Work::Scan { ref mut buffers, reducer, inclusive } => {
             let all = 0..team.lens(buffers).0;
             let feeds = |from: usize, to: usize| only(from < to || (inclusive && from == to), &all);
-            team.fold(buffers.lend(), Shape::Whole, |to| feeds(me, to), |from| feeds(from, me), reducer.whole)
+            team.fold(buffers.lend(), Shape::Whole, |to| feeds(me, to), |from| feeds(from, me), &reducer)
         }
         Work::Gather { ref mut buffers, parts, root } => {
             let len = team.lens(buffers).0;
@@ -192,9 +192,9 @@ fn reduce_shared(
     reducer: Reducer<'_>,
     scratch: &mut Vec<u8>,
 ) -> Result<bool, Stop> {
-    let (me, size, local) = (team.rank, team.size, &team.core.links.local);
+    let (me, size, local) = (team.rank, team.size, team.group.links.shared_memory());
     // A rank cannot give up while a peer writes its buffer, and a closure may take any time.
-    if team.is_network || size == 1 || local.domains().is_some() || reducer.is_closure {
+    if team.is_network || size == 1 || local.domains().is_some() || reducer.op().is_none() {
         return Ok(false);
     }
     let (own, shared) = ([u8::from(local.maps(buffers.source()) && local.maps(buffers.target()))], room(scratch, size));
@@ -203,24 +203,22 @@ fn reduce_shared(
         return Ok(false);
     }
     let all = 0..buffers.source().len();
-    let share = |rank| share(&all, rank, size, reducer.whole.unit());
-    team.route.spreads = true;
-    let outcome = team.fold(buffers, Shape::Pieces, share, |_| share(me), reducer.whole);
-    team.route.spreads = false;
-    outcome.map(|()| true)
+    let share = |rank| share(&all, rank, size, reducer.unit());
+    let fold = |team: &mut Team<'_>| team.fold(buffers, Shape::Pieces, share, |_| share(me), &reducer);
+    team.with_route(|route| route.spreads = true, fold).map(|()| true)
 }
 
-fn reduce_split(
-    team: &mut Team<'_>,
+/// A reduce-scatter and then a gather of the shares, in host memory or on a GPU.
+pub(crate) fn reduce_split(
+    team: &mut impl Rounds,
     mut buffers: Buffers<'_>,
     fold: &dyn Fold,
     root: Option<usize>,
     scratch: &mut Vec<u8>,
 ) -> Step {
-    let (me, size, unit) = (team.rank, team.size, fold.unit());
+    let (me, size, unit) = (team.rank(), team.size(), fold.unit());
     let gets = |rank| root.is_none_or(|root| root == rank);
-    let route = team.route;
-    for segment in segments(buffers.source().len(), team.segment_len(), unit) {
+    for segment in segments(team.lens(&mut buffers).0, team.segment_len(), unit) {
         let share = |rank| share(&segment, rank, size, unit);
         // A rank that gets no result has no target to keep its share in.
         let own = if gets(me) { share(me) } else { 0..share(me).len() };
@@ -228,9 +226,8 @@ fn reduce_split(
             true => buffers.lend(),
             false => Buffers::Apart(buffers.source(), room(scratch, own.len())),
         };
-        team.route = Route { passed_on: true, bypass_cache: false, ..route };
-        team.fold(reducing.lend(), Shape::Pieces, share, |_| own.clone(), fold)?;
-        team.route = route;
+        let keep_in_cache = |route: &mut Route| (route.passed_on, route.bypass_cache) = (true, false);
+        team.with_route(keep_in_cache, |team| team.fold(reducing.lend(), Shape::Pieces, share, |_| own.clone(), fold))?;
         let sends = |to| only(to != me && gets(to), &own);
         let receives = |from| only(from != me && gets(me), &share(from));
         team.copy(Buffers::InPlace(reducing.target()), Shape::Whole, sends, receives)?;
@@ -254,7 +251,7 @@ fn reduce_tree(
         let reach = 1 << level;
         let feeds =
             |from: usize, to: usize| only(to.is_multiple_of(2 * reach) && (from == to || from == to + reach), &all);
-        let fold = reducer.stage(level + 1 == levels).whole;
+        let fold = &reducer.stage(level + 1 == levels);
         team.fold(Buffers::InPlace(partial), Shape::Whole, |to| feeds(me, to), |from| feeds(from, me), fold)?;
     }
     match root {
@@ -264,13 +261,5 @@ fn reduce_tree(
             buffers.target().copy_from_slice(partial);
             Ok(())
         }
-    }
-}
-
-impl Team<'_> {
-    /// The length of a segment of a split algorithm.
-    fn segment_len(&self) -> usize {
-        // Where a round is dear, fewer and larger ones win.
-        self.size * if self.is_network || self.core.job.crowded { 1 << 20 } else { SHARE_IN_CACHE }
     }
 }

@@ -1,31 +1,30 @@
 //! The algorithms. They work on bytes, in rounds, and so serve every element type and every transport.
 
-mod flat;
+mod executor;
+pub(crate) mod flat;
 mod hierarchy;
-#[cfg(feature = "nccl")]
-mod plan;
-mod rounds;
+pub(crate) mod rounds;
 mod team;
 
 use allhands_transports::{Buffers, Fault, Header, Span, Watch};
 
-#[cfg(feature = "nccl")]
-pub(crate) use plan::Plan;
+pub(crate) use executor::Executor;
 use team::Team;
-pub use team::Traffic;
 pub(crate) use team::Workspace;
 
-use crate::communicator::Core;
+use crate::group::Group;
 use crate::reduction::Reducer;
-use crate::{Algorithm, Operation, Transport};
+use crate::{Algorithm, Operation};
 
-/// How a buffer is divided among the ranks: in order, and with no gaps.
+/// How a buffer is divided among the ranks.
 #[derive(Clone, Copy)]
 pub(crate) enum Parts<'a> {
-    /// This many bytes each.
+    /// This many bytes each, in rank order.
     Even(usize),
-    /// So many elements each, of this size.
+    /// So many elements each, in rank order and with no gaps, of this size.
     Counts(&'a [usize], usize),
+    /// So many elements each, from these indices on, of this size.
+    Displaced(&'a [usize], &'a [usize], usize),
 }
 
 impl Parts<'_> {
@@ -33,7 +32,7 @@ impl Parts<'_> {
     pub fn len(self, rank: usize) -> usize {
         match self {
             Self::Even(len) => len,
-            Self::Counts(counts, unit) => counts[rank] * unit,
+            Self::Counts(counts, unit) | Self::Displaced(counts, _, unit) => counts[rank] * unit,
         }
     }
 
@@ -42,16 +41,29 @@ impl Parts<'_> {
     pub fn spans(self) -> impl FnMut(usize) -> Span {
         let mut end = 0;
         move |rank| {
-            let start = end;
-            end += self.len(rank);
+            let start = self.displacement(rank).unwrap_or(end);
+            end = start + self.len(rank);
             start..end
         }
     }
 
     #[inline]
     pub fn span(self, rank: usize) -> Span {
-        let start = (0..rank).map(|earlier| self.len(earlier)).sum();
+        let start = self.displacement(rank).unwrap_or_else(|| self.total(rank));
         start..start + self.len(rank)
+    }
+
+    /// The bytes of the first `ranks` parts together.
+    #[inline]
+    pub fn total(self, ranks: usize) -> usize {
+        (0..ranks).map(|rank| self.len(rank)).sum()
+    }
+
+    /// Where the part of `rank` starts, if that is given. As in MPI, that of an empty part means nothing.
+    #[inline]
+    fn displacement(self, rank: usize) -> Option<usize> {
+        let Self::Displaced(counts, starts, unit) = self else { return None };
+        Some(if counts[rank] == 0 { 0 } else { starts[rank] * unit })
     }
 }
 
@@ -89,11 +101,18 @@ impl Work<'_> {
     /// The size that paths are chosen by: that of the largest buffer on any rank, as far as this rank knows.
     #[inline]
     pub fn bytes(&mut self, size: usize) -> usize {
+        self.bytes_known_to_all(size).unwrap_or_else(|| self.longest())
+    }
+
+    /// That size, if this rank's buffers do not show it.
+    #[inline]
+    pub fn bytes_known_to_all(&self, size: usize) -> Option<usize> {
         match self {
             Self::Gather { parts: Parts::Even(len), .. } | Self::Scatter { parts: Parts::Even(len), .. } => {
-                len.saturating_mul(size)
+                Some(len.saturating_mul(size))
             }
-            _ => self.longest(),
+            Self::Gather { parts: parts @ Parts::Displaced(..), root: None, .. } => Some(parts.total(size)),
+            _ => None,
         }
     }
 }
@@ -101,26 +120,26 @@ impl Work<'_> {
 /// Does `work` if all ranks' headers agree, and tells whether they did.
 ///
 /// Headers always take the same way, whatever path a rank picks: ranks that disagree may well pick different ones.
-pub(crate) fn run(
-    core: &Core,
+fn run(
+    group: &Group,
     workspace: &mut Workspace,
     operation: Operation,
     header: Header,
     work: &mut Work<'_>,
     watch: &dyn Watch,
 ) -> Result<bool, Fault> {
-    let bytes = work.bytes(core.size());
-    let path = core.tables.all.choose(operation, bytes);
-    tracing::debug!("rank {}: {operation} of {bytes} bytes takes {path}", core.rank);
-    core.note_step(path, bytes);
-    let route = core.route(operation, path, bytes);
+    let bytes = work.bytes(group.size());
+    let path = group.tables.all.choose(operation, bytes);
+    tracing::debug!("rank {}: {operation} of {bytes} bytes takes {path}", group.rank);
+    group.tracer.note_step(path, bytes);
+    let route = group.route(operation, path, bytes);
     let Workspace { lists, scratch, spare } = workspace;
-    let mut team = Team::local(core, lists, route, watch);
-    let over_network = path.transport == Transport::Mpi;
+    let mut team = Team::local(group, lists, route, watch);
+    let over_network = path.transport.is_network();
     let mut header = Some(header);
-    if core.topology.has_two_levels() {
+    if group.topology.has_two_levels() {
         let mut levels = hierarchy::Levels { team: &mut team, header, scratch, spare };
-        if path.algorithm == Algorithm::Hierarchical && hierarchy::suits(work, &core.topology) {
+        if path.algorithm == Algorithm::Hierarchical && hierarchy::suits(work, &group.topology) {
             return levels.run(work);
         }
         if !levels.run(&mut Work::Nothing)? {
@@ -129,13 +148,13 @@ pub(crate) fn run(
         header = None;
         team.reach_all(!over_network);
     } else if over_network {
-        if core.topology.hosts.len() == 1 && !team.agreed(header.take(), |_| Ok(()))?.agrees() {
+        if group.topology.hosts.len() == 1 && !team.agreed(header.take(), |_| Ok(()))?.agrees() {
             return Ok(false);
         }
         team.reach_all(false);
     }
     let algorithm = match path.algorithm {
-        Algorithm::Hierarchical => core.tables.network.choose(operation, bytes).algorithm,
+        Algorithm::Hierarchical => group.tables.network.choose(operation, bytes).algorithm,
         flat => flat,
     };
     Ok(team.agreed(header, |team| flat::run(team, work, algorithm, scratch))?.agrees())

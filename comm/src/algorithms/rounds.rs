@@ -1,22 +1,30 @@
 //! What algorithms run on: a team, which runs rounds in host memory, or a plan of one for a GPU.
 
-use allhands_transports::{Buffers, Fault, Fold, Shape, Span};
+use allhands_transports::{Buffers, Fault, Fold, Route, Shape, Span};
 
 /// Why an algorithm ended early.
-pub(super) enum Stop {
+pub(crate) enum Stop {
     Disagreed,
     Failed(Fault),
 }
 
-pub(super) type Step = Result<(), Stop>;
+pub(crate) type Step = Result<(), Stop>;
 
 /// Gives a span for each rank. It is asked for every rank, in order.
-pub(super) trait Spans: FnMut(usize) -> Span {}
+pub(crate) trait Spans: FnMut(usize) -> Span {}
 
 impl<F: FnMut(usize) -> Span> Spans for F {}
 
-pub(super) trait Rounds {
+pub(crate) trait Rounds {
     fn rank(&self) -> usize;
+
+    fn size(&self) -> usize;
+
+    /// How many bytes of a buffer a split algorithm takes through all its rounds at a time.
+    fn segment_len(&self) -> usize;
+
+    /// Takes `steps` with a `change` to the hints on how data should move in host memory.
+    fn with_route(&mut self, change: impl FnOnce(&mut Route), steps: impl FnOnce(&mut Self) -> Step) -> Step;
 
     /// The bytes of the source and of the target.
     fn lens(&self, buffers: &mut Buffers<'_>) -> (usize, usize);

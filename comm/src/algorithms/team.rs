@@ -1,26 +1,11 @@
 //! The ranks that an algorithm runs on, and the one step that it can take with them.
 
-use allhands_transports::{Buffers, Fault, Fold, Header, Round, Route, Shape, Span, Transport, Watch, lock};
+use allhands_transports::{Buffers, Fault, Fold, Header, Link, Round, Route, Shape, Span, Watch, lock};
 
+use super::flat::SHARE_IN_CACHE;
 use super::hierarchy::Spare;
 use super::rounds::{Rounds, Spans, Step, Stop};
-use crate::communicator::Core;
-
-/// What a rank's collectives have moved. Its own part of a buffer does not count.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Traffic {
-    /// The rounds of communication that it took part in.
-    pub steps: u64,
-    /// The bytes that other ranks got from it.
-    pub sent: u64,
-    /// The bytes that it got from other ranks.
-    pub received: u64,
-    /// The part of `sent` that went through the network library.
-    pub sent_over_network: u64,
-    /// The part of `received` that came from another cache or NUMA domain of its host.
-    pub received_across_domains: u64,
-}
+use crate::group::Group;
 
 /// The spans of the current round.
 #[derive(Default)]
@@ -54,8 +39,8 @@ pub(super) fn room(scratch: &mut Vec<u8>, len: usize) -> &mut [u8] {
 }
 
 pub(super) struct Team<'a> {
-    pub core: &'a Core,
-    link: &'a dyn Transport,
+    pub group: &'a Group,
+    link: &'a dyn Link,
     pub rank: usize,
     pub size: usize,
     pub is_network: bool,
@@ -72,27 +57,27 @@ pub(super) struct Team<'a> {
 impl<'a> Team<'a> {
     /// The ranks of this host.
     #[inline]
-    pub fn local(core: &'a Core, lists: &'a mut Lists, route: Route, watch: &'a dyn Watch) -> Self {
-        let link = &core.links.local;
+    pub fn local(group: &'a Group, lists: &'a mut Lists, route: Route, watch: &'a dyn Watch) -> Self {
+        let link = group.links.host();
         let (rank, size, merged) = (link.rank(), link.size(), Header::default());
-        Self { core, link, rank, size, is_network: false, mixed: false, route, header: None, merged, lists, watch }
+        Self { group, link, rank, size, is_network: false, mixed: false, route, header: None, merged, lists, watch }
     }
 
     /// The leaders of all hosts, if this rank is one.
-    pub fn leaders(core: &'a Core, lists: &'a mut Lists, route: Route, watch: &'a dyn Watch) -> Option<Self> {
-        let mut team = Self::local(core, lists, route, watch);
-        team.reach(core.links.leaders.as_deref()?);
+    pub fn leaders(group: &'a Group, lists: &'a mut Lists, route: Route, watch: &'a dyn Watch) -> Option<Self> {
+        let mut team = Self::local(group, lists, route, watch);
+        team.reach(group.links.leaders.as_deref()?);
         Some(team)
     }
 
     /// Turns to the ranks of a network's `link`.
-    fn reach(&mut self, link: &'a dyn Transport) {
+    fn reach(&mut self, link: &'a dyn Link) {
         (self.link, self.rank, self.size, self.is_network) = (link, link.rank(), link.size(), true);
     }
 
     /// Turns to all ranks, over the network or, if `mixed`, over shared memory where that serves.
     pub fn reach_all(&mut self, mixed: bool) {
-        self.reach(self.core.links.widest());
+        self.reach(self.group.links.widest());
         self.mixed = mixed;
     }
 
@@ -116,10 +101,10 @@ impl<'a> Team<'a> {
 
     /// Takes the spans of this host's ranks out of the lists, and copies them through shared memory.
     fn copy_within_host(&mut self, buffers: Buffers<'_>, shape: Shape) -> Step {
-        let neighbours = self.core.topology.neighbours(self.rank);
+        let neighbours = self.group.topology.neighbours(self.rank);
         let take = |spans: &mut [Span]| neighbours.iter().map(|&rank| std::mem::take(&mut spans[rank])).collect();
         let (sends, receives) = (take(&mut self.lists.sends), take(&mut self.lists.receives));
-        Team::local(self.core, &mut Lists { sends, receives }, self.route, self.watch).run(buffers, shape, None)
+        Team::local(self.group, &mut Lists { sends, receives }, self.route, self.watch).run(buffers, shape, None)
     }
 
     /// Runs the round that has been listed.
@@ -131,7 +116,7 @@ impl<'a> Team<'a> {
         // SAFETY: a call's header covers all that its algorithm, spans and route are computed from. The call's first
         // round carries it, and the others run only if it agreed.
         let merged = unsafe { self.link.round(round, self.watch) }.map_err(Stop::Failed)?;
-        let traffic = self.core.traffic.get().inspect(|traffic| lock(traffic).steps += 1);
+        let traffic = self.group.traffic.get().inspect(|traffic| lock(traffic).steps += 1);
         if header.is_some() {
             self.merged = merged;
             if !merged.agrees() {
@@ -146,7 +131,7 @@ impl<'a> Team<'a> {
         // Results that are spread go back the way that their operands came.
         traffic.sent += sent + if self.route.spreads { received } else { 0 };
         traffic.received += received + if self.route.spreads { sent } else { 0 };
-        if let Some(domains) = self.core.links.local.domains().filter(|_| !self.is_network) {
+        if let Some(domains) = self.group.links.domains().filter(|_| !self.is_network) {
             let near = &receives[domains.runs()[domains.place(self.rank).0].clone()];
             traffic.received_across_domains += (total(receives) - total(near)) as u64;
         }
@@ -170,6 +155,25 @@ impl Rounds for Team<'_> {
     #[inline(always)]
     fn rank(&self) -> usize {
         self.rank
+    }
+
+    #[inline(always)]
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn segment_len(&self) -> usize {
+        // Where each round has a high fixed cost, fewer and larger ones win.
+        self.size * if self.is_network || self.group.job.is_oversubscribed { 1 << 20 } else { SHARE_IN_CACHE }
+    }
+
+    #[inline]
+    fn with_route(&mut self, change: impl FnOnce(&mut Route), steps: impl FnOnce(&mut Self) -> Step) -> Step {
+        let route = self.route;
+        change(&mut self.route);
+        let outcome = steps(self);
+        self.route = route;
+        outcome
     }
 
     #[inline(always)]

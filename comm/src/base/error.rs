@@ -1,37 +1,13 @@
 //! What can go wrong.
 
 use std::fmt;
-use std::panic::Location;
 
 use allhands_transports::Departure;
 
-use crate::Operation;
+use super::Call;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// One call, as this rank made it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Call {
-    /// What was called.
-    pub operation: Operation,
-    /// Its number, from 1, among the communicator's collectives, or among the messages of its directed pair.
-    /// It is 0 for a call that is neither.
-    pub sequence: u64,
-    /// Where it was called.
-    pub site: &'static Location<'static>,
-}
-
-impl fmt::Display for Call {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.operation)?;
-        if self.sequence > 0 {
-            write!(f, " #{}", self.sequence)?;
-        }
-        write!(f, " at {}:{}", self.site.file(), self.site.line())
-    }
-}
 
 /// What ranks disagreed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -85,8 +85,7 @@ named_enum! {
 }
 
 impl Operation {
-    /// The operations that have paths of their own.
-    #[doc(hidden)]
+    /// The operations that path rules and tuning tables can name.
     pub const WITH_PATHS: &[Self] = Self::ALL.split_at(Self::SendRecv as usize + 1).0;
 
     /// The operation whose path this one takes.

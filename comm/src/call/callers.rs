@@ -11,18 +11,16 @@
 
 mod unfinished;
 
-use std::cell::Cell;
-use std::panic::Location;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, TryLockError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use allhands_transports::lock;
+use allhands_transports::{lock, try_lock};
 
-use crate::communicator::Core;
-use crate::request::is_inside_task;
-use crate::turn::Turn;
-use crate::{Communicator, Error, Result};
+use super::{CallGuard, Communicator};
+use crate::base::this_thread;
+use crate::group::Job;
+use crate::{Call, Error, Result};
 pub(crate) use unfinished::Ticket;
 use unfinished::{Origin, Overlap, Unfinished};
 
@@ -31,19 +29,6 @@ const PAUSE: Duration = Duration::from_millis(10);
 /// A rank earns one pause in this time, and can save up so many. A program that changes threads often loses 1%.
 const PAUSE_PERIOD: Duration = Duration::from_secs(1);
 const SAVED_PAUSES: u32 = 10;
-
-thread_local! {
-    /// 0 until the thread needs a number. Reading a `ThreadId` would cost two atomic operations in each call.
-    static THREAD: Cell<u64> = const { Cell::new(0) };
-}
-
-fn this_thread() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    if THREAD.get() == 0 {
-        THREAD.set(NEXT.fetch_add(1, Ordering::Relaxed));
-    }
-    THREAD.get()
-}
 
 /// The threads that make one communicator's collectives on this rank.
 pub(crate) struct Callers {
@@ -92,14 +77,10 @@ impl Callers {
     /// Takes the lock of the collectives, which only a second thread can find taken.
     #[inline]
     pub fn lock<'a, T>(&self, collectives: &'a Mutex<T>) -> MutexGuard<'a, T> {
-        match collectives.try_lock() {
-            Ok(guard) => guard,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => {
-                self.note_meeting();
-                lock(collectives)
-            }
-        }
+        try_lock(collectives).unwrap_or_else(|| {
+            self.note_meeting();
+            lock(collectives)
+        })
     }
 
     /// The calling thread runs a started collective, which is no handover.
@@ -122,31 +103,31 @@ impl Callers {
 }
 
 impl Communicator {
-    /// Notes that this thread starts a collective at `site`. One that is part of another gets no ticket.
-    pub(crate) fn note_start(&self, site: &'static Location<'static>) -> Option<Ticket> {
+    /// Notes that this thread starts the collective `call`. One that is part of another gets no ticket.
+    pub(super) fn note_start(&self, call: &Call) -> Option<Ticket> {
         self.note_caller();
-        self.note_unfinished(site, false)
+        self.note_unfinished(call, false)
     }
 
-    /// Notes that this thread calls a collective at `site`, and sees the started ones to their end.
+    /// Notes that this thread calls the collective `call`, and sees the started ones to their end.
     #[inline]
     #[track_caller]
-    pub(crate) fn follow_started(&self, site: &'static Location<'static>) {
-        let callers = &self.core.callers;
+    pub(super) fn follow_started(&self, call: &Call) {
+        let callers = &self.state.callers;
         self.note_caller();
-        let ticket = callers.has_unfinished.load(Ordering::Relaxed).then(|| self.note_unfinished(site, true)).flatten();
-        self.core.background.finish(self);
+        let ticket = callers.has_unfinished.load(Ordering::Relaxed).then(|| self.note_unfinished(call, true)).flatten();
+        self.finish_started();
         if let Some(ticket) = ticket {
             callers.note_due(ticket);
             callers.note_end(ticket);
         }
     }
 
-    fn note_unfinished(&self, site: &'static Location<'static>, is_blocking: bool) -> Option<Ticket> {
-        if is_inside_task(self) {
+    fn note_unfinished(&self, call: &Call, is_blocking: bool) -> Option<Ticket> {
+        if self.is_inside_task() {
             return None;
         }
-        let (callers, origin) = (&self.core.callers, Origin::new(site, self.key.as_deref()));
+        let (callers, origin) = (&self.state.callers, Origin::new(call, self.key.as_deref()));
         let mut unfinished = lock(&callers.unfinished);
         let (ticket, overlap) = unfinished.add(this_thread(), origin, is_blocking);
         callers.has_unfinished.store(true, Ordering::Relaxed);
@@ -160,15 +141,15 @@ impl Communicator {
 
     #[inline]
     fn note_caller(&self) {
-        let last = &self.core.callers.last[usize::from(self.membership.is_none())];
-        if last.load(Ordering::Relaxed) != THREAD.get() {
+        let last = &self.state.callers.last[usize::from(self.membership.is_none())];
+        if last.load(Ordering::Relaxed) != this_thread() {
             self.note_handover();
         }
     }
 
     #[cold]
     fn note_handover(&self) {
-        let (callers, is_inside) = (&self.core.callers, is_inside_task(self));
+        let (callers, is_inside) = (&self.state.callers, self.is_inside_task());
         if callers.last[usize::from(is_inside)].swap(this_thread(), Ordering::Relaxed) == this_thread() {
             return;
         }
@@ -176,32 +157,27 @@ impl Communicator {
         // A started collective may rightly hold the lock, or need it. None can be added while the list is locked.
         let unfinished = lock(&callers.unfinished);
         let must_be_free = is_inside || unfinished.is_empty();
-        if must_be_free && matches!(self.core.collectives.try_lock(), Err(TryLockError::WouldBlock)) {
+        if must_be_free && try_lock(&self.state.workspace).is_none() {
             callers.note_meeting();
         }
     }
 }
 
-/// When a rank will have earned the pauses that it has taken.
-#[derive(Default)]
-pub(crate) struct PauseBudget(Mutex<Option<Instant>>);
-
-impl PauseBudget {
-    fn take_one(&self) -> bool {
-        let (mut earned_at, now) = (lock(&self.0), Instant::now());
-        let later = earned_at.unwrap_or(now).max(now) + PAUSE_PERIOD;
-        (later <= now + PAUSE_PERIOD * SAVED_PAUSES).then(|| *earned_at = Some(later)).is_some()
-    }
+/// Takes one of the pauses that the rank has earned, if there is one.
+fn may_pause(job: &Job) -> bool {
+    let (mut earned_at, now) = (lock(&job.pauses_earned_at), Instant::now());
+    let later = earned_at.unwrap_or(now).max(now) + PAUSE_PERIOD;
+    (later <= now + PAUSE_PERIOD * SAVED_PAUSES).then(|| *earned_at = Some(later)).is_some()
 }
 
-impl Turn<'_> {
+impl CallGuard<'_> {
     /// Begins the check that this rank [needs](Callers::needs_check). Its header must then agree with nobody.
     #[cold]
-    pub fn begin_check(&self) -> Result<()> {
-        let Core { callers, job, .. } = self.core;
+    pub fn begin_callers_check(&self) -> Result<()> {
+        let callers = self.callers;
         self.refuse_after_meeting()?;
         callers.needs_check.store(false, Ordering::SeqCst);
-        if self.core.size() > 1 && !callers.have_met.load(Ordering::SeqCst) && job.pauses.take_one() {
+        if self.group.size() > 1 && !callers.have_met.load(Ordering::SeqCst) && may_pause(&self.group.job) {
             std::thread::sleep(PAUSE);
         }
         Ok(())
@@ -209,12 +185,12 @@ impl Turn<'_> {
 
     /// Follows headers that differed. Tells whether a rank's check is the reason, and fails if two threads have met.
     #[cold]
-    pub fn end_check(&mut self, has_begun: bool) -> Result<bool> {
-        let (core, callers) = (self.core, &self.core.callers);
-        let origin = lock(&callers.unfinished).running().unwrap_or(Origin::new(self.call.site, self.key)).digest();
+    pub fn end_callers_check(&mut self, has_begun: bool) -> Result<bool> {
+        let (group, callers) = (self.group, self.callers);
+        let origin = lock(&callers.unfinished).running().unwrap_or(Origin::new(&self.call, self.key)).digest();
         let is_contested = callers.is_contested.swap(false, Ordering::SeqCst);
         let own = [has_begun.into(), callers.have_met.load(Ordering::SeqCst).into(), is_contested.into(), origin];
-        let all = core.unnoted(|| self.share(own))?;
+        let all = group.tracer.unnoted(|| self.all_gather(own))?;
         let origins_differ = all.iter().any(|&[.., theirs]| theirs != origin);
         let is_culprit =
             |&[_, have_met, is_contested, _]: &[u64; 4]| have_met == 1 || (is_contested == 1 && origins_differ);
@@ -228,8 +204,8 @@ impl Turn<'_> {
 
     /// The threads' calls are out of step from then on, even those that do not overlap.
     fn refuse_after_meeting(&self) -> Result<()> {
-        let Some(&rank) = self.core.callers.culprit.get() else { return Ok(()) };
-        let host = self.core.placement(rank).hostname.clone();
-        Err(self.core.note_error(Error::ConcurrentCalls { call: self.call, rank, host }))
+        let Some(&rank) = self.callers.culprit.get() else { return Ok(()) };
+        let host = self.group.placement(rank).hostname.clone();
+        Err(self.group.tracer.note_error(Error::ConcurrentCalls { call: self.call, rank, host }))
     }
 }

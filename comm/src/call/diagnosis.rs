@@ -1,9 +1,9 @@
-//! Putting a mismatch into words. Ranks exchange their terms in full only after their headers have differed.
+//! Putting a mismatch into words. Ranks exchange their signatures in full only after their headers have differed.
 
-use super::{Counts, PerRank, Terms};
-use crate::communicator::Core;
-use crate::key::Key;
-use crate::topology::{group_ranks, list_ranks};
+use super::{Counts, PerRank, Signature};
+use crate::base::{Key, memory_kind};
+use crate::group::Group;
+use crate::links::{group_ranks, list_ranks};
 use crate::{Call, Disagreement, Error};
 
 /// The fields of a rank's statement.
@@ -14,7 +14,7 @@ enum Field {
     Form,
     Site,
     Key,
-    Element,
+    DataType,
     Memory,
     Reduction,
     Root,
@@ -30,11 +30,7 @@ const SEPARATOR: char = '\0';
 /// The most bytes of a value that a message shows.
 const EXCERPT: usize = 200;
 
-pub(crate) fn memory_kind(on_device: bool) -> &'static str {
-    if on_device { "device memory" } else { "host memory" }
-}
-
-impl Terms<'_> {
+impl Signature<'_> {
     /// This rank's side of the story, as [`Field`]s.
     pub fn statement(&self, call: Call, key: Option<&Key>, size: usize, problem: Option<&str>) -> String {
         let list = |counts: PerRank<'_>| match counts {
@@ -42,16 +38,16 @@ impl Terms<'_> {
             _ => (0..size).filter_map(|rank| counts.get(rank)).map(|count| format!("{count} ")).collect(),
         };
         let (count, sends, expects) = match self.counts {
-            Counts::Same(count) => (format!("{count} × {}", self.element.name), String::new(), String::new()),
+            Counts::Same(count) => (format!("{count} × {}", self.data_type.name), String::new(), String::new()),
             Counts::Pairs { sends, expects } => (String::new(), list(sends), list(expects)),
         };
         let (name, value) = self.value.unwrap_or_default();
         let fields = [
             call.operation.to_string(),
             if self.value.is_some() { format!("{} ({name})", call.operation) } else { call.operation.to_string() },
-            format!("{}:{}", call.site.file(), call.site.line()),
+            call.place().to_string(),
             key.map_or_else(|| "no key".into(), |key| format!("the key {}", key.text)),
-            self.element.name.into(),
+            self.data_type.name.into(),
             memory_kind(self.on_device).into(),
             self.reduction.unwrap_or_default().into(),
             self.root.map(|root| format!("root {root}")).unwrap_or_default(),
@@ -67,7 +63,7 @@ impl Terms<'_> {
 }
 
 struct Statements<'a> {
-    core: &'a Core,
+    group: &'a Group,
     fields: Vec<Vec<&'a str>>,
 }
 
@@ -114,7 +110,7 @@ impl Statements<'_> {
             let other = if *value == majority.0 { odd[0].0 } else { majority.0 };
             format!("{who} {} {}{}", conjugate(verb, ranks), excerpt(value, other), suffix.concat())
         };
-        let clauses: Vec<String> = odd.iter().take(4).map(|group| clause(self.core.name(&group.1), group)).collect();
+        let clauses: Vec<String> = odd.iter().take(4).map(|group| clause(self.group.name(&group.1), group)).collect();
         let more = if odd.len() > clauses.len() { " and more ranks differ" } else { "" };
         let mut ranks: Vec<usize> = odd.iter().flat_map(|group| group.1.iter().copied()).collect();
         ranks.sort_unstable();
@@ -139,8 +135,8 @@ impl Statements<'_> {
         }
         let mut detail = format!(
             "{} sends {sent} × {}, but {} {} {expected} from it",
-            self.core.name(&[from]),
-            self.get(from, Field::Element),
+            self.group.name(&[from]),
+            self.get(from, Field::DataType),
             list_ranks(&receivers),
             conjugate("expect", &receivers),
         );
@@ -152,13 +148,13 @@ impl Statements<'_> {
 }
 
 /// Explains why the ranks that made `statements` do not agree. All ranks come to the same finding.
-pub(crate) fn diagnose(core: &Core, call: Call, statements: &[String]) -> Error {
-    let all = Statements { core, fields: statements.iter().map(|text| text.split(SEPARATOR).collect()).collect() };
+pub(crate) fn diagnose(group: &Group, call: Call, statements: &[String]) -> Error {
+    let all = Statements { group, fields: statements.iter().map(|text| text.split(SEPARATOR).collect()).collect() };
     let comparisons = [
         (Disagreement::Operation, Field::Operation, "call"),
         (Disagreement::Operation, Field::Form, "call"),
         (Disagreement::Key, Field::Key, "give"),
-        (Disagreement::ElementType, Field::Element, "pass"),
+        (Disagreement::ElementType, Field::DataType, "pass"),
         (Disagreement::Memory, Field::Memory, "pass"),
         (Disagreement::Reduction, Field::Reduction, "use"),
         (Disagreement::Root, Field::Root, "name"),
@@ -172,10 +168,10 @@ pub(crate) fn diagnose(core: &Core, call: Call, statements: &[String]) -> Error 
         (None, Some(rank)) => {
             let problem = all.get(rank, Field::Problem);
             let alike: Vec<usize> = (0..statements.len()).filter(|&r| all.get(r, Field::Problem) == problem).collect();
-            Error::InvalidArgument { call, rank, detail: format!("on {}, {problem}", core.name(&alike)) }
+            Error::InvalidArgument { call, rank, detail: format!("on {}, {problem}", group.name(&alike)) }
         }
         (None, None) => {
-            let detail = format!("ranks give different sizes to the type {}", all.get(0, Field::Element));
+            let detail = format!("ranks give different sizes to the type {}", all.get(0, Field::DataType));
             Error::Mismatch { call, what: Disagreement::ElementType, ranks: Vec::new(), detail }
         }
     }

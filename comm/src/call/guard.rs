@@ -1,205 +1,169 @@
-//! The one way through for a collective: validate, describe, agree, pick a path, run.
+//! The one way through for a collective: wait for the earlier ones, agree on the signature, and run the work.
 
-use std::sync::MutexGuard;
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering;
 
-use allhands_transports::{Buffers, Fault, Header, mix};
+use allhands_transports::{Header, mix};
 use bytemuck::Pod;
 
-use crate::agreement::{Terms, diagnose};
-use crate::algorithms::{self, Parts, Work, Workspace};
-use crate::buffer::{OnDevice, Place};
-use crate::communicator::Core;
-use crate::key::Key;
+use super::callers::Callers;
+use super::diagnosis::diagnose;
+use super::{Communicator, Signature};
+use crate::algorithms::{Executor, Work};
+use crate::base::Key;
+use crate::device::Views;
 use crate::observe::Probe;
-use crate::watch::{Collective, Vigil};
-use crate::{Call, Communicator, Error, Operation, Result};
+use crate::reduction::is_in_user_function;
+use crate::{Call, Error, Operation, Result};
 
-/// A rank's work, or what is wrong with its arguments.
-pub(crate) type Validated<'a> = std::result::Result<Work<'a>, String>;
+/// A rank's work, or what is wrong with its arguments. A rank with bad arguments still takes part in the call, so that
+/// all ranks get the error and none is left waiting.
+pub(crate) type Validated<'a> = Result<Work<'a>, String>;
 
-/// The right to run one collective call, which may take several exchanges.
-pub(crate) struct Turn<'a> {
-    pub core: &'a Core,
-    pub call: Call,
-    pub key: Option<&'a Key>,
-    state: MutexGuard<'a, (u64, Workspace)>,
+/// One collective call, from its start to its end. Once the ranks have agreed on it, further steps go through the
+/// [`Executor`] that it derefs to.
+pub(crate) struct CallGuard<'a> {
+    executor: Executor<'a>,
+    pub(super) callers: &'a Callers,
+    pub(super) key: Option<&'a Key>,
     _probe: Probe,
 }
 
 impl Communicator {
-    /// Waits for the collectives that were called earlier.
+    /// Waits for the collectives that were started earlier, and gives this one its sequence number.
     #[inline(always)]
     #[track_caller]
-    pub(crate) fn turn(&self, operation: Operation) -> Result<Turn<'_>> {
-        let core = &*self.core;
-        let mut call = Call { operation, sequence: 0, site: crate::request::call_site() };
-        if crate::reduction::is_in_closure() {
-            let detail = "a reduction closure must not call a collective".into();
-            return Err(Error::InvalidArgument { call, rank: core.rank, detail });
+    pub(crate) fn begin_call(&self, operation: Operation) -> Result<CallGuard<'_>> {
+        let (state, group, mut call) = (&*self.state, self.group(), Call::new(operation));
+        if is_in_user_function() {
+            return Err(group.invalid(call, "a reduction closure must not call a collective"));
         }
         // In a forked child, the locks below may be held by threads that it does not have.
-        core.ensure_not_inherited(call)?;
-        self.follow_started(call.site);
-        let mut state = core.callers.lock(&core.collectives);
-        state.0 += 1;
-        call.sequence = state.0;
-        core.collectives_begun.store(call.sequence, Ordering::Relaxed);
-        let _probe = core.probe(|| call);
-        core.ensure_healthy(call)?;
-        Ok(Turn { core, call, key: self.key.as_deref(), state, _probe })
+        group.ensure_not_forked(call)?;
+        self.follow_started(&call);
+        let workspace = state.callers.lock(&state.workspace);
+        call.sequence = self.collectives_begun() + 1;
+        state.collectives_begun.store(call.sequence, Ordering::Relaxed);
+        let _probe = group.tracer.probe(call);
+        group.ensure_healthy(call)?;
+        Ok(CallGuard {
+            executor: Executor { group, call, workspace },
+            callers: &state.callers,
+            key: self.key(),
+            _probe,
+        })
     }
 
-    /// Makes a call that is a single piece of work.
-    #[inline(always)]
+    /// Makes a collective call that is a single piece of `work` in host memory. Its arguments are references, since
+    /// moving them would cost a small collective a tenth of its time.
     #[track_caller]
-    pub(crate) fn collective(&self, operation: Operation, terms: Terms<'_>, mut work: Validated<'_>) -> Result<()> {
-        self.take_turn(operation, &terms, &mut work)
-    }
-
-    /// As [`Self::collective`], for a call whose buffers may be on a GPU. If they are, those of `work` are empty.
-    #[inline(always)]
-    #[track_caller]
-    pub(crate) fn collective_in(
+    pub(crate) fn run_collective(
         &self,
-        place: Place<'_>,
         operation: Operation,
-        terms: Terms<'_>,
-        work: Validated<'_>,
+        signature: &Signature<'_>,
+        work: &mut Validated<'_>,
     ) -> Result<()> {
-        match place.iter().any(OnDevice::is_used) {
-            #[cfg(feature = "nccl")]
-            true => self.device_collective(place, operation, terms, work),
-            _ => self.collective(operation, terms, work),
-        }
+        self.begin_call(operation)?.run_as(operation, signature, work)
     }
 
-    /// Moving the terms and the work from call to call would cost more than a small collective.
+    /// Makes a collective call that moves no data, and only checks that the signatures agree and all are `valid`.
     #[track_caller]
-    fn take_turn(&self, operation: Operation, terms: &Terms<'_>, work: &mut Validated<'_>) -> Result<()> {
-        self.turn(operation)?.run_as(operation, terms, work)
+    pub(crate) fn agree(
+        &self,
+        operation: Operation,
+        signature: Signature<'_>,
+        valid: Result<(), String>,
+    ) -> Result<()> {
+        self.run_collective(operation, &signature, &mut valid.map(|()| Work::Nothing))
+    }
+
+    /// As [`Self::run_collective`], with `views` on a GPU in place of the buffers of `work`. Ranks agree on the host.
+    #[track_caller]
+    pub(crate) fn run_on_device(
+        &self,
+        operation: Operation,
+        signature: Signature<'_>,
+        mut work: Validated<'_>,
+        views: Views<'_>,
+    ) -> Result<()> {
+        if work.as_mut().is_ok_and(|work| work.longest() > 0) {
+            work = Err("one buffer is in device memory, but the other is in host memory".into());
+        } else if !views.iter().flatten().all(|view| self.device().owns(view)) {
+            work = Err("a buffer is not on this rank's GPU, which `gpu::context` gives".into());
+        }
+        let mut guard = self.begin_call(operation)?;
+        guard.run(
+            Signature { on_device: true, ..signature },
+            work.as_ref().map(|_| Work::Nothing).map_err(String::clone),
+        )?;
+        self.device().collective(&mut guard, views, work.expect("ranks agree only on valid work"))
     }
 }
 
-impl<'a> Turn<'a> {
-    /// The turn of a communicator that the program does not have yet. It takes no number from the program's calls.
-    #[cfg(feature = "nccl")]
-    #[track_caller]
-    pub fn before_all(core: &'a Core, operation: Operation) -> Self {
-        let call = Call { operation, sequence: 0, site: crate::request::call_site() };
-        Self { core, call, key: None, state: core.callers.lock(&core.collectives), _probe: core.probe(|| call) }
+impl CallGuard<'_> {
+    /// Does `work` if all ranks' signatures agree.
+    pub fn run(&mut self, signature: Signature<'_>, mut work: Validated<'_>) -> Result<()> {
+        self.run_as(self.call.operation, &signature, &mut work)
     }
 
-    #[inline]
-    pub fn watch(&self) -> Vigil<'a, Collective> {
-        Vigil { core: self.core, call: Collective(self.call) }
+    /// Gathers a value from every rank if all ranks' signatures agree.
+    pub fn gather<T: Pod>(&mut self, signature: Signature<'_>, own: Result<T, String>) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.group.size()];
+        let mut work = own.as_ref().map_err(String::clone).map(|own| Work::all_gather(own, &mut all));
+        self.run_as(Operation::AllGather, &signature, &mut work)?;
+        Ok(all)
     }
 
-    pub fn fail(&self, fault: Fault) -> Error {
-        self.core.fail(self.call, fault)
-    }
-
-    /// Does `work` if all ranks' terms agree.
-    pub fn run(&mut self, terms: Terms<'_>, mut work: Validated<'_>) -> Result<()> {
-        self.run_as(self.call.operation, &terms, &mut work)
-    }
-
-    /// As [`Self::run`], on the path of another operation.
+    /// As [`Self::run`], on the path that the tables give for `routed_as`.
     #[inline(always)]
-    fn run_as(&mut self, path: Operation, terms: &Terms<'_>, work: &mut Validated<'_>) -> Result<()> {
-        let (core, call, key) = (self.core, self.call, self.key);
-        if let Some(root) = terms.root.filter(|&root| root >= core.size()) {
-            *work = Err(format!("the root is {root}, but the last rank is {}", core.size() - 1));
+    fn run_as(&mut self, routed_as: Operation, signature: &Signature<'_>, work: &mut Validated<'_>) -> Result<()> {
+        let (group, key, Call { operation, sequence, .. }) = (self.group, self.key, self.call);
+        if let Some(root) = signature.root.filter(|&root| root >= group.size()) {
+            *work = Err(format!("the root is {root}, but the last rank is {}", group.size() - 1));
         }
         let header = |is_valid| {
-            let header = terms.header(call.operation, call.sequence, core.rank, core.size(), is_valid);
+            let header = signature.header(operation, sequence, group.rank, group.size(), is_valid);
             key.map_or(header, |key| Header { same: mix(header.same) ^ key.digest, ..header })
         };
         let (work, problem) = match work {
             Ok(work) => (work, None),
             Err(problem) => (&mut Work::Nothing, Some(&**problem)),
         };
+        // It goes round again only if the headers differed because a rank wanted to look for concurrent callers.
         loop {
-            let checks_callers = core.callers.needs_check();
+            let checks_callers = self.callers.needs_check();
             if checks_callers {
-                self.begin_check()?;
+                self.begin_callers_check()?;
             }
-            if self.execute(path, header(problem.is_none() && !checks_callers), work)? {
+            if self.run_if_agreed(routed_as, header(problem.is_none() && !checks_callers), work)? {
                 return Ok(());
             }
-            if !self.end_check(checks_callers)? {
-                return Err(self.explain(terms, problem)?);
+            if !self.end_callers_check(checks_callers)? {
+                return Err(self.explain(signature, problem)?);
             }
         }
     }
 
-    #[inline(always)]
-    fn execute(&mut self, operation: Operation, header: Header, work: &mut Work<'_>) -> Result<bool> {
-        let watch = self.watch();
-        algorithms::run(self.core, &mut self.state.1, operation, header, work, &watch).map_err(|fault| self.fail(fault))
-    }
-
+    /// Exchanges the ranks' signatures in words, after their headers have differed, and gives the error.
     #[cold]
-    fn explain(&mut self, terms: &Terms<'_>, problem: Option<&str>) -> Result<Error> {
-        self.core.note_disagreement();
-        let statement = terms.statement(self.call, self.key, self.core.size(), problem);
-        let lens = self.share(statement.len())?;
-        let bytes = self.share_lists(statement.as_bytes(), &lens)?;
-        let text = |span| String::from_utf8_lossy(&bytes[span]).into_owned();
-        let statements: Vec<String> = (0..lens.len()).map(Parts::Counts(&lens, 1).spans()).map(text).collect();
-        Ok(self.core.note_error(diagnose(self.core, self.call, &statements)))
-    }
-
-    /// Does further work of a call that all ranks have agreed on, on the path of `operation`.
-    pub fn then(&mut self, operation: Operation, mut work: Work<'_>) -> Result<()> {
-        self.execute(operation, Header::default(), &mut work).map(|_agreed| ())
-    }
-
-    /// Gathers a value from every rank if all ranks' terms agree.
-    pub fn gather<T: Pod>(&mut self, terms: Terms<'_>, own: std::result::Result<T, String>) -> Result<Vec<T>> {
-        let mut all = vec![T::zeroed(); self.core.size()];
-        let mut work = own.as_ref().map_err(String::clone).map(|own| gather_one(own, &mut all));
-        self.run_as(Operation::AllGather, &terms, &mut work)?;
-        Ok(all)
-    }
-
-    /// Gathers a value from every rank, once all have agreed on the call.
-    pub fn share<T: Pod>(&mut self, own: T) -> Result<Vec<T>> {
-        let mut all = vec![T::zeroed(); self.core.size()];
-        self.then(Operation::AllGather, gather_one(&own, &mut all))?;
-        Ok(all)
-    }
-
-    /// Joins all ranks' lists, whose lengths all know, once all have agreed on the call.
-    pub fn share_lists<T: Pod>(&mut self, own: &[T], lens: &[usize]) -> Result<Vec<T>> {
-        let mut all = bytemuck::zeroed_vec(lens.iter().sum());
-        let parts = Parts::Counts(lens, size_of::<T>());
-        self.then(Operation::AllGatherV, Work::Gather { buffers: apart(own, &mut all), parts, root: None })?;
-        Ok(all)
+    fn explain(&mut self, signature: &Signature<'_>, problem: Option<&str>) -> Result<Error> {
+        let (group, call) = (self.group, self.call);
+        group.tracer.note_disagreement();
+        let statement = signature.statement(call, self.key, group.size(), problem);
+        Ok(group.tracer.note_error(diagnose(group, call, &self.all_gather_text(&statement)?)))
     }
 }
 
-fn gather_one<'a, T: Pod>(own: &'a T, all: &'a mut [T]) -> Work<'a> {
-    Work::Gather { buffers: apart(std::slice::from_ref(own), all), parts: Parts::Even(size_of::<T>()), root: None }
+impl<'a> Deref for CallGuard<'a> {
+    type Target = Executor<'a>;
+
+    fn deref(&self) -> &Executor<'a> {
+        &self.executor
+    }
 }
 
-/// The bytes of a slice. Unlike `cast_slice`, it takes elements of no size too.
-#[inline]
-pub(crate) fn bytes<T: Pod>(data: &[T]) -> &[u8] {
-    bytemuck::try_cast_slice(data).unwrap_or_default()
-}
-
-#[inline]
-pub(crate) fn bytes_mut<T: Pod>(data: &mut [T]) -> &mut [u8] {
-    bytemuck::try_cast_slice_mut(data).unwrap_or_default()
-}
-
-#[inline]
-pub(crate) fn apart<'a, T: Pod>(send: &'a [T], recv: &'a mut [T]) -> Buffers<'a> {
-    Buffers::Apart(bytes(send), bytes_mut(recv))
-}
-
-#[inline]
-pub(crate) fn in_place<T: Pod>(data: &mut [T]) -> Buffers<'_> {
-    Buffers::InPlace(bytes_mut(data))
+impl DerefMut for CallGuard<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.executor
+    }
 }

@@ -1,62 +1,28 @@
-//! The queue of started collectives, and the helper threads that move non-blocking calls on.
+//! The queue of a communicator's started collectives, and the helper thread that runs them.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::io;
-use std::panic::{AssertUnwindSafe, Location, catch_unwind};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
-use std::thread::Thread;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use allhands_transports::{Stopwatch, lock};
 
-use crate::Communicator;
-use crate::communicator::Core;
-use crate::deadlock::threads::{Role, WORKER_NAME};
+use super::Communicator;
+use super::communicator::State;
+use crate::base::IS_HELPER_THREAD;
+use crate::group::HelperThread;
+use crate::group::deadlock::threads::{Role, WORKER_NAME};
+use crate::{Call, Operation};
 
-/// How long a helper leaves new work alone. A program that waits sooner does the work itself, which spares it the
-/// waking of one thread by another, and back.
-const HELPER_DELAY: Duration = Duration::from_micros(50);
-/// While the program does all the work itself, the worker looks ever less often, since each look takes the program's
-/// core for some microseconds.
+/// While the program runs all tasks itself, the helper looks ever less often, up to this delay, since each look takes the
+/// program's core for some microseconds.
 const LONGEST_DELAY: Duration = Duration::from_micros(400);
 
 thread_local! {
-    static IS_HELPER: Cell<bool> = const { Cell::new(false) };
-    /// The communicator whose started collective this thread is running.
-    static SERVING: Cell<*const Core> = const { Cell::new(std::ptr::null()) };
-}
-
-#[inline]
-pub(crate) fn is_helper_thread() -> bool {
-    IS_HELPER.get()
-}
-
-/// A thread that starts when it is first needed.
-#[derive(Default)]
-struct Helper(OnceLock<io::Result<Thread>>);
-
-impl Helper {
-    /// Has the thread do `work` soon, and tells whether there is such a thread.
-    fn wake(&self, core: &Arc<Core>, name: &str, work: fn(&Arc<Core>)) -> bool {
-        let spawn = || {
-            if !core.links.all().all(|link| link.allows_helper_threads()) {
-                return Err(io::ErrorKind::Unsupported.into());
-            }
-            let core = core.clone();
-            let serve = move || {
-                IS_HELPER.set(true);
-                while !core.background.stopped.load(Ordering::Acquire) {
-                    std::thread::park();
-                    std::thread::sleep(HELPER_DELAY);
-                    work(&core);
-                }
-            };
-            Ok(std::thread::Builder::new().name(name.into()).spawn(serve)?.thread().clone())
-        };
-        self.0.get_or_init(spawn).as_ref().map(Thread::unpark).is_ok()
-    }
+    /// The communicator whose task this thread is running.
+    static RUNNING_FOR: Cell<*const State> = const { Cell::new(std::ptr::null()) };
 }
 
 /// A collective that has been started.
@@ -65,45 +31,69 @@ pub(super) trait Task: Send + Sync {
     fn run(&self, comm: &Communicator);
 }
 
+#[derive(Default)]
+pub(super) struct Tasks {
+    waiting: VecDeque<Arc<dyn Task>>,
+    is_running: bool,
+    /// A thread of the program has taken a task since the helper last looked.
+    was_taken_from: bool,
+    /// The helper will look again without being woken.
+    is_watched: bool,
+    /// How many threads sleep until the running task has ended.
+    sleepers: usize,
+}
+
 /// Collectives that have been started. They run in order, each on whichever thread gets to it first.
 #[derive(Default)]
 pub(super) struct Queue {
-    tasks: VecDeque<Arc<dyn Task>>,
-    is_running: bool,
-    /// The program has taken a task since the worker last looked.
-    was_taken_from: bool,
-    /// The worker will look again without being woken.
-    is_watched: bool,
-    waiters: usize,
-}
-
-/// A communicator's non-blocking calls.
-#[derive(Default)]
-pub(crate) struct Background {
-    queue: Mutex<Queue>,
+    tasks: Mutex<Tasks>,
+    /// How many tasks wait or run, which a blocking call must learn without a lock.
     unfinished: AtomicUsize,
     finished_one: Condvar,
-    worker: Helper,
-    courier: Helper,
-    stopped: AtomicBool,
+    helper: HelperThread,
 }
 
-impl Background {
+impl Communicator {
     /// Sees the collectives that have been started to their end, unless the caller is inside one of them.
     #[inline]
     #[track_caller]
-    pub fn finish(&self, comm: &Communicator) {
-        if !self.is_idle() && comm.membership.is_some() {
-            self.finish_unless_serving(&comm.core);
+    pub(super) fn finish_started(&self) {
+        if !self.state.queue.is_idle() && self.membership.is_some() {
+            self.state.queue.finish_unless_running_one(&self.state);
         }
     }
 
-    /// As [`Self::finish`], for a caller that has no handle.
+    /// Whether a call on this handle is part of a started collective: it is made on that one's thread, or through the
+    /// handle that was lent to it, which it may pass to other threads.
+    pub(super) fn is_inside_task(&self) -> bool {
+        self.membership.is_none() || RUNNING_FOR.get() == Arc::as_ptr(&self.state)
+    }
+
+    /// Queues `task`. One that is started by another, or that no helper could run, runs now.
+    pub(super) fn submit(&self, task: Arc<dyn Task>) {
+        if self.is_inside_task() {
+            return task.run(self);
+        }
+        let queue = &self.state.queue;
+        let mut tasks = lock(&queue.tasks);
+        tasks.waiting.push_back(task);
+        queue.unfinished.store(tasks.waiting.len() + usize::from(tasks.is_running), Ordering::Relaxed);
+        let was_watched = std::mem::replace(&mut tasks.is_watched, true);
+        drop(tasks);
+        if !was_watched && !queue.helper.wake(self.group(), WORKER_NAME, &self.state, |state| state.queue.help(state)) {
+            lock(&queue.tasks).is_watched = false;
+            self.finish_started();
+        }
+    }
+}
+
+impl Queue {
+    /// As [`Communicator::finish_started`], for a caller that has no handle.
     #[track_caller]
-    pub fn finish_unless_serving(&self, core: &Arc<Core>) {
-        if !self.is_idle() && !is_serving(core) {
-            let _probe = core.probe_wait(Location::caller());
-            self.run_until(core, &|_| self.is_idle());
+    pub fn finish_unless_running_one(&self, state: &Arc<State>) {
+        if !self.is_idle() && RUNNING_FOR.get() != Arc::as_ptr(state) {
+            let _probe = state.group.tracer.probe_wait();
+            self.run_until(state, &|_| self.is_idle());
         }
     }
 
@@ -113,100 +103,71 @@ impl Background {
     }
 
     /// Runs tasks, or waits for the thread that runs one, until `is_done`.
-    pub(super) fn run_until(&self, core: &Arc<Core>, is_done: &dyn Fn(&Queue) -> bool) {
-        let mut queue = lock(&self.queue);
-        while !is_done(&queue) {
-            let Some(task) = (!queue.is_running).then(|| queue.tasks.pop_front()).flatten() else {
-                queue.waiters += 1;
-                queue = Stopwatch::during(|| self.finished_one.wait(queue)).unwrap_or_else(PoisonError::into_inner);
-                queue.waiters -= 1;
+    #[track_caller]
+    pub fn run_until(&self, state: &Arc<State>, is_done: &dyn Fn(&Tasks) -> bool) {
+        let mut tasks = lock(&self.tasks);
+        while !is_done(&tasks) {
+            let Some(task) = (!tasks.is_running).then(|| tasks.waiting.pop_front()).flatten() else {
+                let settings = &state.group.job.settings;
+                let period = settings.wait_hook.as_ref().map_or(Duration::MAX, |hook| hook.period);
+                tasks.sleepers += 1;
+                let woken = Stopwatch::during(|| self.finished_one.wait_timeout(tasks, period));
+                woken.unwrap_or_else(PoisonError::into_inner).0.sleepers -= 1;
+                // Failing the group ends the wait of the thread that runs the task.
+                if let Err(fault) = settings.poll_wait_hook() {
+                    state.group.fail(Call::new(Operation::Wait), fault);
+                }
+                tasks = lock(&self.tasks);
                 continue;
             };
-            (queue.is_running, queue.was_taken_from) = (true, !is_helper_thread());
-            drop(queue);
-            let outer = SERVING.replace(Arc::as_ptr(core));
-            core.callers.note_run();
-            task.run(&Communicator { core: core.clone(), membership: None, key: None });
-            // The request may have been dropped, and then dropping the buffers must not end this thread.
+            (tasks.is_running, tasks.was_taken_from) = (true, !IS_HELPER_THREAD.get());
+            drop(tasks);
+            let outer = RUNNING_FOR.replace(Arc::as_ptr(state));
+            state.callers.note_run();
+            task.run(&Communicator { state: state.clone(), membership: None, key: None });
+            // The request may have been dropped, and then a panic in the drop of its buffers must not end this thread.
             let _dropped = catch_unwind(AssertUnwindSafe(|| drop(task)));
-            SERVING.set(outer);
-            queue = lock(&self.queue);
-            queue.is_running = false;
-            self.unfinished.store(queue.tasks.len(), Ordering::Release);
-            if queue.waiters > 0 {
+            RUNNING_FOR.set(outer);
+            tasks = lock(&self.tasks);
+            tasks.is_running = false;
+            self.unfinished.store(tasks.waiting.len(), Ordering::Release);
+            if tasks.sleepers > 0 {
                 self.finished_one.notify_all();
             }
         }
     }
 
-    /// Queues `task`. One that is started by another, or that no helper could run, runs now.
-    pub(super) fn submit(&self, comm: &Communicator, task: Arc<dyn Task>) {
-        if is_inside_task(comm) {
-            return task.run(comm);
-        }
-        let mut queue = lock(&self.queue);
-        queue.tasks.push_back(task);
-        self.unfinished.store(queue.tasks.len() + usize::from(queue.is_running), Ordering::Relaxed);
-        let was_watched = std::mem::replace(&mut queue.is_watched, true);
-        drop(queue);
-        if !was_watched && !self.worker.wake(&comm.core, WORKER_NAME, |core| core.background.help(core)) {
-            lock(&self.queue).is_watched = false;
-            self.finish(comm);
-        }
-    }
-
-    /// The worker's job. It takes over when tasks are queued and none has been taken since it last looked, and ends
+    /// The helper's job. It takes over when tasks are queued and none has been taken since it last looked, and ends
     /// when there are none. So a program that soon waits for each never has to wake it, or wait for it.
-    fn help(&self, core: &Arc<Core>) {
-        let (mut delay, mut looking_on) = (HELPER_DELAY, None);
+    fn help(&self, state: &Arc<State>) {
+        let (mut delay, mut as_bystander) = (HelperThread::DELAY, None);
         loop {
-            let mut queue = lock(&self.queue);
-            let (was_busy, is_empty) = (std::mem::take(&mut queue.was_taken_from), queue.tasks.is_empty());
+            let mut tasks = lock(&self.tasks);
+            let (was_busy, is_empty) = (std::mem::take(&mut tasks.was_taken_from), tasks.waiting.is_empty());
             if is_empty && !was_busy {
-                queue.is_watched = false;
+                tasks.is_watched = false;
                 return;
             }
-            // While another thread runs one task for long, this one's looks must not pass for the program's work.
-            let is_held_up = queue.is_running && !was_busy;
-            drop(queue);
-            looking_on = is_held_up.then(|| looking_on.take().unwrap_or_else(|| Role::Bystander.assume()));
+            // While another thread is long in one task, this thread's waking must not hide a deadlock of that one.
+            let is_held_up = tasks.is_running && !was_busy;
+            drop(tasks);
+            as_bystander = is_held_up.then(|| as_bystander.take().unwrap_or_else(|| Role::Bystander.assume()));
             if !was_busy && !is_held_up {
-                self.run_until(core, &|queue| queue.is_running || queue.tasks.is_empty());
+                self.run_until(state, &|tasks| tasks.is_running || tasks.waiting.is_empty());
             }
-            delay = if is_empty { LONGEST_DELAY.min(2 * delay) } else { HELPER_DELAY };
+            delay = if is_empty { LONGEST_DELAY.min(2 * delay) } else { HelperThread::DELAY };
             std::thread::sleep(delay);
         }
     }
 
     /// Whether a task is queued that no other is in the way of.
     pub fn is_about_to_run(&self) -> bool {
-        let queue = lock(&self.queue);
-        !queue.is_running && !queue.tasks.is_empty()
+        let tasks = lock(&self.tasks);
+        !tasks.is_running && !tasks.waiting.is_empty()
     }
 
-    /// Has the courier move the messages. If there is none, they move only while they are waited for.
-    pub fn wake_courier(&self, core: &Arc<Core>) {
-        self.courier.wake(core, "allhands/courier", |core| core.deliver_messages());
-    }
-
-    /// Whether messages have been started, and no thread could be had to move them.
-    pub fn lacks_courier(&self) -> bool {
-        self.courier.0.get().is_some_and(Result::is_err)
-    }
-
-    /// Lets the helpers end.
+    /// Lets the helper thread end.
     pub fn stop(&self) {
-        self.stopped.store(true, Ordering::Release);
-        [&self.worker, &self.courier].iter().filter_map(|helper| helper.0.get()).flatten().for_each(Thread::unpark);
+        self.helper.stop();
     }
-}
-
-/// Whether a call on `comm` is part of a started collective: it is made on that one's thread, or through the handle
-/// that was lent to it, which it may pass to other threads.
-pub(crate) fn is_inside_task(comm: &Communicator) -> bool {
-    comm.membership.is_none() || is_serving(&comm.core)
-}
-
-fn is_serving(core: &Core) -> bool {
-    std::ptr::eq(SERVING.get(), core)
 }

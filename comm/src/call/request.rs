@@ -1,37 +1,19 @@
 //! Non-blocking calls.
 
-mod background;
-
-use std::cell::Cell;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use allhands_transports::{Departure, Fault, lock};
+use allhands_transports::{Departure, lock};
 
-use background::Task;
-pub(crate) use background::{Background, is_helper_thread, is_inside_task};
-
-use crate::callers::Ticket;
-use crate::communicator::{Core, Membership};
-use crate::key::Key;
+use super::Communicator;
+use super::callers::Ticket;
+use super::communicator::{Membership, State};
+use super::queue::Task;
+use crate::base::{Key, reporting_as};
 use crate::messages::InFlight;
-use crate::{Call, Communicator, Error, Operation, Result};
-
-type Site = &'static Location<'static>;
-
-thread_local! {
-    /// Where the collective that this thread is running was started.
-    static STARTED_AT: Cell<Option<Site>> = const { Cell::new(None) };
-}
-
-/// Where the program made the current call.
-#[inline]
-#[track_caller]
-pub(crate) fn call_site() -> Site {
-    STARTED_AT.get().unwrap_or(Location::caller())
-}
+use crate::{Call, Error, Operation, Result};
 
 /// A task as its request sees it.
 trait Pending<B>: Task {
@@ -48,9 +30,9 @@ enum Stage<B, F> {
 struct Started<B, F> {
     stage: Mutex<Option<Stage<B, F>>>,
     has_ended: AtomicBool,
-    /// Where its calls are reported as made, if not where they are.
-    site: Option<Site>,
     call: Call,
+    /// Whether its calls are reported as made where it was started.
+    lends_site: bool,
     key: Option<Arc<Key>>,
     ticket: Option<Ticket>,
 }
@@ -59,17 +41,15 @@ impl<B: Send, F: FnOnce(&Communicator, &mut B) -> Result<()> + Send> Task for St
     fn run(&self, comm: &Communicator) {
         let mut stage = lock(&self.stage);
         let Some(Stage::Queued(mut buffers, calls)) = stage.take() else { return };
-        self.ticket.inspect(|&ticket| comm.core.callers.note_due(ticket));
-        let outer = STARTED_AT.replace(self.site);
+        self.ticket.inspect(|&ticket| comm.state.callers.note_due(ticket));
         let keyed = self.key.clone().map(|key| comm.with_key(key));
-        let result = catch_unwind(AssertUnwindSafe(|| calls(keyed.as_ref().unwrap_or(comm), &mut buffers)));
-        STARTED_AT.set(outer);
+        let run = AssertUnwindSafe(|| calls(keyed.as_ref().unwrap_or(comm), &mut buffers));
+        let result = reporting_as(self.lends_site.then_some(self.call), || catch_unwind(run));
         if result.is_err() {
-            let rank = comm.core.topology.job_ranks[comm.rank()];
-            comm.core.fail(self.call, Fault::Gone { rank, how: Departure::Panicked });
+            comm.group().fail(self.call, comm.group().departure(Departure::Panicked));
         }
         *stage = Some(Stage::Ended((buffers, result)));
-        self.ticket.inspect(|&ticket| comm.core.callers.note_end(ticket));
+        self.ticket.inspect(|&ticket| comm.state.callers.note_end(ticket));
         self.has_ended.store(true, Ordering::Release);
     }
 }
@@ -86,8 +66,8 @@ impl<B: Send, F: FnOnce(&Communicator, &mut B) -> Result<()> + Send> Pending<B> 
 
 type Outcome<B> = (B, std::thread::Result<Result<()>>);
 
-enum State<B: Send + 'static> {
-    Collective(Arc<Core>, Arc<dyn Pending<B>>),
+enum Kind<B: Send + 'static> {
+    Collective(Arc<State>, Arc<dyn Pending<B>>),
     Messages(InFlight<B>),
 }
 
@@ -113,7 +93,7 @@ enum State<B: Send + 'static> {
 /// ```
 #[must_use = "only `wait` tells whether the call succeeded"]
 pub struct Request<B: Send + 'static> {
-    state: State<B>,
+    kind: Kind<B>,
     _membership: Option<Arc<Membership>>,
 }
 
@@ -156,19 +136,19 @@ impl<B> fmt::Debug for Failed<B> {
 impl<B> std::error::Error for Failed<B> {}
 
 impl<B: Send + 'static> Request<B> {
-    fn new(comm: &Communicator, state: State<B>) -> Self {
-        Self { state, _membership: comm.core.membership.get().and_then(Weak::upgrade) }
+    fn new(comm: &Communicator, kind: Kind<B>) -> Self {
+        Self { kind, _membership: comm.state.membership.get().and_then(Weak::upgrade) }
     }
 
-    pub(crate) fn of_messages(comm: &Communicator, messages: InFlight<B>) -> Self {
-        Self::new(comm, State::Messages(messages))
+    pub(super) fn of_messages(comm: &Communicator, messages: InFlight<B>) -> Self {
+        Self::new(comm, Kind::Messages(messages))
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&mut self) -> bool {
-        match &self.state {
-            State::Collective(_, task) => task.has_ended(),
-            State::Messages(messages) => messages.is_finished(),
+        match &self.kind {
+            Kind::Collective(_, task) => task.has_ended(),
+            Kind::Messages(messages) => messages.is_finished(),
         }
     }
 
@@ -195,7 +175,7 @@ impl<B: Send + 'static> Request<B> {
     /// If a closure given to the call panicked.
     #[track_caller]
     pub fn cancel(mut self) -> Result<Cancellation<B>, Failed<B>> {
-        if let State::Messages(messages) = &mut self.state
+        if let Kind::Messages(messages) = &mut self.kind
             && let Some(buffers) = messages.cancel()
         {
             return Ok(Cancellation::Cancelled(buffers));
@@ -209,13 +189,13 @@ impl<B: Send + 'static> Request<B> {
     /// If a closure given to the call panicked.
     #[track_caller]
     pub fn wait(self) -> Result<B, Failed<B>> {
-        let (buffers, outcome) = match self.state {
-            State::Collective(core, task) => {
-                let _probe = core.probe_wait(Location::caller());
-                core.background.run_until(&core, &|_| task.has_ended());
+        let (buffers, outcome) = match self.kind {
+            Kind::Collective(state, task) => {
+                let _probe = state.group.tracer.probe_wait();
+                state.queue.run_until(&state, &|_| task.has_ended());
                 task.take().expect("the wait ends with an outcome")
             }
-            State::Messages(messages) => {
+            Kind::Messages(messages) => {
                 let (buffers, outcome) = messages.wait();
                 (buffers, Ok(outcome))
             }
@@ -252,22 +232,22 @@ impl Communicator {
         buffers: B,
         calls: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
-        self.start_at(None, buffers, calls)
+        self.start_task(false, buffers, calls)
     }
 
-    /// As [`Self::start`], with the calls reported as made at `site`.
+    /// As [`Self::start`]. If `is_one_call`, what `calls` does is reported as done where this is called.
     #[track_caller]
-    pub(crate) fn start_at<B: Send + 'static>(
+    pub(crate) fn start_task<B: Send + 'static>(
         &self,
-        site: Option<Site>,
+        is_one_call: bool,
         buffers: B,
         calls: impl FnOnce(&Communicator, &mut B) -> Result<()> + Send + 'static,
     ) -> Request<B> {
-        let call = Call { operation: Operation::Start, sequence: 0, site: Location::caller() };
-        let stage = Mutex::new(Some(Stage::Queued(buffers, calls)));
-        let (key, ticket) = (self.key.clone(), self.note_start(call.site));
-        let task = Arc::new(Started { stage, has_ended: false.into(), site, call, key, ticket });
-        self.core.background.submit(self, task.clone());
-        Request::new(self, State::Collective(self.core.clone(), task))
+        let (call, stage) = (Call::new(Operation::Start), Mutex::new(Some(Stage::Queued(buffers, calls))));
+        let (key, ticket, lends_site) =
+            (self.key.clone(), self.note_start(&call), is_one_call || call.foreign_site.is_some());
+        let task = Arc::new(Started { stage, has_ended: false.into(), call, lends_site, key, ticket });
+        self.submit(task.clone());
+        Request::new(self, Kind::Collective(self.state.clone(), task))
     }
 }

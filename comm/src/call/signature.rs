@@ -1,37 +1,9 @@
-//! What a rank says about its call, and the header that stands for it.
-
-mod diagnosis;
+//! The *signature* of a call, which is all that must fit the other ranks' calls, and its hash, the *header*.
 
 use allhands_transports::{Header, mix};
 
-pub(crate) use diagnosis::{diagnose, memory_kind};
-
 use crate::Operation;
-
-/// A 64-bit digest of `bytes` (FNV-1a). It folds to a constant for a constant.
-#[inline]
-pub(crate) fn digest(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
-}
-
-/// An element type, known by its name so that separately built programs agree on it.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Element {
-    pub name: &'static str,
-    pub id: u64,
-    pub size: usize,
-}
-
-impl Element {
-    #[inline]
-    pub fn of<T>() -> Self {
-        let name = std::any::type_name::<T>();
-        // Eight bytes at a time, since this runs in every call where the compiler does not fold it.
-        let (words, rest) = name.as_bytes().as_chunks::<8>();
-        let id = words.iter().fold(digest(rest), |hash, word| mix(hash ^ u64::from_le_bytes(*word)));
-        Self { name, id: id.wrapping_add(size_of::<T>() as u64), size: size_of::<T>() }
-    }
-}
+use crate::base::{DataType, digest};
 
 /// A number of elements for each rank.
 #[derive(Clone, Copy)]
@@ -47,7 +19,7 @@ impl PerRank<'_> {
 
     /// The count for `rank`, unless the list is too short.
     #[inline]
-    fn get(self, rank: usize) -> Option<usize> {
+    pub(super) fn get(self, rank: usize) -> Option<usize> {
         match self {
             Self::All(count) => Some(count),
             Self::Only(only, count) => Some(if only == rank { count } else { 0 }),
@@ -67,8 +39,8 @@ pub(crate) enum Counts<'a> {
 
 /// Everything about a call that must fit the other ranks' calls.
 #[derive(Clone, Copy)]
-pub(crate) struct Terms<'a> {
-    pub element: Element,
+pub(crate) struct Signature<'a> {
+    pub data_type: DataType,
     pub on_device: bool,
     pub reduction: Option<&'static str>,
     pub root: Option<usize>,
@@ -77,9 +49,9 @@ pub(crate) struct Terms<'a> {
     pub value: Option<(&'a str, &'a str)>,
 }
 
-impl<'a> Terms<'a> {
+impl<'a> Signature<'a> {
     pub const NONE: Self = Self {
-        element: Element { name: "", id: 0, size: 0 },
+        data_type: DataType::NONE,
         on_device: false,
         reduction: None,
         root: None,
@@ -87,18 +59,19 @@ impl<'a> Terms<'a> {
         value: None,
     };
 
+    /// For a call in which all ranks pass `count` elements of type `T`.
     #[inline]
-    pub fn same<T>(count: usize) -> Self {
-        Self { element: Element::of::<T>(), counts: Counts::Same(count), ..Self::NONE }
+    pub fn same<T: 'static>(count: usize) -> Self {
+        Self::new(DataType::of::<T>(), Counts::Same(count))
     }
 
     #[inline]
-    pub fn pairs<T>(sends: PerRank<'a>, expects: PerRank<'a>) -> Self {
-        Self { element: Element::of::<T>(), counts: Counts::Pairs { sends, expects }, ..Self::NONE }
+    pub fn new(data_type: DataType, counts: Counts<'a>) -> Self {
+        Self { data_type, counts, ..Self::NONE }
     }
 
     /// For a call that finds out the counts itself, and so cannot meet one that was given them.
-    pub fn inferred<T>() -> Self {
+    pub fn inferred<T: 'static>() -> Self {
         Self::same::<T>(0).with_form("inferring the counts")
     }
 
@@ -122,7 +95,7 @@ impl<'a> Terms<'a> {
     #[inline]
     pub fn header(&self, operation: Operation, sequence: u64, rank: usize, size: usize, mut valid: bool) -> Header {
         let chain = |hash: u64, word: u64| mix(hash) ^ word;
-        let mut same = chain(sequence << 9 | u64::from(self.on_device) << 8 | operation as u64, self.element.id);
+        let mut same = chain(sequence << 9 | u64::from(self.on_device) << 8 | operation as u64, self.data_type.id);
         if let Some(reduction) = self.reduction {
             same = chain(same, digest(reduction.as_bytes()));
         }

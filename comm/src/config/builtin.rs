@@ -1,33 +1,49 @@
 //! The built-in table. `allhands tune` measures a better one for a given machine.
 
-use super::{Algorithm, Rule, Transport};
+use allhands_transports::Route;
+
+use super::{Algorithm, Path, Rule, Transport};
 use crate::Operation::{self, AllGather, AllGatherV, AllReduce, Broadcast, Reduce};
 
 /// Once a host's outputs are this large together, they leave the caches anyway.
-pub(super) const BYPASS_CACHE_FROM: usize = 32 << 20;
+const BYPASS_CACHE_FROM: usize = 32 << 20;
 
 /// From this size, data that all ranks get is worth a second step, so that it enters each domain once.
 const RELAY_FROM: usize = 32 << 10;
 
 /// What a table depends on besides the settings.
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     pub ranks: usize,
     pub hosts: usize,
     /// The transport that reads a peer's private memory, if there is one.
     pub pull: Option<Transport>,
-    pub crowded: bool,
-    pub has_network: bool,
+    /// Some ranks have less than a core each.
+    pub is_oversubscribed: bool,
+    pub network: Option<Transport>,
     /// The ranks of this host fall into cache or NUMA domains.
     pub has_domains: bool,
 }
 
+/// How the rounds of a call of `bytes` move data among the `ranks` of a host, once its `path` has been chosen.
+#[inline]
+pub(crate) fn route(is_oversubscribed: bool, ranks: usize, operation: Operation, path: Path, bytes: usize) -> Route {
+    Route {
+        pull: matches!(path.transport, Transport::Cma | Transport::Threads),
+        in_place_from: in_place_from(is_oversubscribed, ranks, operation),
+        chunk: chunk(is_oversubscribed, ranks, operation, bytes),
+        pushed: pushed(ranks, operation),
+        bypass_cache: bytes.saturating_mul(ranks) >= BYPASS_CACHE_FROM,
+        ..Route::STAGED
+    }
+}
+
 /// The bytes that a rank stages at a time. It is the same on all ranks of a call.
 #[inline]
-pub(super) fn chunk(crowded: bool, ranks: usize, operation: Operation, bytes: usize) -> usize {
+fn chunk(is_oversubscribed: bool, ranks: usize, operation: Operation, bytes: usize) -> usize {
     match operation {
         // Every beat costs a context switch.
-        _ if crowded => usize::MAX,
+        _ if is_oversubscribed => usize::MAX,
         // Data that goes one way is read only once its first chunk is there, but each beat costs two trips.
         Broadcast | Reduce | Operation::ExclusiveScan if bytes <= 1 << 20 => (bytes / 2).clamp(32 << 10, 128 << 10),
         Broadcast | Reduce | Operation::ExclusiveScan => usize::MAX,
@@ -37,22 +53,22 @@ pub(super) fn chunk(crowded: bool, ranks: usize, operation: Operation, bytes: us
 
 /// The bytes from which reading data where it lies is worth the wait that tells its owner when all have finished.
 #[inline]
-pub(super) fn in_place_from(crowded: bool, ranks: usize, operation: Operation) -> usize {
+fn in_place_from(is_oversubscribed: bool, ranks: usize, operation: Operation) -> usize {
     match operation {
         // Staging puts the root's core to work too, which pays for as long as the data is in cache.
-        Broadcast if !crowded => 8 << 20,
+        Broadcast if !is_oversubscribed => 8 << 20,
         // Both ranks would read the same lines at once, and take them from each other.
-        AllReduce if !crowded && ranks == 2 => 8 << 20,
+        AllReduce if !is_oversubscribed && ranks == 2 => 8 << 20,
         // A sender that receives nothing is free at once if all that it stages fits its slots.
         Broadcast | Reduce | Operation::ExclusiveScan => (256 << 10) + 1,
-        _ if crowded => 128 << 10,
+        _ if is_oversubscribed => 128 << 10,
         _ => 64 << 10,
     }
 }
 
 /// One in how many of its bytes a sender writes into a receiver's shared buffer, or 0. It evens out their work.
 #[inline]
-pub(super) fn pushed(ranks: usize, operation: Operation) -> usize {
+fn pushed(ranks: usize, operation: Operation) -> usize {
     match operation {
         Broadcast => ranks,
         Operation::Gather | Operation::GatherV => 1,
@@ -95,7 +111,11 @@ pub(super) fn rules(shape: Shape) -> Vec<Rule> {
     match shape.pull {
         Some(Transport::Threads) => {
             let pulled = |&operation: &Operation| {
-                from(Some(operation), in_place_from(shape.crowded, shape.ranks / shape.hosts, operation), shape.pull)
+                from(
+                    Some(operation),
+                    in_place_from(shape.is_oversubscribed, shape.ranks / shape.hosts, operation),
+                    shape.pull,
+                )
             };
             rules.extend(Operation::WITH_PATHS.iter().map(pulled));
         }
@@ -120,12 +140,16 @@ impl Shape {
         wanted: (Transport, Option<Algorithm>),
     ) -> (Transport, Algorithm) {
         let transport = match wanted.0 {
-            _ if self.hosts == self.ranks && self.hosts > 1 => Transport::Mpi,
-            Transport::Mpi if self.has_network => Transport::Mpi,
+            asked
+                if let Some(network) = self.network
+                    && (asked.is_network() || (self.hosts == self.ranks && self.hosts > 1)) =>
+            {
+                network
+            }
             Transport::Cma | Transport::Threads => self.pull.unwrap_or(Transport::Shm),
             _ => Transport::Shm,
         };
-        let over_network = transport == Transport::Mpi;
+        let over_network = transport.is_network();
         let algorithm = match wanted.1 {
             _ if self.hosts > 1 && !over_network => Algorithm::Hierarchical,
             Some(flat) if flat != Algorithm::Hierarchical && matches!(operation, AllReduce | Reduce | Broadcast) => {

@@ -1,19 +1,10 @@
 //! Choosing a transport and an algorithm for each call.
 
-mod builtin;
-mod rules;
-
 use std::fmt;
 
-use allhands_transports::{Route, Transport as _};
-
-use builtin::Shape;
-pub(crate) use rules::{Rule, Tuning, parse_rules, parse_size};
-
-use crate::Operation;
-use crate::communicator::{Core, Job, Links};
-use crate::operation::named_enum;
-use crate::topology::Topology;
+use super::builtin::{self, Shape};
+use super::{Rule, Settings};
+use crate::base::{Operation, named_enum};
 
 named_enum! {
     /// A way of moving data. Whatever the transport within a host, peers read [`Shared`](crate::Shared) buffers where
@@ -33,14 +24,21 @@ named_enum! {
         Ipc = "ipc",
         /// For device buffers: through pinned host memory, and from there on the path of host buffers.
         Pinned = "pinned",
+        /// The network that the program gave to `Builder::init_over`, for all pairs of ranks.
+        Custom = "custom",
     }
 }
 
 impl Transport {
     /// Whether it carries device buffers and not host buffers.
-    #[doc(hidden)]
     pub fn is_for_gpus(self) -> bool {
         matches!(self, Self::Nccl | Self::Ipc | Self::Pinned)
+    }
+
+    /// Whether it carries host buffers between ranks that need not share memory.
+    #[inline]
+    pub fn is_network(self) -> bool {
+        matches!(self, Self::Mpi | Self::Custom)
     }
 }
 
@@ -53,7 +51,7 @@ named_enum! {
         Split = "split",
         /// A binomial tree.
         Tree = "tree",
-        /// The path's transport within each host, and MPI between hosts.
+        /// The path's transport within each host, and the network between hosts.
         Hierarchical = "hierarchical",
     }
 }
@@ -127,9 +125,9 @@ impl Table {
             starts.sort_unstable();
             let mut steps: Vec<(usize, Path)> = starts.into_iter().map(|start| (start, resolve(start))).collect();
             if operation.has_private_size() {
-                // Ranks know different sizes, yet must all use MPI or all not.
+                // Ranks know different sizes, yet must all use the network or all not.
                 let last = steps[steps.len() - 1].1;
-                let differs = |path: &Path| (path.transport == Transport::Mpi) != (last.transport == Transport::Mpi);
+                let differs = |path: &Path| path.transport.is_network() != last.transport.is_network();
                 steps.iter_mut().filter(|step| differs(&step.1)).for_each(|step| step.1 = last);
             }
             steps.dedup_by_key(|step| step.1);
@@ -155,62 +153,32 @@ impl Table {
     }
 }
 
-/// A communicator's tables. All but the first are filled only where it has two levels.
+/// A communicator's tables. All but the first are filled only if it has several hosts, and one has several ranks.
 #[derive(Default)]
 pub(crate) struct Tables {
+    /// For a call as a whole.
     pub all: Table,
-    /// For all ranks over the network.
+    /// For all ranks over the network, where a call cannot use the hierarchy.
     pub network: Table,
+    /// For the stages of the hierarchy within this host, and among the hosts' leaders.
     pub host: Table,
     pub leaders: Table,
 }
 
 impl Tables {
-    pub fn new(job: &Job, rules: &[Rule], topology: &Topology, links: &Links) -> Self {
-        let (ranks, hosts, settings) = (topology.job_ranks.len(), topology.hosts.len(), &job.settings);
-        let pull = match links.local.is_threads() {
-            true => Some(Transport::Threads),
-            false => links.local.pull_obstacle().is_none().then_some(Transport::Cma),
-        };
-        let shape = Shape {
-            ranks,
-            hosts,
-            pull,
-            crowded: job.crowded,
-            has_network: links.network.is_some(),
-            has_domains: links.local.domains().is_some(),
-        };
+    /// The tables of a communicator with its own `rules`, of whose ranks `ranks_here` are on this host.
+    pub fn new(settings: &Settings, rules: &[Rule], shape: Shape, ranks_here: usize) -> Self {
+        let Shape { ranks, hosts, .. } = shape;
         let forced = settings.transport.map(Rule::everything);
         let chosen = (rules.iter().map(|rule| (Reason::Rule, rule)))
             .chain(forced.iter().map(|rule| (Reason::Forced, rule)))
             .chain(settings.tuning.rules_for(ranks, hosts).iter().map(|rule| (Reason::Tuned, rule)))
             .filter(|(_, rule)| !rule.transport.is_some_and(Transport::is_for_gpus));
         let all = Table::new(shape, &chosen.collect::<Vec<_>>());
-        if !topology.has_two_levels() {
+        if hosts == 1 || hosts == ranks {
             return Self { all, ..Self::default() };
         }
         let builtin = |ranks, hosts| Table::new(Shape { ranks, hosts, ..shape }, &[]);
-        Self {
-            all,
-            network: builtin(ranks, ranks),
-            host: builtin(links.local.size(), 1),
-            leaders: builtin(hosts, hosts),
-        }
-    }
-}
-
-impl Core {
-    /// The details of a path for a call of `bytes`.
-    #[inline]
-    pub(crate) fn route(&self, operation: Operation, path: Path, bytes: usize) -> Route {
-        Route {
-            pull: matches!(path.transport, Transport::Cma | Transport::Threads),
-            in_place_from: builtin::in_place_from(self.job.crowded, self.links.local.size(), operation),
-            chunk: builtin::chunk(self.job.crowded, self.links.local.size(), operation, bytes),
-            split: self.job.settings.split,
-            pushed: builtin::pushed(self.links.local.size(), operation),
-            bypass_cache: bytes.saturating_mul(self.links.local.size()) >= builtin::BYPASS_CACHE_FROM,
-            ..Route::STAGED
-        }
+        Self { all, network: builtin(ranks, ranks), host: builtin(ranks_here, 1), leaders: builtin(hosts, hosts) }
     }
 }

@@ -4,11 +4,11 @@ use bytemuck::{Pod, Zeroable};
 
 use super::blocks;
 use super::limbs::{self, Float, LIMBS, NEGATIVE_INFINITY, POSITIVE_INFINITY, Term, decompose, infinities_of};
-use crate::agreement::Terms;
 use crate::algorithms::Work;
-use crate::reduction::Prepared;
-use crate::turn::in_place;
+use crate::call::Signature;
+use crate::raw::{DataType, Reducer};
 use crate::{Communicator, Op, Operation, Result};
+use allhands_transports::Buffers;
 
 /// A sum of up to 2^63 numbers and products, with no rounding. It is plain data of about 1 KiB, so any call can send it.
 ///
@@ -85,13 +85,21 @@ impl Accumulator {
 
     /// Adds up all ranks' limbs, if all compute `what` on elements of type `T` and all are `valid`.
     #[track_caller]
-    pub(super) fn total<T>(mut self, comm: &Communicator, what: &str, valid: Result<(), String>) -> Result<Self> {
-        let words: &mut [i128] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut self));
-        let sum = Prepared::<i128, _>::new(&Op::Sum, comm.size());
-        let terms = sum.add_to(Terms::same::<T>(0)).with_form(what);
-        let reducer = valid.and_then(|()| sum.reducer());
-        let work = reducer.map(|reducer| Work::Reduce { buffers: in_place(words), reducer, root: None });
-        comm.collective(Operation::AllReduce, terms, work).map(|()| self)
+    pub(super) fn total<T: 'static>(
+        mut self,
+        comm: &Communicator,
+        what: &str,
+        valid: Result<(), String>,
+    ) -> Result<Self> {
+        let signature = Signature { reduction: Some(Op::Sum.name()), ..Signature::same::<T>(0).with_form(what) };
+        let reducer = valid.and_then(|()| Reducer::built_in::<i128>(Op::Sum).prepare(DataType::I128, comm.size()));
+        let buffers = Buffers::InPlace(bytemuck::bytes_of_mut(&mut self));
+        comm.run_collective(
+            Operation::AllReduce,
+            &signature,
+            &mut reducer.map(|reducer| Work::Reduce { buffers, reducer, root: None }),
+        )?;
+        Ok(self)
     }
 
     /// Adds a significand of less than 2^64 times a power of two.

@@ -38,7 +38,7 @@ pub fn sum<T: Float>(comm: &Communicator, values: &[T]) -> Result<T> {
 #[track_caller]
 pub fn dot<T: Float>(comm: &Communicator, left: &[T], right: &[T]) -> Result<T> {
     let mut own = Accumulator::new();
-    let valid = crate::collectives::expect_len("right", right.len(), left.len(), 1);
+    let valid = crate::base::expect_len("right", right.len(), left.len(), 1);
     if valid.is_ok() {
         blocks::add_products(&mut own, left, right);
     }

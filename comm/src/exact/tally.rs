@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::limbs::{self, Float, Term, decompose, infinities_of};
-use crate::agreement::Terms;
+use crate::call::Signature;
 use crate::{Call, Communicator, Error, Op, Operation, Result};
 
 /// An exact sum for each of a fixed number of bins.
@@ -74,7 +74,7 @@ impl Tally {
     /// This rank's totals, each rounded to the nearest `f64` or `f32`.
     #[track_caller]
     pub fn round<T: Float>(&self) -> Result<Vec<T>> {
-        let call = Call { operation: Operation::ReduceLocal, sequence: 0, site: std::panic::Location::caller() };
+        let call = Call::new(Operation::ReduceLocal);
         match self.problem.clone() {
             Some(detail) => Err(Error::InvalidArgument { call, rank: 0, detail }),
             None => Ok(round_bins(&mut self.limbs.clone(), &self.window, &self.infinities)),
@@ -85,9 +85,9 @@ impl Tally {
     /// have the same number of bins.
     #[track_caller]
     pub fn all_reduce<T: Float>(&self, comm: &Communicator) -> Result<Vec<T>> {
-        let terms = Terms::same::<T>(self.bins()).with_form("an exact tally");
+        let signature = Signature::same::<T>(self.bins()).with_form("an exact tally");
         let own = self.problem.clone().map_or(Ok([self.window.start, self.window.end]), Err);
-        let windows = comm.turn(Operation::AllReduce)?.gather(terms, own)?;
+        let windows = comm.begin_call(Operation::AllReduce)?.gather(signature, own)?;
         let window = hull(windows.iter().map(|&[start, end]| start..end));
         let mut limbs = self.limbs_in(&window);
         comm.all_reduce_in_place(&mut limbs, Op::Sum)?;

@@ -52,7 +52,7 @@ impl Header {
     /// The error of the rank that sent this header, when `rank`, which may be itself, sent `theirs`.
     #[cold]
     pub fn explain(self, comm: &Communicator, call: Call, rank: usize, theirs: Self) -> Error {
-        let who = comm.core.name(&[rank]);
+        let who = comm.group().name(&[rank]);
         if theirs.misfit.exists() {
             return Error::InvalidArgument { call, rank, detail: format!("on {who}, {}", theirs.misfit) };
         }

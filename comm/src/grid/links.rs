@@ -6,7 +6,6 @@ use super::Grid;
 use super::header::Header;
 use super::slots::{Slots, is_near};
 use crate::observe::Probe;
-use crate::request::call_site;
 use crate::{Call, Communicator, Message, Operation, Request, Result};
 
 const HEADER: usize = size_of::<Header>();
@@ -66,12 +65,11 @@ impl Links {
     #[inline]
     #[track_caller]
     pub fn probe(&self, how: &str) -> Probe {
-        let (core, (operation, peers, bytes), site) =
-            (&*self.grid.comm.core, &self.observed_as, std::panic::Location::caller());
-        let probe = core.probe(|| Call { operation: *operation, sequence: self.count + 1, site });
-        if core.observer.is_some() {
-            let path = core.message_path(peers.iter().copied(), 0);
-            core.note_whole(Some(path), *bytes, || format!("{how}with {} ranks", peers.len()));
+        let (group, (operation, peers, bytes)) = (self.grid.comm.group(), &self.observed_as);
+        let probe = group.tracer.probe(Call { sequence: self.count + 1, ..Call::new(*operation) });
+        if group.tracer.is_enabled() {
+            let path = self.grid.comm.messenger().message_path(peers.iter().copied(), 0);
+            group.tracer.note_whole(Some(path), *bytes, || format!("{how}with {} ranks", peers.len()));
         }
         probe
     }
@@ -80,15 +78,15 @@ impl Links {
     #[inline]
     #[track_caller]
     pub fn probe_wait(&self) -> Probe {
-        let (core, probe) = (&self.grid.comm.core, self.grid.comm.core.probe_wait(std::panic::Location::caller()));
-        core.note_whole(None, 0, || format!("for {} #{}", self.observed_as.0, self.count));
+        let (group, probe) = (self.grid.comm.group(), self.grid.comm.group().tracer.probe_wait());
+        group.tracer.note_whole(None, 0, || format!("for {} #{}", self.observed_as.0, self.count));
         probe
     }
 
     #[inline]
     #[track_caller]
     fn call(&self) -> Call {
-        Call { operation: Operation::Exchange, sequence: self.count, site: call_site() }
+        Call { sequence: self.count, ..Call::new(Operation::Exchange) }
     }
 
     /// Opens an exchange that sends the cells of side `sending`, and tells where to pack them for each link.
@@ -101,7 +99,7 @@ impl Links {
         }
         self.count += 1;
         // After a fault, a peer may still be emptying the slot that this rank would fill.
-        self.grid.comm.core.ensure_healthy(self.call())?;
+        self.grid.comm.group().ensure_healthy(self.call())?;
         let far = self.far.iter_mut().map(move |letters| {
             letters.outgoing.resize(HEADER + letters.bytes[sending], 0);
             letters.incoming.resize(HEADER + letters.bytes[1 - sending], 0);
@@ -162,7 +160,7 @@ impl Links {
         let far = self.far.iter().map(|far| (far.peer, bytemuck::pod_read_unaligned(&far.incoming[..HEADER])));
         let mut headers = [(comm.rank(), own)].into_iter().chain(near).chain(far);
         match headers.find(|(_, theirs)| *theirs != own || theirs.misfit.exists()) {
-            Some((rank, theirs)) => Err(comm.core.note_error(own.explain(comm, call, rank, theirs))),
+            Some((rank, theirs)) => Err(comm.group().tracer.note_error(own.explain(comm, call, rank, theirs))),
             None => outcome,
         }
     }

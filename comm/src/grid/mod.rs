@@ -44,8 +44,8 @@ pub use reshard::Reshard;
 pub use sharding::{Sharding, Split};
 use slots::Counters;
 
-use crate::agreement::Terms;
 use crate::algorithms::Work;
+use crate::call::Signature;
 use crate::{Communicator, Operation, Result};
 
 /// The ranks of a communicator, laid out along axes. The last axis runs fastest, and ranks keep their numbers.
@@ -64,10 +64,10 @@ pub struct Grid {
 
 /// Checks that all ranks give one `value` and element type, and that all are `valid`. Returns the call's number.
 #[track_caller]
-fn agree<T>(comm: &Communicator, name: &str, value: &dyn Debug, valid: Result<(), String>) -> Result<u64> {
-    let mut turn = comm.turn(Operation::Agree)?;
-    turn.run(Terms::same::<T>(0).with_value(name, &format!("{value:?}")), valid.map(|()| Work::Nothing))?;
-    Ok(turn.call.sequence)
+fn agree<T: 'static>(comm: &Communicator, name: &str, value: &dyn Debug, valid: Result<(), String>) -> Result<u64> {
+    let mut guard = comm.begin_call(Operation::Agree)?;
+    guard.run(Signature::same::<T>(0).with_value(name, &format!("{value:?}")), valid.map(|()| Work::Nothing))?;
+    Ok(guard.call.sequence)
 }
 
 /// The falling factors of `ranks`, none above `limit`, with the first as small as can be, then the second, and so on.
@@ -101,7 +101,7 @@ impl Grid {
         let complete = complete_shape(shape, comm.size());
         let (shape, valid) = (complete.clone().unwrap_or_else(|_| shape.to_vec()), complete.map(drop));
         agree::<()>(comm, "the shape of the grid", &shape, valid)?;
-        let valid = crate::collectives::expect_len("periodic", periodic.len(), shape.len(), 1);
+        let valid = crate::base::expect_len("periodic", periodic.len(), shape.len(), 1);
         agree::<()>(comm, "the periodic axes", &periodic, valid)?;
         let coordinates = unravel(comm.rank(), &shape);
         let comm = Arc::new(comm.duplicate()?);

@@ -38,7 +38,7 @@ impl<T: Pod> Reshard<T> {
     pub fn new(from: &Sharding, to: &Sharding) -> Result<Self> {
         let valid = if from.shape() != to.shape() {
             Err(format!("an array of shape {:?} cannot become one of shape {:?}", from.shape(), to.shape()))
-        } else if from.grid.comm.core.topology.job_ranks != to.grid.comm.core.topology.job_ranks {
+        } else if from.grid.comm.group().topology.job_ranks != to.grid.comm.group().topology.job_ranks {
             Err("the two shardings are over different ranks".into())
         } else {
             Ok(())

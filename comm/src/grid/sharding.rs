@@ -102,7 +102,7 @@ impl Sharding {
     }
 
     fn describe(grid: &Grid, shape: &[usize], splits: &[Split]) -> Result<Self, String> {
-        crate::collectives::expect_len("splits", splits.len(), shape.len(), 1)?;
+        crate::base::expect_len("splits", splits.len(), shape.len(), 1)?;
         grid.check_axes(&axes_of(splits))?;
         let bounds = (0..shape.len()).map(|dimension| bounds(grid, dimension, shape[dimension], &splits[dimension]));
         let mut sharding = Self {

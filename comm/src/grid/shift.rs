@@ -50,7 +50,7 @@ impl Grid {
 
     /// Checks that all ranks make the shift called `name`. Returns the communicator, and the ranks to and from.
     #[track_caller]
-    pub(crate) fn agree_on_shift<T>(
+    pub(crate) fn agree_on_shift<T: 'static>(
         &self,
         name: &str,
         axis: usize,

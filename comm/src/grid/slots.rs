@@ -10,19 +10,19 @@ use allhands_transports::local::slots::{Lane, Pair};
 use allhands_transports::{Fault, Progress, lock};
 
 use super::header::Header;
-use crate::communicator::Core;
-use crate::deadlock::{Kind, Need};
-use crate::watch::{Vigil, Waiting};
-use crate::{Call, Communicator, Operation, Result, Shared, Transport};
+use crate::group::Group;
+use crate::group::deadlock::{Kind, Need};
+use crate::group::{Waiting, Watchdog};
+use crate::{Call, Communicator, Operation, Result, Shared};
 
 /// Whether this rank reaches `peer` through slots. The peer finds the same.
 pub(super) fn is_near(comm: &Communicator, peer: usize) -> bool {
-    comm.host_of(peer) == comm.host_of(comm.rank()) && comm.path(Operation::SendRecv, 0).transport != Transport::Mpi
+    comm.host_of(peer) == comm.host_of(comm.rank()) && !comm.path(Operation::SendRecv, 0).transport.is_network()
 }
 
 /// The `len` bytes at `offset` in the part of `buffer` that belongs to `owner`.
 fn locate(comm: &Communicator, buffer: &Shared<u8>, owner: usize, offset: usize, len: usize) -> *mut u8 {
-    let part = comm.core.links.local.part(&buffer.buffer, comm.core.topology.position[owner]);
+    let part = comm.group().links.shared_memory().part(&buffer.buffer, comm.group().topology.position[owner]);
     let part = part.filter(|part| offset + len <= part.len()).expect("both ranks planned the same memory");
     part.cast::<u8>().as_ptr().wrapping_add(offset)
 }
@@ -38,8 +38,8 @@ pub(super) struct Counters {
 impl Counters {
     #[track_caller]
     pub fn new(comm: &Communicator) -> Result<Self> {
-        let received = comm.alloc(Lane::COUNTER_LEN * comm.core.topology.neighbours(comm.rank()).len())?;
-        let posted = comm.core.halo_posts.get_or_init(|| Arc::new(Mutex::new(vec![0; comm.size()]))).clone();
+        let received = comm.alloc(Lane::COUNTER_LEN * comm.group().topology.neighbours(comm.rank()).len())?;
+        let posted = comm.halo_posts();
         Ok(Self { posted, received })
     }
 }
@@ -65,7 +65,7 @@ impl Slots {
         comm.all_to_all_in_place(&mut their_offsets)?;
         let pair = |&(peer, bytes): &(usize, usize)| {
             let lane = |from: usize, to: usize, offset: usize| {
-                let counter = Lane::COUNTER_LEN * comm.core.topology.position[from];
+                let counter = Lane::COUNTER_LEN * comm.group().topology.position[from];
                 Lane {
                     slots: locate(comm, &buffer, to, offset, Lane::slots_len(bytes)),
                     counter: locate(comm, &counters.received, to, counter, Lane::COUNTER_LEN),
@@ -93,7 +93,9 @@ impl Slots {
             unsafe { pair.post(posted[*peer], header) };
         }
         drop(posted);
-        self.pairs.iter().for_each(|(peer, _)| comm.core.links.local.wake(comm.core.topology.position[*peer]));
+        self.pairs
+            .iter()
+            .for_each(|(peer, _)| comm.group().links.shared_memory().wake(comm.group().topology.position[*peer]));
     }
 
     /// Tells whether the exchange has ended with all peers.
@@ -105,7 +107,7 @@ impl Slots {
     /// Waits until the exchange has ended with all peers.
     #[inline]
     pub fn wait(&mut self, comm: &Communicator, call: Call) -> Result<()> {
-        let core = &*comm.core;
+        let group = comm.group();
         // Counters are left alone until the wait is about to sleep, so that their writers keep them in cache.
         let (slots, is_late) = (RefCell::new(self), Cell::new(false));
         let poll = || Ok(if slots.borrow_mut().poll(is_late.get()) { Progress::Done } else { Progress::Idle });
@@ -113,14 +115,14 @@ impl Slots {
             is_late.set(true);
             slots.borrow_mut().check(comm)
         };
-        let watch = Vigil { core, call: Exchanging(call, &slots) };
-        core.links.local.wait_for_mail(&watch, poll, check).map_err(|fault| core.fail(call, fault))
+        let watch = Watchdog { group, call: Exchanging(call, &slots) };
+        group.links.wait(&watch, poll, check).map_err(|fault| group.fail(call, fault))
     }
 
     /// Fails if a peer is gone without having posted.
     pub fn check(&mut self, comm: &Communicator) -> Result<(), Fault> {
         self.pairs.iter_mut().filter(|(_, pair)| pair.awaited().is_some()).try_for_each(|(peer, pair)| {
-            let verdict = comm.core.links.local.check(comm.core.topology.position[*peer]);
+            let verdict = comm.group().links.shared_memory().check(comm.group().topology.position[*peer]);
             if pair.poll(true) { Ok(()) } else { verdict }
         })
     }
@@ -136,8 +138,8 @@ impl fmt::Display for Exchanging<'_, '_> {
 }
 
 impl Waiting for Exchanging<'_, '_> {
-    fn need(&self, core: &Core) -> Option<Need> {
+    fn need(&self, group: &Group) -> Option<Need> {
         let slots = self.1.borrow();
-        Some(core.need(Kind::Halo, slots.pairs.iter().filter_map(|(peer, pair)| Some((*peer, pair.awaited()? - 1)))))
+        Some(group.need(Kind::Halo, slots.pairs.iter().filter_map(|(peer, pair)| Some((*peer, pair.awaited()? - 1)))))
     }
 }

@@ -10,12 +10,13 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt::{self, Display};
 use std::time::{Duration, Instant};
 
-use allhands_transports::{Departure, Fault, Pace, Transport as _, Watch, lock};
+use allhands_transports::{Departure, Fault, Pace, Watch, lock};
 
+use super::Group;
+use super::deadlock::{self, Kind, Need};
 use crate::Call;
-use crate::communicator::Core;
-use crate::deadlock::{self, Kind, Need};
-use crate::topology::group_ranks;
+use crate::config::Settings;
+use crate::links::group_ranks;
 
 /// When a wait that goes on is reported on standard error.
 const REPORT_AFTER: Duration = Duration::from_secs(60);
@@ -26,7 +27,7 @@ const SILENT_ROLLS: usize = 5;
 
 /// What a rank has said and heard.
 #[derive(Default)]
-pub(crate) struct RollCall {
+pub(crate) struct Heartbeats {
     /// How many rolls have been taken, and when the latest were, newest first.
     rolls: usize,
     taken: VecDeque<Instant>,
@@ -38,7 +39,7 @@ pub(crate) struct RollCall {
 /// What a thread waits in.
 pub(crate) trait Waiting: Display {
     /// What it waits for, if that is known to be up to other ranks' calls.
-    fn need(&self, _core: &Core) -> Option<Need> {
+    fn need(&self, _group: &Group) -> Option<Need> {
         None
     }
 }
@@ -47,66 +48,47 @@ impl Waiting for Call {}
 impl Waiting for &str {}
 
 /// No collective ends before all ranks have begun it.
-pub(crate) struct Collective(pub Call);
+pub(crate) struct InCollective(pub Call);
 
-impl Display for Collective {
+impl Display for InCollective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl Waiting for Collective {
-    fn need(&self, core: &Core) -> Option<Need> {
+impl Waiting for InCollective {
+    fn need(&self, group: &Group) -> Option<Need> {
         let earlier = self.0.sequence.checked_sub(1)?;
-        Some(core.need(Kind::Collective, (0..core.size()).map(|rank| (rank, earlier))))
-    }
-}
-
-/// A call of `shrink`, after so many `earlier` ones on its communicator.
-pub(crate) struct Shrinking {
-    pub call: Call,
-    pub earlier: u64,
-}
-
-impl Display for Shrinking {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.call.fmt(f)
-    }
-}
-
-impl Waiting for Shrinking {
-    fn need(&self, core: &Core) -> Option<Need> {
-        let survivors = (0..core.size()).filter(|&rank| !core.links.local.is_gone(rank));
-        Some(core.need(Kind::Shrink, survivors.map(|rank| (rank, self.earlier))))
+        Some(group.need(Kind::Collective, (0..group.size()).map(|rank| (rank, earlier))))
     }
 }
 
 /// The watch over the waits of one call.
-pub(crate) struct Vigil<'a, D> {
-    pub core: &'a Core,
+pub(crate) struct Watchdog<'a, D> {
+    pub group: &'a Group,
     /// What this rank is waiting in.
     pub call: D,
 }
 
-impl<D> Drop for Vigil<'_, D> {
+impl<D> Drop for Watchdog<'_, D> {
     #[inline]
     fn drop(&mut self) {
-        deadlock::end_stall(self.core);
+        deadlock::end_stall(self.group);
     }
 }
 
-impl<D: Waiting> Vigil<'_, D> {
+impl<D: Waiting> Watchdog<'_, D> {
     fn describe(&self) -> String {
-        format!("{}, on {}", self.call, self.core.title())
+        format!("{}, on {}", self.call, self.group.title())
     }
 
     fn horizon(&self) -> Duration {
-        self.core.job.settings.timeout.min(REPORT_AFTER)
+        self.group.job.settings.timeout.min(REPORT_AFTER)
     }
 
     /// The call that each rank is waiting in, if any.
-    fn take_roll(&self, roll: &mut RollCall) -> Vec<Option<String>> {
-        let link = self.core.links.widest();
+    fn take_roll(&self, roll: &mut Heartbeats) -> Vec<Option<String>> {
+        let link = self.group.links.widest();
         let (now, call) = (roll.rolls, self.describe());
         link.announce(&call);
         roll.rolls += 1;
@@ -119,17 +101,17 @@ impl<D: Waiting> Vigil<'_, D> {
                 *last = (count, now);
             }
             let is_waiting = count > 0 && now - last.1 < SILENT_ROLLS;
-            if rank == self.core.rank { Some(call.clone()) } else { is_waiting.then_some(text) }
+            if rank == self.group.rank { Some(call.clone()) } else { is_waiting.then_some(text) }
         };
-        self.core.topology.job_ranks.iter().enumerate().map(waits_in).collect()
+        self.group.topology.job_ranks.iter().enumerate().map(waits_in).collect()
     }
 
     /// The ranks that hold this call up, of those that are in no call. Ranks that have left hold nothing up.
     fn missing(&self, calls: &[Option<String>]) -> Vec<usize> {
-        let (core, need) = (self.core, self.call.need(self.core));
-        let silent = (0..calls.len()).filter(|&rank| calls[rank].is_none() && !core.links.widest().is_gone(rank));
+        let (group, need) = (self.group, self.call.need(self.group));
+        let silent = (0..calls.len()).filter(|&rank| calls[rank].is_none() && !group.links.widest().is_gone(rank));
         let needed: HashSet<usize> = need.iter().flat_map(Need::peers).map(|(job_rank, _)| job_rank).collect();
-        let (direct, others): (Vec<_>, _) = silent.partition(|&rank| needed.contains(&core.topology.job_ranks[rank]));
+        let (direct, others): (Vec<_>, _) = silent.partition(|&rank| needed.contains(&group.topology.job_ranks[rank]));
         // If all that this rank waits for are waiting too, it may be for any of the others.
         if direct.is_empty() { others } else { direct }
     }
@@ -140,42 +122,43 @@ impl<D: Waiting> Vigil<'_, D> {
         let mut report = format!("no progress for {:.1} s: ", waited.as_secs_f64());
         report += &match missing.is_empty() {
             true => "all ranks that are left are waiting, in calls that do not match".into(),
-            false => format!("{} did not arrive", self.core.name(&missing)),
+            false => format!("{} did not arrive", self.group.name(&missing)),
         };
         for (call, ranks) in group_ranks(calls.into_iter().enumerate().filter_map(|(rank, call)| Some((rank, call?)))) {
             let verb = if ranks.len() == 1 { "is" } else { "are" };
-            report += &format!("; {} {verb} in {call}", self.core.world_ranks(&ranks));
+            report += &format!("; {} {verb} in {call}", self.group.world_ranks(&ranks));
         }
         (missing, report)
     }
 }
 
-impl<D: Waiting> Watch for Vigil<'_, D> {
+impl<D: Waiting> Watch for Watchdog<'_, D> {
     #[inline]
     fn pace(&self) -> Pace {
-        self.core.pace()
+        self.group.pace()
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
+        self.group.job.settings.poll_wait_hook()?;
         // A rank that is on its way out needs nobody, since it gives up by itself.
-        let need = || self.call.need(self.core).filter(|_| !self.core.leaving.has_begun());
-        deadlock::check(self.core, waited, || Some((need()?, self.describe())))?;
+        let need = || self.call.need(self.group).filter(|_| !self.group.leaving.has_begun());
+        deadlock::check(self.group, waited, || Some((need()?, self.describe())))?;
         // With two transports, a wait on one must keep the other moving, and end if that one fails.
-        if self.core.links.network.is_some() {
-            self.core.links.all().try_for_each(|link| link.tend())?;
-            self.core.stand_in_for_courier();
+        if self.group.links.network.is_some() {
+            self.group.links.tend()?;
+            self.group.owner.upgrade().inspect(|owner| owner.progress());
         }
         // A rank that is on its way out, perhaps with an error to print, must not wait for peers that wait for it.
-        if self.core.leaving.gives_up(waited) {
-            return Err(Fault::Gone { rank: self.core.topology.job_ranks[self.core.rank], how: Departure::Left });
+        if self.group.leaving.gives_up(waited) {
+            return Err(self.group.departure(Departure::Left));
         }
         let period = self.horizon() / ANNOUNCEMENTS;
         if waited < period {
             return Ok(());
         }
-        let mut roll = lock(&self.core.job.roll_call);
+        let mut roll = lock(&self.group.job.heartbeats);
         let has_listened = roll.taken.get(SILENT_ROLLS).is_some_and(|first| first.elapsed() < waited);
-        let timed_out = has_listened && waited >= self.core.job.settings.timeout;
+        let timed_out = has_listened && waited >= self.group.job.settings.timeout;
         if !timed_out && roll.taken.front().is_some_and(|last| last.elapsed() < period) {
             return Ok(());
         }
@@ -184,7 +167,7 @@ impl<D: Waiting> Watch for Vigil<'_, D> {
             let (missing, report) = self.report(calls, waited);
             return Err(Fault::TimedOut { missing, report });
         }
-        let speaks_for_all = calls.iter().position(Option::is_some) == Some(self.core.rank);
+        let speaks_for_all = calls.iter().position(Option::is_some) == Some(self.group.rank);
         let is_overdue = has_listened && waited >= REPORT_AFTER;
         if is_overdue && speaks_for_all && roll.reported.is_none_or(|last| last.elapsed() > waited) {
             roll.reported = Some(Instant::now());
@@ -194,33 +177,31 @@ impl<D: Waiting> Watch for Vigil<'_, D> {
     }
 }
 
-impl Core {
-    #[inline]
-    pub(crate) fn pace(&self) -> Pace {
-        let pace = match (crate::request::is_helper_thread(), self.job.crowded) {
-            (true, _) => Pace::BACKGROUND,
-            (false, true) => Pace::CROWDED,
-            (false, false) => Pace::ALONE,
-        };
-        if self.links.network.is_some() { pace.polling() } else { pace }
+/// The watch over start-up, when there is no communicator yet.
+pub(crate) struct Deadline<'a> {
+    pub timeout: Duration,
+    pub settings: &'a Settings,
+}
+
+impl<'a> Deadline<'a> {
+    pub fn new(settings: &'a Settings) -> Self {
+        Self { timeout: settings.timeout, settings }
     }
 }
 
-/// The watch over start-up, when there is no communicator yet.
-pub(crate) struct Deadline(pub Duration);
-
-impl Watch for Deadline {
+impl Watch for Deadline<'_> {
     fn pace(&self) -> Pace {
         Pace { nap: Duration::from_millis(2), ..Pace::CROWDED }
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
+        self.settings.poll_wait_hook()?;
         static REPORTED: std::sync::Once = std::sync::Once::new();
         if waited >= REPORT_AFTER {
             let text = "`init` has waited 60 s: a rank has not called it, or cannot be reached from this namespace";
             REPORTED.call_once(|| allhands_transports::report(format_args!("{text}")));
         }
-        let report = || format!("the ranks did not all meet in `init` within {:.1} s", self.0.as_secs_f64());
-        if waited < self.0 { Ok(()) } else { Err(Fault::TimedOut { missing: Vec::new(), report: report() }) }
+        let report = || format!("the ranks did not all meet in `init` within {:.1} s", self.timeout.as_secs_f64());
+        if waited < self.timeout { Ok(()) } else { Err(Fault::TimedOut { missing: Vec::new(), report: report() }) }
     }
 }

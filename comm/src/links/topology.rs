@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use allhands_transports::{Fault, Link, Watch};
+
 /// What a job knows about one of its ranks.
 pub(crate) struct Placement {
     pub hostname: String,
@@ -54,8 +56,17 @@ impl Topology {
         self.ranks_on(self.host_of[rank])
     }
 
-    pub fn leaders(&self) -> impl Iterator<Item = usize> {
-        self.hosts.iter().map(|ranks| self.by_host[ranks.start])
+    /// Makes the link among the leaders, if `rank` is one and there are two levels. `member` gives each leader's rank in
+    /// `network` and what it has reserved.
+    pub fn link_leaders(
+        &self,
+        rank: usize,
+        network: &dyn Link,
+        member: impl Fn(usize) -> (usize, u64),
+        watch: &dyn Watch,
+    ) -> Result<Option<Box<dyn Link>>, Fault> {
+        let leaders: Vec<_> = self.hosts.iter().map(|ranks| member(self.by_host[ranks.start])).collect();
+        (self.has_two_levels() && self.position[rank] == 0).then(|| network.subgroup(&leaders, watch)).transpose()
     }
 
     /// Whether there are several hosts, and one of them has several ranks.

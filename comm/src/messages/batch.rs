@@ -7,21 +7,19 @@ use std::time::Duration;
 
 use allhands_transports::{Fault, Pace, Progress, Watch, lock, report};
 
-use super::Message;
 use super::engine::{ALL, Engine, Half, Notice};
 use super::waits::{Awaiting, Probing};
-use crate::agreement::{Element, memory_kind};
-use crate::communicator::Core;
-use crate::key::Key;
-use crate::watch::Vigil;
-use crate::{Call, Complex, Disagreement, Error, Operation, Result, bf16, f16};
+use super::{Message, Messenger};
+use crate::base::{DataType, IS_HELPER_THREAD, Key, memory_kind};
+use crate::group::{Group, Watchdog};
+use crate::{Call, Departure, Disagreement, Error, Operation, Result};
 
 /// What is kept of a [`Message`] to judge it by.
 #[derive(Clone, Copy)]
-pub(super) struct Label {
+pub(crate) struct Label {
     pub peer: Option<usize>,
     pub notice: Notice,
-    pub element: Element,
+    pub element: DataType,
     /// Its number on its directed pair.
     pub sequence: u64,
     pub stage: Stage,
@@ -29,7 +27,7 @@ pub(super) struct Label {
 
 /// How far a message has come in the current call, before the engine gets it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(crate) enum Stage {
     Fresh,
     /// It is a receive that its request may cancel.
     Cancellable,
@@ -60,7 +58,7 @@ impl Label {
     }
 }
 
-pub(super) trait Labelled {
+pub(crate) trait Labelled {
     fn label(&self) -> &Label;
 }
 
@@ -71,15 +69,15 @@ impl Labelled for Label {
 }
 
 /// Messages that have been begun.
-pub(super) struct Batch {
+pub(crate) struct Batch {
     pub call: Call,
     pub ids: Range<u64>,
     /// What was wrong before anything was matched.
     pub refusal: Option<Error>,
 }
 
-/// The watch of the courier, which waits for as long as the program takes.
-struct Patient<'a>(&'a Core);
+/// The watch of the progress thread, which waits for as long as the program takes.
+struct Patient<'a>(&'a Group);
 
 impl Watch for Patient<'_> {
     fn pace(&self) -> Pace {
@@ -91,23 +89,23 @@ impl Watch for Patient<'_> {
     }
 }
 
-impl Core {
+impl Messenger {
     #[inline]
-    pub(super) fn validate_peer(&self, call: Call, peer: usize) -> Result<()> {
-        let detail = || format!("the peer is {peer}, but the last rank is {}", self.size() - 1);
-        if peer < self.size() {
+    pub(crate) fn validate_peer(&self, call: Call, peer: usize) -> Result<()> {
+        let last = self.group.size() - 1;
+        if peer <= last {
             Ok(())
         } else {
-            Err(Error::InvalidArgument { call, rank: self.rank, detail: detail() })
+            Err(self.group.invalid(call, format!("the peer is {peer}, but the last rank is {last}")))
         }
     }
 
     #[inline]
-    pub(super) fn validate(&self, call: Call, label: &Label) -> Result<()> {
+    pub(crate) fn validate(&self, call: Call, label: &Label) -> Result<()> {
         let Some(peer) = label.peer else { return Ok(()) };
         if label.notice.invalid {
-            let detail = "a device buffer must be on this rank's GPU, and cannot be part of `start_exchange`".into();
-            return Err(Error::InvalidArgument { call, rank: self.rank, detail });
+            let detail = "a device buffer must be on this rank's GPU, and cannot be part of `start_exchange`";
+            return Err(self.group.invalid(call, detail));
         }
         self.validate_peer(call, peer)
     }
@@ -117,14 +115,16 @@ impl Core {
     /// # Safety
     /// Their buffers stay borrowed until [`Self::complete`] has returned for the batch, or for ever.
     #[inline]
-    pub(super) unsafe fn begin(&self, engine: &mut Engine, call: Call, messages: &mut [Message<'_>]) -> Batch {
-        let mut batch = Batch { call, ids: engine.next_id..engine.next_id, refusal: self.ensure_healthy(call).err() };
+    pub(crate) unsafe fn begin(&self, engine: &mut Engine, call: Call, messages: &mut [Message<'_>]) -> Batch {
+        let mut batch =
+            Batch { call, ids: engine.next_id..engine.next_id, refusal: self.group.ensure_healthy(call).err() };
         if batch.refusal.is_some() {
             return batch;
         }
         batch.refusal = messages.iter().try_for_each(|message| self.validate(call, &message.label)).err();
         for Message { label, data, .. } in messages {
-            let Some(peer) = label.open_peer().filter(|&peer| peer < self.size() && engine.fault.is_none()) else {
+            let Some(peer) = label.open_peer().filter(|&peer| peer < self.group.size() && engine.fault.is_none())
+            else {
                 continue;
             };
             label.notice.invalid = batch.refusal.is_some();
@@ -136,7 +136,8 @@ impl Core {
                 batch.call.sequence = label.sequence;
             }
             let bytes = label.notice.count * label.element.size;
-            let route = self.route(Operation::SendRecv, self.tables.all.choose(Operation::SendRecv, bytes), bytes);
+            let route =
+                self.group.route(Operation::SendRecv, self.group.tables.all.choose(Operation::SendRecv, bytes), bytes);
             let (notice, unit, is_cancellable) = (label.notice, label.element.size, label.stage == Stage::Cancellable);
             let half = Half { peer, notice, data: *data, unit, route, is_posted, is_cancellable };
             // SAFETY: the caller vouches for the buffer.
@@ -160,7 +161,7 @@ impl Core {
         // Other threads get the engine between polls.
         let (mut held, mut rest) = (Some(engine), ids.clone());
         let poll = || {
-            let mut engine = held.take().unwrap_or_else(|| lock(&self.messages));
+            let mut engine = held.take().unwrap_or_else(|| lock(&self.engine));
             let moved = engine.progress().inspect_err(|fault| engine.abandon(fault))?;
             let first = engine.unfinished(rest.clone()).find(|(_, half)| awaited(half)).map(|(id, _)| id);
             let Some(first) = first else {
@@ -170,11 +171,11 @@ impl Core {
             rest.start = first;
             Ok(if moved { Progress::Moved } else { Progress::Idle })
         };
-        // A lost peer matters only to those who ask about a message, and the courier moves dropped ones too.
-        let is_courier = ids == ALL && crate::request::is_helper_thread();
-        let check = || if is_courier { Ok(()) } else { lock(&self.messages).check_peers(ids.clone(), &awaited) };
-        let outcome = self.links.local.wait_for_mail(watch, poll, check);
-        let mut engine = held.unwrap_or_else(|| lock(&self.messages));
+        // A lost peer matters only to those who ask about a message, and the progress thread moves dropped ones too.
+        let is_background = ids == ALL && IS_HELPER_THREAD.get();
+        let check = || if is_background { Ok(()) } else { lock(&self.engine).check_peers(ids.clone(), &awaited) };
+        let outcome = self.group.links.wait(watch, poll, check);
+        let mut engine = held.unwrap_or_else(|| lock(&self.engine));
         if let Err(fault) = outcome {
             engine.abandon(&fault);
         }
@@ -183,7 +184,7 @@ impl Core {
 
     /// Waits for a batch and gives the first of its errors, or else the count of its last message.
     #[inline]
-    pub(super) fn complete<'a>(
+    pub(crate) fn complete<'a>(
         &'a self,
         engine: MutexGuard<'a, Engine>,
         batch: &Batch,
@@ -192,18 +193,18 @@ impl Core {
         if batch.ids.is_empty() && batch.refusal.is_some() {
             return batch.refusal.clone().map_or(Ok(0), Err);
         }
-        let watch = Vigil { core: self, call: Awaiting(self, batch) };
+        let watch = Watchdog { group: &self.group, call: Awaiting(self, batch) };
         let mut engine = self.drive(engine, &watch, batch.ids.clone(), |_| true);
         let mut outcome = batch.refusal.clone().map_or(Ok(0), Err);
         let mut ids = batch.ids.clone();
         for label in labels.iter().map(Labelled::label) {
-            let Some(peer) = label.open_peer().filter(|&peer| peer < self.size()) else { continue };
+            let Some(peer) = label.open_peer().filter(|&peer| peer < self.group.size()) else { continue };
             let call = Call { sequence: label.sequence, ..batch.call };
             outcome = match ids.next().and_then(|id| engine.collect(id)) {
                 Some(theirs) if label.notice.fits(theirs) => outcome.map(|_| theirs.count.min(label.notice.count)),
                 Some(theirs) => outcome.and(Err(self.mismatch(call, label, peer, theirs))),
                 None => {
-                    let error = self.fail(call, engine.fault.clone().expect("only a fault drops a message"));
+                    let error = self.group.fail(call, engine.fault.clone().expect("only a fault drops a message"));
                     Err(error.noting(self.other_tag(&engine, peer, label.notice.is_send, label.notice.tag)))
                 }
             };
@@ -214,19 +215,24 @@ impl Core {
     #[cold]
     fn mismatch(&self, call: Call, own: &Label, peer: usize, theirs: Notice) -> Error {
         if theirs.invalid {
-            let detail = format!("{} has a bad peer or buffer in the same call", self.name(&[peer]));
+            let detail = format!("{} has a bad peer or buffer in the same call", self.group.name(&[peer]));
             return Error::InvalidArgument { call, rank: peer, detail };
         }
-        let mut ends = [(self.rank, own.notice), (peer, theirs)];
+        let mut ends = [(self.group.rank, own.notice), (peer, theirs)];
         ends.sort_by_key(|end| !end.1.is_send);
         let [(sender, sent), (receiver, expected)] = ends;
         let name = |notice: Notice| {
-            if notice.element == own.notice.element { own.element.name } else { type_name(notice.element) }
+            let known = if notice.element == own.notice.element {
+                Some(own.element)
+            } else {
+                DataType::from_id(notice.element)
+            };
+            known.map_or("another type", DataType::name)
         };
         if sent.on_device != expected.on_device {
             let [sent, expected] = [sent, expected].map(|notice| memory_kind(notice.on_device));
             let detail =
-                format!("{} sends {sent}, but rank {receiver} expects {expected} from it", self.name(&[sender]));
+                format!("{} sends {sent}, but rank {receiver} expects {expected} from it", self.group.name(&[sender]));
             return Error::Mismatch { call, what: Disagreement::Memory, ranks: vec![sender], detail };
         }
         if sent.element != expected.element && (sent.has_key || expected.has_key) {
@@ -235,8 +241,12 @@ impl Core {
                 (true, false) => ["a key", "none"],
                 _ => ["no key", "one"],
             };
-            let detail =
-                format!("{} sends with {}, but rank {receiver} expects {}", self.name(&[sender]), keys[0], keys[1]);
+            let detail = format!(
+                "{} sends with {}, but rank {receiver} expects {}",
+                self.group.name(&[sender]),
+                keys[0],
+                keys[1]
+            );
             return Error::Mismatch { call, what: Disagreement::Key, ranks: vec![sender], detail };
         }
         let (what, expected_type) = match sent.element == expected.element {
@@ -245,7 +255,7 @@ impl Core {
         };
         let detail = format!(
             "{} sends {} × {}, but rank {receiver} expects {}{}{expected_type} from it",
-            self.name(&[sender]),
+            self.group.name(&[sender]),
             sent.count,
             name(sent),
             if expected.at_most { "at most " } else { "" },
@@ -256,16 +266,16 @@ impl Core {
 
     /// Waits until one of `peers` sends a message with `tag` that no receive has been begun for. The engine is
     /// returned locked, so that no other thread takes that message.
-    pub(super) fn await_send(
+    pub(crate) fn await_send(
         &self,
         call: Call,
         peers: Range<usize>,
         tag: u32,
     ) -> Result<(MutexGuard<'_, Engine>, usize, Notice)> {
-        self.ensure_healthy(call)?;
+        self.group.ensure_healthy(call)?;
         let mut found = None;
         let poll = || {
-            let mut engine = lock(&self.messages);
+            let mut engine = lock(&self.engine);
             let mut step = || {
                 let moved = engine.progress()?;
                 peers
@@ -281,54 +291,54 @@ impl Core {
         };
         // A rank that has merely left is a fault only if no other could still send.
         let check = || {
-            let mut engine = lock(&self.messages);
-            let others = || peers.clone().filter(|&peer| peer != self.rank);
+            let mut engine = lock(&self.engine);
+            let others = || peers.clone().filter(|&peer| peer != self.group.rank);
             let faults: Vec<Fault> = others().filter_map(|peer| engine.check(peer).err()).collect();
             let is_fatal = |fault: &&Fault| {
-                faults.len() == others().count() || !matches!(fault, Fault::Gone { how: crate::Departure::Left, .. })
+                faults.len() == others().count() || !matches!(fault, Fault::Gone { how: Departure::Left, .. })
             };
             faults.iter().find(is_fatal).cloned().map_or(Ok(()), Err)
         };
-        let watch = Vigil { core: self, call: Probing { core: self, call, peers: peers.clone(), tag } };
-        match self.links.local.wait_for_mail(&watch, poll, check) {
+        let watch = Watchdog { group: &self.group, call: Probing { messenger: self, call, peers: peers.clone(), tag } };
+        match self.group.links.wait(&watch, poll, check) {
             Ok(()) => Ok(found.expect("the wait ends with a message")),
             Err(fault) => {
-                lock(&self.messages).abandon(&fault);
-                Err(watch.call.explain(self.fail(call, fault)))
+                lock(&self.engine).abandon(&fault);
+                Err(watch.call.explain(self.group.fail(call, fault)))
             }
         }
     }
 
-    /// The work of the courier thread.
-    pub(crate) fn deliver_messages(&self) {
-        let finished = self.drive(lock(&self.messages), &Patient(self), ALL, |_| true).finished_orphans();
+    /// The work of the progress thread.
+    pub(super) fn deliver_in_background(&self) {
+        let finished = self.drive(lock(&self.engine), &Patient(&self.group), ALL, |_| true).finished_orphans();
         drop(finished);
     }
 
     /// Moves all messages on a little. Tells whether anything happened, and whether a send is unfinished.
     pub(crate) fn poll_sends(&self) -> (bool, bool) {
-        let mut engine = lock(&self.messages);
+        let mut engine = lock(&self.engine);
         let has_moved = engine.progress().inspect_err(|fault| engine.abandon(fault)).unwrap_or(false);
         (has_moved, engine.unfinished(ALL).any(|(_, half)| half.notice.is_send))
     }
 
-    /// Lets any wait move the messages if there is no courier, since a peer's send waits for a held notice.
-    pub(crate) fn stand_in_for_courier(&self) {
-        while self.background.lacks_courier() && self.poll_sends().0 {}
+    /// Lets any wait move the messages if there is no progress thread, since a peer's send waits for a held notice.
+    pub(crate) fn progress_unless_in_background(&self) {
+        while self.progress_thread.is_missing() && self.poll_sends().0 {}
     }
 
     /// Waits for the sends whose requests were dropped.
     pub(crate) fn finish_sends(&self) {
-        if lock(&self.messages).unfinished(ALL).next().is_some() {
-            let watch = Vigil { core: self, call: "the drop of a communicator with unfinished sends" };
+        if lock(&self.engine).unfinished(ALL).next().is_some() {
+            let watch = Watchdog { group: &self.group, call: "the drop of a communicator with unfinished sends" };
             // A fault removes the unfinished messages, so the send that was seen last is remembered.
             let stuck = Cell::new(None);
             let is_send =
                 |half: &Half| half.notice.is_send.then(|| stuck.set(Some((half.peer, half.notice.tag)))).is_some();
-            let has_failed = self.drive(lock(&self.messages), &watch, ALL, is_send).fault.is_some();
+            let has_failed = self.drive(lock(&self.engine), &watch, ALL, is_send).fault.is_some();
             // Under MPI this fails the job, and there is no call that could return the error.
-            if let Some((peer, tag)) = stuck.get().filter(|_| has_failed && self.links.network.is_some()) {
-                let (sender, receiver) = (self.name(&[self.rank]), self.world_ranks(&[peer]));
+            if let Some((peer, tag)) = stuck.get().filter(|_| has_failed && self.group.links.network.is_some()) {
+                let (sender, receiver) = (self.group.name(&[self.group.rank]), self.group.world_ranks(&[peer]));
                 report(format_args!("{sender} dropped a send to {receiver} with tag {tag}, which was never received"));
             }
         }
@@ -336,36 +346,9 @@ impl Core {
 
     /// Gives up what is still unfinished when this rank leaves, and refuses all later messages. A started closure may
     /// still be running, and nothing would keep a buffer whose address it had posted from being freed.
-    pub(crate) fn abandon_messages(&self) {
-        let how = if std::thread::panicking() { crate::Departure::Panicked } else { crate::Departure::Left };
-        lock(&self.messages).withdraw(&Fault::Gone { rank: self.topology.job_ranks[self.rank], how });
+    pub(crate) fn close(&self) {
+        self.progress_thread.stop();
+        let how = if std::thread::panicking() { Departure::Panicked } else { Departure::Left };
+        lock(&self.engine).withdraw(&self.group.departure(how));
     }
-}
-
-/// The name of the type with this id, if it is a common one.
-fn type_name(id: u64) -> &'static str {
-    macro_rules! elements {
-        ($($type:ty),*) => { [$(Element::of::<$type>()),*] };
-    }
-    let common = elements!(
-        u8,
-        u16,
-        u32,
-        u64,
-        u128,
-        usize,
-        i8,
-        i16,
-        i32,
-        i64,
-        i128,
-        isize,
-        f16,
-        bf16,
-        f32,
-        f64,
-        Complex<f32>,
-        Complex<f64>
-    );
-    common.iter().find(|element| element.id == id).map_or("another type", |element| element.name)
 }

@@ -13,19 +13,17 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::ops::Range;
 
-use allhands_transports::{Event, Fault, Mailbox, Note, Notes, Route, Ticket, Transport as _};
+use allhands_transports::{Event, Fault, Link as _, Mailbox, Note, Notes, Route, Ticket};
 
-use crate::communicator::Links;
-use crate::path::Tables;
-use crate::topology::Topology;
-use crate::{Operation, Transport};
+use crate::Operation;
+use crate::group::Group;
 
 /// The ids of all messages.
-pub(super) const ALL: Range<u64> = 0..u64::MAX;
+pub(crate) const ALL: Range<u64> = 0..u64::MAX;
 
 /// What one end says about a message.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Notice {
+pub(crate) struct Notice {
     pub is_send: bool,
     /// A receive that takes a shorter message too.
     pub at_most: bool,
@@ -74,7 +72,7 @@ impl Notice {
 }
 
 /// One end of one message.
-pub(super) struct Half {
+pub(crate) struct Half {
     pub peer: usize,
     pub notice: Notice,
     pub data: *mut u8,
@@ -161,7 +159,7 @@ fn take_first<T>(queue: &mut VecDeque<T>, is_it: impl Fn(&T) -> bool) -> Option<
 }
 
 /// Buffers of a request that was dropped, kept until its messages, `ids`, have finished.
-pub(super) struct Orphan {
+pub(crate) struct Orphan {
     pub ids: Range<u64>,
     pub _buffers: Box<dyn Send>,
 }
@@ -197,9 +195,9 @@ pub(crate) struct Engine {
     active: Vec<usize>,
     entries: Entries,
     spare_payloads: Vec<Vec<u8>>,
-    pub(super) next_id: u64,
-    pub(super) orphans: Vec<Orphan>,
-    pub(super) fault: Option<Fault>,
+    pub(crate) next_id: u64,
+    pub(crate) orphans: Vec<Orphan>,
+    pub(crate) fault: Option<Fault>,
 }
 
 // SAFETY: the entries' buffers are lent to the engine, whichever thread drives it, and hold plain data.
@@ -263,8 +261,8 @@ impl Entry {
 }
 
 impl Engine {
-    pub fn new(rank: usize, topology: &Topology, links: &Links, tables: &Tables) -> Self {
-        let all_over_network = tables.all.choose(Operation::SendRecv, 0).transport == Transport::Mpi;
+    pub fn new(&Group { rank, ref topology, ref links, ref tables, .. }: &Group) -> Self {
+        let all_over_network = tables.all.choose(Operation::SendRecv, 0).transport.is_network();
         let peer = |peer: usize| match peer == rank
             || (topology.host_of[peer] == topology.host_of[rank] && !all_over_network)
         {
@@ -272,7 +270,7 @@ impl Engine {
             false => Peer { mailbox: 1, number: peer, ..Peer::default() },
         };
         Self {
-            mailboxes: [links.local.mailbox()]
+            mailboxes: [links.host().mailbox()]
                 .into_iter()
                 .chain(links.network.as_ref().map(|link| link.mailbox()))
                 .collect(),
@@ -288,7 +286,7 @@ impl Engine {
 
     /// Counts a message on its directed pair, and returns its number there.
     #[inline]
-    pub(super) fn number(&mut self, peer: usize, is_send: bool) -> u64 {
+    pub(crate) fn number(&mut self, peer: usize, is_send: bool) -> u64 {
         let sequence = &mut self.peers[peer].sequences[usize::from(is_send)];
         *sequence += 1;
         *sequence
@@ -307,7 +305,7 @@ impl Engine {
     /// # Safety
     /// Its buffer is valid, and lent to the engine until [`Self::collect`] or [`Self::abandon`].
     #[inline(always)]
-    pub(super) unsafe fn begin(&mut self, half: Half) -> Result<(), Fault> {
+    pub(crate) unsafe fn begin(&mut self, half: Half) -> Result<(), Fault> {
         let (id, notice, peer) = (self.next_id, half.notice, &mut self.peers[half.peer]);
         let (mailbox, side) = (&mut *self.mailboxes[peer.mailbox], usize::from(notice.is_send));
         let limit = mailbox.payload_limit();
@@ -357,7 +355,7 @@ impl Engine {
 
     /// Handles one event with `peer`, and tells whether there was one.
     #[inline]
-    pub(super) fn step(&mut self, peer: usize) -> Result<bool, Fault> {
+    pub(crate) fn step(&mut self, peer: usize) -> Result<bool, Fault> {
         let peer = &mut self.peers[peer];
         let mailbox = &mut *self.mailboxes[peer.mailbox];
         let limit = mailbox.payload_limit();
@@ -392,16 +390,16 @@ impl Engine {
 
     /// Wakes `peer` if it has news, and tells how much of what was queued for it is on its way.
     #[inline]
-    pub(super) fn flush(&mut self, peer: usize) -> Result<u64, Fault> {
+    pub(crate) fn flush(&mut self, peer: usize) -> Result<u64, Fault> {
         self.mailboxes[self.peers[peer].mailbox].flush(self.peers[peer].number)
     }
 
-    pub(super) fn check(&mut self, peer: usize) -> Result<(), Fault> {
+    pub(crate) fn check(&mut self, peer: usize) -> Result<(), Fault> {
         self.mailboxes[self.peers[peer].mailbox].check(self.peers[peer].number)
     }
 
     /// Fails if the peer of an unfinished message that is `awaited` is gone.
-    pub(super) fn check_peers(&mut self, ids: Range<u64>, awaited: impl Fn(&Half) -> bool) -> Result<(), Fault> {
+    pub(crate) fn check_peers(&mut self, ids: Range<u64>, awaited: impl Fn(&Half) -> bool) -> Result<(), Fault> {
         for index in 0..self.active.len() {
             let peer = self.active[index];
             if self.unfinished(ids.clone()).any(|(_, half)| half.peer == peer && awaited(half)) {
@@ -413,7 +411,7 @@ impl Engine {
 
     /// Moves all messages on a little, and tells whether anything happened.
     #[inline]
-    pub(super) fn progress(&mut self) -> Result<bool, Fault> {
+    pub(crate) fn progress(&mut self) -> Result<bool, Fault> {
         if let Some(fault) = &self.fault {
             return Err(fault.clone());
         }
@@ -446,14 +444,14 @@ impl Engine {
 
     /// The messages among `ids` that have not finished.
     #[inline]
-    pub(super) fn unfinished(&self, ids: Range<u64>) -> impl Iterator<Item = (u64, &Half)> {
+    pub(crate) fn unfinished(&self, ids: Range<u64>) -> impl Iterator<Item = (u64, &Half)> {
         let entries = self.entries.0.range(self.entries.index(ids.start)..).take_while(move |entry| entry.id < ids.end);
         entries.filter(|entry| !entry.is_finished).map(|entry| (entry.id, &entry.half))
     }
 
     /// Forgets the finished message `id`, and returns the peer's notice.
     #[inline]
-    pub(super) fn collect(&mut self, id: u64) -> Option<Notice> {
+    pub(crate) fn collect(&mut self, id: u64) -> Option<Notice> {
         let index = self.entries.index(id);
         let theirs = self.entries.0.get(index).filter(|entry| entry.id == id)?.theirs;
         let _forgotten = if index == 0 { self.entries.0.pop_front() } else { self.entries.0.remove(index) };
@@ -461,21 +459,21 @@ impl Engine {
     }
 
     /// How many elements the message `id` moves, once the peer's notice has come. It is 0 if the two do not fit.
-    #[cfg(feature = "nccl")]
-    pub(super) fn agreed_count(&self, id: u64) -> Option<usize> {
+    #[allow(dead_code, reason = "only builds for GPUs use it")]
+    pub(crate) fn agreed_count(&self, id: u64) -> Option<usize> {
         let entry = self.entries.0.get(self.entries.index(id)).filter(|entry| entry.id == id)?;
         let (own, theirs) = (entry.half.notice, entry.theirs?);
         Some(if own.fits(theirs) { own.count.min(theirs.count) } else { 0 })
     }
 
     /// Whether `peer` has a send with `tag` that no receive has been begun for.
-    pub(super) fn has_waiting_send(&mut self, peer: usize, tag: u32) -> bool {
+    pub(crate) fn has_waiting_send(&mut self, peer: usize, tag: u32) -> bool {
         self.peers[peer].waiting_send(tag).is_some()
     }
 
     /// Chooses a send of one of `peers` with `tag` that no receive has been begun for. It is the one that has been passed
     /// over most often, so no peer is served twice while another waits.
-    pub(super) fn choose_send(&mut self, peers: Range<usize>, tag: u32) -> Option<(usize, Notice)> {
+    pub(crate) fn choose_send(&mut self, peers: Range<usize>, tag: u32) -> Option<(usize, Notice)> {
         let waiting = peers.clone().zip(&mut self.peers[peers]).filter_map(|(rank, peer)| {
             let early = peer.waiting_send(tag)?;
             early.passed_over += 1;
@@ -485,7 +483,7 @@ impl Engine {
     }
 
     /// Posts the held notices among `ids`, which are being waited for, except those that follow another held one.
-    pub(super) fn release(&mut self, ids: Range<u64>) -> Result<(), Fault> {
+    pub(crate) fn release(&mut self, ids: Range<u64>) -> Result<(), Fault> {
         for &rank in self.active.iter().filter(|_| self.fault.is_none()) {
             let (peer, mut held_tags) = (&mut self.peers[rank], Vec::new());
             for &(id, tag) in peer.unmatched[0].iter().take_while(|waiting| waiting.0 < ids.end) {
@@ -505,14 +503,14 @@ impl Engine {
     }
 
     /// The ids and peers of the cancellable receives among `ids` that have not met their sends.
-    pub(super) fn cancellable(&self, ids: Range<u64>) -> impl Iterator<Item = (u64, usize)> {
+    pub(crate) fn cancellable(&self, ids: Range<u64>) -> impl Iterator<Item = (u64, usize)> {
         self.unfinished(ids)
             .filter(|(_, half)| half.is_cancellable && !half.is_posted)
             .map(|(id, half)| (id, half.peer))
     }
 
     /// Forgets those that are [cancellable](Self::cancellable). Their peers never knew of them.
-    pub(super) fn cancel(&mut self, ids: Range<u64>) {
+    pub(crate) fn cancel(&mut self, ids: Range<u64>) {
         for (id, rank) in self.cancellable(ids).collect::<Vec<_>>() {
             let peer = &mut self.peers[rank];
             take_first(&mut peer.unmatched[0], |waiting| waiting.0 == id);
@@ -523,13 +521,13 @@ impl Engine {
     }
 
     /// The messages among `ids` for which the peer's notice has not come.
-    pub(super) fn unmatched(&self, ids: Range<u64>) -> impl Iterator<Item = &Half> {
+    pub(crate) fn unmatched(&self, ids: Range<u64>) -> impl Iterator<Item = &Half> {
         let entries = self.entries.0.iter().filter(move |entry| ids.contains(&entry.id) && !entry.is_finished);
         entries.filter(|entry| entry.theirs.is_none()).map(|entry| &entry.half)
     }
 
     /// The tag of the oldest end of `peer` that would match ours but for its `tag`. The library's own tags do not count.
-    pub(super) fn other_tag(&self, peer: usize, is_send: bool, tag: u64) -> Option<u32> {
+    pub(crate) fn other_tag(&self, peer: usize, is_send: bool, tag: u64) -> Option<u32> {
         let tags = self.peers[peer].early[usize::from(is_send)].iter().map(|early| early.notice.tag);
         tags.filter(|&other| other != tag).find_map(|other| other.try_into().ok())
     }
@@ -544,7 +542,7 @@ impl Engine {
     }
 
     /// Takes out the orphans whose messages have finished. They must be dropped with the engine unlocked.
-    pub(super) fn finished_orphans(&mut self) -> Vec<Orphan> {
+    pub(crate) fn finished_orphans(&mut self) -> Vec<Orphan> {
         let is_finished = |orphan: &Orphan| self.unfinished(orphan.ids.clone()).next().is_none();
         let finished: Vec<bool> = self.orphans.iter().map(is_finished).collect();
         let mut finished = finished.into_iter();
@@ -556,7 +554,7 @@ impl Engine {
     }
 
     /// Ends the engine as this rank leaves. Receives that nothing has matched can go quietly: no peer touches them.
-    pub(super) fn withdraw(&mut self, fault: &Fault) {
+    pub(crate) fn withdraw(&mut self, fault: &Fault) {
         self.entries.0.retain(|entry| entry.theirs.is_some() || entry.half.notice.is_send);
         if self.unfinished(ALL).next().is_some() {
             self.abandon(fault);
@@ -566,7 +564,7 @@ impl Engine {
 
     /// Lets go of the buffers of all unfinished messages, for good.
     #[cold]
-    pub(super) fn abandon(&mut self, fault: &Fault) {
+    pub(crate) fn abandon(&mut self, fault: &Fault) {
         if self.fault.is_none() {
             self.mailboxes.iter_mut().for_each(|mailbox| mailbox.abandon(fault));
             self.entries.0.retain(|entry| entry.is_finished);

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use allhands_transports::lock;
 
-use super::Message;
 use super::batch::{Batch, Label, Stage};
 use super::engine::{Engine, Orphan};
-use crate::communicator::Core;
-use crate::{Call, Communicator, Result};
+use super::{Message, Messenger};
+use crate::base::Key;
+use crate::{Call, Result};
 
 /// Boxed buffers that the engine points into. Moving a `Box` would assert that nothing does.
 struct Lent<B>(*mut B);
@@ -32,51 +32,53 @@ impl<B> Drop for Lent<B> {
 
 /// Non-blocking messages and the buffers that they use.
 pub(crate) struct InFlight<B: Send + 'static> {
-    core: Arc<Core>,
+    messenger: Arc<Messenger>,
     batch: Batch,
     labels: Vec<Label>,
     buffers: Option<Lent<B>>,
 }
 
 impl<B: Send + 'static> InFlight<B> {
-    pub(super) fn begin(
-        comm: &Communicator,
+    pub fn begin(
+        messenger: &Arc<Messenger>,
+        key: Option<&Key>,
         call: Call,
         buffers: B,
         describe: impl FnOnce(&mut B) -> Vec<Message<'_>>,
     ) -> Self {
-        let (core, buffers) = (&comm.core, Lent(Box::into_raw(Box::new(buffers))));
+        let (group, buffers) = (&messenger.group, Lent(Box::into_raw(Box::new(buffers))));
         // SAFETY: nothing else uses the box until the messages have ended.
         let mut messages = describe(unsafe { &mut *buffers.0 });
         // Peers get the sends of a dropped exchange, so its receives must take their answers.
         let only_receives = messages.iter().all(|Message { label, .. }| !label.notice.is_send || label.peer.is_none());
         for Message { label, .. } in &mut messages {
-            label.set_key(comm.key.as_deref());
+            label.set_key(key);
+            label.notice.invalid = label.notice.on_device;
             label.stage = if only_receives && !label.notice.is_send { Stage::Cancellable } else { Stage::Fresh };
         }
-        let _probe = core.probe(|| call);
-        if core.observer.is_some() {
-            core.note_messages(&messages, None, "started, ");
+        let _probe = group.tracer.probe(call);
+        if group.tracer.is_enabled() {
+            messenger.note_messages(&messages, None, None, "started, ");
         }
-        let mut engine = lock(&core.messages);
+        let mut engine = lock(&messenger.engine);
         // SAFETY: the box is freed only after `complete`, or as an orphan whose messages have ended.
-        let batch = unsafe { core.begin(&mut engine, call, &mut messages) };
+        let batch = unsafe { messenger.begin(&mut engine, call, &mut messages) };
         for peer in messages.iter().filter_map(|message| message.label.peer).filter(|_| batch.refusal.is_none()) {
             if let Err(fault) = engine.flush(peer) {
                 engine.abandon(&fault);
             }
         }
         drop(engine);
-        core.background.wake_courier(core);
+        messenger.wake_progress_thread();
         let labels = messages.iter().map(|message| message.label).collect();
-        Self { core: core.clone(), batch, labels, buffers: Some(buffers) }
+        Self { messenger: messenger.clone(), batch, labels, buffers: Some(buffers) }
     }
 
     pub fn is_finished(&self) -> bool {
-        if self.core.is_inherited() {
+        if self.messenger.group.links.is_forked_child() {
             return true;
         }
-        let mut engine = lock(&self.core.messages);
+        let mut engine = lock(&self.messenger.engine);
         // A peer that did its part and then left is no fault, so it is checked for first.
         let verdict = engine.check_peers(self.batch.ids.clone(), |_| true);
         let is_stuck =
@@ -91,11 +93,11 @@ impl<B: Send + 'static> InFlight<B> {
     /// Cancels all the messages and gives the buffers back, or else does nothing.
     pub fn cancel(&mut self) -> Option<B> {
         let ids = self.batch.ids.clone();
-        if ids.is_empty() || self.core.is_inherited() {
+        if ids.is_empty() || self.messenger.group.links.is_forked_child() {
             return None;
         }
         // The lock keeps a send from meeting a receive between the count and the cancelling.
-        let mut engine = lock(&self.core.messages);
+        let mut engine = lock(&self.messenger.engine);
         if engine.cancellable(ids.clone()).count() < ids.clone().count() {
             return None;
         }
@@ -105,7 +107,7 @@ impl<B: Send + 'static> InFlight<B> {
 
     #[track_caller]
     pub fn wait(mut self) -> (B, Result<()>) {
-        let outcome = match self.core.ensure_not_inherited(self.batch.call) {
+        let outcome = match self.messenger.group.ensure_not_forked(self.batch.call) {
             Ok(()) => self.complete(),
             Err(error) => Err(error),
         };
@@ -114,30 +116,32 @@ impl<B: Send + 'static> InFlight<B> {
 
     #[track_caller]
     fn complete(&self) -> Result<usize> {
-        let _probe = self.core.probe_wait(std::panic::Location::caller());
-        self.core.note_whole(None, 0, || format!("for {}", self.batch.call));
-        let mut engine = lock(&self.core.messages);
+        let _probe = self.messenger.group.tracer.probe_wait();
+        self.messenger.group.tracer.note_whole(None, 0, || format!("for {}", self.batch.call));
+        let mut engine = lock(&self.messenger.engine);
         if engine.unfinished(self.batch.ids.clone()).any(|(_, half)| !half.is_posted)
             && let Err(fault) = engine.release(self.batch.ids.clone())
         {
             engine.abandon(&fault);
         }
-        self.core.complete(engine, &self.batch, &self.labels).map_err(|error| self.core.note_error(error))
+        self.messenger
+            .complete(engine, &self.batch, &self.labels)
+            .map_err(|error| self.messenger.group.tracer.note_error(error))
     }
 }
 
 impl<B: Send + 'static> Drop for InFlight<B> {
     fn drop(&mut self) {
         // In a forked child the engine never runs.
-        if let Some(buffers) = self.buffers.take().filter(|_| !self.core.is_inherited()) {
-            let mut engine = lock(&self.core.messages);
+        if let Some(buffers) = self.buffers.take().filter(|_| !self.messenger.group.links.is_forked_child()) {
+            let mut engine = lock(&self.messenger.engine);
             engine.cancel(self.batch.ids.clone());
             engine.orphans.push(Orphan { ids: self.batch.ids.clone(), _buffers: Box::new(buffers) });
-            // The courier frees orphans only once nothing is unfinished, which may be never.
+            // The progress thread frees orphans only once nothing is unfinished, which may be never.
             let finished = engine.finished_orphans();
             drop(engine);
             drop(finished);
-            self.core.background.wake_courier(&self.core);
+            self.messenger.wake_progress_thread();
         }
     }
 }

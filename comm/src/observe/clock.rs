@@ -3,9 +3,9 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
 
-use allhands_transports::{Fault, Transport, Watch, all_gather};
+use allhands_transports::{Fault, Link, Watch, all_gather};
 
-use crate::topology::Placement;
+use crate::links::Placement;
 
 /// How often the ranks compare their clocks. The quickest round decides.
 const ROUNDS: usize = 24;
@@ -31,7 +31,7 @@ pub(super) struct Clock {
 
 impl Clock {
     /// Sets this rank's clock by that of rank 0. It is collective.
-    pub fn agree(group: &dyn Transport, placements: &[Placement], watch: &dyn Watch) -> Result<Self, Fault> {
+    pub fn agree(group: &dyn Link, placements: &[Placement], watch: &dyn Watch) -> Result<Self, Fault> {
         let zero = all_gather(group, ANCHOR.1, watch)?[0];
         let ranks_on = |host| (0..placements.len()).filter(move |&rank| placements[rank].host == host);
         let (hub, own) = (placements[0].host, placements[group.rank()].host);

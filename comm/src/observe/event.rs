@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::fmt::{self, Display, Write};
 use std::time::Duration;
 
-use crate::communicator::Core;
 use crate::{Call, Path};
 
 /// The most bytes that are kept of a text.
@@ -44,10 +43,10 @@ pub(super) struct Observed {
 }
 
 impl Observed {
-    pub fn new(call: Call, core: &Core) -> Self {
+    pub fn new(call: Call, communicator: (u64, usize, usize)) -> Self {
         Self {
             call,
-            communicator: (core.id, core.topology.job_ranks[0], core.size()),
+            communicator,
             path: None,
             bytes: 0,
             detail: String::new(),
@@ -169,9 +168,9 @@ impl Writer {
     }
 
     fn call(&mut self, observed: &Observed, has_ended: bool) {
-        let Observed { call: Call { operation, sequence, site }, communicator: (id, first, size), bytes, .. } =
+        let Observed { call: call @ Call { operation, sequence, .. }, communicator: (id, first, size), bytes, .. } =
             *observed;
-        let site = Quoted(format_args!("{}:{}", site.file(), site.line()));
+        let site = Quoted(call.place());
         self.put(format_args!(r#","cat":"call","name":"{operation}","args":{{"site":{site},"bytes":{bytes},"#));
         match id {
             0 => self.lines.push_str(r#""communicator":"world""#),

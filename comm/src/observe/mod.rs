@@ -12,10 +12,9 @@ mod outlet;
 mod summary;
 mod timeline;
 
-use std::cell::Cell;
 use std::fmt::Display;
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -25,12 +24,12 @@ use clock::Clock;
 use event::{Observed, Record, Subject};
 use outlet::Outlet;
 use summary::Ledger;
-pub use summary::{Counters, Summary};
+pub use summary::{Counters, Summary, Traffic};
 
-use crate::communicator::{Core, Links};
-use crate::start::Settings;
-use crate::topology::Placement;
-use crate::{Call, Communicator, Error, Operation, Path};
+use crate::base::{IS_HELPER_THREAD, this_thread};
+use crate::config::Settings;
+use crate::links::{Links, Placement};
+use crate::{Call, Error, Operation, Path};
 
 /// How often records are published, and so how much of its timeline a rank takes with it when it is killed.
 const PERIOD: Duration = Duration::from_millis(20);
@@ -61,16 +60,6 @@ struct Notes {
     next_id: u64,
     published_at: u64,
     ledger: Ledger,
-}
-
-/// A number for the calling thread, which no other of this process has had.
-fn this_thread() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    thread_local!(static NUMBER: Cell<u64> = const { Cell::new(0) });
-    if NUMBER.get() == 0 {
-        NUMBER.set(NEXT.fetch_add(1, Ordering::Relaxed));
-    }
-    NUMBER.get()
 }
 
 extern "C" fn finish_all() {
@@ -120,18 +109,6 @@ impl Observer {
         Ok(Some(observer))
     }
 
-    pub fn join(&self) {
-        self.memberships.fetch_add(1, Ordering::Relaxed);
-    }
-
-    /// The observer finishes when the rank has left its last communicator, or else when the process exits.
-    pub fn leave(&self) {
-        if self.memberships.fetch_sub(1, Ordering::AcqRel) == 1 {
-            lock(&RUNNING).retain(|(_, observer)| !std::ptr::eq(observer.as_ptr(), self));
-            self.finish();
-        }
-    }
-
     fn finish(&self) {
         self.publish();
         let ledger = lock(&self.notes).ledger;
@@ -153,7 +130,7 @@ impl Observer {
 
     fn begin(&self, subject: Subject) -> u64 {
         let (start, mut notes) = (self.clock.now(), lock(&self.notes));
-        let (id, is_helper) = (notes.next_id, crate::request::is_helper_thread());
+        let (id, is_helper) = (notes.next_id, IS_HELPER_THREAD.get());
         notes.next_id += 1;
         notes.open.push(Record {
             id,
@@ -232,21 +209,64 @@ impl Drop for Probe {
     }
 }
 
-impl Core {
+/// Reports the calls of one communicator to its rank's observer. If there is none, each method only tests for that.
+pub(crate) struct Tracer {
+    observer: Option<Arc<Observer>>,
+    /// The communicator's id, the world rank of its rank 0, and its size.
+    communicator: (u64, usize, usize),
+}
+
+impl Tracer {
+    pub fn new(observer: Option<Arc<Observer>>, id: u64, world_ranks: &[usize]) -> Self {
+        observer.iter().for_each(|observer| _ = observer.memberships.fetch_add(1, Ordering::Relaxed));
+        Self { observer, communicator: (id, world_ranks[0], world_ranks.len()) }
+    }
+
+    /// Notes that the rank has left the communicator. The observer finishes after the last, or when the process exits.
+    pub fn leave(&self) {
+        if let Some(observer) = &self.observer
+            && observer.memberships.fetch_sub(1, Ordering::AcqRel) == 1
+        {
+            lock(&RUNNING).retain(|(_, running)| !std::ptr::eq(running.as_ptr(), &**observer));
+            observer.finish();
+        }
+    }
+
+    #[inline]
+    pub fn is_enabled(&self) -> bool {
+        self.observer.is_some()
+    }
+
+    /// This rank's counters so far.
+    pub fn ledger(&self) -> Option<Ledger> {
+        let observer = self.observer.as_ref()?;
+        let mut ledger = lock(&observer.notes).ledger;
+        ledger.life[1] = observer.clock.now();
+        Some(ledger)
+    }
+
+    #[inline]
+    pub fn span(&self, name: impl Display) -> Span {
+        let begin = |observer: &Arc<Observer>| {
+            (observer.clone(), observer.begin(Subject::Span { name: event::clipped(name), details: Vec::new() }))
+        };
+        Span { open: self.observer.as_ref().filter(|observer| observer.has_timeline).map(begin), thread: PhantomData }
+    }
+
     /// Observes `call`, if this rank is observed.
     #[inline(always)]
-    pub(crate) fn probe(&self, call: impl FnOnce() -> Call) -> Probe {
+    pub fn probe(&self, call: Call) -> Probe {
         #[cold]
-        fn begin(core: &Core, observer: &Arc<Observer>, call: Call) -> Box<Probing> {
-            let id = observer.begin(Subject::Call(Observed::new(call, core)));
+        fn begin(tracer: &Tracer, observer: &Arc<Observer>, call: Call) -> Box<Probing> {
+            let id = observer.begin(Subject::Call(Observed::new(call, tracer.communicator)));
             Box::new(Probing { observer: observer.clone(), id, waits: Stopwatch::start() })
         }
-        Probe(self.observer.as_ref().map(|observer| begin(self, observer, call())))
+        Probe(self.observer.as_ref().map(|observer| begin(self, observer, call)))
     }
 
     /// Notes a step of the current call. Its last step with data stands for it, unless it has been [described](Self::note_whole).
     #[inline(always)]
-    pub(crate) fn note_step(&self, path: Path, bytes: usize) {
+    pub fn note_step(&self, path: Path, bytes: usize) {
         if let Some(observer) = &self.observer {
             observer.note(move |call| {
                 if !call.is_described && (bytes > 0 || call.path.is_none()) {
@@ -257,7 +277,7 @@ impl Core {
     }
 
     /// Notes what the current call moves as a whole, and a `detail` such as its peers.
-    pub(crate) fn note_whole(&self, path: Option<Path>, bytes: usize, detail: impl FnOnce() -> String) {
+    pub fn note_whole(&self, path: Option<Path>, bytes: usize, detail: impl FnOnce() -> String) {
         if let Some(observer) = &self.observer {
             let detail = observer.has_timeline.then(detail).unwrap_or_default();
             observer.note(|call| (call.path, call.bytes, call.detail, call.is_described) = (path, bytes, detail, true));
@@ -266,7 +286,7 @@ impl Core {
 
     /// Notes that the current call has failed, and passes the error on.
     #[cold]
-    pub(crate) fn note_error(&self, error: Error) -> Error {
+    pub fn note_error(&self, error: Error) -> Error {
         if let Some(observer) = &self.observer {
             observer.note(|call| _ = call.error.get_or_insert_with(|| error.to_string()));
         }
@@ -274,14 +294,14 @@ impl Core {
     }
 
     /// Notes that the current call is moving only the words of an error from here on.
-    pub(crate) fn note_disagreement(&self) {
+    pub fn note_disagreement(&self) {
         if let Some(observer) = &self.observer {
             observer.note(|call| call.is_described = true);
         }
     }
 
     /// Runs `steps`, which must not stand for the current call.
-    pub(crate) fn unnoted<R>(&self, steps: impl FnOnce() -> R) -> R {
+    pub fn unnoted<R>(&self, steps: impl FnOnce() -> R) -> R {
         let Some(observer) = &self.observer else { return steps() };
         let mut was_described = false;
         observer.note(|call| was_described = std::mem::replace(&mut call.is_described, true));
@@ -292,8 +312,9 @@ impl Core {
 
     /// Observes the wait for a call that was started earlier.
     #[inline(always)]
-    pub(crate) fn probe_wait(&self, site: &'static std::panic::Location<'static>) -> Probe {
-        self.probe(|| Call { operation: Operation::Wait, sequence: 0, site })
+    #[track_caller]
+    pub fn probe_wait(&self) -> Probe {
+        if self.is_enabled() { self.probe(Call::new(Operation::Wait)) } else { Probe(None) }
     }
 }
 
@@ -334,25 +355,5 @@ impl Drop for Span {
 impl std::fmt::Debug for Span {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Span").finish_non_exhaustive()
-    }
-}
-
-impl Communicator {
-    /// Begins a span on this rank's timeline. It is a local call, which does nothing unless `ALLHANDS_TRACE` is set.
-    ///
-    /// ```
-    /// # let (comm, step) = (allhands::init()?, 7);
-    /// let _solving = comm.span("solve").with("step", step);
-    /// # Ok::<(), allhands::Error>(())
-    /// ```
-    #[inline]
-    pub fn span(&self, name: impl Display) -> Span {
-        let begin = |observer: &Arc<Observer>| {
-            (observer.clone(), observer.begin(Subject::Span { name: event::clipped(name), details: Vec::new() }))
-        };
-        Span {
-            open: self.core.observer.as_ref().filter(|observer| observer.has_timeline).map(begin),
-            thread: PhantomData,
-        }
     }
 }

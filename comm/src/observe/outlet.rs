@@ -7,16 +7,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use allhands_transports::{Fault, Transport as _, Uplink, Watch, all_gather, local, lock, report};
+use allhands_transports::{Fault, Link as _, Uplink, Watch, all_gather, local, lock, report};
 use bytemuck::Zeroable;
 
 use super::clock::Clock;
 use super::event::{Record, Writer};
 use super::summary::{Ledger, Summary};
 use super::timeline::Timeline;
-use crate::communicator::Links;
-use crate::start::{Settings, padded, unpadded};
-use crate::topology::Placement;
+use crate::base::{padded, unpadded};
+use crate::config::Settings;
+use crate::links::{Links, Placement, SharedMemory};
 
 /// Viewers cannot open much more than this. A rank that has used its share writes only its failed and its slow calls.
 const TIMELINE_BYTES: usize = 1 << 30;
@@ -42,7 +42,7 @@ unsafe impl Sync for Board {}
 
 impl Board {
     /// It is collective among the ranks of `group`.
-    fn new(group: &local::Group, ranks: usize, hosts: Option<Vec<String>>, watch: &dyn Watch) -> Result<Self, Fault> {
+    fn new(group: &SharedMemory, ranks: usize, hosts: Option<Vec<String>>, watch: &dyn Watch) -> Result<Self, Fault> {
         let (key, mut lens) = (all_gather(group, group.reserve(), watch)?[0], vec![0; group.size()]);
         lens[0] = (1 + ranks * WORDS) * size_of::<u64>();
         let memory = group.allocate(u64::MAX, key, &lens, 1, watch)?;
@@ -160,7 +160,7 @@ impl Outlet {
         }
         if is_near {
             let hosts = settings.summary.then(|| placements.iter().map(|place| place.hostname.clone()).collect());
-            let board = Board::new(&links.local, ranks, hosts, watch)?;
+            let board = Board::new(links.shared_memory(), ranks, hosts, watch)?;
             let can_write = timeline.is_some() || settings.trace.is_none();
             let timeline = timeline.map(|timeline| Mutex::new((timeline, false)));
             outlet.desk = can_write.then(|| Arc::new(Desk { board, timeline }));

@@ -4,12 +4,26 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
-use allhands_transports::lock;
 use bytemuck::{Pod, Zeroable};
 
 use super::event::Observed;
-use crate::agreement::Terms;
-use crate::{Communicator, Operation, Result};
+use crate::Operation;
+
+/// What a rank's collectives have moved. Its own part of a buffer does not count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// The rounds of communication that it took part in.
+    pub steps: u64,
+    /// The bytes that other ranks got from it.
+    pub sent: u64,
+    /// The bytes that it got from other ranks.
+    pub received: u64,
+    /// The part of `sent` that went through the network library.
+    pub sent_over_network: u64,
+    /// The part of `received` that came from another cache or NUMA domain of its host.
+    pub received_across_domains: u64,
+}
 
 /// Totals over one rank's calls of one operation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,11 +42,11 @@ pub struct Counters {
 /// One rank's counters. Times are in nanoseconds.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Ledger {
+pub(crate) struct Ledger {
     /// In the order of the fields of [`Counters`].
     operations: [[u64; 4]; Operation::ALL.len()],
     /// When the rank joined, and when its last call ended. Nobody has waited for what it did after that.
-    life: [u64; 2],
+    pub(super) life: [u64; 2],
     /// How long the program's threads waited. Calls within calls count once.
     waiting: u64,
 }
@@ -48,7 +62,7 @@ impl Ledger {
         Self { life: [now; 2], ..Self::zeroed() }
     }
 
-    pub fn count(&mut self, observed: &Observed, time: Range<u64>, is_outermost: bool) {
+    pub(super) fn count(&mut self, observed: &Observed, time: Range<u64>, is_outermost: bool) {
         let waiting = observed.waiting.as_nanos() as u64;
         let more = [1, observed.bytes as u64, time.end - time.start, waiting];
         let totals = &mut self.operations[observed.call.operation as usize];
@@ -57,7 +71,7 @@ impl Ledger {
         self.waiting += if is_outermost { waiting } else { 0 };
     }
 
-    fn counters(&self, operation: Operation) -> Counters {
+    pub fn counters(&self, operation: Operation) -> Counters {
         let [calls, bytes, time, waiting] = self.operations[operation as usize];
         Counters { calls, bytes, time: Duration::from_nanos(time), waiting: Duration::from_nanos(waiting) }
     }
@@ -75,7 +89,7 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub(super) fn new(ledgers: Vec<Ledger>, hosts: Vec<String>) -> Self {
+    pub(crate) fn new(ledgers: Vec<Ledger>, hosts: Vec<String>) -> Self {
         Self { ledgers, hosts }
     }
 
@@ -126,29 +140,5 @@ impl fmt::Display for Summary {
             mean_of_others(Ledger::busy),
             mean_of_others(|ledger| Duration::from_nanos(ledger.waiting)),
         )
-    }
-}
-
-impl Communicator {
-    /// This rank's totals for `operation` so far, on all its communicators. It is a local call.
-    ///
-    /// There are none unless [`Builder::count`](crate::Builder::count), `ALLHANDS_SUMMARY` or `ALLHANDS_TRACE` asks
-    /// for them.
-    pub fn counters(&self, operation: Operation) -> Option<Counters> {
-        Some(lock(&self.core.observer.as_ref()?.notes).ledger.counters(operation))
-    }
-
-    /// The [`counters`](Self::counters) of all ranks, if there are any. It is collective.
-    #[track_caller]
-    pub fn summary(&self) -> Result<Option<Summary>> {
-        let Some(observer) = &self.core.observer else { return Ok(None) };
-        let mut own = lock(&observer.notes).ledger;
-        own.life[1] = observer.clock.now();
-        let terms = Terms::NONE.with_form("the summary");
-        let ledgers = self.turn(Operation::Agree)?.gather(terms, Ok(own))?;
-        Ok(Some(Summary::new(
-            ledgers,
-            (0..self.size()).map(|rank| self.core.placement(rank).hostname.clone()).collect(),
-        )))
     }
 }

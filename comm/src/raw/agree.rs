@@ -2,15 +2,14 @@
 
 use std::fmt::Debug;
 
-use crate::agreement::Terms;
-use crate::algorithms::Work;
+use crate::call::Signature;
 use crate::{Communicator, Operation, Result};
 
 impl Communicator {
     /// Returns once all ranks have called it.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.collective(Operation::Barrier, Terms::NONE, Ok(Work::Nothing))
+        self.agree(Operation::Barrier, Signature::NONE, Ok(()))
     }
 
     /// Checks that `value` prints the same on all ranks. If not, all get a [mismatch](crate::Error::Mismatch) that
@@ -25,7 +24,7 @@ impl Communicator {
     /// ```
     #[track_caller]
     pub fn agree_on(&self, name: &str, value: &(impl Debug + ?Sized)) -> Result<()> {
-        self.collective(Operation::Agree, Terms::NONE.with_value(name, &format!("{value:?}")), Ok(Work::Nothing))
+        self.agree(Operation::Agree, Signature::NONE.with_value(name, &format!("{value:?}")), Ok(()))
     }
 
     /// Shares the outcome of a local check. If any rank gives a problem, all get it as an
@@ -33,6 +32,6 @@ impl Communicator {
     #[track_caller]
     pub fn require(&self, check: Result<(), String>) -> Result<()> {
         let check = check.map_err(|problem| if problem.is_empty() { "a check failed".into() } else { problem });
-        self.collective(Operation::Agree, Terms::NONE, check.map(|()| Work::Nothing))
+        self.agree(Operation::Agree, Signature::NONE, check)
     }
 }

@@ -6,12 +6,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::Communicator;
-use crate::agreement::digest;
-
-pub(crate) struct Key {
-    pub text: String,
-    pub digest: u64,
-}
+use crate::base::{Key, digest};
 
 /// A communicator whose calls have a key. It comes from [`Communicator::keyed`].
 #[derive(Debug)]
@@ -42,11 +37,7 @@ impl Communicator {
     /// ```
     #[must_use = "only calls through the result have the key"]
     pub fn keyed(&self, key: impl Debug) -> Keyed<'_> {
-        let text = self.key.as_ref().map_or_else(|| format!("{key:?}"), |outer| format!("{}, {key:?}", outer.text));
+        let text = self.key().map_or_else(|| format!("{key:?}"), |outer| format!("{}, {key:?}", outer.text));
         Keyed(self.with_key(Arc::new(Key { digest: digest(text.as_bytes()), text })), PhantomData)
-    }
-
-    pub(crate) fn with_key(&self, key: Arc<Key>) -> Self {
-        Self { core: self.core.clone(), membership: self.membership.clone(), key: Some(key) }
     }
 }

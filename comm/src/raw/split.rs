@@ -1,57 +1,29 @@
 //! New communicators from old.
 
-use std::sync::atomic::Ordering;
+use std::fmt::{self, Display};
 
-use allhands_transports::{Fault, Transport, lock, mix};
+use allhands_transports::{Fault, Link, mix};
 use bytemuck::{Pod, Zeroable};
 
-use crate::agreement::Terms;
-use crate::algorithms::Work;
-use crate::communicator::{Core, Links};
-use crate::path::{Rule, parse_rules};
-use crate::topology::Topology;
-use crate::turn::Turn;
-use crate::watch::{Shrinking, Vigil};
+use crate::call::Signature;
+use crate::config::{Rule, parse_rules};
+use crate::group::deadlock::{Kind, Need};
+use crate::group::{Group, Members, Waiting, Watchdog};
+use crate::links::{Reservation, Topology};
 use crate::{Call, Communicator, Error, Operation, Result};
 
-/// What a rank brings to a split.
+/// One rank's arguments to a split.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Wish {
+struct Choice {
     colour: usize,
     key: usize,
-    /// What it reserved for the new local, network and leaders' groups.
-    reserved: [u64; 3],
+    reserved: Reservation,
 }
 
-impl Core {
-    /// The topology of a communicator of some of this one's ranks.
-    fn topology_of(&self, ranks: &[usize]) -> Topology {
-        Topology::new(ranks.iter().map(|&rank| self.topology.job_ranks[rank]).collect(), &self.job.placements)
-    }
-}
-
-impl Turn<'_> {
-    /// Makes the communicator of `ranks`, in which this rank is number `rank`.
-    fn join(&self, ranks: &[usize], rank: usize, wishes: &[Wish], rules: Vec<Rule>) -> Result<Communicator, Fault> {
-        let (core, watch) = (self.core, &self.watch());
-        let topology = core.topology_of(ranks);
-        let member = |new: usize, group: usize| (ranks[new], wishes[ranks[new]].reserved[group]);
-        let neighbours = topology.neighbours(rank).iter().map(|&new| member(new, 0));
-        let neighbours: Vec<_> = neighbours.map(|(old, reserved)| (core.topology.position[old], reserved)).collect();
-        let mut links =
-            Links { local: core.links.local.local_subgroup(&neighbours, watch)?, network: None, leaders: None };
-        if let Some(network) = &core.links.network {
-            links.network =
-                Some(network.subgroup(&(0..ranks.len()).map(|new| member(new, 1)).collect::<Vec<_>>(), watch)?);
-            if topology.has_two_levels() && topology.position[rank] == 0 {
-                links.leaders =
-                    Some(network.subgroup(&topology.leaders().map(|new| member(new, 2)).collect::<Vec<_>>(), watch)?);
-            }
-        }
-        let id = mix(mix(core.id ^ self.call.sequence) ^ ranks[0] as u64);
-        Ok(Communicator::new(core.job.clone(), id, Some(self.call), rank, topology, links, rules))
-    }
+/// The topology of a communicator of some `ranks` of `group`.
+fn topology_of(group: &Group, ranks: &[usize]) -> Topology {
+    Topology::new(ranks.iter().map(|&rank| group.topology.job_ranks[rank]).collect(), &group.job.placements)
 }
 
 impl Communicator {
@@ -66,7 +38,7 @@ impl Communicator {
     /// ```
     #[track_caller]
     pub fn split(&self, colour: usize, key: usize) -> Result<Self> {
-        self.split_with(colour, key, Terms::NONE, Ok(Vec::new()))
+        self.split_with(colour, key, Signature::NONE, Ok(Vec::new()))
     }
 
     /// As [`Self::split`], with `rules` going before this communicator's.
@@ -75,27 +47,35 @@ impl Communicator {
         &self,
         colour: usize,
         key: usize,
-        terms: Terms<'_>,
+        signature: Signature<'_>,
         rules: Result<Vec<Rule>, String>,
     ) -> Result<Self> {
-        let mut turn = self.turn(Operation::Split)?;
-        let links = &self.core.links;
-        let on_network = || links.network.as_ref().map_or(0, |network| network.reserve());
-        let wish = Wish { colour, key, reserved: [links.local.reserve(), on_network(), on_network()] };
-        let wishes = turn.gather(terms, rules.as_ref().map(|_| wish).map_err(String::clone))?;
-        let rules = [&rules.unwrap_or_default()[..], &self.core.rules].concat();
-        let mut ranks: Vec<usize> = (0..self.size()).filter(|&rank| wishes[rank].colour == colour).collect();
-        ranks.sort_by_key(|&rank| wishes[rank].key);
-        let rank = ranks.iter().take_while(|&&rank| rank != self.rank()).count();
-        let child = turn.join(&ranks, rank, &wishes, rules).map_err(|fault| turn.fail(fault))?;
+        let mut guard = self.begin_call(Operation::Split)?;
+        let (group, call) = (guard.group, guard.call);
+        let own = Choice { colour, key, reserved: group.links.reserve() };
+        let choices = guard.gather(signature, rules.as_ref().map(|_| own).map_err(String::clone))?;
+        let mut ranks: Vec<usize> = (0..self.size()).filter(|&rank| choices[rank].colour == colour).collect();
+        ranks.sort_by_key(|&rank| choices[rank].key);
+        let (rank, topology) =
+            (ranks.iter().take_while(|&&rank| rank != self.rank()).count(), topology_of(group, &ranks));
+        let members: Vec<_> =
+            ranks.iter().map(|&old| (old, group.topology.position[old], choices[old].reserved)).collect();
+        let links =
+            group.links.subset(&topology, rank, &members, &guard.watchdog()).map_err(|fault| guard.fail(fault))?;
+        let (id, rules) = (
+            mix(mix(group.id ^ call.sequence) ^ ranks[0] as u64),
+            [&rules.unwrap_or_default()[..], &group.rules].concat(),
+        );
+        let child =
+            Self::new(group.job.clone(), Members { id, origin: Some(call), rank, topology, links, rules }, Some(self));
         // No rank may go on to wait for one that failed to join.
-        turn.then(Operation::Barrier, Work::Nothing)?;
-        let core = child.core.clone();
-        // What ends the new communicator before it has been returned ends this one.
-        child.ready().map_err(|error| match core.links.all().try_for_each(|link| link.tend()) {
-            Ok(()) => Error::InvalidArgument { call: turn.call, rank: 0, detail: error.to_string() },
-            Err(fault) => turn.fail(fault),
-        })
+        guard.barrier()?;
+        // A fault that ends the new communicator before it has been returned ends this one too.
+        child.connect_devices().map_err(|error| match child.group().links.tend() {
+            Ok(()) => Error::InvalidArgument { call, rank: 0, detail: error.to_string() },
+            Err(fault) => guard.fail(fault),
+        })?;
+        Ok(child)
     }
 
     /// Makes one communicator for each host.
@@ -114,9 +94,9 @@ impl Communicator {
     /// communicator's.
     #[track_caller]
     pub fn with_paths(&self, rules: &str) -> Result<Self> {
-        let available = |rules: Vec<Rule>| self.core.job.check_rules("a rule", &rules).map(|()| rules);
+        let available = |rules: Vec<Rule>| self.group().job.check_rules("a rule", &rules).map(|()| rules);
         let parsed = parse_rules(rules).and_then(|rules| available(rules).map_err(|error| error.to_string()));
-        self.split_with(0, 0, Terms::NONE.with_value("the rules", rules), parsed)
+        self.split_with(0, 0, Signature::NONE.with_value("the rules", rules), parsed)
     }
 
     /// Makes a working communicator of the ranks that are not gone, in their old order. All of them must call.
@@ -129,32 +109,39 @@ impl Communicator {
     /// [`Departure::Shrinking`](crate::Departure::Shrinking), so that it can call this too.
     #[track_caller]
     pub fn shrink(&self) -> Result<Self> {
-        let core = &*self.core;
-        let call = Call { operation: Operation::Shrink, sequence: 0, site: std::panic::Location::caller() };
-        core.ensure_not_inherited(call)?;
-        if core.links.network.is_some() {
-            return Err(Error::InvalidArgument {
-                call,
-                rank: core.rank,
-                detail: "a job that uses MPI cannot shrink".into(),
-            });
+        let (group, call) = (self.group(), Call::new(Operation::Shrink));
+        group.ensure_not_forked(call)?;
+        if group.links.network.is_some() {
+            return Err(group.invalid(call, "a job that uses MPI cannot shrink"));
         }
-        core.fail(call, Fault::System("a rank has shrunk the communicator".into()));
-        let _probe = core.probe(|| call);
-        let _one_at_a_time = lock(&core.collectives);
-        let earlier = core.shrinks_begun.fetch_add(1, Ordering::Relaxed);
-        let shrunk = core.links.local.shrink(&Vigil { core, call: Shrinking { call, earlier } });
-        let (local, ranks) = shrunk.map_err(|fault| core.note_error(core.error(call, fault)))?;
-        let (id, rank) = (mix(core.id) ^ local.id(), local.rank());
-        Self::new(
-            core.job.clone(),
-            id,
-            Some(call),
-            rank,
-            core.topology_of(&ranks),
-            Links { local, network: None, leaders: None },
-            core.rules.clone(),
-        )
-        .ready()
+        group.fail(call, Fault::System("a rank has shrunk the communicator".into()));
+        let _probe = group.tracer.probe(call);
+        let shrunk =
+            self.shrinking(|earlier| group.links.shrink(&Watchdog { group, call: Shrinking { call, earlier } }));
+        let (links, ranks, id) = shrunk.map_err(|fault| group.tracer.note_error(group.error(call, fault)))?;
+        let (id, rank, topology, rules) =
+            (mix(group.id) ^ id, links.host().rank(), topology_of(group, &ranks), group.rules.clone());
+        let child =
+            Self::new(group.job.clone(), Members { id, origin: Some(call), rank, topology, links, rules }, Some(self));
+        child.connect_devices().map(|()| child)
+    }
+}
+
+/// A call of `shrink`, after so many `earlier` ones on its communicator.
+struct Shrinking {
+    call: Call,
+    earlier: u64,
+}
+
+impl Display for Shrinking {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.call.fmt(f)
+    }
+}
+
+impl Waiting for Shrinking {
+    fn need(&self, group: &Group) -> Option<Need> {
+        let survivors = (0..group.size()).filter(|&rank| !group.links.host().is_gone(rank));
+        Some(group.need(Kind::Shrink, survivors.map(|rank| (rank, self.earlier))))
     }
 }

@@ -2,13 +2,14 @@
 
 use std::convert::identity;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 use half::{bf16, f16};
 use num_complex::Complex;
 
 use super::Op;
 use super::average::average;
 use super::kernel::Operands;
+use crate::Located;
 
 /// A type that an [`Op`] can reduce: any integer, `f16`, `bf16`, `f32`, `f64`, a `Complex` of the last two, or a
 /// [`Located`] value.
@@ -19,6 +20,7 @@ impl<T: Pod + Sealed> Number for T {}
 pub trait Sealed: Sized {
     fn supports(op: Op) -> bool;
 
+    /// Whether partial results can be stored as elements, and combined in another grouping, with no loss of accuracy.
     fn regroups(_op: Op) -> bool {
         true
     }
@@ -48,7 +50,7 @@ fn max<T: PartialOrd + Copy>(left: T, right: T) -> T {
     if (right > left) | is_nan(right) { right } else { left }
 }
 
-/// An average takes the total `$few` on up to 32 ranks, and `$many` above.
+/// An average is summed in the type `$few` on up to 32 ranks, and in `$many` on more.
 macro_rules! integers {
     ($few:ty, $many:ty; $($integer:ty)*) => {$(
         impl Sealed for $integer {
@@ -66,6 +68,7 @@ macro_rules! integers {
 
             #[inline]
             fn fold(op: Op, operands: Operands<'_, Self>) {
+                let truth = |result: Self| Self::from(result != 0);
                 match op {
                     Op::Sum => operands.fold(Self::wrapping_add, identity),
                     Op::Product => operands.fold(Self::wrapping_mul, identity),
@@ -74,6 +77,9 @@ macro_rules! integers {
                     Op::BitAnd => operands.fold(|a: Self, b| a & b, identity),
                     Op::BitOr => operands.fold(|a: Self, b| a | b, identity),
                     Op::BitXor => operands.fold(|a: Self, b| a ^ b, identity),
+                    Op::LogicalAnd => operands.fold(|a: Self, b| Self::from((a != 0) & (b != 0)), truth),
+                    Op::LogicalOr => operands.fold(|a: Self, b| a | b, truth),
+                    Op::LogicalXor => operands.fold(|a: Self, b| Self::from((a != 0) ^ (b != 0)), truth),
                     Op::Average if operands.divisor <= 32 => average::<Self, $few>(operands),
                     Op::Average => average::<Self, $many>(operands),
                 }
@@ -91,7 +97,7 @@ macro_rules! floats {
     ($($float:ty => $wide:ty),*) => {$(
         impl Sealed for $float {
             fn supports(op: Op) -> bool {
-                !matches!(op, Op::BitAnd | Op::BitOr | Op::BitXor)
+                matches!(op, Op::Sum | Op::Product | Op::Min | Op::Max | Op::Average)
             }
 
             fn regroups(op: Op) -> bool {
@@ -137,43 +143,6 @@ macro_rules! complexes {
 
 complexes!(f32 f64);
 
-/// A value and where it came from. [`Op::Min`] and [`Op::Max`] keep the location of the winning value, and of equal
-/// values the lowest location.
-///
-/// ```
-/// use allhands::{Located, Op};
-///
-/// allhands::spawn(3, |comm| {
-///     let mut best = [Located::new([0.5, 0.9, 0.9][comm.rank()], comm.rank())];
-///     comm.all_reduce_in_place(&mut best, Op::Max).unwrap();
-///     assert_eq!((best[0].value(), best[0].location()), (0.9, 1));
-/// })?;
-/// # Ok::<(), allhands::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
-#[repr(C, packed)]
-pub struct Located<T> {
-    value: T,
-    location: usize,
-}
-
-impl<T: Copy> Located<T> {
-    /// Pairs a value with any number, such as a rank or an index.
-    pub fn new(value: T, location: usize) -> Self {
-        Self { value, location }
-    }
-
-    /// The value.
-    pub fn value(self) -> T {
-        self.value
-    }
-
-    /// Where it came from.
-    pub fn location(self) -> usize {
-        self.location
-    }
-}
-
 impl<T: Pod + PartialOrd> Sealed for Located<T> {
     fn supports(op: Op) -> bool {
         matches!(op, Op::Min | Op::Max)
@@ -192,7 +161,7 @@ impl<T: Pod + PartialOrd> Sealed for Located<T> {
 #[inline(always)]
 fn better<T: Copy + PartialOrd>(beats: impl Fn(T, T) -> bool) -> impl Fn(Located<T>, Located<T>) -> Located<T> {
     move |left, right| {
-        let (ours, theirs) = (left.value, right.value);
+        let (ours, theirs) = (left.value(), right.value());
         let (right_wins, is_lower) = (beats(theirs, ours), right.location() < left.location());
         let take_right = match is_nan(ours) || is_nan(theirs) {
             false => right_wins | (!beats(ours, theirs) & is_lower),

@@ -1,10 +1,11 @@
 //! The settings, from a [`Builder`] or else from the environment.
 
+use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::agreement::digest;
-use crate::path::{Rule, Tuning, parse_rules, parse_size};
+use crate::config::{Settings, Tuning, WaitHook, parse_rules, parse_size};
 use crate::{Error, Result, Transport};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
@@ -34,6 +35,7 @@ pub struct Builder {
     split: Option<usize>,
     trace: Option<PathBuf>,
     count: bool,
+    wait_hook: Option<WaitHook>,
 }
 
 impl Builder {
@@ -81,6 +83,16 @@ impl Builder {
         Self { count, ..self }
     }
 
+    /// Has every thread of the program that waits for other ranks call `hook`, about once in each `period`.
+    ///
+    /// A front for another language uses it to notice signals, or to keep another library's messages moving. An error
+    /// ends the wait as an [`Error::System`] with that text, on all ranks, unless the wait ends by itself just then. The
+    /// hook must not call this library.
+    pub fn wait_hook(self, period: Duration, hook: impl Fn() -> Result<(), String> + Send + Sync + 'static) -> Self {
+        let hook = AssertUnwindSafe(hook);
+        Self { wait_hook: Some(WaitHook { period, function: Arc::new(move || (*hook)()) }), ..self }
+    }
+
     pub(super) fn settings(&self) -> Result<Settings> {
         start_log()?;
         let paths = self.paths.as_deref().map(parse_rules);
@@ -95,10 +107,11 @@ impl Builder {
                 .unwrap_or_default(),
             timeout: self.trial_timeout.unwrap_or(timeout),
             asked_timeout: timeout,
-            split: setting("SPLIT", self.split.map(check_split), parse_split)?.unwrap_or(MAX_SPLIT),
+            max_transfer: setting("SPLIT", self.split.map(check_split), parse_split)?.unwrap_or(MAX_SPLIT),
             trace: setting("TRACE", self.trace.clone().map(Ok), |file| Ok(file.into()))?,
             summary: setting("SUMMARY", None, parse_switch)?.unwrap_or(false),
             count: self.count,
+            wait_hook: self.wait_hook.clone(),
         })
     }
 }
@@ -166,54 +179,4 @@ fn start_log() -> Result<()> {
         let _unless_there_is_one = log.with_timer(tracing_subscriber::fmt::time::uptime()).try_init();
     }
     Ok(())
-}
-
-#[derive(Clone)]
-pub(crate) struct Settings {
-    /// The transport that is forced, if it is one for host memory.
-    pub transport: Option<Transport>,
-    /// If it is one for device memory, which leaves the host's to be chosen.
-    pub gpu_transport: Option<Transport>,
-    pub paths: Vec<Rule>,
-    pub tuning: Tuning,
-    pub timeout: Duration,
-    /// What ranks compare. It differs from `timeout` only in the doctor's trials.
-    asked_timeout: Duration,
-    pub split: usize,
-    pub trace: Option<PathBuf>,
-    /// The summary is printed at the end.
-    pub summary: bool,
-    pub count: bool,
-}
-
-impl Settings {
-    pub fn forced(&self) -> Option<Transport> {
-        self.transport.or(self.gpu_transport)
-    }
-
-    /// Whether `transport` is forced, or named by a rule.
-    #[cfg(target_os = "linux")]
-    pub fn asks_for(&self, transport: Transport) -> bool {
-        self.transport == Some(transport) || self.paths.iter().any(|rule| rule.transport == Some(transport))
-    }
-
-    /// One line for each setting that must be equal on all ranks.
-    pub fn listing(&self) -> String {
-        let paths: Vec<String> = self.paths.iter().map(Rule::to_string).collect();
-        let tuning = match self.tuning == Tuning::default() {
-            true => String::new(),
-            false => format!("a table with checksum {:016x}", digest(format!("{:?}", self.tuning).as_bytes())),
-        };
-        format!(
-            "ALLHANDS_TRANSPORT={}\nALLHANDS_TIMEOUT={}\nALLHANDS_SPLIT={}\nALLHANDS_TUNING={tuning}\n\
-             ALLHANDS_TRACE is {}\nALLHANDS_SUMMARY={}\nBuilder::count({})\nALLHANDS_PATHS={}",
-            self.forced().map_or("auto", Transport::name),
-            self.asked_timeout.as_secs_f64(),
-            self.split,
-            if self.trace.is_some() { "set" } else { "not set" },
-            if self.summary { "on" } else { "off" },
-            self.count,
-            paths.join(","),
-        )
-    }
 }

@@ -2,7 +2,7 @@
 
 use allhands_transports::processes::parent_identity;
 
-use crate::agreement::digest;
+use crate::base::digest;
 
 pub(super) const OPEN_MPI: &str = "Open MPI's mpirun";
 

@@ -1,12 +1,18 @@
 //! Starting a job. This is the one place that names concrete transports.
 
+mod builder;
+#[cfg(all(feature = "cli", target_os = "linux"))]
+pub mod inspect;
+#[cfg(target_os = "linux")]
+mod launcher;
 #[cfg(target_os = "linux")]
 mod launchers;
 #[cfg(feature = "mpi")]
 mod mpi;
 #[cfg(target_os = "linux")]
 mod processes;
-mod settings;
+#[cfg(target_os = "linux")]
+mod rendezvous;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,15 +22,14 @@ use std::sync::{Arc, OnceLock};
 use allhands_transports::explain;
 use allhands_transports::threads::{Seat, seats};
 
-#[cfg(all(feature = "cli", target_os = "linux"))]
-pub use launchers::Foreign;
-pub use settings::Builder;
-pub(crate) use settings::Settings;
+pub use builder::Builder;
+#[cfg(target_os = "linux")]
+pub use launcher::Launcher;
 use world::{Connections, startup_error};
-pub(crate) use world::{padded, unpadded, usable_cores};
 
-use crate::deadlock::threads::{Role, Team};
-use crate::watch::Deadline;
+use crate::config::Settings;
+use crate::group::Deadline;
+use crate::group::deadlock::threads::{Role, Team};
 use crate::{Communicator, Error, Result};
 
 /// Joins the job that `allhands run`, mpirun or srun started this process in. Without a launcher, the job has one rank.
@@ -56,9 +61,9 @@ impl Builder {
         let settings = self.settings()?;
         #[cfg(target_os = "linux")]
         if let Some(connections) = processes::connect(&settings)? {
-            return world::assemble(settings, connections);
+            return world::assemble(&settings, connections);
         }
-        join_threads(&seats(1)[0], 1, settings)
+        join_threads(&seats(1)[0], 1, &settings)
     }
 
     /// Joins the processes of this host that give the same `job`, as `rank` of `size`.
@@ -69,7 +74,7 @@ impl Builder {
         let _enrolment = team.enrol(rank);
         let sockets = processes::meet(job, rank, Some(size), settings.timeout, &settings).map_err(startup_error)?;
         let connections = processes::join(sockets, None, &settings)?;
-        world::assemble(settings, connections).inspect(|comm| team.begin(comm))
+        world::assemble(&settings, connections).inspect(|comm| team.begin(&comm.group().job))
     }
 
     /// [`spawn`] with these settings.
@@ -81,9 +86,9 @@ impl Builder {
         let (first_panic, team, _enrolment) = (OnceLock::new(), Arc::new(Team::default()), Role::Teammate.assume());
         let run = |number: usize, seat: Seat| {
             let _enrolment = team.enrol(number);
-            let comm = join_threads(&seat, ranks, settings.clone())?;
-            team.begin(&comm);
-            let job = comm.core.job.clone();
+            let comm = join_threads(&seat, ranks, &settings)?;
+            let job = comm.group().job.clone();
+            team.begin(&job);
             catch_unwind(AssertUnwindSafe(|| rank(comm))).map_err(|panic| {
                 let error = Error::Panicked { rank: number, message: panic_message(&*panic).into() };
                 // A rank that unwraps the news of another's panic is not the cause.
@@ -114,7 +119,7 @@ pub(crate) fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
     text.unwrap_or("(no message)")
 }
 
-fn join_threads(seat: &Seat, ranks: usize, settings: Settings) -> Result<Communicator> {
-    let local = seat.join(&Deadline(settings.timeout)).map_err(startup_error)?;
+fn join_threads(seat: &Seat, ranks: usize, settings: &Settings) -> Result<Communicator> {
+    let local = seat.join(&Deadline::new(settings)).map_err(startup_error)?;
     world::assemble(settings, Connections { local, local_ranks: (0..ranks).collect(), network: None })
 }

@@ -1,15 +1,14 @@
 //! Connecting ranks through MPI.
 
+use allhands_transports::Link as _;
 use allhands_transports::mpi::{Group, library_version};
-use allhands_transports::processes::{Meeting, Sockets, random_word};
-use allhands_transports::{Fault, Transport as _, all_gather};
 
+use super::Builder;
 use super::launchers::{Foreign, OPEN_MPI};
-use super::world::{self, Connections, padded, startup_error, unpadded};
-use super::{Builder, Settings, processes};
-use crate::deadlock::threads::starting_library;
-use crate::topology::{group_ranks, list_ranks};
-use crate::watch::Deadline;
+use super::rendezvous::connect_over;
+use super::world::{self, Connections, startup_error};
+use crate::config::Settings;
+use crate::group::deadlock::threads::starting_library;
 use crate::{Communicator, Error, Result, Transport, mpi};
 
 impl Builder {
@@ -22,7 +21,7 @@ impl Builder {
         let settings = self.settings()?;
         let connections =
             connect_hosts(Group::join(Some(parent), settings.timeout).map_err(startup_error)?, &settings)?;
-        world::assemble(settings, connections)
+        world::assemble(&settings, connections)
     }
 }
 
@@ -50,30 +49,9 @@ pub(super) fn connect(launcher: Option<&Foreign>, settings: &Settings) -> Result
     connect_hosts(world, settings)
 }
 
-/// Finds the ranks that share memory. With MPI forced, each rank counts as a host of its own.
 fn connect_hosts(world: Group, settings: &Settings) -> Result<Connections> {
-    let watch = &Deadline(settings.timeout);
-    let versions = all_gather(&world, padded::<32>(env!("CARGO_PKG_VERSION")), watch).map_err(startup_error)?;
-    if let [(first, ranks), (second, others), ..] =
-        &group_ranks(versions.iter().map(|text| unpadded(text)).enumerate())[..]
-    {
-        let (ranks, others) = (list_ranks(ranks), list_ranks(others));
-        return Err(Error::Config(format!(
-            "the ranks' versions differ: allhands {first} on {ranks}, but {second} on {others}"
-        )));
-    }
     if world.rank() == 0 {
         tracing::info!(target: "allhands", "the MPI library is {}", library_version());
     }
-    let meet = || -> Result<Sockets, Fault> {
-        let barrier = || all_gather(&world, 0u8, watch).map(drop);
-        let name = all_gather(&world, random_word()?, watch)?[0];
-        let meeting =
-            (settings.transport != Some(Transport::Mpi)).then(|| Meeting::open(name, world.rank())).transpose()?;
-        barrier()?;
-        meeting.iter().try_for_each(|meeting| meeting.knock(watch))?;
-        barrier()?;
-        meeting.map_or_else(|| Sockets::alone(world.rank()), |meeting| meeting.close(None, watch))
-    };
-    processes::join(meet().map_err(startup_error)?, Some(Box::new(world)), settings)
+    connect_over(Transport::Mpi, Box::new(world), settings)
 }

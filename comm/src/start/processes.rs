@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use allhands_transports::processes::{self, Meeting, Sockets};
-use allhands_transports::{Fault, Transport as Link};
+use allhands_transports::{Fault, Link};
 
-use super::Settings;
 use super::launchers::Foreign;
 use super::world::{Connections, startup_error};
-use crate::watch::Deadline;
+use crate::config::Settings;
+use crate::group::Deadline;
 use crate::{Error, Result, Transport};
 
 /// How long ranks that should be on one host look for each other before they turn to MPI. They may be in containers
@@ -61,14 +61,18 @@ pub(super) fn meet(
     settings: &Settings,
 ) -> Result<Sockets, Fault> {
     let meeting = Meeting::open(name, rank)?;
-    let watch = &Deadline(if meeting.is_hub() { patience } else { settings.timeout });
+    let watch = &Deadline { timeout: if meeting.is_hub() { patience } else { settings.timeout }, settings };
     meeting.knock(watch)?;
     meeting.close(size, watch)
 }
 
-pub(super) fn join(sockets: Sockets, network: Option<Box<dyn Link>>, settings: &Settings) -> Result<Connections> {
+pub(super) fn join(
+    sockets: Sockets,
+    network: Option<(Transport, Box<dyn Link>)>,
+    settings: &Settings,
+) -> Result<Connections> {
     let local_ranks = sockets.job_ranks().to_vec();
     let try_cma = settings.transport.is_none() || settings.asks_for(Transport::Cma);
-    let local = sockets.join(try_cma, &Deadline(settings.timeout)).map_err(startup_error)?;
+    let local = sockets.join(try_cma, &Deadline::new(settings)).map_err(startup_error)?;
     Ok(Connections { local, local_ranks, network })
 }

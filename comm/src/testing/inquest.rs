@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Failure;
-use crate::topology::{group_ranks, list_ranks};
+use crate::links::{group_ranks, list_ranks};
 
 /// How long the other ranks get to end after one has failed.
 const GRACE: Duration = Duration::from_secs(2);

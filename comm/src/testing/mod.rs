@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use inquest::{Ending, Inquest, POLL};
 
-use crate::deadlock::threads::Role;
+use crate::group::deadlock::threads::Role;
 use crate::start::panic_message;
 use crate::{Builder, Communicator};
 
@@ -157,7 +157,11 @@ fn play(comm: &Communicator, rank: impl Fn(&Communicator) -> Outcome) -> Ending 
         Ok(Err(error)) => format!("returned an error: {error}"),
         Err(panic) => format!("panicked: {}", panic_message(&*panic)),
     };
-    if comm.core.job.has_lost_a_peer.load(Ordering::Relaxed) { Ending::Echo(message) } else { Ending::Failed(message) }
+    if comm.group().job.has_lost_a_peer.load(Ordering::Relaxed) {
+        Ending::Echo(message)
+    } else {
+        Ending::Failed(message)
+    }
 }
 
 fn on_threads(

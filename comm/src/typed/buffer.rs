@@ -2,17 +2,13 @@
 
 use std::borrow::Cow;
 use std::cell::{Ref, RefMut};
-use std::marker::PhantomData;
 use std::rc::Rc;
 use std::sync::{Arc, MutexGuard, RwLockReadGuard, RwLockWriteGuard};
 
-use allhands_transports::Buffers;
-#[cfg(feature = "nccl")]
-use allhands_transports::gpu::View;
 use bytemuck::Pod;
 
 use crate::Shared;
-use crate::turn::{bytes, bytes_mut};
+use crate::raw::{Input, Output};
 
 /// Elements of type `T` that a call reads.
 ///
@@ -27,53 +23,11 @@ pub trait Buffer<T>: Readable<T> {}
 pub trait BufferMut<T>: Buffer<T> + Writable<T> {}
 
 pub trait Readable<T> {
-    fn elements(&self) -> usize;
-    fn input(&self) -> Lent<'_, &[u8]>;
+    fn input(&self) -> Input<'_>;
 }
 
 pub trait Writable<T> {
-    fn output(&mut self) -> Lent<'_, &mut [u8]>;
-}
-
-/// A buffer's bytes. On the host a device buffer has none.
-#[derive(Default)]
-pub struct Lent<'a, H> {
-    pub(crate) host: H,
-    pub(crate) device: OnDevice<'a>,
-}
-
-/// A buffer's device memory, if that is where it is.
-#[derive(Default)]
-pub(crate) struct OnDevice<'a> {
-    #[cfg(feature = "nccl")]
-    pub view: Option<View<'a>>,
-    memory: PhantomData<&'a ()>,
-}
-
-impl OnDevice<'_> {
-    /// Whether the buffer is device memory. It is a constant wherever the buffer's type is known.
-    #[inline(always)]
-    pub fn is_used(&self) -> bool {
-        #[cfg(feature = "nccl")]
-        return self.view.is_some();
-        #[cfg(not(feature = "nccl"))]
-        false
-    }
-}
-
-/// The device memory of a call's source and target. An in-place buffer is the target.
-pub(crate) type Place<'a> = [OnDevice<'a>; 2];
-
-/// The buffers of a call that reads `send` and writes `recv`.
-#[inline(always)]
-pub(crate) fn lend<'a>(send: Lent<'a, &'a [u8]>, recv: Lent<'a, &'a mut [u8]>) -> (Buffers<'a>, Place<'a>) {
-    (Buffers::Apart(send.host, recv.host), [send.device, recv.device])
-}
-
-/// The buffers of a call that works in place.
-#[inline(always)]
-pub(crate) fn lend_one<'a>(data: Lent<'a, &'a mut [u8]>) -> (Buffers<'a>, Place<'a>) {
-    (Buffers::InPlace(data.host), [OnDevice::default(), data.device])
+    fn output(&mut self) -> Output<'_>;
 }
 
 /// Implements the traits for types that deref or index to `$target`, which has them.
@@ -87,12 +41,7 @@ macro_rules! through {
 
         impl<T: Pod, $($generics)*> Readable<T> for $type where $target: Buffer<T> {
             #[inline(always)]
-            fn elements(&self) -> usize {
-                <$target>::elements(self)
-            }
-
-            #[inline(always)]
-            fn input(&self) -> Lent<'_, &[u8]> {
+            fn input(&self) -> Input<'_> {
                 <$target>::input(self)
             }
         }
@@ -103,7 +52,7 @@ macro_rules! through {
 
         impl<T: Pod, $($generics)*> Writable<T> for $type where $target: BufferMut<T> {
             #[inline(always)]
-            fn output(&mut self) -> Lent<'_, &mut [u8]> {
+            fn output(&mut self) -> Output<'_> {
                 <$target>::output(self)
             }
         }
@@ -132,57 +81,14 @@ impl<T: Pod> BufferMut<T> for [T] {}
 
 impl<T: Pod> Readable<T> for [T] {
     #[inline(always)]
-    fn elements(&self) -> usize {
-        self.len()
-    }
-
-    #[inline(always)]
-    fn input(&self) -> Lent<'_, &[u8]> {
-        Lent { host: bytes(self), device: OnDevice::default() }
+    fn input(&self) -> Input<'_> {
+        Input::of(self)
     }
 }
 
 impl<T: Pod> Writable<T> for [T] {
     #[inline(always)]
-    fn output(&mut self) -> Lent<'_, &mut [u8]> {
-        Lent { host: bytes_mut(self), device: OnDevice::default() }
+    fn output(&mut self) -> Output<'_> {
+        Output::of(self)
     }
-}
-
-#[cfg(feature = "nccl")]
-mod device {
-    use super::*;
-    use crate::cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
-
-    fn lent<H: Default>(view: Option<View<'_>>) -> Lent<'_, H> {
-        Lent { host: H::default(), device: OnDevice { view, memory: PhantomData } }
-    }
-
-    macro_rules! buffers {
-        ($($type:ty),*; $($writable:ty),*) => {
-            $(impl<T: Pod> Buffer<T> for $type {}
-
-            impl<T: Pod> Readable<T> for $type {
-                fn elements(&self) -> usize {
-                    self.len()
-                }
-
-                fn input(&self) -> Lent<'_, &[u8]> {
-                    // SAFETY: these are all its bytes, and they are plain data.
-                    lent(unsafe { self.transmute(self.len() * size_of::<T>()) }.map(View::Input))
-                }
-            })*
-
-            $(impl<T: Pod> BufferMut<T> for $writable {}
-
-            impl<T: Pod> Writable<T> for $writable {
-                fn output(&mut self) -> Lent<'_, &mut [u8]> {
-                    // SAFETY: as for an input.
-                    lent(unsafe { self.transmute_mut(self.len() * size_of::<T>()) }.map(View::Output))
-                }
-            })*
-        };
-    }
-
-    buffers!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>; CudaSlice<T>, CudaViewMut<'_, T>);
 }

@@ -1,55 +1,25 @@
-//! The typed collectives. Each validates its own arguments, states its terms, and names its work.
+//! The typed API. Each call turns its buffers into raw ones and passes them on, apart from those that return a `Vec`,
+//! which first exchange the counts.
 
-mod agree;
 mod all_to_all;
 mod broadcast;
+pub(crate) mod buffer;
 mod gather;
+mod messages;
 mod non_blocking;
 mod reduce;
 mod scatter;
-mod split;
+mod shared;
 #[cfg(feature = "serde")]
 mod values;
+mod window;
+
+pub use buffer::{Buffer, BufferMut};
+pub use reduce::reduce_local;
+pub use shared::Shared;
+pub use window::{RawWindow, Region};
 
 use crate::algorithms::Parts;
-
-/// Checks that the buffer called `name` has `parts` times `each` elements.
-#[inline]
-pub(crate) fn expect_len(name: &str, len: usize, each: usize, parts: usize) -> Result<(), String> {
-    match each.checked_mul(parts) {
-        Some(needed) if needed == len => Ok(()),
-        _ if parts == 1 => Err(format!("`{name}` has {len} elements, but {each} are needed")),
-        _ => Err(format!("`{name}` has {len} elements, but {parts} ranks × {each} are needed")),
-    }
-}
-
-/// Divides the buffer called `name` into `each` elements per rank.
-#[inline]
-fn even<T>(name: &str, len: usize, each: usize, ranks: usize) -> Result<Parts<'static>, String> {
-    expect_len(name, len, each, ranks).map(|()| Parts::Even(each * size_of::<T>()))
-}
-
-/// Divides the buffer called `name` evenly among the ranks.
-#[inline]
-fn divided<T>(name: &str, len: usize, ranks: usize) -> Result<Parts<'static>, String> {
-    match len.is_multiple_of(ranks) {
-        true => Ok(Parts::Even(len / ranks * size_of::<T>())),
-        false => Err(format!("`{name}` has {len} elements, which {ranks} ranks cannot share evenly")),
-    }
-}
-
-/// Divides the buffer called `name` by `counts`.
-#[inline]
-fn counted<'a, T>(name: &str, len: usize, counts: &'a [usize], ranks: usize) -> Result<Parts<'a>, String> {
-    let total: u128 = counts.iter().map(|&count| count as u128).sum();
-    if counts.len() != ranks {
-        Err(format!("there are {} counts for `{name}`, but {ranks} ranks", counts.len()))
-    } else if total != len as u128 {
-        Err(format!("`{name}` has {len} elements, but its counts add up to {total}"))
-    } else {
-        Ok(Parts::Counts(counts, size_of::<T>()))
-    }
-}
 
 /// Cuts `joined` into one `Vec` per count.
 fn unjoin<T: Clone>(joined: &[T], counts: &[usize]) -> Vec<Vec<T>> {

@@ -17,8 +17,7 @@ macro_rules! non_blocking {
         where
             $($kind: $access<Target = [T]> + Send + 'static),+
         {
-            let site = Some(std::panic::Location::caller());
-            self.start_at(site, ($($buffer),+), move |comm, ($($buffer),+)| {
+            self.start_task(true, ($($buffer),+), move |comm, ($($buffer),+)| {
                 $(let $buffer = $access::$slice($buffer);)+
                 comm.$call($($argument),*)
             })
@@ -30,7 +29,7 @@ impl Communicator {
     /// Starts [`barrier`](Self::barrier). See [`Request`].
     #[track_caller]
     pub fn start_barrier(&self) -> Request<()> {
-        self.start_at(Some(std::panic::Location::caller()), (), |comm, ()| comm.barrier())
+        self.start_task(true, (), |comm, ()| comm.barrier())
     }
 
     non_blocking! {

@@ -1,50 +1,11 @@
 //! Reductions across ranks.
 
-use allhands_transports::Buffers;
 use bytemuck::Pod;
 
-use super::{counted, divided, even, expect_len};
-use crate::agreement::{PerRank, Terms};
-use crate::algorithms::{Parts, Work};
-use crate::buffer::{Lent, Place, lend, lend_one};
-use crate::reduction::{Prepared, Reducer};
-use crate::{Buffer, BufferMut, Communicator, Operation, Reduction, Result};
-
-/// Which work a reduction is, short of its buffers and its reducer.
-#[derive(Clone, Copy)]
-enum Form<'a> {
-    To(Option<usize>),
-    Scattered(Parts<'a>),
-    Prefix { inclusive: bool },
-}
-
-impl<'a> Form<'a> {
-    #[inline]
-    fn work(self, buffers: Buffers<'a>, reducer: Reducer<'a>) -> Work<'a> {
-        match self {
-            Self::To(root) => Work::Reduce { buffers, reducer, root },
-            Self::Scattered(parts) => Work::ReduceScatter { buffers, reducer, parts },
-            Self::Prefix { inclusive } => Work::Scan { buffers, reducer, inclusive },
-        }
-    }
-}
+use crate::raw::{self, Collective, Layout, collective};
+use crate::{Buffer, BufferMut, Communicator, Reduction, Result};
 
 impl Communicator {
-    #[inline(always)]
-    #[track_caller]
-    fn reduction<T: Pod>(
-        &self,
-        operation: Operation,
-        terms: Terms<'_>,
-        form: Result<Form<'_>, String>,
-        (buffers, place): (Buffers<'_>, Place<'_>),
-        op: impl Reduction<T>,
-    ) -> Result<()> {
-        let prepared = Prepared::new(&op, self.size());
-        let work = form.and_then(|form| Ok(form.work(buffers, prepared.reducer()?)));
-        self.collective_in(place, operation, prepared.add_to(terms), work)
-    }
-
     /// Combines all ranks' `send` element by element, and gives every rank the result. All buffers have one length.
     #[track_caller]
     pub fn all_reduce<T: Pod>(
@@ -53,14 +14,7 @@ impl Communicator {
         recv: &mut (impl BufferMut<T> + ?Sized),
         op: impl Reduction<T>,
     ) -> Result<()> {
-        let form = expect_len("recv", recv.elements(), send.elements(), 1).map(|()| Form::To(None));
-        self.reduction(
-            Operation::AllReduce,
-            Terms::same::<T>(send.elements()),
-            form,
-            lend(send.input(), recv.output()),
-            op,
-        )
+        collective(self, Collective::AllReduce(op.reducer()), Some(send.input()), recv.output())
     }
 
     /// [`all_reduce`](Self::all_reduce), with the result replacing the input.
@@ -70,13 +24,7 @@ impl Communicator {
         data: &mut (impl BufferMut<T> + ?Sized),
         op: impl Reduction<T>,
     ) -> Result<()> {
-        self.reduction(
-            Operation::AllReduce,
-            Terms::same::<T>(data.elements()),
-            Ok(Form::To(None)),
-            lend_one(data.output()),
-            op,
-        )
+        collective(self, Collective::AllReduce(op.reducer()), None, data.output())
     }
 
     /// [`all_reduce`](Self::all_reduce) of one value.
@@ -101,12 +49,7 @@ impl Communicator {
         op: impl Reduction<T>,
         root: usize,
     ) -> Result<()> {
-        let terms = Terms::same::<T>(send.elements()).with_root(root);
-        let (fits, recv) = match self.rank() == root {
-            true => (expect_len("recv", recv.elements(), send.elements(), 1), recv.output()),
-            false => (Ok(()), Lent::default()),
-        };
-        self.reduction(Operation::Reduce, terms, fits.map(|()| Form::To(Some(root))), lend(send.input(), recv), op)
+        collective(self, Collective::Reduce(op.reducer(), root), Some(send.input()), recv.output())
     }
 
     /// [`reduce`](Self::reduce), with the result replacing the root's input. The others' stays as it is.
@@ -117,8 +60,7 @@ impl Communicator {
         op: impl Reduction<T>,
         root: usize,
     ) -> Result<()> {
-        let terms = Terms::same::<T>(data.elements()).with_root(root);
-        self.reduction(Operation::Reduce, terms, Ok(Form::To(Some(root))), lend_one(data.output()), op)
+        collective(self, Collective::Reduce(op.reducer(), root), None, data.output())
     }
 
     /// Combines all ranks' `send`, and gives rank `r` the `r`th part of the result. `send` is `size` times `recv`.
@@ -129,14 +71,7 @@ impl Communicator {
         recv: &mut (impl BufferMut<T> + ?Sized),
         op: impl Reduction<T>,
     ) -> Result<()> {
-        let form = even::<T>("send", send.elements(), recv.elements(), self.size()).map(Form::Scattered);
-        self.reduction(
-            Operation::ReduceScatter,
-            Terms::same::<T>(send.elements()),
-            form,
-            lend(send.input(), recv.output()),
-            op,
-        )
+        collective(self, Collective::ReduceScatter(op.reducer(), Layout::Even), Some(send.input()), recv.output())
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter), with this rank's result replacing its own part of `data`.
@@ -146,8 +81,7 @@ impl Communicator {
         data: &mut (impl BufferMut<T> + ?Sized),
         op: impl Reduction<T>,
     ) -> Result<()> {
-        let form = divided::<T>("data", data.elements(), self.size()).map(Form::Scattered);
-        self.reduction(Operation::ReduceScatter, Terms::same::<T>(data.elements()), form, lend_one(data.output()), op)
+        collective(self, Collective::ReduceScatter(op.reducer(), Layout::Even), None, data.output())
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) in which rank `r` gets `counts[r]` elements.
@@ -159,11 +93,12 @@ impl Communicator {
         recv: &mut (impl BufferMut<T> + ?Sized),
         op: impl Reduction<T>,
     ) -> Result<()> {
-        let terms = Terms::pairs::<T>(PerRank::Each(counts), PerRank::All(recv.elements()));
-        let form = counted::<T>("send", send.elements(), counts, self.size()).and_then(|parts| {
-            expect_len("recv", recv.elements(), counts[self.rank()], 1).map(|()| Form::Scattered(parts))
-        });
-        self.reduction(Operation::ReduceScatterV, terms, form, lend(send.input(), recv.output()), op)
+        collective(
+            self,
+            Collective::ReduceScatter(op.reducer(), Layout::Counts(counts)),
+            Some(send.input()),
+            recv.output(),
+        )
     }
 
     /// Gives rank `r` the reduction of the `send` of ranks 0 to `r`.
@@ -174,15 +109,13 @@ impl Communicator {
         recv: &mut (impl BufferMut<T> + ?Sized),
         op: impl Reduction<T>,
     ) -> Result<()> {
-        let form = expect_len("recv", recv.elements(), send.elements(), 1).map(|()| Form::Prefix { inclusive: true });
-        self.reduction(Operation::Scan, Terms::same::<T>(send.elements()), form, lend(send.input(), recv.output()), op)
+        collective(self, Collective::Scan(op.reducer()), Some(send.input()), recv.output())
     }
 
     /// [`scan`](Self::scan), with the result replacing the input.
     #[track_caller]
     pub fn scan_in_place<T: Pod>(&self, data: &mut (impl BufferMut<T> + ?Sized), op: impl Reduction<T>) -> Result<()> {
-        let form = Ok(Form::Prefix { inclusive: true });
-        self.reduction(Operation::Scan, Terms::same::<T>(data.elements()), form, lend_one(data.output()), op)
+        collective(self, Collective::Scan(op.reducer()), None, data.output())
     }
 
     /// Gives rank `r` the reduction of the `send` of the ranks before it. Rank 0's `recv` stays as it is.
@@ -193,14 +126,7 @@ impl Communicator {
         recv: &mut (impl BufferMut<T> + ?Sized),
         op: impl Reduction<T>,
     ) -> Result<()> {
-        let form = expect_len("recv", recv.elements(), send.elements(), 1).map(|()| Form::Prefix { inclusive: false });
-        self.reduction(
-            Operation::ExclusiveScan,
-            Terms::same::<T>(send.elements()),
-            form,
-            lend(send.input(), recv.output()),
-            op,
-        )
+        collective(self, Collective::ExclusiveScan(op.reducer()), Some(send.input()), recv.output())
     }
 
     /// [`exclusive_scan`](Self::exclusive_scan), with the result replacing the input on all ranks but rank 0.
@@ -210,7 +136,24 @@ impl Communicator {
         data: &mut (impl BufferMut<T> + ?Sized),
         op: impl Reduction<T>,
     ) -> Result<()> {
-        let form = Ok(Form::Prefix { inclusive: false });
-        self.reduction(Operation::ExclusiveScan, Terms::same::<T>(data.elements()), form, lend_one(data.output()), op)
+        collective(self, Collective::ExclusiveScan(op.reducer()), None, data.output())
     }
+}
+
+/// Combines two buffers on this rank: `accumulator[i] = accumulator[i] ∘ operand[i]`. Both are in host memory, or
+/// both on one GPU.
+///
+/// ```
+/// let mut highest = [1, 5];
+/// allhands::reduce_local(&[3, 2], &mut highest, allhands::Op::Max)?;
+/// assert_eq!(highest, [3, 5]);
+/// # Ok::<(), allhands::Error>(())
+/// ```
+#[track_caller]
+pub fn reduce_local<T: Pod>(
+    operand: &(impl Buffer<T> + ?Sized),
+    accumulator: &mut (impl BufferMut<T> + ?Sized),
+    op: impl Reduction<T>,
+) -> Result<()> {
+    raw::reduce_local(operand.input(), accumulator.output(), op.reducer())
 }

@@ -5,13 +5,12 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
 use allhands_transports::local::Buffer;
-use allhands_transports::{Transport, available_memory, mix};
+use allhands_transports::{Link, available_memory, mix};
 use bytemuck::Pod;
 
-use crate::agreement::Terms;
-use crate::algorithms::Work;
-use crate::topology::group_ranks;
-use crate::turn::Turn;
+use crate::call::CallGuard;
+use crate::call::Signature;
+use crate::links::group_ranks;
 use crate::{Communicator, Error, Operation, Result};
 
 /// Asking the system how much memory it has costs more than taking this much.
@@ -70,23 +69,23 @@ impl<T: std::fmt::Debug> std::fmt::Debug for Shared<T> {
     }
 }
 
-impl Turn<'_> {
+impl CallGuard<'_> {
     /// Fails on all ranks if the ranks of one host ask for more than it has.
     fn check_memory(&mut self, requests: impl Fn(usize) -> u64) -> Result<()> {
-        let core = self.core;
-        let pools = group_ranks((0..core.size()).map(|rank| (rank, core.placement(rank).memory_pool)));
+        let group = self.group;
+        let pools = group_ranks((0..group.size()).map(|rank| (rank, group.placement(rank).memory_pool)));
         let total = |ranks: &[usize]| ranks.iter().map(|&rank| requests(rank)).fold(0, u64::saturating_add);
         let large: Vec<(usize, u64)> =
             pools.iter().map(|(_, ranks)| (ranks[0], total(ranks))).filter(|pool| pool.1 > UNCHECKED_BYTES).collect();
         if large.is_empty() {
             return Ok(());
         }
-        let asks = large.iter().any(|&(first, _)| first == core.rank);
-        let available = self.share(if asks { available_memory().min(isize::MAX as u64 / 4) } else { 0 })?;
+        let asks = large.iter().any(|&(first, _)| first == group.rank);
+        let available = self.all_gather(if asks { available_memory().min(isize::MAX as u64 / 4) } else { 0 })?;
         large.into_iter().find(|&(first, requested)| requested > available[first]).map_or(
             Ok(()),
             |(first, requested)| {
-                let host = core.placement(first).hostname.clone();
+                let host = group.placement(first).hostname.clone();
                 Err(Error::OutOfMemory { call: self.call, host, requested, available: available[first] })
             },
         )
@@ -100,23 +99,23 @@ impl Communicator {
     /// together ask for more than [`available_memory`], all ranks get [`Error::OutOfMemory`].
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Shared<T>> {
-        let (core, local) = (&*self.core, &self.core.links.local);
-        let mut turn = self.turn(Operation::Alloc)?;
+        let (group, local) = (self.group(), self.group().links.shared_memory());
+        let mut guard = self.begin_call(Operation::Alloc)?;
         // What dead ranks have left must not count against the request.
         local.reclaim();
         let request = match align_of::<T>() <= ALIGNMENT {
             true => Ok([len.saturating_mul(size_of::<T>()) as u64, local.reserve()]),
             false => Err(format!("the element type needs an alignment above {ALIGNMENT}")),
         };
-        let requests = turn.gather(Terms::same::<T>(0), request)?;
-        turn.check_memory(|rank| requests[rank][0])?;
-        let neighbours = core.topology.neighbours(core.rank);
+        let requests = guard.gather(Signature::same::<T>(0), request)?;
+        guard.check_memory(|rank| requests[rank][0])?;
+        let neighbours = group.topology.neighbours(group.rank);
         let lens: Vec<usize> = neighbours.iter().map(|&rank| requests[rank][0] as usize).collect();
-        let (id, key) = (mix(mix(core.id) ^ turn.call.sequence), requests[neighbours[0]][1]);
+        let (id, key) = (mix(mix(group.id) ^ guard.call.sequence), requests[neighbours[0]][1]);
         let threads = if lens[local.rank()] as u64 > UNCHECKED_BYTES { self.cores() } else { 1 };
-        let buffer = local.allocate(id, key, &lens, threads, &turn.watch()).map_err(|fault| turn.fail(fault))?;
+        let buffer = local.allocate(id, key, &lens, threads, &guard.watchdog()).map_err(|fault| guard.fail(fault))?;
         // No rank may send from its buffer before all have mapped it.
-        turn.then(Operation::Barrier, Work::Nothing)?;
+        guard.barrier()?;
         Ok(Shared { start: buffer.bytes().cast(), buffer, len, element: PhantomData })
     }
 }

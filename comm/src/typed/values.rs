@@ -6,15 +6,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::unjoin;
-use crate::agreement::Terms;
+use crate::call::{Counts, Signature};
+use crate::raw::DataType;
 use crate::{Communicator, Result};
 
 fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>, String> {
     encoding::encode(value).map_err(|error| format!("the value cannot be serialised: {error}"))
 }
 
-fn terms<T>() -> Terms<'static> {
-    Terms::same::<T>(0).with_form("of a serialised value")
+fn signature<T>() -> Signature<'static> {
+    let data_type = DataType::opaque(std::any::type_name::<T>(), 0);
+    Signature::new(data_type, Counts::Same(0)).with_form("of a serialised value")
 }
 
 impl Communicator {
@@ -28,7 +30,7 @@ impl Communicator {
             true => value.ok_or_else(|| "the root gives no value".to_owned()).and_then(encode),
             false => Ok(Vec::new()),
         };
-        let bytes = self.broadcast_inferred(terms::<T>(), bytes.as_deref().map_err(String::clone), root)?;
+        let bytes = self.broadcast_inferred(signature::<T>(), bytes.as_deref().map_err(String::clone), root)?;
         Ok(self.decode(&[bytes])?.swap_remove(0))
     }
 
@@ -47,7 +49,7 @@ impl Communicator {
     #[track_caller]
     fn gather_encoded<T: Serialize + DeserializeOwned>(&self, value: &T, root: Option<usize>) -> Result<Vec<T>> {
         let (joined, counts) =
-            self.gather_inferred(terms::<T>(), encode(value).as_deref().map_err(String::clone), root)?;
+            self.gather_inferred(signature::<T>(), encode(value).as_deref().map_err(String::clone), root)?;
         self.decode(&unjoin(&joined, &counts))
     }
 

@@ -5,9 +5,9 @@ use std::ptr::NonNull;
 
 use bytemuck::Pod;
 
-use crate::agreement::Terms;
 use crate::algorithms::Work;
-use crate::turn::Turn;
+use crate::call::CallGuard;
+use crate::call::Signature;
 use crate::{Communicator, Error, Operation, Result, Shared};
 
 /// Some elements of one rank's [`Shared`] buffer.
@@ -111,16 +111,16 @@ impl Communicator {
         let window = self.parts_of(shared);
         let form = if regions.is_some() { "" } else { " (raw)" };
         let allocation = format!("{:016x}{form}", shared.buffer.id());
-        let terms = Terms::same::<T>(0).with_value("the allocation", &allocation);
-        let mut turn = self.turn(Operation::Window)?;
-        let open = self.core.links.local.window(&mut shared.buffer);
+        let signature = Signature::same::<T>(0).with_value("the allocation", &allocation);
+        let mut guard = self.begin_call(Operation::Window)?;
+        let open = self.group().links.shared_memory().window(&mut shared.buffer);
         let exposed = Exposed(Some(shared));
         let entered = match regions {
-            None => turn.run(terms, window.as_ref().map(|_| Work::Nothing).map_err(String::clone)),
-            Some(regions) => turn.claim(terms, regions, window.as_ref().map_err(String::clone)),
+            None => guard.run(signature, window.as_ref().map(|_| Work::Nothing).map_err(String::clone)),
+            Some(regions) => guard.claim(signature, regions, window.as_ref().map_err(String::clone)),
         };
-        let entered = entered.and_then(|()| open.check().map_err(|fault| turn.fail(fault)));
-        drop(turn);
+        let entered = entered.and_then(|()| open.check().map_err(|fault| guard.fail(fault)));
+        drop(guard);
         let (Ok(()), Ok(window)) = (&entered, &window) else {
             return exposed.settle(entered).map(|()| unreachable!("a rank with no window does not enter"));
         };
@@ -129,7 +129,7 @@ impl Communicator {
         // A rank that is still inside may meet this exit with a collective of its own, and must be waited for.
         let mut outcome = Ok(result);
         loop {
-            match self.collective(Operation::WindowExit, terms, Ok(Work::Nothing)) {
+            match self.agree(Operation::WindowExit, signature, Ok(())) {
                 Ok(()) => return exposed.settle(Ok(())).and(outcome),
                 Err(error @ Error::Mismatch { .. }) => outcome = outcome.and(Err(error)),
                 Err(error) => return Err(error),
@@ -138,7 +138,7 @@ impl Communicator {
     }
 
     fn parts_of<T>(&self, shared: &Shared<T>) -> Result<RawWindow<T>, String> {
-        let (topology, local) = (&self.core.topology, &self.core.links.local);
+        let (topology, local) = (&self.group().topology, self.group().links.shared_memory());
         if !local.shares(&shared.buffer) {
             return Err("the buffer is not shared with all ranks of this communicator".into());
         }
@@ -152,9 +152,14 @@ impl Communicator {
     }
 }
 
-impl Turn<'_> {
+impl CallGuard<'_> {
     /// Enters a window if all ranks' regions are valid and none overlap.
-    fn claim<T>(&mut self, terms: Terms<'_>, regions: &[Region], window: Result<&RawWindow<T>, String>) -> Result<()> {
+    fn claim<T>(
+        &mut self,
+        signature: Signature<'_>,
+        regions: &[Region],
+        window: Result<&RawWindow<T>, String>,
+    ) -> Result<()> {
         let validate = |window: &RawWindow<T>| {
             regions.iter().try_for_each(|Region { owner, range }| match window.part(*owner) {
                 None => Err(format!("a region belongs to rank {owner}, which is not on this host")),
@@ -164,10 +169,10 @@ impl Turn<'_> {
                 }
             })
         };
-        let counts = self.gather(terms, window.and_then(validate).map(|()| regions.len()))?;
+        let counts = self.gather(signature, window.and_then(validate).map(|()| regions.len()))?;
         let own: Vec<[usize; 4]> =
-            regions.iter().map(|r| [r.owner, r.range.start, r.range.end, self.core.rank]).collect();
-        let mut claims = self.share_lists(&own, &counts)?;
+            regions.iter().map(|r| [r.owner, r.range.start, r.range.end, self.group.rank]).collect();
+        let mut claims = self.all_gather_v(&own, &counts)?;
         claims.retain(|[_, start, end, _]| start < end);
         claims.sort_unstable();
         let Some(&[[owner, start, end, rank], [_, other_start, other_end, other]]) =

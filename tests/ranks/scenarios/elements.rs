@@ -40,6 +40,11 @@ macro_rules! integers {
         check($comm, Op::BitAnd, value, fold(|a, b| a & b));
         check($comm, Op::BitOr, value, fold(|a, b| a | b));
         check($comm, Op::BitXor, value, fold(|a, b| a ^ b));
+        let sparse = |rank: usize, index: usize| if index >> (rank % 4) & 1 == 1 { value(rank, index) | 2 } else { 0 };
+        let true_ones = |values: &[$type]| values.iter().filter(|&&value| value != 0).count();
+        check($comm, Op::LogicalAnd, sparse, |values| (true_ones(&values) == values.len()).into());
+        check($comm, Op::LogicalOr, sparse, |values| (true_ones(&values) > 0).into());
+        check($comm, Op::LogicalXor, sparse, |values| (true_ones(&values) % 2 == 1).into());
         // The sum of these overflows the narrow types, but their average must not.
         let mean = |values: Vec<$type>| (values.iter().map(|&v| v as i128).sum::<i128>() / values.len() as i128) as $type;
         check($comm, Op::Average, |rank, index| (80 + (rank + index) % 40) as $type, mean);

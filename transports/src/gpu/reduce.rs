@@ -64,7 +64,7 @@ impl Number {
 pub struct Arithmetic {
     /// What it combines.
     pub number: Number,
-    /// `sum`, `product`, `min`, `max`, `average`, `bit_and`, `bit_or` or `bit_xor`.
+    /// The name of one of the reductions at the end of reduce.cu, such as `sum`.
     pub op: &'static str,
 }
 

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use super::allocation::Allocation;
 use super::{Group, Site, hand_round};
 use crate::os::{HUGE_PAGE, Mapping, PAGE};
-use crate::{Departure, Fault, Transport, Watch, lock};
+use crate::{Departure, Fault, Link, Watch, lock};
 
 /// The allocations that one rank maps.
 #[derive(Default)]

@@ -32,7 +32,7 @@ use status::Statuses;
 
 use crate::os::{Mapping, fork};
 use crate::wait::wait;
-use crate::{Departure, Fault, Header, Mailbox, Progress, Round, StatusBoard, Transport, Watch, all_gather, mix};
+use crate::{Departure, Fault, Header, Link, Mailbox, Progress, Round, StatusBoard, Watch, all_gather, mix};
 
 /// What one member hands to another outside any segment.
 pub(crate) enum Parcel {
@@ -224,7 +224,7 @@ impl Group {
         Ok(Self::new(Endpoint { site, segment: Arc::new(Segment::new(mapping, layout)), rank, members, key, domains }))
     }
 
-    /// [`Transport::subgroup`], keeping the type.
+    /// [`Link::subgroup`], keeping the type.
     pub fn local_subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Self, Fault> {
         let ranks: Vec<usize> = members.iter().map(|member| member.0).collect();
         let check = |waited| self.end.check(ranks[..1].iter().copied(), true).and_then(|()| watch.check(waited));
@@ -331,7 +331,7 @@ impl Drop for Group {
     }
 }
 
-impl Transport for Group {
+impl Link for Group {
     fn rank(&self) -> usize {
         self.end.rank
     }
@@ -352,7 +352,7 @@ impl Transport for Group {
         self.end.site.next_key.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Transport>, Fault> {
+    fn subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Link>, Fault> {
         Ok(Box::new(self.local_subgroup(members, watch)?))
     }
 

@@ -26,7 +26,7 @@ pub use library::library_version;
 use library::{Address, Tenure};
 use session::{News, Session};
 
-use crate::{Departure, Fault, Header, Mailbox, Round, StatusBoard, Transport, Watch, lock};
+use crate::{Departure, Fault, Header, Link, Mailbox, Round, StatusBoard, Watch, lock};
 
 /// The kinds of message of a group. Each has a tag of its own.
 #[derive(Clone, Copy)]
@@ -132,7 +132,7 @@ impl Drop for Group {
     }
 }
 
-impl Transport for Group {
+impl Link for Group {
     fn rank(&self) -> usize {
         self.end.rank
     }
@@ -160,7 +160,7 @@ impl Transport for Group {
         context
     }
 
-    fn subgroup(&self, members: &[(usize, u64)], _watch: &dyn Watch) -> Result<Box<dyn Transport>, Fault> {
+    fn subgroup(&self, members: &[(usize, u64)], _watch: &dyn Watch) -> Result<Box<dyn Link>, Fault> {
         let rank = members.iter().position(|member| member.0 == self.end.rank).expect("only members make a group");
         let members = members.iter().map(|&(rank, context)| (self.end.members[rank].0, context)).collect();
         Ok(Box::new(Self::new(Endpoint::new(self.end.session.clone(), rank, members))?))

@@ -5,7 +5,7 @@
 //! domain once, and all its holders share the work of fetching it.
 
 use allhands_transports::local::Domains;
-use allhands_transports::{Buffers, Lanes, Shape, Span};
+use allhands_transports::{Buffers, Fold, Lanes, Shape, Span};
 
 use super::super::Parts;
 use super::super::rounds::{Rounds, Step};
@@ -54,10 +54,7 @@ impl<'a> Holders<'a> {
 
 /// Takes a step in which the staging space is divided among positions or domains, and not among all ranks.
 fn by(lanes: Lanes, team: &mut Team<'_>, step: impl FnOnce(&mut Team<'_>) -> Step) -> Step {
-    team.route.lanes = lanes;
-    let outcome = step(team);
-    team.route.lanes = Lanes::Ranks;
-    outcome
+    team.with_route(|route| route.lanes = lanes, step)
 }
 
 pub(super) fn broadcast(team: &mut Team<'_>, domains: &Domains, data: &mut [u8], root: usize) -> Step {
@@ -97,7 +94,7 @@ pub(super) fn reduce(
     (reducer, root): (Reducer<'_>, Option<usize>),
     scratch: &mut Vec<u8>,
 ) -> Step {
-    let (me, holders, unit) = (team.rank, Holders::new(domains), reducer.whole.unit());
+    let (me, holders, unit) = (team.rank, Holders::new(domains), reducer.unit());
     let is_near = |rank| holders.domain(rank) == holders.domain(me);
     let is_twin = |rank| holders.held_by(rank) == holders.held_by(me);
     let gets = |rank| root.is_none_or(|root| root == rank);
@@ -107,11 +104,11 @@ pub(super) fn reduce(
         let all = 0..held(me).len();
         let partial = room(scratch, all.len());
         by(Lanes::Positions, team, |team| {
-            let (buffers, fold) = (Buffers::Apart(buffers.source(), partial), reducer.stage(false).whole);
+            let (buffers, fold) = (Buffers::Apart(buffers.source(), partial), &reducer.stage(false));
             team.fold(buffers, Shape::Pieces, held, |from| only(is_near(from), &all), fold)
         })?;
         let piece = |rank| only(is_twin(rank), &share(&all, holders.domain(rank), domains.runs().len(), unit));
-        let (own, fold) = (piece(me), reducer.stage(true).whole);
+        let (own, fold) = (piece(me), &reducer.stage(true));
         by(Lanes::Domains, team, |team| {
             team.fold(Buffers::InPlace(partial), Shape::Pieces, piece, |from| only(is_twin(from), &own), fold)
         })?;

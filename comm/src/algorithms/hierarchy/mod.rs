@@ -18,7 +18,7 @@ use allhands_transports::{Buffers, Fault, Header, Pace, Watch};
 use super::Work;
 use super::rounds::Step;
 use super::team::{Lists, Team};
-use crate::topology::Topology;
+use crate::links::Topology;
 use stages::{AllGather, Broadcast, Nothing, Reduce, ReduceScatter, Stages};
 
 /// Whether `work` gains from the three stages, and may be grouped by host.
@@ -26,7 +26,7 @@ pub(super) fn suits(work: &Work<'_>, topology: &Topology) -> bool {
     match work {
         Work::Nothing | Work::Broadcast { .. } | Work::Gather { root: None, .. } => true,
         Work::Reduce { reducer, .. } | Work::ReduceScatter { reducer, .. } => {
-            reducer.regrouped.is_some() && (reducer.commutes || !topology.is_interleaved)
+            reducer.regroups && (reducer.commutes || !topology.is_interleaved)
         }
         _ => false,
     }
@@ -53,18 +53,18 @@ pub(super) struct Levels<'a, 'b> {
 impl Levels<'_, '_> {
     /// Does work that [`suits`] if all ranks agree, and tells whether they did.
     pub fn run(&mut self, work: &mut Work<'_>) -> Result<bool, Fault> {
-        let core = self.team.core;
+        let group = self.team.group;
         match *work {
             Work::Broadcast { ref mut data, root } => {
-                self.take(&Broadcast::new(core, data.len(), root), Buffers::InPlace(data))
+                self.take(&Broadcast::new(group, data.len(), root), Buffers::InPlace(data))
             }
             Work::Reduce { ref mut buffers, reducer, root } => {
-                self.take(&Reduce::new(core, buffers.source().len(), reducer, root), buffers.lend())
+                self.take(&Reduce::new(group, buffers.source().len(), reducer, root), buffers.lend())
             }
             Work::ReduceScatter { ref mut buffers, reducer, parts } => {
-                self.take(&ReduceScatter::new(core, parts, reducer), buffers.lend())
+                self.take(&ReduceScatter::new(group, parts, reducer), buffers.lend())
             }
-            Work::Gather { ref mut buffers, parts, .. } => self.take(&AllGather::new(core, parts), buffers.lend()),
+            Work::Gather { ref mut buffers, parts, .. } => self.take(&AllGather::new(group, parts), buffers.lend()),
             _ => self.with_header(&Nothing, Buffers::none()),
         }
     }
@@ -85,7 +85,7 @@ impl Levels<'_, '_> {
         let (header, Spare { slots: [slot, _], scratch, lists }) = (self.header.take(), &mut *self.spare);
         let mut merged = self.team.agreed(header, |team| stages.up(0, team, self.scratch, buffers.source(), slot))?;
         let is_leader = self.team.rank == 0;
-        if let Some(mut leaders) = Team::leaders(self.team.core, lists, self.team.route, self.team.watch) {
+        if let Some(mut leaders) = Team::leaders(self.team.group, lists, self.team.route, self.team.watch) {
             let across =
                 |team: &mut Team<'_>| if merged.agrees() { stages.across(0, team, scratch, slot) } else { Ok(()) };
             merged = leaders.agreed(header.map(|_| merged), across)?;
@@ -100,7 +100,7 @@ impl Levels<'_, '_> {
     /// All ranks of a host take its stages in the same order. The leader fits them into its waits for the network.
     fn pipeline(&mut self, stages: &dyn Stages, mut buffers: Buffers<'_>) -> Result<(), Fault> {
         let (count, Spare { slots: [crossing, resting], scratch, lists }) = (stages.segments(), &mut *self.spare);
-        let (core, route, watch) = (self.team.core, self.team.route, self.team.watch);
+        let (group, route, watch) = (self.team.group, self.team.route, self.team.watch);
         let mut on_host = |chore: Chore, slot: &mut Vec<u8>| {
             unchecked(self.team, |team| match chore {
                 Chore::Down(index) => stages.down(index, team, slot, buffers.lend()),
@@ -113,7 +113,7 @@ impl Levels<'_, '_> {
             let mut chores = index.checked_sub(1).map(Chore::Down).into_iter().chain(next);
             let mut next_chore = || chores.next().map_or(Ok(false), |chore| on_host(chore, resting).map(|()| true));
             let busy = Busy { watch, next_chore: RefCell::new(&mut next_chore) };
-            if let Some(mut leaders) = Team::leaders(core, lists, route, &busy) {
+            if let Some(mut leaders) = Team::leaders(group, lists, route, &busy) {
                 unchecked(&mut leaders, |team| stages.across(index, team, scratch, crossing))?;
             }
             while next_chore()? {}

@@ -1,13 +1,13 @@
 //! What each collective does with one segment in each stage.
 
-use allhands_transports::{Buffers, Shape, Span};
+use allhands_transports::{Buffers, Fold, Route, Shape, Span};
 
 use crate::Operation;
 use crate::algorithms::flat::{self, only, spread};
 use crate::algorithms::rounds::{Rounds, Step};
 use crate::algorithms::team::{Team, room};
 use crate::algorithms::{Parts, Work};
-use crate::communicator::Core;
+use crate::group::Group;
 use crate::reduction::Reducer;
 
 /// Each host's share of a segment. Nothing hides the way up of the first segment and the way down of the last, so
@@ -36,8 +36,8 @@ pub(super) trait Stages {
 }
 
 /// A host's share of a segment, in whole elements.
-fn share(core: &Core, unit: usize) -> usize {
-    (MAX_SEGMENT / core.topology.hosts.len()).clamp(SHORT_PART, SHARE) / unit * unit
+fn share(group: &Group, unit: usize) -> usize {
+    (MAX_SEGMENT / group.topology.hosts.len()).clamp(SHORT_PART, SHARE) / unit * unit
 }
 
 /// The first `len` bytes of the leader's slot, and nothing on the other ranks.
@@ -47,16 +47,11 @@ fn leaders_room<'a>(host: &Team<'_>, slot: &'a mut Vec<u8>, len: usize) -> &'a m
 
 /// Runs `work`, whose output is a slot, with the algorithm that suits the team's level.
 fn on_level(team: &mut Team<'_>, scratch: &mut Vec<u8>, operation: Operation, mut work: Work<'_>) -> Step {
-    let table = if team.is_network { &team.core.tables.leaders } else { &team.core.tables.host };
+    let table = if team.is_network { &team.group.tables.leaders } else { &team.group.tables.host };
     let algorithm = table.choose(operation, work.bytes(team.size)).algorithm;
-    let route = team.route;
-    team.route.bypass_cache = false;
-    if team.is_network {
-        team.route.split = route.split.min(EAGER_PIECE);
-    }
-    let outcome = flat::run(team, &mut work, algorithm, scratch);
-    team.route = route;
-    outcome
+    let max_transfer = if team.is_network { team.route.split.min(EAGER_PIECE) } else { team.route.split };
+    let change = |route: &mut Route| (route.bypass_cache, route.split) = (false, max_transfer);
+    team.with_route(change, |team| flat::run(team, &mut work, algorithm, scratch))
 }
 
 /// Reduces the host's sources into its leader's `partial`.
@@ -99,8 +94,8 @@ struct Slices {
 }
 
 impl Slices {
-    fn new(core: &Core, len: usize, unit: usize) -> Self {
-        Self { len, step: share(core, unit) * core.topology.hosts.len() }
+    fn new(group: &Group, len: usize, unit: usize) -> Self {
+        Self { len, step: share(group, unit) * group.topology.hosts.len() }
     }
 
     fn count(&self) -> usize {
@@ -120,10 +115,10 @@ pub(super) struct Broadcast {
 }
 
 impl Broadcast {
-    pub fn new(core: &Core, len: usize, root: usize) -> Self {
-        let root_host = core.topology.host_of[root];
-        let local_root = (core.topology.host_of[core.rank] == root_host).then(|| core.topology.position[root]);
-        Self { slices: Slices::new(core, len, 1), root_host, local_root }
+    pub fn new(group: &Group, len: usize, root: usize) -> Self {
+        let root_host = group.topology.host_of[root];
+        let local_root = (group.topology.host_of[group.rank] == root_host).then(|| group.topology.position[root]);
+        Self { slices: Slices::new(group, len, 1), root_host, local_root }
     }
 }
 
@@ -157,8 +152,8 @@ pub(super) struct Reduce<'a> {
 }
 
 impl<'a> Reduce<'a> {
-    pub fn new(core: &Core, len: usize, reducer: Reducer<'a>, root: Option<usize>) -> Self {
-        Self { slices: Slices::new(core, len, reducer.whole.unit()), reducer, root }
+    pub fn new(group: &Group, len: usize, reducer: Reducer<'a>, root: Option<usize>) -> Self {
+        Self { slices: Slices::new(group, len, reducer.unit()), reducer, root }
     }
 }
 
@@ -175,13 +170,13 @@ impl Stages for Reduce<'_> {
 
     fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, slot: &mut [u8]) -> Step {
         let buffers = Buffers::InPlace(&mut slot[..self.slices.get(index).len()]);
-        let root = self.root.map(|root| leaders.core.topology.host_of[root]);
+        let root = self.root.map(|root| leaders.group.topology.host_of[root]);
         let operation = if root.is_some() { Operation::Reduce } else { Operation::AllReduce };
         on_level(leaders, scratch, operation, Work::Reduce { buffers, reducer: self.reducer.stage(true), root })
     }
 
     fn down(&self, index: usize, host: &mut Team<'_>, slot: &[u8], mut buffers: Buffers<'_>) -> Step {
-        let (segment, neighbours) = (self.slices.get(index), host.core.topology.neighbours(host.core.rank));
+        let (segment, neighbours) = (self.slices.get(index), host.group.topology.neighbours(host.group.rank));
         let target = buffers.target().get_mut(segment.clone()).unwrap_or_default();
         let gets = |to: usize| self.root.is_none_or(|root| root == neighbours[to]);
         spread(host, Buffers::Apart(slot, target), 0..segment.len(), 0, gets)
@@ -191,7 +186,7 @@ impl Stages for Reduce<'_> {
 /// The segments of a buffer that has a part for each rank. A host's *block* is its ranks' parts, one after the other.
 /// A segment has a share of every block, so that all links work at once.
 struct Blocks<'a> {
-    core: &'a Core,
+    group: &'a Group,
     parts: Parts<'a>,
     share: usize,
     count: usize,
@@ -213,23 +208,23 @@ struct Cut {
 }
 
 impl<'a> Blocks<'a> {
-    fn new(core: &'a Core, parts: Parts<'a>, unit: usize) -> Self {
-        let block = |host| core.topology.ranks_on(host).iter().map(|&rank| parts.len(rank)).sum::<usize>();
-        let blocks = (0..core.topology.hosts.len()).map(block);
+    fn new(group: &'a Group, parts: Parts<'a>, unit: usize) -> Self {
+        let block = |host| group.topology.ranks_on(host).iter().map(|&rank| parts.len(rank)).sum::<usize>();
+        let blocks = (0..group.topology.hosts.len()).map(block);
         let (longest, total) = blocks.fold((1, 0), |(longest, total), len| (len.max(longest), total + len));
         // Where hosts' ranks interleave, each piece of a segment takes a round of its own within the host.
-        let is_scattered = core.topology.is_interleaved && total / core.size() < SHORT_PART;
-        let share = if is_scattered { longest } else { share(core, unit) };
-        Self { core, parts, share, count: longest.div_ceil(share) }
+        let is_scattered = group.topology.is_interleaved && total / group.size() < SHORT_PART;
+        let share = if is_scattered { longest } else { share(group, unit) };
+        Self { group, parts, share, count: longest.div_ceil(share) }
     }
 
     fn cut(&self, index: usize) -> Cut {
         let piece = |whole| Piece { whole, slot: 0..0 };
-        let pieces = (0..self.core.size()).map(self.parts.spans()).map(piece).collect();
-        let mut cut = Cut { pieces, host_lens: vec![0; self.core.topology.hosts.len()], len: 0 };
+        let pieces = (0..self.group.size()).map(self.parts.spans()).map(piece).collect();
+        let mut cut = Cut { pieces, host_lens: vec![0; self.group.topology.hosts.len()], len: 0 };
         for (host, taken) in cut.host_lens.iter_mut().enumerate() {
             let mut to_skip = index * self.share;
-            for &rank in self.core.topology.ranks_on(host) {
+            for &rank in self.group.topology.ranks_on(host) {
                 let part = &cut.pieces[rank].whole;
                 let skipped = to_skip.min(part.len());
                 let (start, len) = (part.start + skipped, (part.len() - skipped).min(self.share - *taken));
@@ -242,15 +237,15 @@ impl<'a> Blocks<'a> {
 
     /// Where this rank's piece is in the smaller buffer, which holds its part alone unless it is `in_place`.
     fn own(&self, cut: &Cut, in_place: bool) -> Span {
-        let whole = &cut.pieces[self.core.rank].whole;
-        let origin = if in_place { 0 } else { self.parts.span(self.core.rank).start };
+        let whole = &cut.pieces[self.group.rank].whole;
+        let origin = if in_place { 0 } else { self.parts.span(self.group.rank).start };
         whole.start - origin..whole.end - origin
     }
 
     /// Where the piece of this host's rank `number` is in the slot, if this rank has one.
     fn in_slot(&self, cut: &Cut, number: usize) -> Span {
-        let neighbours = self.core.topology.neighbours(self.core.rank);
-        only(neighbours[0] == self.core.rank, &cut.pieces[neighbours[number]].slot)
+        let neighbours = self.group.topology.neighbours(self.group.rank);
+        only(neighbours[0] == self.group.rank, &cut.pieces[neighbours[number]].slot)
     }
 }
 
@@ -267,8 +262,8 @@ pub(super) struct AllGather<'a> {
 }
 
 impl<'a> AllGather<'a> {
-    pub fn new(core: &'a Core, parts: Parts<'a>) -> Self {
-        Self { blocks: Blocks::new(core, parts, 1) }
+    pub fn new(group: &'a Group, parts: Parts<'a>) -> Self {
+        Self { blocks: Blocks::new(group, parts, 1) }
     }
 }
 
@@ -280,7 +275,7 @@ impl Stages for AllGather<'_> {
     fn up(&self, index: usize, host: &mut Team<'_>, _: &mut Vec<u8>, source: &[u8], slot: &mut Vec<u8>) -> Step {
         let (blocks, cut) = (&self.blocks, self.blocks.cut(index));
         // A source that is as long as the part has it at its start, whether or not it is the target too.
-        let own = blocks.own(&cut, source.len() != blocks.parts.len(blocks.core.rank));
+        let own = blocks.own(&cut, source.len() != blocks.parts.len(blocks.group.rank));
         let buffers = Buffers::Apart(source, leaders_room(host, slot, cut.len));
         host.copy(buffers, Shape::Whole, |to| only(to == 0, &own), |from| blocks.in_slot(&cut, from))
     }
@@ -306,8 +301,8 @@ pub(super) struct ReduceScatter<'a> {
 }
 
 impl<'a> ReduceScatter<'a> {
-    pub fn new(core: &'a Core, parts: Parts<'a>, reducer: Reducer<'a>) -> Self {
-        Self { blocks: Blocks::new(core, parts, reducer.whole.unit()), reducer }
+    pub fn new(group: &'a Group, parts: Parts<'a>, reducer: Reducer<'a>) -> Self {
+        Self { blocks: Blocks::new(group, parts, reducer.unit()), reducer }
     }
 }
 
@@ -323,7 +318,7 @@ impl Stages for ReduceScatter<'_> {
             let partial = rest.split_off_mut(..run.len()).unwrap_or_default();
             reduce_up(host, scratch, &source[run], partial, self.reducer)?;
         }
-        if host.rank == 0 && !host.core.topology.by_host.is_sorted() {
+        if host.rank == 0 && !host.group.topology.by_host.is_sorted() {
             std::mem::swap(slot, scratch);
             let (mut by_rank, by_host) = (&scratch[..], room(slot, cut.len));
             for piece in cut.pieces {

@@ -12,7 +12,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use allhands::inside::Foreign;
+use allhands::inspect::Foreign;
 use allhands::{Builder, Communicator, Error, Launcher, Result};
 use clap::{Args, Parser, Subcommand};
 

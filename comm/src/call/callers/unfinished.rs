@@ -7,24 +7,24 @@ use std::panic::Location;
 
 use allhands_transports::mix;
 
-use crate::agreement::digest;
-use crate::key::Key;
+use crate::base::{Call, ForeignSite, Key, digest};
 
 /// Where in the source a call was made, and its key. Ranks tell contested calls apart by it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Origin {
     key: u64,
     site: &'static Location<'static>,
+    foreign_site: Option<ForeignSite>,
 }
 
 impl Origin {
-    pub fn new(site: &'static Location<'static>, key: Option<&Key>) -> Self {
-        Self { key: key.map_or(0, |key| key.digest), site }
+    pub fn new(call: &Call, key: Option<&Key>) -> Self {
+        Self { key: key.map_or(0, |key| key.digest), site: call.site, foreign_site: call.foreign_site }
     }
 
     pub fn digest(self) -> u64 {
-        let position = u64::from(self.site.line()) << 32 | u64::from(self.site.column());
-        mix(mix(digest(self.site.file().as_bytes())) ^ position) ^ self.key
+        let place = self.foreign_site.map_or_else(|| self.site.to_string(), |site| (site.describe)(site.token));
+        mix(digest(place.as_bytes())) ^ self.key
     }
 }
 

@@ -1,39 +1,33 @@
-//! A collective on device buffers: agree on the host, pick a path, and run the direct algorithm's rounds on it.
+//! A collective on device buffers that all ranks have agreed on: pick a path, and run the host's algorithm on it.
 
+use allhands_transports::Fault;
 use allhands_transports::gpu::{Arithmetic, Kernel, Number, Queue, Region, View, on_stream};
-use allhands_transports::{Buffers, Fault};
 
+use super::Device;
 use super::connection::{Choice, Connection};
-use crate::agreement::{Element, Terms};
-use crate::algorithms::{Parts, Plan, Work};
-use crate::buffer::Place;
-use crate::turn::{Turn, Validated};
-use crate::{Algorithm, Communicator, Complex, Error, Op, Operation, Result, Transport, bf16, f16};
+use super::plan::{Plan, plan};
+use crate::algorithms::{Executor, Work};
+use crate::base::DataType;
+use crate::device::Views;
+use crate::reduction::Reducer;
+use crate::{Algorithm, Error, Op, Result, Transport};
 
 /// What pieces of a buffer are multiples of, so that they stay as aligned as the buffer.
 const GRANULE: usize = 256;
 
-/// The element types that kernels reduce.
-fn numbers() -> [(Element, Number); 18] {
-    use Number::{Bf16, Float, Signed, Unsigned};
-    macro_rules! numbers {
-        ($($type:ty = $number:expr),*) => { [$((Element::of::<$type>(), $number)),*] };
-    }
-    let word = usize::BITS as usize;
-    numbers! {
-        f32 = Float(32), f64 = Float(64), f16 = Float(16), bf16 = Bf16,
-        Complex<f32> = Number::Complex(32), Complex<f64> = Number::Complex(64),
-        i8 = Signed(8), i16 = Signed(16), i32 = Signed(32), i64 = Signed(64), i128 = Signed(128), isize = Signed(word),
-        u8 = Unsigned(8), u16 = Unsigned(16), u32 = Unsigned(32), u64 = Unsigned(64), u128 = Unsigned(128),
-        usize = Unsigned(word)
-    }
-}
-
-/// The reduction of `terms`, if kernels have it.
-pub(super) fn arithmetic(terms: &Terms<'_>) -> Option<Arithmetic> {
-    static NUMBERS: std::sync::LazyLock<[(Element, Number); 18]> = std::sync::LazyLock::new(numbers);
-    let op = terms.reduction.filter(|&name| Op::ALL.iter().any(|op| op.name() == name))?;
-    Some(Arithmetic { number: NUMBERS.iter().find(|known| known.0.id == terms.element.id)?.1, op })
+/// What a kernel would compute for `reducer`, if there is such a kernel.
+pub(super) fn arithmetic(reducer: &Reducer<'_>) -> Option<Arithmetic> {
+    let data_type = DataType::from_id(reducer.type_id)?;
+    let bits = 8 * data_type.size;
+    let number = match data_type {
+        DataType::BF16 => Number::Bf16,
+        DataType::F16 | DataType::F32 | DataType::F64 => Number::Float(bits),
+        DataType::COMPLEX_F32 | DataType::COMPLEX_F64 => Number::Complex(bits / 2),
+        _ if data_type.name.starts_with('i') => Number::Signed(bits),
+        _ if data_type.name.starts_with('u') => Number::Unsigned(bits),
+        _ => return None,
+    };
+    Some(Arithmetic { number, op: reducer.op()?.name() })
 }
 
 /// Why a step on a GPU ended. An error has poisoned the communicator, and a fault has yet to.
@@ -58,116 +52,94 @@ impl From<Error> for Stop {
 
 /// A collective that all ranks have agreed on.
 pub(super) struct Run<'a, 't> {
-    pub turn: &'a mut Turn<'t>,
+    pub executor: &'a mut Executor<'t>,
+    pub device: &'a Device,
     pub connection: &'a Connection,
     pub queue: &'a Queue,
 }
 
-impl Communicator {
-    #[track_caller]
-    pub(crate) fn device_collective(
-        &self,
-        place: Place<'_>,
-        operation: Operation,
-        terms: Terms<'_>,
-        mut work: Validated<'_>,
+impl Device {
+    /// Enqueues `work`, with `views` in place of its buffers.
+    pub fn collective(
+        self: &std::sync::Arc<Self>,
+        executor: &mut Executor<'_>,
+        views: Views<'_>,
+        mut work: Work<'_>,
     ) -> Result<()> {
-        let has_source = place[0].is_used();
-        let mut views: Vec<View<'_>> = place.into_iter().filter_map(|buffer| buffer.view).collect();
-        if work.as_mut().is_ok_and(|work| work.longest() > 0) {
-            work = Err("one buffer is in device memory, but the other is in host memory".into());
-        } else if !views.iter().all(|view| super::is_own(self, view)) {
-            work = Err("a buffer is not on this rank's GPU, which `gpu::context` gives".into());
-        }
-        let mut turn = self.turn(operation)?;
-        turn.run(Terms { on_device: true, ..terms }, work.as_ref().map(|_| Work::Nothing).map_err(String::clone))?;
-        let mut work = work.expect("ranks agree only on valid work");
-        let (connection, call) = (self.connection(&mut turn)?, turn.call);
+        let (connection, call, has_source) = (self.connect(executor)?, executor.call, views[0].is_some());
+        let mut views: Vec<View<'_>> = views.into_iter().flatten().collect();
         let has_target = matches!(views.last(), Some(View::Output(_)));
         let run = |queue: &Queue, regions: &[Region<'_>]| {
-            let target = if has_target { regions[regions.len() - 1] } else { Region::default() };
-            let source = match (has_source, is_in_place(&work)) {
-                (true, _) => regions[0],
-                (false, true) => target,
-                (false, false) => Region::default(),
-            };
-            Run { turn: &mut turn, connection, queue }.work(&mut work, &terms, source, target).map_err(
-                |stop| match stop {
-                    Stop::Fault(fault) => self.core.give_up(call, fault),
-                    Stop::Error(error) => error,
-                },
-            )
+            let source = regions.first().filter(|_| has_source).copied().unwrap_or_default();
+            let target = regions.last().filter(|_| has_target).copied().unwrap_or_default();
+            Run { executor, device: self, connection, queue }.work(&mut work, source, target).map_err(|stop| match stop
+            {
+                Stop::Fault(fault) => self.give_up(call, fault),
+                Stop::Error(error) => error,
+            })
         };
-        on_stream(&mut views, run).map_err(|fault| self.core.give_up(call, fault))?
-    }
-}
-
-fn is_in_place(work: &Work<'_>) -> bool {
-    match work {
-        Work::Nothing | Work::Broadcast { .. } => true,
-        Work::Reduce { buffers, .. }
-        | Work::ReduceScatter { buffers, .. }
-        | Work::Scan { buffers, .. }
-        | Work::Gather { buffers, .. }
-        | Work::Scatter { buffers, .. }
-        | Work::AllToAll { buffers, .. } => matches!(buffers, Buffers::InPlace(_)),
+        on_stream(&mut views, run).map_err(|fault| self.give_up(call, fault))?
     }
 }
 
 impl Run<'_, '_> {
-    fn work(&mut self, work: &mut Work<'_>, terms: &Terms<'_>, source: Region<'_>, target: Region<'_>) -> Step {
-        let (rank, size, operation) = (self.turn.core.rank, self.turn.core.size(), self.turn.call.operation);
-        let bytes = work.bytes(size).max(source.len()).max(target.len());
+    fn work(&mut self, work: &mut Work<'_>, source: Region<'_>, target: Region<'_>) -> Step {
+        let (group, operation) = (self.executor.group, self.executor.call.operation);
+        let bytes = work.bytes_known_to_all(group.size()).unwrap_or(source.len().max(target.len()));
         let Choice { path, names_algorithm } = self.connection.choose(operation, bytes);
-        tracing::debug!("rank {rank}: {operation} of {bytes} bytes on a GPU takes {path}");
-        self.turn.core.note_whole(Some(path), bytes, || "on a GPU".into());
-        let (arithmetic, transport) = (arithmetic(terms), path.transport);
-        let mut plan = Plan::new(work, source, target, rank, size);
+        tracing::debug!("rank {}: {operation} of {bytes} bytes on a GPU takes {path}", group.rank);
+        group.tracer.note_whole(Some(path), bytes, || "on a GPU".into());
+        let reducer = match *work {
+            Work::Reduce { reducer, .. } | Work::ReduceScatter { reducer, .. } | Work::Scan { reducer, .. } => {
+                Some(reducer)
+            }
+            _ => None,
+        };
+        let (arithmetic, transport) = (reducer.as_ref().and_then(arithmetic), path.transport);
+        let direct = plan(group, work, Algorithm::Direct, [source, target]);
         if transport == Transport::Nccl
             && !names_algorithm
-            && let Some(call) = super::nccl::own_call(work, arithmetic, &plan, source, target)
+            && let Some(call) = super::nccl::own_call(work, arithmetic, &direct[0])
         {
             return self.by_one_nccl_call(call);
         }
         let arithmetic = arithmetic.filter(|_| self.connection.has_kernels);
-        if transport == Transport::Pinned || (plan.unit.is_some() && arithmetic.is_none()) {
-            return self.through_pinned(work, &plan);
+        if transport == Transport::Pinned || (reducer.is_some() && arithmetic.is_none()) {
+            return self.through_pinned(work, &direct[0]);
         }
         let kernel = arithmetic.map(|arithmetic| Kernel::new(self.queue.context(), arithmetic)).transpose()?;
-        let mut round = |plan: &Plan<'_>, kernel: Option<&Kernel>| match transport {
-            _ if size == 1 => Ok(self.queue.copy(plan.receives[0], plan.sends[0])?),
-            Transport::Nccl => self.through_nccl(plan, kernel),
-            _ => self.through_ipc(plan, kernel),
+        // The other reductions of a single operand are copies.
+        let is_logical =
+            matches!(reducer.and_then(|reducer| reducer.op()), Some(Op::LogicalAnd | Op::LogicalOr | Op::LogicalXor));
+        let rounds = if path.algorithm == Algorithm::Direct {
+            direct
+        } else {
+            plan(group, work, path.algorithm, [source, target])
         };
-        if let (&mut Work::Reduce { reducer, root: None, .. }, Algorithm::Split) = (work, path.algorithm) {
-            // Each rank reduces a share, into its place in the target, and then all gather the shares.
-            let share = source.len().div_ceil(size).next_multiple_of(GRANULE);
-            let lens: Vec<usize> = (0..size).map(|rank| source.piece(rank, share).len()).collect();
-            let parts = Parts::Counts(&lens, 1);
-            let reduce = &mut Work::ReduceScatter { buffers: Buffers::none(), reducer, parts };
-            round(&Plan::new(reduce, source, target, rank, size), kernel.as_ref())?;
-            plan = Plan::new(
-                &mut Work::Gather { buffers: Buffers::none(), parts, root: None },
-                target,
-                target,
-                rank,
-                size,
-            );
-            return round(&plan, None);
-        }
-        round(&plan, kernel.as_ref())
+        rounds.iter().try_for_each(|round| {
+            let kernel = kernel.as_ref().filter(|_| round.unit.is_some());
+            match transport {
+                _ if group.size() == 1 => {
+                    Ok(deliver(self.queue, round, kernel.filter(|_| is_logical), (0, usize::MAX), |_, _| {
+                        Region::default()
+                    })?)
+                }
+                Transport::Nccl => self.through_nccl(round, kernel),
+                _ => self.through_ipc(round, kernel),
+            }
+        })
     }
 
     /// The bytes of each region of `plan` that move at a time, if `room` holds that much of `regions` of them. It is
     /// the same on all ranks.
     pub fn step(&self, plan: &Plan<'_>, room: usize, regions: usize) -> usize {
         let granule = plan.unit.filter(|&unit| !GRANULE.is_multiple_of(unit)).unwrap_or(GRANULE);
-        ((room / regions).min(self.turn.core.job.settings.split) / granule).max(1) * granule
+        ((room / regions).min(self.executor.group.job.settings.max_transfer) / granule).max(1) * granule
     }
 
     /// The bytes of the longest region that any rank has in this round.
     pub fn longest_anywhere(&mut self, plan: &Plan<'_>) -> Result<usize> {
-        Ok(self.turn.share(longest(plan))?.into_iter().max().unwrap_or_default())
+        Ok(self.executor.all_gather(longest(plan))?.into_iter().max().unwrap_or_default())
     }
 }
 

@@ -8,11 +8,12 @@ use std::time::Instant;
 use allhands_transports::gpu::{self, Arena, Import, Kernel, Queue, Region, nccl};
 use allhands_transports::{Fault, lock};
 
-use crate::communicator::Core;
-use crate::cudarc::driver::{CudaContext, CudaEvent};
-use crate::path::Rule;
-use crate::turn::Turn;
-use crate::{Algorithm, Call, Communicator, Error, Operation, Path, Reason, Result, Transport};
+use super::Device;
+use crate::algorithms::Executor;
+use crate::config::Rule;
+use crate::group::Group;
+use crate::{Algorithm, Call, Error, Operation, Path, Reason, Result, Transport};
+use allhands_transports::gpu::cudarc::driver::{CudaContext, CudaEvent};
 
 /// The size from which more than two ranks split an all-reduce: the second round then costs less than it saves.
 const SPLIT_FROM: usize = 256 << 10;
@@ -63,28 +64,13 @@ impl Connection {
         let mut arena = lock(&self.arena);
         let outcome = arena.with(queue, |region| {
             let outcome = body(region);
-            // Unless the watchdog has taken the event, the arena can then record it anew.
+            // Unless the monitor has taken the event, the arena can then record it anew.
             lock(&self.unfinished).take();
             outcome
         })?;
         *lock(&self.unfinished) = Some((call, arena.uses()));
         *lock(&self.launching) = None;
         Ok(outcome)
-    }
-
-    /// Puts `calls` on the stream as one group. The arena must be [held](Self::with_arena).
-    pub fn start_nccl<'a>(
-        &self,
-        core: &Core,
-        call: Call,
-        queue: &Queue,
-        calls: impl IntoIterator<Item = nccl::Call<'a>>,
-    ) -> Result<(), Fault> {
-        let nccl = self.nccl.as_ref().expect("a path names NCCL only if there is one");
-        *lock(&self.launching) = Some((call, Instant::now()));
-        // SAFETY: the last holder of the arena left it ready, and this one leaves it ready or has it aborted.
-        unsafe { nccl.start(queue, calls) };
-        core.await_nccl(call, nccl).inspect_err(|fault| drop(core.fail(call, fault.clone())))
     }
 }
 
@@ -98,97 +84,110 @@ impl Drop for Connection {
 }
 
 /// The rules for device buffers that the settings give.
-fn asked(core: &Core) -> Vec<(Reason, Rule)> {
-    let for_gpus = core.rules.iter().filter(|rule| rule.transport.is_some_and(Transport::is_for_gpus));
-    let forced = core.job.settings.gpu_transport.map(|forced| (Reason::Forced, Rule::everything(forced)));
+fn asked(group: &Group) -> Vec<(Reason, Rule)> {
+    let for_gpus = group.rules.iter().filter(|rule| rule.transport.is_some_and(Transport::is_for_gpus));
+    let forced = group.job.settings.gpu_transport.map(|forced| (Reason::Forced, Rule::everything(forced)));
     for_gpus.map(|rule| (Reason::Rule, rule.clone())).chain(forced).collect()
 }
 
 /// What a step of the set-up gave this rank, or why it failed on some rank.
 pub(super) type Verdict<T> = std::result::Result<T, String>;
 
-impl Turn<'_> {
+impl Executor<'_> {
     pub(super) fn verdict<T>(&mut self, own: std::result::Result<T, impl ToString>) -> Result<Verdict<T>> {
         let problem = own.as_ref().err().map(ToString::to_string).unwrap_or_default();
-        let lens = self.share(problem.len())?;
-        let Some(first) = lens.iter().position(|&len| len > 0) else { return Ok(own.map_err(|_| problem)) };
-        let problems = self.share_lists(problem.as_bytes(), &lens)?;
-        Ok(Err(format!("on {}, {}", self.core.name(&[first]), String::from_utf8_lossy(&problems[..lens[first]]))))
+        let problems = self.all_gather_text(&problem)?;
+        let Some(first) = problems.iter().position(|problem| !problem.is_empty()) else {
+            return Ok(own.map_err(|_| problem));
+        };
+        Ok(Err(format!("on {}, {}", self.group.name(&[first]), problems[first])))
     }
 
     fn map_arenas(&mut self, context: &Arc<CudaContext>, arena: &Arena) -> Result<Verdict<Vec<Import>>> {
-        let core = self.core;
-        if core.topology.hosts.len() > 1 {
-            return Ok(Err(format!("the ranks are on {} hosts", core.topology.hosts.len())));
+        let group = self.group;
+        if group.topology.hosts.len() > 1 {
+            return Ok(Err(format!("the ranks are on {} hosts", group.topology.hosts.len())));
         }
-        let one_process = core.links.local.is_threads() || core.size() == 1;
+        let one_process = group.links.ranks_are_threads() || group.size() == 1;
         let exports = match self.verdict(arena.export(one_process))? {
-            Ok(own) => self.share(own)?,
+            Ok(own) => self.all_gather(own)?,
             Err(problem) => return Ok(Err(problem)),
         };
         // SAFETY: each is a rank's export, made for this kind of peer.
-        let import = |(rank, export)| unsafe { Import::new(context, export, one_process || rank == core.rank) };
+        let import = |(rank, export)| unsafe { Import::new(context, export, one_process || rank == group.rank) };
         self.verdict(exports.into_iter().enumerate().map(import).collect::<std::result::Result<Vec<_>, _>>())
     }
 }
 
-impl Communicator {
-    #[track_caller]
-    pub(crate) fn connect_if_asked(&self) -> Result<()> {
-        match asked(&self.core).is_empty() {
-            true => Ok(()),
-            false => self.connection(&mut Turn::before_all(&self.core, Operation::Connect)).map(drop),
-        }
+impl Device {
+    /// Whether the settings name a transport for device buffers.
+    pub fn is_asked_for(&self) -> bool {
+        !asked(&self.group).is_empty()
     }
 
-    /// The connection, which is set up now if there is none. All ranks have agreed on the call of `turn`.
-    pub(super) fn connection(&self, turn: &mut Turn<'_>) -> Result<&Connection> {
-        if let Some(connection) = self.core.gpus.get() {
+    /// The connection, which is set up now if there is none. All ranks have agreed on the call of `executor`.
+    pub fn connect(self: &Arc<Self>, executor: &mut Executor<'_>) -> Result<&Connection> {
+        if let Some(connection) = self.connection.get() {
             return Ok(connection);
         }
-        let connection = self.set_up(turn)?;
-        let connection = self.core.gpus.get_or_init(|| connection);
-        if connection.nccl.is_some() && self.core.links.all().all(|link| link.allows_helper_threads()) {
-            super::watch::start_watchdog(&self.core, &super::context(self)?).map_err(|fault| turn.fail(fault))?;
+        let connection = self.set_up(executor)?;
+        let connection = self.connection.get_or_init(|| connection);
+        if connection.nccl.is_some() && self.group.links.allow_helper_threads() {
+            self.start_monitor(&self.context()?).map_err(|fault| executor.fail(fault))?;
         }
         Ok(connection)
     }
 
-    fn set_up(&self, turn: &mut Turn<'_>) -> Result<Connection> {
-        let (core, mut rules) = (&*self.core, asked(&self.core));
+    /// Puts `calls` on the stream as one NCCL group. The arena must be [held](Connection::with_arena).
+    pub(super) fn start_nccl<'a>(
+        &self,
+        call: Call,
+        queue: &Queue,
+        calls: impl IntoIterator<Item = nccl::Call<'a>>,
+    ) -> Result<(), Fault> {
+        let (connection, nccl) =
+            self.connection.get().zip(self.nccl()).expect("a path names NCCL only if there is one");
+        *lock(&connection.launching) = Some((call, Instant::now()));
+        // SAFETY: the last holder of the arena left it ready, and this one leaves it ready or has it aborted.
+        unsafe { nccl.start(queue, calls) };
+        self.await_nccl(call, nccl).inspect_err(|fault| drop(self.group.fail(call, fault.clone())))
+    }
+
+    fn set_up(&self, executor: &mut Executor<'_>) -> Result<Connection> {
+        let (group, mut rules) = (&*self.group, asked(&self.group));
         let asks_for = |transport| rules.iter().find(|(_, rule)| rule.transport == Some(transport));
         let refusal = |(reason, rule): &(Reason, Rule), problem: &str| {
             let source = if *reason == Reason::Forced { "ALLHANDS_TRANSPORT" } else { "a path rule" };
             Error::Config(format!("{source} asks for {}, but {problem}", rule.transport.unwrap_or(Transport::Pinned)))
         };
         let open = || {
-            let context = super::context(self).map_err(|error| Fault::System(error.to_string()))?;
+            let context = self.context().map_err(|error| Fault::System(error.to_string()))?;
             Ok::<_, Fault>((gpu::identity(&context)?, Arena::new(&context)?, context))
         };
-        let (identity, arena, context) = turn.verdict(open())?.map_err(|problem| match rules.first() {
+        let (identity, arena, context) = executor.verdict(open())?.map_err(|problem| match rules.first() {
             Some(rule) => refusal(rule, &problem),
-            None => Error::Gpu(format!("{}: {problem}", turn.call)),
+            None => Error::Gpu(format!("{}: {problem}", executor.call)),
         })?;
-        let mut gpus = turn.share(identity)?;
+        let mut gpus = executor.all_gather(identity)?;
         gpus.sort_unstable();
         gpus.dedup();
 
         // A transport that is forced for the host carries device buffers too, through pinned memory.
-        let is_free = core.job.settings.forced().is_none();
+        let is_free = group.job.settings.forced().is_none();
         let nccl = match asks_for(Transport::Nccl) {
-            Some(rule) => Ok(turn.join_nccl(&context)?.map_err(|problem| refusal(rule, &problem))?),
+            Some(rule) => Ok(executor.join_nccl(&context)?.map_err(|problem| refusal(rule, &problem))?),
             None if !is_free => Err("another transport is forced".into()),
-            None if core.size() == 1 => Err("there is one rank".into()),
-            None if gpus.len() < core.size() => Err("ranks share a GPU".into()),
-            None => turn.join_nccl(&context)?,
+            None if group.size() == 1 => Err("there is one rank".into()),
+            None if gpus.len() < group.size() => Err("ranks share a GPU".into()),
+            None => executor.join_nccl(&context)?,
         };
         let imports = match asks_for(Transport::Ipc) {
-            Some(rule) => Ok(turn.map_arenas(&context, &arena)?.map_err(|problem| refusal(rule, &problem))?),
-            None if is_free && nccl.is_err() => turn.map_arenas(&context, &arena)?,
+            Some(rule) => Ok(executor.map_arenas(&context, &arena)?.map_err(|problem| refusal(rule, &problem))?),
+            None if is_free && nccl.is_err() => executor.map_arenas(&context, &arena)?,
             None => Err("it is not needed".into()),
         };
-        let compiler = turn.verdict(gpu::compiler_version())?;
-        if core.rank == 0 {
+        let compiler = executor.verdict(gpu::compiler_version())?;
+        if group.rank == 0 {
             for (what, problem) in
                 [("nccl", nccl.as_ref().err()), ("ipc", imports.as_ref().err()), ("nvrtc", compiler.as_ref().err())]
             {
@@ -207,9 +206,9 @@ impl Communicator {
             arena: Mutex::new(arena),
             unfinished: Mutex::default(),
             launching: Mutex::default(),
-            has_kernels: compiler.is_ok() && core.size() <= Kernel::MAX_SOURCES,
+            has_kernels: compiler.is_ok() && group.size() <= Kernel::MAX_SOURCES,
             rules,
-            ranks: core.size(),
+            ranks: group.size(),
         })
     }
 }

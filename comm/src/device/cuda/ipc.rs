@@ -10,8 +10,7 @@ use allhands_transports::Shape;
 use allhands_transports::gpu::{Arena, Kernel, Region};
 
 use super::collective::{Run, Step, common, deliver};
-use crate::Operation;
-use crate::algorithms::{Plan, Work};
+use super::plan::Plan;
 
 impl Run<'_, '_> {
     pub fn through_ipc(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Step {
@@ -28,7 +27,7 @@ impl Run<'_, '_> {
             Shape::Whole => vec![(0, common(for_others.map(|(_, sent)| sent)))],
             Shape::Pieces => for_others.map(|(to, sent)| (to, *sent)).collect(),
         };
-        connection.with_arena(self.turn.call, queue, |_| {
+        connection.with_arena(self.executor.call, queue, |_| {
             for beat in 0..beats {
                 for &(to, sent) in &outgoing {
                     let piece = sent.piece(beat, step);
@@ -44,7 +43,7 @@ impl Run<'_, '_> {
 
     /// Returns once all ranks' streams have done what they have been given.
     fn meet(&mut self) -> Step {
-        self.turn.core.await_event(self.turn.call, &self.queue.mark()?)?;
-        Ok(self.turn.then(Operation::Barrier, Work::Nothing)?)
+        self.device.await_event(self.executor.call, &self.queue.mark()?)?;
+        Ok(self.executor.barrier()?)
     }
 }

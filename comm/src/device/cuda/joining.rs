@@ -13,8 +13,8 @@ use bytemuck::Zeroable;
 
 use super::connection::Verdict;
 use crate::Result;
-use crate::cudarc::driver::{CudaContext, CudaStream};
-use crate::turn::Turn;
+use crate::algorithms::Executor;
+use allhands_transports::gpu::cudarc::driver::{CudaContext, CudaStream};
 
 /// The longest that each call of the proof may take, unless the timeout is shorter.
 const PROOF_PATIENCE: Duration = Duration::from_secs(60);
@@ -36,20 +36,20 @@ fn pattern(rank: usize) -> Vec<u8> {
     (0..PROOF_LEN).map(|index| (index + index / 7 * rank + 1) as u8).collect()
 }
 
-impl Turn<'_> {
+impl Executor<'_> {
     pub(super) fn join_nccl(&mut self, context: &Arc<CudaContext>) -> Result<Verdict<nccl::Communicator>> {
-        let core = self.core;
+        let group = self.group;
         let version = agreed!(self.verdict(nccl::version()));
-        let versions = self.share(version)?;
+        let versions = self.all_gather(version)?;
         if let Some(odd) = versions.iter().position(|version| *version != versions[0]) {
             return Ok(Err(format!("rank 0 has NCCL {:?} and rank {odd} has {:?}", versions[0], versions[odd])));
         }
-        let devices = self.share(context.cu_device())?;
-        agreed!(self.verdict(gpu::open_pool_to(context, if core.links.local.is_threads() { &devices } else { &[] })));
-        let id = agreed!(self.verdict(if core.rank == 0 { nccl::Id::new() } else { Ok(nccl::Id::zeroed()) }));
-        let id = self.share(id)?[0];
-        let nccl = agreed!(self.verdict(nccl::Communicator::join(context, id, core.rank, core.size())));
-        agreed!(self.await_all("NCCL's ranks did not meet", core.job.settings.timeout, || nccl.is_ready()));
+        let devices = self.all_gather(context.cu_device())?;
+        agreed!(self.verdict(gpu::open_pool_to(context, if group.links.ranks_are_threads() { &devices } else { &[] })));
+        let id = agreed!(self.verdict(if group.rank == 0 { nccl::Id::new() } else { Ok(nccl::Id::zeroed()) }));
+        let id = self.all_gather(id)?[0];
+        let nccl = agreed!(self.verdict(nccl::Communicator::join(context, id, group.rank, group.size())));
+        agreed!(self.await_all("NCCL's ranks did not meet", group.job.settings.timeout, || nccl.is_ready()));
         agreed!(self.prove(context, &nccl));
         Ok(Ok(nccl))
     }
@@ -70,7 +70,7 @@ impl Turn<'_> {
                 }
                 state => state,
             }));
-            if !self.share(u8::from(is_done))?.contains(&0) {
+            if !self.all_gather(u8::from(is_done))?.contains(&0) {
                 return Ok(Ok(()));
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -79,7 +79,7 @@ impl Turn<'_> {
 
     /// Has `nccl` sum the ranks' patterns and pass each to the next rank, in memory of the kind that programs use.
     fn prove(&mut self, context: &Arc<CudaContext>, nccl: &nccl::Communicator) -> Result<Verdict<()>> {
-        let (rank, size) = (self.core.rank, self.core.size());
+        let (rank, size) = (self.group.rank, self.group.size());
         let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
         let contents = [pattern(rank), vec![0; 2 * PROOF_LEN]].concat();
         // cudarc does not wait for a copy, and the driver need not, even with pageable memory.
@@ -119,7 +119,7 @@ impl Turn<'_> {
         groups: [&[Call<'_>]; 2],
     ) -> Result<Verdict<()>> {
         let complaint = "NCCL did not move a first message";
-        let patience = PROOF_PATIENCE.min(self.core.job.settings.timeout);
+        let patience = PROOF_PATIENCE.min(self.group.job.settings.timeout);
         for calls in groups {
             // SAFETY: it is ready, and is so again or is aborted before the caller lets go of the regions.
             unsafe { nccl.start(queue, calls.iter().copied()) };

@@ -1,11 +1,11 @@
 //! The reduction of two device buffers on one rank.
 
-use allhands_transports::Fault;
 use allhands_transports::gpu::{Kernel, Pinned, Queue, Region, on_stream};
+use allhands_transports::{Fault, Fold};
 
 use super::collective::arithmetic;
-use crate::agreement::Terms;
-use crate::buffer::Place;
+use crate::device::Views;
+use crate::reduction::Reducer;
 use crate::{Call, Error, Result};
 
 /// The bytes that go through the host at a time.
@@ -14,11 +14,11 @@ const PIECE: usize = 4 << 20;
 /// Enqueues a kernel or, for a reduction that no kernel has, takes the data through `on_host`.
 pub(crate) fn reduce_local(
     call: Call,
-    place: Place<'_>,
-    terms: &Terms<'_>,
+    views: Views<'_>,
+    reducer: Reducer<'_>,
     on_host: impl Fn(&[u8], &mut [u8]),
 ) -> Result<()> {
-    let mut views = match place.map(|buffer| buffer.view) {
+    let mut views = match views {
         [Some(operand), Some(accumulator)] if operand.stream().context() == accumulator.stream().context() => {
             [operand, accumulator]
         }
@@ -29,10 +29,10 @@ pub(crate) fn reduce_local(
     };
     let reduce = |queue: &Queue, regions: &[Region<'_>]| -> Result<(), Fault> {
         let (operand, accumulator) = (regions[0], regions[1]);
-        if let Some(arithmetic) = arithmetic(terms) {
+        if let Some(arithmetic) = arithmetic(&reducer) {
             return Kernel::new(queue.context(), arithmetic)?.launch(queue, accumulator, &[accumulator, operand]);
         }
-        let step = PIECE / terms.element.size * terms.element.size;
+        let step = PIECE / reducer.unit() * reducer.unit();
         let block = || Pinned::new(queue, step.min(operand.len()));
         let (mut left, mut right) = (block()?, block()?);
         (0..operand.len().div_ceil(step)).try_for_each(|index| {

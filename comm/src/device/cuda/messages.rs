@@ -1,13 +1,13 @@
 //! Messages whose buffers are on a GPU.
 //!
-//! Both ends first compare notices as for any message, with no data. The data then goes through [NCCL](group), or follows
+//! Both ends first compare notices as for any message, with no data. The data then goes through [NCCL](nccl_group), or follows
 //! as host messages under a tag of the library's: pieces of it through pinned memory, or the places of pieces in the
 //! sender's arena.
 //!
 //! So the messages of one peer, direction and tag form a *lane* and go one after another. Lanes must not wait for each
 //! other, since a peer may need one to end before it calls for the next: each is a future, and one loop polls them all.
 
-mod group;
+mod nccl_group;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::future::poll_fn;
@@ -18,13 +18,12 @@ use std::time::Instant;
 use allhands_transports::gpu::{Pinned, Queue, Region, View, on_stream};
 use allhands_transports::{Fault, Progress, lock};
 
-use super::Message;
-use super::batch::Label;
-use crate::communicator::Core;
-use crate::cudarc::driver::CudaEvent;
-use crate::gpu::{Connection, Polling};
-use crate::watch::Vigil;
-use crate::{Call, Communicator, Error, Operation, Result, Transport};
+use super::{Connection, Device};
+use crate::base::{Input, Output};
+use crate::group::Group;
+use crate::messages::{Label, Message, Messenger};
+use crate::{Call, Error, Operation, Result, Transport};
+use allhands_transports::gpu::cudarc::driver::CudaEvent;
 
 /// The most bytes that pass through pinned memory at a time.
 const PINNED_PIECE: usize = 2 << 20;
@@ -54,7 +53,9 @@ impl Item<'_> {
 
 /// One call.
 struct Exchange<'a> {
-    core: &'a Core,
+    device: &'a Device,
+    group: &'a Group,
+    messenger: &'a Messenger,
     call: Call,
     queue: &'a Queue,
     transport: Transport,
@@ -62,7 +63,7 @@ struct Exchange<'a> {
     items: &'a [Item<'a>],
     /// The id of the first message, whether or not it is among the items.
     first_id: u64,
-    group: RefCell<group::Group<'a>>,
+    for_nccl: RefCell<nccl_group::NcclGroup<'a>>,
     /// Until when an item that has been answered waits for the others to be.
     patience: OnceCell<Instant>,
     /// How many items from the first on are known to have been answered.
@@ -70,22 +71,19 @@ struct Exchange<'a> {
     has_moved: Cell<bool>,
 }
 
-impl Communicator {
-    /// As `transfer`, for messages of which some are on a GPU.
-    pub(super) fn deliver_with_devices(&self, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
-        let core = &*self.core;
-        // A started collective may be setting the connection up, and its kernels must come first on all ranks.
-        core.background.finish(self);
-        let connection = core.gpus.get();
+impl Device {
+    /// As [`Messenger::exchange`], for messages of which some are on a GPU.
+    pub fn exchange(&self, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
+        let (messenger, connection) = (&*self.messenger, self.connection.get());
         for Message { label, device, .. } in messages.iter_mut() {
-            label.notice.invalid = device.0.view.as_ref().is_some_and(|view| !crate::gpu::is_own(self, view));
+            label.notice.invalid = device.0.as_ref().is_some_and(|view| !self.owns(view));
         }
         // SAFETY: the messages borrow their buffers until after `complete`, and no user code runs in between.
-        let batch = unsafe { core.begin(&mut lock(&core.messages), call, messages) };
+        let batch = unsafe { messenger.begin(&mut lock(&messenger.engine), call, messages) };
         let (mut views, mut wanted): (Vec<View<'_>>, Vec<(u64, Label, usize)>) = Default::default();
         let with_peers = messages.iter_mut().filter(|message| message.label.peer.is_some() && batch.refusal.is_none());
         for (id, Message { label, device: (device, unit), .. }) in batch.ids.clone().zip(with_peers) {
-            if let Some(view) = &mut device.view {
+            if let Some(view) = device {
                 views.push(view.reborrow());
                 wanted.push((id, *label, *unit));
             }
@@ -97,13 +95,15 @@ impl Communicator {
             let mut items: Vec<Item<'_>> = wanted.iter().zip(regions).filter_map(item).collect();
             items.sort_by_key(Item::lane);
             let exchange = Exchange {
-                core,
+                device: self,
+                group: &self.group,
+                messenger,
                 call,
                 queue,
                 transport: connection.map_or(Transport::Pinned, |c| c.choose(Operation::SendRecv, 0).path.transport),
                 items: &items,
                 first_id: batch.ids.start,
-                group: RefCell::default(),
+                for_nccl: RefCell::default(),
                 patience: OnceCell::new(),
                 answered: Cell::new(0),
                 has_moved: Cell::new(false),
@@ -113,10 +113,10 @@ impl Communicator {
         let moved = if views.is_empty() { Ok(()) } else { on_stream(&mut views, run).flatten() };
         drop(views);
         let moved = moved.map_err(|fault| {
-            lock(&core.messages).abandon(&fault);
-            core.give_up(call, fault)
+            lock(&messenger.engine).abandon(&fault);
+            self.give_up(call, fault)
         });
-        moved.and(core.complete(lock(&core.messages), &batch, messages))
+        moved.and(messenger.complete(lock(&messenger.engine), &batch, messages))
     }
 }
 
@@ -150,9 +150,9 @@ impl<'a> Exchange<'a> {
 
     /// Polls `futures` until all have ended.
     fn drive(&self, futures: impl IntoIterator<Item = impl Future<Output = Result<(), Fault>>>) -> Result<(), Fault> {
-        let (core, mut futures) = (self.core, futures.into_iter().map(Box::pin).collect::<Vec<_>>());
+        let (messenger, mut futures) = (self.messenger, futures.into_iter().map(Box::pin).collect::<Vec<_>>());
         let poll = || {
-            self.has_moved.set(lock(&core.messages).progress()?);
+            self.has_moved.set(lock(&messenger.engine).progress()?);
             for index in (0..futures.len()).rev() {
                 if let Poll::Ready(outcome) = futures[index].as_mut().poll(&mut Context::from_waker(Waker::noop())) {
                     drop(futures.swap_remove(index));
@@ -165,16 +165,16 @@ impl<'a> Exchange<'a> {
                 (false, false) => Progress::Idle,
             })
         };
-        let check = || lock(&core.messages).check_peers(self.first_id..u64::MAX, |_| true);
-        let outcome = core.links.local.wait_for_mail(&Polling(Vigil { core, call: self.call }), poll, check);
+        let check = || lock(&messenger.engine).check_peers(self.first_id..u64::MAX, |_| true);
+        let outcome = self.group.links.wait(&self.device.polling(self.call), poll, check);
         // The engine must let go of the futures' buffers before they are dropped.
-        outcome.inspect_err(|fault| lock(&core.messages).abandon(fault))
+        outcome.inspect_err(|fault| lock(&messenger.engine).abandon(fault))
     }
 
     /// Sends or receives the items of `lane`, or leaves them to the group. `room` is its span of this rank's arena.
     async fn lane(&self, lane: &[Item<'a>], room: Range<usize>) -> Result<(), Fault> {
         for item in lane {
-            let agreed = || lock(&self.core.messages).agreed_count(item.id);
+            let agreed = || lock(&self.messenger.engine).agreed_count(item.id);
             self.until(|| Ok(agreed().is_some())).await?;
             let data = item.buffer.slice(0..agreed().unwrap_or(0) * item.unit);
             if data.is_empty() || (self.transport == Transport::Nccl && self.joins_group(item, data).await?) {
@@ -203,12 +203,12 @@ impl<'a> Exchange<'a> {
 
     /// Runs host messages that both ends have agreed on.
     async fn deliver(&self, messages: &mut [Message<'_>]) -> Result<(), Fault> {
-        let core = self.core;
+        let messenger = self.messenger;
         // SAFETY: the messages borrow their buffers until they are complete, or else `drive` abandons them first.
-        let batch = unsafe { core.begin(&mut lock(&core.messages), self.call, messages) };
+        let batch = unsafe { messenger.begin(&mut lock(&messenger.engine), self.call, messages) };
         self.has_moved.set(true);
-        self.until(|| Ok(lock(&core.messages).unfinished(batch.ids.clone()).next().is_none())).await?;
-        let outcome = core.complete(lock(&core.messages), &batch, messages);
+        self.until(|| Ok(lock(&messenger.engine).unfinished(batch.ids.clone()).next().is_none())).await?;
+        let outcome = messenger.complete(lock(&messenger.engine), &batch, messages);
         outcome.map(drop).map_err(|error: Error| Fault::System(error.to_string()))
     }
 
@@ -219,7 +219,7 @@ impl<'a> Exchange<'a> {
 
     /// Two blocks for the pieces of `data`, or one if that holds it, and the length of a piece.
     fn blocks(&self, data: Region<'_>) -> Result<(Vec<Pinned<'_>>, usize), Fault> {
-        let step = PINNED_PIECE.min(self.core.job.settings.split).min(data.len());
+        let step = PINNED_PIECE.min(self.group.job.settings.max_transfer).min(data.len());
         let blocks = (0..data.len().div_ceil(step).min(2)).map(|_| Pinned::new(self.queue, step));
         Ok((blocks.collect::<Result<_, _>>()?, step))
     }
@@ -234,7 +234,7 @@ impl<'a> Exchange<'a> {
             let block = &mut blocks[index % 2];
             self.after(block.copies()).await?;
             let piece = block.bytes(data.piece(index, step).len())?;
-            self.follow(item, Message::send(piece, item.peer, 0)).await?;
+            self.follow(item, Message::send_raw(Input::of(piece), item.peer, 0)).await?;
         }
         Ok(())
     }
@@ -244,27 +244,27 @@ impl<'a> Exchange<'a> {
         for index in 0..data.len().div_ceil(step) {
             let (block, piece) = (&mut blocks[index % 2], data.piece(index, step));
             self.after(block.copies()).await?;
-            self.follow(item, Message::recv(block.bytes(piece.len())?, item.peer, 0)).await?;
+            self.follow(item, Message::recv_raw(Output::of(block.bytes(piece.len())?), item.peer, 0)).await?;
             block.upload(0, piece)?;
         }
         self.after(&self.queue.mark()?).await
     }
 
     fn arena_of(&self, rank: usize) -> Region<'_> {
-        self.core.gpus.get().expect("only a connection gives a path through IPC").arena_of(rank)
+        self.device.connection.get().expect("only a connection gives a path through IPC").arena_of(rank)
     }
 
     /// Pieces take turns in the two halves of `room`. The receiver calls for the place of a piece only once it has
     /// copied the one before, so the end of a send frees that one's half. An empty piece ends the message.
     async fn send_through_ipc(&self, item: &Item<'_>, data: Region<'_>, room: Range<usize>) -> Result<(), Fault> {
-        let step = (room.len() / 2).min(self.core.job.settings.split);
+        let step = (room.len() / 2).min(self.group.job.settings.max_transfer);
         for index in 0..=data.len().div_ceil(step) {
             let (piece, start) = (data.piece(index, step), room.start + index % 2 * step);
             if !piece.is_empty() {
-                self.queue.copy(self.arena_of(self.core.rank).slice(start..start + piece.len()), piece)?;
+                self.queue.copy(self.arena_of(self.group.rank).slice(start..start + piece.len()), piece)?;
                 self.after(&self.queue.mark()?).await?;
             }
-            self.follow(item, Message::send(&[start, piece.len()], item.peer, 0)).await?;
+            self.follow(item, Message::send_raw(Input::of(&[start, piece.len()]), item.peer, 0)).await?;
         }
         Ok(())
     }
@@ -272,7 +272,7 @@ impl<'a> Exchange<'a> {
     async fn receive_through_ipc(&self, item: &Item<'_>, mut rest: Region<'_>) -> Result<(), Fault> {
         loop {
             let mut place = [0usize; 2];
-            self.follow(item, Message::recv(&mut place, item.peer, 0)).await?;
+            self.follow(item, Message::recv_raw(Output::of(&mut place), item.peer, 0)).await?;
             let [start, len] = place;
             if len == 0 {
                 return Ok(());

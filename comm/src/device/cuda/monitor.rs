@@ -1,25 +1,25 @@
 //! Waiting for a GPU, and ending NCCL's kernels when they cannot finish.
 //!
-//! A kernel that waits for a dead peer spins for ever, and so does a program that synchronises its stream. A watchdog
+//! A kernel that waits for a dead peer spins for ever, and so does a program that synchronises its stream. A monitor
 //! thread therefore looks after the work that calls have left on streams, and on a fault aborts NCCL.
 //!
 //! Any CUDA call may block while a kernel is stuck, as when another thread frees memory and waits for that kernel inside
-//! the driver. So the watchdog makes none: a helper asks about events for it, and no answer counts as unfinished work.
+//! the driver. So the monitor makes none: a helper asks about events for it, and no answer counts as unfinished work.
 
 use std::fmt::Display;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use allhands_transports::gpu::{Helper, nccl};
-use allhands_transports::{Departure, Fault, Pace, Progress, Watch, lock, report};
+use allhands_transports::{Departure, Fault, Pace, Progress, Watch, explain, lock, report};
 
-use super::Connection;
-use crate::communicator::Core;
-use crate::cudarc::driver::{CudaContext, CudaEvent, CudaStream};
-use crate::watch::{Vigil, Waiting};
+use super::{Connection, Device};
+use crate::base::IS_HELPER_THREAD;
+use crate::group::{Waiting, Watchdog};
 use crate::{Call, Error};
+use allhands_transports::gpu::cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 
-/// How often the watchdog looks.
+/// How often the monitor looks.
 const PATROL: Duration = Duration::from_millis(50);
 /// How long it waits for the driver to tell whether an event has completed.
 const DRIVER_PATIENCE: Duration = Duration::from_millis(250);
@@ -29,21 +29,21 @@ const GRACE: Duration = Duration::from_millis(100);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The watch over a wait for a GPU, which rings no bell.
-pub(crate) struct Polling<'a, D>(pub Vigil<'a, D>);
+pub(super) struct Polling<'a, D>(Watchdog<'a, D>, &'a Device);
 
 impl<D: Waiting> Watch for Polling<'_, D> {
     fn pace(&self) -> Pace {
         // With a network, the pace is that one already.
-        if self.0.core.links.network.is_some() { self.0.pace() } else { self.0.pace().polling() }
+        if self.0.group.links.network.is_some() { self.0.pace() } else { self.0.pace().polling() }
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
-        let core = self.0.core;
-        core.links.all().try_for_each(|link| link.tend())?;
+        let group = self.0.group;
+        group.links.tend()?;
         if waited > GRACE {
-            core.links.local.check_crashes()?;
+            group.links.first_crash().map_or(Ok(()), Err)?;
         }
-        if let Some(nccl) = core.gpus.get().and_then(|connection| connection.nccl.as_ref()) {
+        if let Some(nccl) = self.1.nccl() {
             nccl.is_ready()?;
         }
         self.0.check(waited)
@@ -59,7 +59,7 @@ impl Watch for Patient<'_> {
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
-        let needs_peers = self.0.0.core.gpus.get().is_some_and(|connection| connection.last_work().is_some());
+        let needs_peers = self.0.1.connection.get().is_some_and(|connection| connection.last_work().is_some());
         self.0.check(if needs_peers { waited } else { Duration::ZERO })
     }
 }
@@ -89,63 +89,64 @@ impl Display for OnGpu {
     }
 }
 
-impl Core {
+impl Device {
     fn poll(&self, watch: &dyn Watch, is_done: impl Fn() -> Result<bool, Fault>) -> Result<(), Fault> {
-        self.links.local.wait_for_mail(
-            watch,
-            || Ok(if is_done()? { Progress::Done } else { Progress::Idle }),
-            || Ok(()),
-        )
+        self.group.links.wait(watch, || Ok(if is_done()? { Progress::Done } else { Progress::Idle }), || Ok(()))
     }
 
-    fn polling(&self, call: Call) -> Polling<'_, OnGpu> {
-        Polling(Vigil { core: self, call: OnGpu(call) })
+    pub(super) fn polling<D>(&self, call: D) -> Polling<'_, D> {
+        Polling(Watchdog { group: &self.group, call }, self)
     }
 
     /// Waits until NCCL's last call has taken effect.
     pub(super) fn await_nccl(&self, call: Call, nccl: &nccl::Communicator) -> Result<(), Fault> {
-        self.poll(&Yielding(self.polling(call)), || nccl.is_ready())
+        self.poll(&Yielding(self.polling(OnGpu(call))), || nccl.is_ready())
     }
 
     /// Waits for `event`, or until a peer dies, NCCL fails or the timeout passes.
     pub(super) fn await_event(&self, call: Call, event: &CudaEvent) -> Result<(), Fault> {
-        self.poll(&self.polling(call), || Ok(event.try_is_complete()?))
+        self.poll(&self.polling(OnGpu(call)), || Ok(event.try_is_complete()?))
     }
 
     /// Waits for `stream`, with a deadline only for as long as a call of this communicator is unfinished.
-    pub(super) fn await_stream(&self, call: Call, stream: &CudaStream) -> Result<(), Fault> {
-        let end = stream.record_event(None)?;
-        self.poll(&Patient(self.polling(call)), || Ok(end.try_is_complete()?))
+    pub fn await_stream(&self, call: Call, stream: &CudaStream) -> Result<(), Error> {
+        let wait = || {
+            let end = stream.record_event(None)?;
+            self.poll(&Patient(self.polling(OnGpu(call))), || Ok(end.try_is_complete()?))?;
+            // A peer that gives up says so first, and only then aborts its kernels, which may let ours end on garbage.
+            self.group.links.tend()
+        };
+        wait().map_err(|fault| self.give_up(call, fault))?;
+        self.group.poison().cloned().map_or(Ok(()), Err)
     }
 
-    /// Fails the communicator, and gives its first error. If the watchdog was first, `fault` only says that it aborted.
-    pub(crate) fn give_up(&self, call: Call, fault: Fault) -> Error {
-        let error = self.fail(call, fault);
-        self.poison.get().cloned().unwrap_or(error)
+    /// Fails the communicator, and gives its first error. If the monitor was first, `fault` only says that it aborted.
+    pub(super) fn give_up(&self, call: Call, fault: Fault) -> Error {
+        let error = self.group.fail(call, fault);
+        self.group.poison().cloned().unwrap_or(error)
     }
 
-    pub(crate) fn abort_nccl(&self) {
-        if let Some(nccl) = self.gpus.get().and_then(|connection| connection.nccl.as_ref()) {
+    pub fn abort(&self) {
+        if let Some(nccl) = self.nccl() {
             nccl.abort();
         }
     }
 
     /// Sees this rank's part of all calls to its end, before the rank leaves. Peers' kernels need it.
-    pub(crate) fn finish_device_work(&self) {
-        let Some((call, work)) = self.gpus.get().and_then(|connection| connection.last_work()) else { return };
+    pub fn finish(&self) {
+        let Some((call, work)) = self.connection.get().and_then(|connection| connection.last_work()) else { return };
         if std::thread::panicking() {
-            let rank = self.topology.job_ranks[self.rank];
-            self.fail(call, Fault::Gone { rank, how: Departure::Panicked });
-        } else if self.poison.get().is_none()
+            self.group.fail(call, self.group.departure(Departure::Panicked));
+        } else if self.group.poison().is_none()
             && let Err(fault) = self.await_event(call, &work)
         {
-            report(format_args!("{}", self.fail(call, fault)));
+            report(format_args!("{}", self.group.fail(call, fault)));
         }
     }
 
     /// Ends NCCL, once the rank has left.
-    pub(crate) fn close_nccl(&self) {
-        let Some(nccl) = self.gpus.get().and_then(|connection| connection.nccl.as_ref()) else { return };
+    pub fn close(&self) {
+        let Some(nccl) = self.nccl() else { return };
         let (start, mut state) = (Instant::now(), nccl.finalize().and_then(|()| nccl.is_ready()));
         while state == Ok(false) && start.elapsed() < FLUSH_PATIENCE && !std::thread::panicking() {
             std::thread::sleep(Duration::from_millis(1));
@@ -163,25 +164,18 @@ impl Connection {
     }
 }
 
-pub(super) fn start_watchdog(core: &Arc<Core>, context: &Arc<CudaContext>) -> Result<(), Fault> {
-    let (core, helper) = (Arc::downgrade(core), Helper::start("allhands/events", context)?);
-    let thread = std::thread::Builder::new().name("allhands/watchdog".into()).spawn(move || patrol(&core, &helper));
-    thread
-        .map(drop)
-        .map_err(|error| Fault::System(format!("cannot start a thread: {}", allhands_transports::explain(&error))))
-}
-
 /// Watches one call's work at a time, until the communicator has failed or is gone.
-fn patrol(core: &Weak<Core>, helper: &Helper) -> Option<()> {
+fn patrol(device: &Weak<Device>, helper: &Helper) -> Option<()> {
+    IS_HELPER_THREAD.set(true);
     let mut watched: Option<(Call, Arc<CudaEvent>, Instant)> = None;
     loop {
         std::thread::sleep(PATROL);
-        let core = core.upgrade().filter(|core| core.poison.get().is_none())?;
-        let Connection { unfinished, launching, .. } = core.gpus.get()?;
+        let device = device.upgrade().filter(|device| device.group.poison().is_none())?;
+        let Connection { unfinished, launching, .. } = device.connection.get()?;
         // The calling thread may itself be blocked in the driver, before there is an event to ask about.
         let launch = *lock(launching);
         if let Some((call, since)) = launch {
-            core.supervise(call, since, || Ok(lock(launching).is_none_or(|latest| latest.1 != since)));
+            device.supervise(call, since, || Ok(lock(launching).is_none_or(|latest| latest.1 != since)));
         }
         watched = watched.or_else(|| lock(unfinished).clone().map(|(call, work)| (call, work, Instant::now())));
         let Some((call, work, since)) = &watched else { continue };
@@ -189,7 +183,7 @@ fn patrol(core: &Weak<Core>, helper: &Helper) -> Option<()> {
             let work = work.clone();
             helper.ask(DRIVER_PATIENCE, move || work.try_is_complete().map_err(Fault::from)).unwrap_or(Ok(false))
         };
-        if core.supervise(*call, *since, has_ended) {
+        if device.supervise(*call, *since, has_ended) {
             lock(unfinished).take_if(|(_, last)| Arc::ptr_eq(last, work));
             // Destroying an event is a CUDA call too.
             let ended = watched.take();
@@ -198,7 +192,14 @@ fn patrol(core: &Weak<Core>, helper: &Helper) -> Option<()> {
     }
 }
 
-impl Core {
+impl Device {
+    pub(super) fn start_monitor(self: &Arc<Self>, context: &Arc<CudaContext>) -> Result<(), Fault> {
+        let (device, helper) = (Arc::downgrade(self), Helper::start("allhands/events", context)?);
+        let thread =
+            std::thread::Builder::new().name("allhands/monitor".into()).spawn(move || patrol(&device, &helper));
+        thread.map(drop).map_err(|error| Fault::System(format!("cannot start a thread: {}", explain(&error))))
+    }
+
     /// Tells whether the work of `call` has ended, and aborts NCCL if it never will.
     fn supervise(&self, call: Call, since: Instant, has_ended: impl Fn() -> Result<bool, Fault>) -> bool {
         let look = || {
@@ -206,16 +207,16 @@ impl Core {
                 return Ok(true);
             }
             // Work that has ended meanwhile is not at fault, and NCCL may have been closed after it.
-            let verdict = self.polling(call).check(since.elapsed());
+            let verdict = self.polling(OnGpu(call)).check(since.elapsed());
             verdict.map(|()| false).or_else(|fault| if has_ended()? { Ok(true) } else { Err(fault) })
         };
         look().unwrap_or_else(|fault| {
             // The abort releases a program that may be about to exit, so this is said first.
-            if self.poison.get().is_none() {
-                let error = self.error(call, fault.clone());
+            if self.group.poison().is_none() {
+                let error = self.group.error(call, fault.clone());
                 report(format_args!("{error}; NCCL is aborted, so the call's results are not valid"));
             }
-            self.fail(call, fault);
+            self.group.fail(call, fault);
             false
         })
     }

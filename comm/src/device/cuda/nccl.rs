@@ -4,17 +4,13 @@ use allhands_transports::gpu::nccl::{Call, Reduction};
 use allhands_transports::gpu::{Arena, Arithmetic, Kernel, Region};
 
 use super::collective::{Run, Step, deliver, longest};
+use super::plan::Plan;
 use crate::Operation;
-use crate::algorithms::{Parts, Plan, Work};
+use crate::algorithms::{Parts, Work};
 
 /// The call that does all of `work`, if NCCL has one.
-pub(super) fn own_call<'a>(
-    work: &Work<'_>,
-    arithmetic: Option<Arithmetic>,
-    plan: &Plan<'a>,
-    source: Region<'a>,
-    target: Region<'a>,
-) -> Option<Call<'a>> {
+pub(super) fn own_call<'a>(work: &Work<'_>, arithmetic: Option<Arithmetic>, plan: &Plan<'a>) -> Option<Call<'a>> {
+    let Plan { source, target, .. } = *plan;
     let reduction = || Reduction::of(arithmetic?);
     Some(match *work {
         Work::Broadcast { root, .. } => Call::Broadcast { data: target, root },
@@ -33,33 +29,35 @@ impl Run<'_, '_> {
     /// Puts `calls` on the stream. All ranks start the same number of groups.
     fn start<'a>(&mut self, calls: impl IntoIterator<Item = Call<'a>>) -> Step {
         self.meet_threads()?;
-        self.connection.start_nccl(self.turn.core, self.turn.call, self.queue, calls)?;
+        self.device.start_nccl(self.executor.call, self.queue, calls)?;
         self.meet_threads()
     }
 
     /// Thread ranks meet before and after a launch. Allocating, freeing or loading a module can wait for the kernels on
     /// all GPUs of the process and keep other threads from launching, so none may do that while only some have launched.
     fn meet_threads(&mut self) -> Step {
-        if self.turn.core.links.local.is_threads() {
-            self.turn.then(Operation::Barrier, Work::Nothing)?;
+        if self.executor.group.links.ranks_are_threads() {
+            self.executor.barrier()?;
         }
         Ok(())
     }
 
     pub fn by_one_nccl_call(&mut self, call: Call<'_>) -> Step {
         let (connection, queue) = (self.connection, self.queue);
-        connection.with_arena(self.turn.call, queue, |_| self.start([call]))?
+        connection.with_arena(self.executor.call, queue, |_| self.start([call]))?
     }
 
     /// Data that is folded, or that would overwrite what is being sent, arrives in the arena, a piece at a time.
     pub fn through_nccl(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Step {
-        let (connection, queue, call, size) = (self.connection, self.queue, self.turn.call, plan.sends.len());
+        let (connection, queue, call, size) = (self.connection, self.queue, self.executor.call, plan.sends.len());
         let others = || (0..size).filter(|&rank| rank != plan.rank);
         let step = self.step(plan, Arena::LEN, size);
-        let goes_in_pieces = match self.turn.call.operation {
+        let goes_in_pieces = match self.executor.call.operation {
             // Both ends must cut a part alike, and only one of them may be working in place.
-            Operation::AllToAll if longest(plan) > step => self.turn.share(u8::from(plan.is_in_place()))?.contains(&1),
-            Operation::AllToAll => plan.is_in_place(),
+            Operation::AllToAll if longest(plan) > step => {
+                self.executor.all_gather(u8::from(plan.source == plan.target))?.contains(&1)
+            }
+            Operation::AllToAll => plan.source == plan.target,
             _ => kernel.is_some(),
         };
         let round = |arena: Region<'_>| -> Step {

@@ -7,8 +7,9 @@ use allhands_transports::gpu::{Pinned, Region};
 use allhands_transports::{Buffers, Fault, Shape};
 
 use super::collective::{Run, Step, common};
+use super::plan::Plan;
 use crate::Operation;
-use crate::algorithms::{Parts, Plan, Work};
+use crate::algorithms::{Parts, Work};
 
 /// The bytes of each of the four blocks. A copy of that much takes many times as long as starting it.
 const BLOCK: usize = 4 << 20;
@@ -57,14 +58,14 @@ impl Run<'_, '_> {
             let (source, target) = (&mut outgoing[index % 2], &mut incoming[index % 2]);
             [&*source, &*target]
                 .iter()
-                .try_for_each(|block| self.turn.core.await_event(self.turn.call, block.copies()))?;
+                .try_for_each(|block| self.device.await_event(self.executor.call, block.copies()))?;
             let received = packed(&targets, index, step);
             self.on_host(work, source, &lens(&packed(&sources, index, step)), target, &lens(&received))?;
             for (_, &(offset, piece)) in received.iter().enumerate().filter(|(from, _)| Some(*from) != kept) {
                 target.upload(offset, piece)?;
             }
         }
-        Ok(incoming.iter().try_for_each(|block| self.turn.core.await_event(self.turn.call, block.copies()))?)
+        Ok(incoming.iter().try_for_each(|block| self.device.await_event(self.executor.call, block.copies()))?)
     }
 
     /// Does `work` on blocks that hold pieces of the lengths `sent` and `received`.
@@ -87,15 +88,16 @@ impl Run<'_, '_> {
         let (operation, work) = match *work {
             Work::Nothing => return Ok(()),
             Work::Broadcast { root, .. } => {
-                let data = if root == self.turn.core.rank { source } else { target };
+                let data = if root == self.executor.group.rank { source } else { target };
                 (Operation::Broadcast, Work::Broadcast { data, root })
             }
             Work::Reduce { reducer, root, .. } => {
-                (self.turn.call.operation, Work::Reduce { buffers: Buffers::Apart(source, target), reducer, root })
+                (self.executor.call.operation, Work::Reduce { buffers: Buffers::Apart(source, target), reducer, root })
             }
-            Work::Scan { reducer, inclusive, .. } => {
-                (self.turn.call.operation, Work::Scan { buffers: Buffers::Apart(source, target), reducer, inclusive })
-            }
+            Work::Scan { reducer, inclusive, .. } => (
+                self.executor.call.operation,
+                Work::Scan { buffers: Buffers::Apart(source, target), reducer, inclusive },
+            ),
             Work::ReduceScatter { reducer, .. } => {
                 let buffers = Buffers::Apart(source, target);
                 (Operation::ReduceScatterV, Work::ReduceScatter { buffers, reducer, parts: sends })
@@ -111,6 +113,6 @@ impl Run<'_, '_> {
                 (Operation::AllToAllV, Work::AllToAll { buffers: Buffers::Apart(source, target), sends, receives })
             }
         };
-        Ok(self.turn.then(operation, work)?)
+        Ok(self.executor.run_agreed(operation, work)?)
     }
 }

@@ -1,16 +1,16 @@
-//! The direct round of a collective, written down for a GPU to run.
+//! The rounds of the host's algorithms, written down for a GPU to run.
 
 use allhands_transports::gpu::Region;
-use allhands_transports::{Buffers, Fold, Shape};
+use allhands_transports::{Buffers, Fold, Route, Shape};
 
-use super::rounds::{Rounds, Spans, Step};
-use super::{Work, flat};
+use crate::Algorithm;
+use crate::algorithms::rounds::{Rounds, Spans, Step};
+use crate::algorithms::{Work, flat};
+use crate::group::Group;
 
 /// A round on device memory, as [`Round`](allhands_transports::Round) describes one on the host.
-pub(crate) struct Plan<'a> {
+pub(super) struct Plan<'a> {
     pub rank: usize,
-    source: Region<'a>,
-    target: Region<'a>,
     pub shape: Shape,
     /// What each rank gets.
     pub sends: Vec<Region<'a>>,
@@ -18,43 +18,83 @@ pub(crate) struct Plan<'a> {
     pub receives: Vec<Region<'a>>,
     /// If the round folds, the size of an element.
     pub unit: Option<usize>,
+    /// The whole buffers that it reads and writes, which may be one.
+    pub source: Region<'a>,
+    pub target: Region<'a>,
 }
 
-impl<'a> Plan<'a> {
-    /// The direct round of `work`, with `source` and `target` in place of its buffers.
-    pub fn new(work: &mut Work<'_>, source: Region<'a>, target: Region<'a>, rank: usize, size: usize) -> Self {
-        let (sends, receives) = (vec![Region::default(); size], vec![Region::default(); size]);
-        let mut plan = Self { rank, source, target, shape: Shape::Whole, sends, receives, unit: None };
-        let _never_stops = flat::direct(&mut plan, work);
-        plan
-    }
+/// The rounds of `work`, with `source` and `target` in place of its buffers, which are empty. There is at least one.
+pub(super) fn plan<'a>(
+    group: &Group,
+    work: &mut Work<'_>,
+    algorithm: Algorithm,
+    [source, target]: [Region<'a>; 2],
+) -> Vec<Plan<'a>> {
+    let mut planner = Planner { rank: group.rank, size: group.size(), source, target, rounds: Vec::new() };
+    let _never_stops = match (algorithm, work) {
+        (Algorithm::Split, Work::Reduce { buffers, reducer, root: None }) => {
+            flat::reduce_split(&mut planner, buffers.lend(), reducer, None, &mut Vec::new())
+        }
+        (_, work) => flat::direct(&mut planner, work),
+    };
+    planner.rounds
+}
 
-    /// Whether it is one buffer that is read and written.
-    pub fn is_in_place(&self) -> bool {
-        self.source == self.target
+struct Planner<'a> {
+    rank: usize,
+    size: usize,
+    source: Region<'a>,
+    target: Region<'a>,
+    rounds: Vec<Plan<'a>>,
+}
+
+impl<'a> Planner<'a> {
+    /// The region that a round on `buffers` reads.
+    fn source(&self, buffers: &Buffers<'_>) -> Region<'a> {
+        if matches!(buffers, Buffers::InPlace(_)) { self.target } else { self.source }
     }
 }
 
-impl Rounds for Plan<'_> {
+impl Rounds for Planner<'_> {
     fn rank(&self) -> usize {
         self.rank
     }
 
-    fn lens(&self, _: &mut Buffers<'_>) -> (usize, usize) {
-        (self.source.len(), self.target.len())
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Each transport cuts a round into the pieces that suit it.
+    fn segment_len(&self) -> usize {
+        usize::MAX
+    }
+
+    fn with_route(&mut self, _: impl FnOnce(&mut Route), steps: impl FnOnce(&mut Self) -> Step) -> Step {
+        steps(self)
+    }
+
+    fn lens(&self, buffers: &mut Buffers<'_>) -> (usize, usize) {
+        (self.source(buffers).len(), self.target.len())
     }
 
     fn round(
         &mut self,
-        _: Buffers<'_>,
+        buffers: Buffers<'_>,
         shape: Shape,
-        mut sends: impl Spans,
-        mut receives: impl Spans,
+        sends: impl Spans,
+        receives: impl Spans,
         fold: Option<&dyn Fold>,
     ) -> Step {
-        (self.shape, self.unit) = (shape, fold.map(Fold::unit));
-        self.sends.iter_mut().enumerate().for_each(|(to, sent)| *sent = self.source.slice(sends(to)));
-        self.receives.iter_mut().enumerate().for_each(|(from, got)| *got = self.target.slice(receives(from)));
+        let source = self.source(&buffers);
+        self.rounds.push(Plan {
+            rank: self.rank,
+            shape,
+            sends: (0..self.size).map(sends).map(|span| source.slice(span)).collect(),
+            receives: (0..self.size).map(receives).map(|span| self.target.slice(span)).collect(),
+            unit: fold.map(Fold::unit),
+            source,
+            target: self.target,
+        });
         Ok(())
     }
 }

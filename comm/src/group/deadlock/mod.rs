@@ -12,20 +12,19 @@ pub(crate) mod threads;
 
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, OnceLock, TryLockError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use allhands_transports::{Departure, Fault, StatusBoard, lock};
 
 use graph::Graph;
-use status::{Counts, Status, Verdict, Wait};
-pub(crate) use status::{Kind, Need};
+pub(crate) use status::{Counts, Kind, Need};
+use status::{Status, Verdict, Wait};
 use threads::{Census, Enrolment, Role, Team};
 
-use crate::communicator::Core;
-use crate::request::is_helper_thread;
+use super::{Group, Owner};
+use crate::base::IS_HELPER_THREAD;
 
 /// How long a wait lasts before it is a stall, and how often a stalled rank then takes stock.
 const PERIOD: Duration = Duration::from_millis(200);
@@ -65,72 +64,72 @@ struct State {
 /// One rank's part in finding deadlocks, for all of its communicators.
 #[derive(Default)]
 pub(crate) struct Detector {
-    communicators: Mutex<Vec<Weak<Core>>>,
+    communicators: Mutex<Vec<Weak<dyn Owner>>>,
     /// Set if the ranks are threads, or share their processes with a test harness.
     team: OnceLock<Arc<Team>>,
     state: Mutex<State>,
 }
 
 impl Detector {
-    pub fn add(&self, core: &Arc<Core>) {
-        let mut cores = lock(&self.communicators);
-        if cores.len() == cores.capacity() {
-            cores.retain(|core| core.strong_count() > 0);
+    pub fn add(&self, comm: Weak<dyn Owner>) {
+        let mut comms = lock(&self.communicators);
+        if comms.len() == comms.capacity() {
+            comms.retain(|comm| comm.strong_count() > 0);
         }
-        cores.push(Arc::downgrade(core));
+        comms.push(comm);
     }
 
-    pub fn communicators(&self) -> Vec<Arc<Core>> {
+    pub fn communicators(&self) -> Vec<Arc<dyn Owner>> {
         lock(&self.communicators).iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Fails all of this rank's communicators that a verdict names, before the rank can leave one and be blamed for that.
     fn enforce(&self, Verdict { comms, report }: &Verdict) {
-        for core in self.communicators().iter().filter(|core| comms.contains(&core.id)) {
-            core.links.all().filter(|link| link.tend().is_ok()).for_each(|link| _ = link.fail(deadlock(report)));
+        for group in self.communicators().iter().map(|comm| comm.group()).filter(|group| comms.contains(&group.id)) {
+            group.links.all().filter(|link| link.tend().is_ok()).for_each(|link| _ = link.fail(deadlock(report)));
         }
     }
 }
 
-/// Fails if the calling thread is in a deadlock. It has `waited` so long on `core`, in the call that `describe` gives.
+/// Fails if the calling thread is in a deadlock. It has `waited` so long on `group`, in the call that `describe` gives.
 pub(crate) fn check(
-    core: &Core,
+    group: &Group,
     waited: Duration,
     describe: impl FnOnce() -> Option<(Need, String)>,
 ) -> Result<(), Fault> {
     if waited < PERIOD {
-        end_stall(core);
+        end_stall(group);
         return Ok(());
     }
-    let (detector, thread) = (&core.job.detector, std::thread::current().id());
+    let (detector, thread) = (&group.job.detector, std::thread::current().id());
     let is_current = |stall: &Stall| stall.thread == thread && stall.updated.elapsed() < PERIOD;
     if !lock(&detector.state).stalls.iter().any(is_current) {
         let Some((need, text)) = describe() else {
-            end_stall(core);
+            end_stall(group);
             return Ok(());
         };
         lock(&detector.state).update_stall(thread, Wait { need, text });
         IS_STALLED.set(true);
     }
     // One of them may have to be dropped here, which must not happen under the lock.
-    let cores;
+    let comms;
     let mut state = lock(&detector.state);
-    let (has_news, mut verdicts) = state.listen(core);
+    let (has_news, mut verdicts) = state.listen(group);
     if state.looked.is_none_or(|last| last.elapsed() >= PERIOD) {
-        cores = detector.communicators();
+        comms = detector.communicators();
         // A communicator that is in use is asked again after the next nap.
-        if let Some(counts) = cores.iter().map(|core| core.counts()).collect() {
-            state.take_stock(core, counts);
-            verdicts.extend(state.judge(core));
-            state.ask(core);
+        if let Some(counts) = comms.iter().map(|comm| comm.counts()).collect() {
+            state.take_stock(group, counts);
+            verdicts.extend(state.judge(group));
+            state.ask(group);
         }
     } else if has_news {
-        state.ask(core);
+        state.ask(group);
     }
     let own = state.stalls.iter().find(|stall| stall.thread == thread).expect("only its own thread ends a stall");
     // `shrink` is the way on from a communicator that has failed, so no verdict on that ends it.
     let verdict =
-        verdicts.iter().find(|verdict| verdict.comms.contains(&core.id) && own.wait.need.kind != Kind::Shrink);
+        verdicts.iter().find(|verdict| verdict.comms.contains(&group.id) && own.wait.need.kind != Kind::Shrink);
     let fault = verdict.map(|verdict| deadlock(&verdict.report)).or(own.fault.clone());
     drop(state);
     verdicts.iter().for_each(|verdict| detector.enforce(verdict));
@@ -141,27 +140,27 @@ fn deadlock(report: &str) -> Fault {
     Fault::TimedOut { missing: Vec::new(), report: format!("deadlock: {report}") }
 }
 
-/// Notes that the calling thread, which has waited on `core`, goes on.
+/// Notes that the calling thread, which has waited on `group`, goes on.
 #[inline]
-pub(crate) fn end_stall(core: &Core) {
+pub(crate) fn end_stall(group: &Group) {
     if IS_STALLED.get() {
-        withdraw(core);
+        withdraw(group);
     }
 }
 
 #[cold]
-fn withdraw(core: &Core) {
+fn withdraw(group: &Group) {
     IS_STALLED.set(false);
-    let mut state = lock(&core.job.detector.state);
+    let mut state = lock(&group.job.detector.state);
     state.stalls.retain(|stall| stall.thread != std::thread::current().id());
     state.own = Status { verdict: state.own.verdict.take(), ..Status::default() };
     (state.census, state.suspicion) = (None, None);
-    core.status_board().set(&state.own.encode());
+    status_board(group).set(&state.own.encode());
 }
 
 impl State {
     fn update_stall(&mut self, thread: ThreadId, wait: Wait) {
-        let (updated, is_helper) = (Instant::now(), is_helper_thread());
+        let (updated, is_helper) = (Instant::now(), IS_HELPER_THREAD.get());
         match self.stalls.iter_mut().find(|stall| stall.thread == thread) {
             Some(stall) => (stall.wait, stall.updated) = (wait, updated),
             None => self.stalls.push(Stall {
@@ -176,8 +175,8 @@ impl State {
     }
 
     /// Takes in the statuses that have come. Tells whether there were any, and gives their new verdicts.
-    fn listen(&mut self, core: &Core) -> (bool, Vec<Verdict>) {
-        let (news, mut verdicts) = (core.status_board().take(), Vec::new());
+    fn listen(&mut self, group: &Group) -> (bool, Vec<Verdict>) {
+        let (news, mut verdicts) = (status_board(group).take(), Vec::new());
         for (rank, line) in &news {
             let status = Status::decode(line).unwrap_or_default();
             let known = self.others.get(rank).and_then(|(earlier, _)| earlier.verdict.as_ref());
@@ -189,9 +188,9 @@ impl State {
 
     /// Publishes this rank's status. Its other threads slept while the `counts` were read if they have slept since the
     /// last census.
-    fn take_stock(&mut self, core: &Core, counts: Vec<Counts>) {
+    fn take_stock(&mut self, group: &Group, counts: Vec<Counts>) {
         let stalled: Vec<_> = self.stalls.iter().filter_map(|stall| stall.enrolment.0).collect();
-        let census = Census::take(core.job.detector.team.get().map(Arc::as_ref), core.job_rank(), &stalled);
+        let census = Census::take(group.job.detector.team.get().map(Arc::as_ref), group.job_rank(), &stalled);
         self.own.wakers = census.as_ref().filter(|_| census == self.census).map(|census| census.wakers.clone());
         // A rank goes on if a wait is about to fail, and is merely slow if it computes while its helpers wait.
         let is_stuck = self.stalls.iter().all(|stall| stall.fault.is_none())
@@ -199,25 +198,25 @@ impl State {
         self.own.waits = self.stalls.iter().filter(|_| is_stuck).map(|stall| stall.wait.clone()).collect();
         (self.own.counts, self.census, self.looked) = (counts, census, Some(Instant::now()));
         self.others.retain(|_, (_, heard)| heard.elapsed() < FORGET);
-        core.status_board().set(&self.own.encode());
+        status_board(group).set(&self.own.encode());
     }
 
-    fn graph(&self, core: &Core) -> Graph<'_> {
+    fn graph(&self, group: &Group) -> Graph<'_> {
         let others = self.others.iter().map(|(&rank, (status, _))| (rank, status));
-        Graph(others.chain([(core.job_rank(), &self.own)]).collect())
+        Graph(others.chain([(group.job_rank(), &self.own)]).collect())
     }
 
-    fn ask(&self, core: &Core) {
-        if core.links.network.is_some() {
+    fn ask(&self, group: &Group) {
+        if group.links.network.is_some() {
             let is_due = |rank: &usize| self.others.get(rank).is_none_or(|(_, heard)| heard.elapsed() >= ASK_AGAIN);
-            let ranks = self.graph(core).to_ask(core.job_rank());
-            ranks.into_iter().filter(is_due).for_each(|rank| core.status_board().ask(rank));
+            let ranks = self.graph(group).to_ask(group.job_rank());
+            ranks.into_iter().filter(is_due).for_each(|rank| status_board(group).ask(rank));
         }
     }
 
     /// Acts on a deadlock that this rank is in or waits for. If that is certain, it publishes and returns a verdict.
-    fn judge(&mut self, core: &Core) -> Option<Verdict> {
-        let (rank, likely) = (core.job_rank(), self.graph(core).likely());
+    fn judge(&mut self, group: &Group) -> Option<Verdict> {
+        let (rank, likely) = (group.job_rank(), self.graph(group).likely());
         if !likely.contains(rank) {
             self.suspicion = None;
             return None;
@@ -228,15 +227,15 @@ impl State {
         if certain_anyway.contains(rank) {
             let (verdict, ranks) = convict(&certain_anyway, rank);
             self.own.verdict = Some(verdict.clone());
-            core.status_board().set(&self.own.encode());
-            ranks.into_iter().for_each(|rank| core.status_board().show(rank));
+            status_board(group).set(&self.own.encode());
+            ranks.into_iter().for_each(|rank| status_board(group).show(rank));
             return Some(verdict);
         }
         if likely_anyway.contains(rank) && is_overdue && !is_reported {
             is_reported = true;
             let cycle = likely_anyway.cycle(rank);
             // Over a network, the others have left the search to this rank.
-            if cycle[0].0 == rank || core.links.network.is_some() {
+            if cycle[0].0 == rank || group.links.network.is_some() {
                 allhands_transports::report(format_args!(
                     "likely deadlock, which only a call from another thread could end: {}",
                     report::describe(&cycle)
@@ -274,38 +273,6 @@ fn convict(deadlocked: &Graph<'_>, rank: usize) -> (Verdict, Vec<usize>) {
     (Verdict { comms: comms.into_iter().collect(), report: report::describe(&cycle) }, ranks)
 }
 
-impl Core {
-    fn status_board(&self) -> &dyn StatusBoard {
-        self.links.widest().status_board()
-    }
-
-    /// None if a started collective is about to run, or if another thread has the engine: it may be waiting for us.
-    fn counts(&self) -> Option<Counts> {
-        if self.background.is_about_to_run() {
-            return None;
-        }
-        let engine = match self.messages.try_lock() {
-            Ok(engine) => engine,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return None,
-        };
-        let by_peer = |count: &dyn Fn(usize) -> Option<u64>| {
-            self.topology.job_ranks.iter().enumerate().filter_map(|(peer, &rank)| Some((rank, count(peer)?))).collect()
-        };
-        let halos = self.halo_posts.get().map(|posts| lock(posts).clone());
-        Some(Counts {
-            comm: self.id,
-            has_failed: self.poison.get().is_some() || self.links.all().any(|link| link.tend().is_err()),
-            collectives: self.collectives_begun.load(Ordering::Relaxed),
-            shrinks: self.shrinks_begun.load(Ordering::Relaxed),
-            notices: by_peer(&|peer| Some(engine.notices(peer).posted).filter(|&posted| posted > 0)),
-            halos: by_peer(&|peer| Some(halos.as_ref()?[peer]).filter(|&posted| posted > 0)),
-            taken: by_peer(&|peer| engine.is_receiving(peer).then(|| engine.notices(peer).taken)),
-        })
-    }
-
-    /// A need for `peers` of this communicator, each with what has been seen of it.
-    pub(crate) fn need(&self, kind: Kind, peers: impl IntoIterator<Item = (usize, u64)>) -> Need {
-        Need::new(self.id, kind, peers.into_iter().map(|(peer, seen)| (self.topology.job_ranks[peer], seen)))
-    }
+fn status_board(group: &Group) -> &dyn StatusBoard {
+    group.links.widest().status_board()
 }

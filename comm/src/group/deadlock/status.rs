@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::ops::Range;
 
-use crate::agreement::digest;
+use crate::base::digest;
 
 /// What a wait is for. It says which of a peer's [`Counts`] must rise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,7 +56,7 @@ pub(super) struct Wait {
 
 /// What a rank has done on one communicator.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Counts {
+pub(crate) struct Counts {
     pub comm: u64,
     pub has_failed: bool,
     pub collectives: u64,

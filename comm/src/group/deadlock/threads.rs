@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use allhands_transports::{Sleep, Task, lock};
 
-use crate::Communicator;
+use crate::group::Job;
 
 /// The library's own threads have names that start so, and of them only this one runs the program's closures. A thread
 /// with no name has that of the program's file, in which there can be no slash.
@@ -76,9 +76,9 @@ impl Team {
         enrolment
     }
 
-    /// Makes this the team of `world`, and notes who sleeps, before any rank can have lent its communicator.
-    pub fn begin(self: &Arc<Self>, world: &Communicator) {
-        world.core.job.detector.team.get_or_init(|| self.clone());
+    /// Makes this the team of `job`, and notes who sleeps, before any rank can have lent its communicator.
+    pub fn begin(self: &Arc<Self>, job: &Job) {
+        job.detector.team.get_or_init(|| self.clone());
         self.sleepers.get_or_init(|| {
             let ranks = lock(&self.ranks);
             let others = Task::all().into_iter().flatten().filter(|task| !ranks.contains_key(task));

@@ -20,7 +20,7 @@ use server::{Absence, Server};
 
 use super::inquest::{Ending, Inquest, POLL};
 use super::{Failure, Outcome, on_threads};
-use crate::agreement::digest;
+use crate::base::digest;
 use crate::{Builder, Communicator};
 
 type Verdict = Result<(), Failure>;

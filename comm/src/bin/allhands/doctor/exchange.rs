@@ -63,7 +63,7 @@ pub(super) fn judge(comm: &Communicator, topic: &str, wrong: Option<usize>) -> R
         return Ok(Finding::ok(topic, format!("short and long data arrived intact, both ways, in {pairs} of ranks")));
     };
     let [to, from] = [first, senders[first]].map(|rank| {
-        format!("rank {rank} (host {})", allhands::inside::Inside(comm).hostname(rank.min(comm.size() - 1)))
+        format!("rank {rank} (host {})", allhands::inspect::Inspector(comm).hostname(rank.min(comm.size() - 1)))
     });
     let detail = format!("wrong data arrived, such as on {to} from {from}");
     Ok(Finding { ranks: victims, ..Finding::failed(topic, detail) }

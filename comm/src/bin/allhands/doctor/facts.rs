@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use allhands::inside::Foreign;
+use allhands::inspect::Foreign;
 use allhands_transports::processes;
 
 use super::report::{Finding, Status};

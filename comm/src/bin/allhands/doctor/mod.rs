@@ -19,7 +19,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use allhands::Launcher;
-use allhands::inside::Foreign;
+use allhands::inspect::Foreign;
 use report::{Finding, Report, Status};
 
 /// Starts the lines of a child's output that are reports. MPI libraries print there too.

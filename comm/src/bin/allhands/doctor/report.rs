@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use allhands::inside::{group_ranks, list_ranks};
+use allhands::inspect::{group_ranks, list_ranks};
 use serde_json::{Value, json};
 
 use super::facts;

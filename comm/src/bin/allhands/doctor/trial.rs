@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allhands::inside::{Inside, group_ranks, trial_settings};
+use allhands::inspect::{Inspector, group_ranks, trial_settings};
 use allhands::{Builder, Communicator, Error, Operation, Result, Transport};
 use serde_json::Value;
 
@@ -65,17 +65,20 @@ impl Examination<'_> {
     fn usual(&mut self, builder: &Builder) -> Result<()> {
         self.begin("start-up", "starting the job");
         let comm = &builder.init()?;
-        let (inside, start) = (Inside(comm), Start::detect());
-        let on_host = |host| (inside.hostname(inside.ranks_on(host)[0]).into(), inside.ranks_on(host).to_vec());
+        let (inspector, start) = (Inspector(comm), Start::detect());
+        let on_host =
+            |host| (inspector.hostname(inspector.ranks_on(host)[0]).into(), inspector.ranks_on(host).to_vec());
         self.report.size = Some(comm.size());
         self.report.hosts = (0..comm.hosts()).map(on_host).collect();
-        self.report.paths =
-            Operation::WITH_PATHS.iter().map(|&operation| (operation.to_string(), inside.paths(operation))).collect();
+        self.report.paths = Operation::WITH_PATHS
+            .iter()
+            .map(|&operation| (operation.to_string(), inspector.paths(operation)))
+            .collect();
 
         self.begin("exchange", "comparing the ranks");
         let confinements = comm.all_gather_one(Confinement::own())?;
         let mut own = facts::of_this_rank(&start);
-        own.extend(inside.tuning_gap().map(|gap| {
+        own.extend(inspector.tuning_gap().map(|gap| {
             Finding::new("settings", Status::Warning, gap).advising("run `allhands tune` on as many ranks and hosts.")
         }));
         own.extend(cma(comm, &confinements));
@@ -86,7 +89,7 @@ impl Examination<'_> {
         self.exchange(comm, "exchange", exchange::on_the_host)?;
         let shares_a_host = comm.hosts() < comm.size();
         for transport in [Transport::Shm, Transport::Cma, Transport::Mpi] {
-            if inside.has(transport) && (shares_a_host || transport == Transport::Mpi) {
+            if inspector.has(transport) && (shares_a_host || transport == Transport::Mpi) {
                 let topic = format!("over {transport}");
                 self.begin(&topic, "making a communicator");
                 self.exchange(&comm.with_paths(&format!("*={transport}"))?, &topic, exchange::on_the_host)?;
@@ -96,7 +99,7 @@ impl Examination<'_> {
         self.on_gpus(comm)?;
         let has_failed = self.report.findings.iter().any(|finding| finding.status == Status::Failed);
         self.report.wants_mpi_trial =
-            cfg!(feature = "mpi") && start.is_foreign && !inside.has(Transport::Mpi) && !has_failed;
+            cfg!(feature = "mpi") && start.is_foreign && !inspector.has(Transport::Mpi) && !has_failed;
         Ok(())
     }
 
@@ -118,7 +121,7 @@ impl Examination<'_> {
             }
         }
         let machines = group_ranks(hosts.iter().map(|(name, ranks)| (ranks[0], (name, confinements[ranks[0]].kernel))));
-        let is_forced = Inside(comm).forced() == Some(Transport::Mpi);
+        let is_forced = Inspector(comm).forced() == Some(Transport::Mpi);
         if let Some(((name, _), leaders)) = machines.iter().find(|machine| machine.1.len() > 1 && !is_forced) {
             let detail = format!("{} run on {name} but cannot share memory, so they use MPI", in_short(leaders));
             let advice = "run a host's ranks as one user and in one network namespace (`--network=host`).";
@@ -186,11 +189,11 @@ fn gather(comm: &Communicator, own: &[Finding]) -> Result<Vec<Finding>> {
 
 /// Why this rank's host does without CMA, if it does.
 fn cma(comm: &Communicator, confinements: &[Confinement]) -> Option<Finding> {
-    let inside = Inside(comm);
+    let inspector = Inspector(comm);
     let host: Vec<Confinement> =
-        inside.ranks_on(comm.host_of(comm.rank())).iter().map(|&rank| confinements[rank]).collect();
-    let reason = inside.cma_obstacle()?;
-    if inside.forced().is_some() {
+        inspector.ranks_on(comm.host_of(comm.rank())).iter().map(|&rank| confinements[rank]).collect();
+    let reason = inspector.cma_obstacle()?;
+    if inspector.forced().is_some() {
         return Some(Finding::new("cma", Status::Absent, "ALLHANDS_TRANSPORT switches it off"));
     }
     facts::cma_obstacle(&host).or_else(|| {
@@ -201,7 +204,7 @@ fn cma(comm: &Communicator, confinements: &[Confinement]) -> Option<Finding> {
 }
 
 fn cores(comm: &Communicator) -> Finding {
-    match Inside(comm).is_crowded() {
+    match Inspector(comm).is_oversubscribed() {
         true => {
             Finding::new("cores", Status::Warning, "some ranks have less than a core each, so every call is slower")
                 .advising("start fewer ranks on a host, or check the launcher's binding and the container's CPUs.")

@@ -19,8 +19,9 @@ use allhands_transports::gpu::{Region, nccl};
 use allhands_transports::{Fault, lock};
 
 use super::{BACK, Exchange, Item, ONWARD, tagged};
-use crate::Message;
-use crate::gpu::Connection;
+use crate::base::{Input, Output};
+use crate::device::cuda::Connection;
+use crate::messages::Message;
 
 /// The tag of the messages of the second and third steps.
 const MEETING: u64 = 3 << 32;
@@ -35,7 +36,7 @@ const ONE_PEER: u8 = 2;
 
 /// The messages that go through NCCL.
 #[derive(Default)]
-pub(super) struct Group<'a> {
+pub(super) struct NcclGroup<'a> {
     /// Those of one lane are in its order.
     messages: Vec<(Item<'a>, Region<'a>)>,
     /// Their peers, but for one whose votes have shown that no third rank is linked.
@@ -54,14 +55,14 @@ impl<'a> Exchange<'a> {
         let own = [if self.is_answered() { FOR_NCCL } else { 0 } | if self.has_one_peer() { ONE_PEER } else { 0 }];
         let (mut theirs, (to, from)) = ([0u8], if item.is_send { (ONWARD, BACK) } else { (BACK, ONWARD) });
         self.deliver(&mut [
-            tagged(Message::send(&own, item.peer, 0), to + item.tag),
-            tagged(Message::recv(&mut theirs, item.peer, 0), from + item.tag),
+            tagged(Message::send_raw(Input::of(&own), item.peer, 0), to + item.tag),
+            tagged(Message::recv_raw(Output::of(&mut theirs), item.peer, 0), from + item.tag),
         ])
         .await?;
-        let (both, mut group) = (own[0] & theirs[0], self.group.borrow_mut());
+        let (both, mut group) = (own[0] & theirs[0], self.for_nccl.borrow_mut());
         if both & FOR_NCCL != 0 {
             group.messages.push((*item, data));
-            if both & ONE_PEER == 0 && item.peer != self.core.rank && !group.neighbours.contains(&item.peer) {
+            if both & ONE_PEER == 0 && item.peer != self.group.rank && !group.neighbours.contains(&item.peer) {
                 group.neighbours.push(item.peer);
             }
         } else if own[0] & FOR_NCCL == 0 {
@@ -72,7 +73,7 @@ impl<'a> Exchange<'a> {
     }
 
     fn is_answered(&self) -> bool {
-        let engine = lock(&self.core.messages);
+        let engine = lock(&self.messenger.engine);
         let rest = self.items[self.answered.get()..].iter();
         self.answered.set(self.answered.get() + rest.take_while(|item| engine.agreed_count(item.id).is_some()).count());
         self.answered.get() == self.items.len()
@@ -85,7 +86,7 @@ impl<'a> Exchange<'a> {
 
     /// Starts the group, once all lanes have ended.
     pub(super) fn start_group(&self, connection: &Connection) -> Result<(), Fault> {
-        let Group { mut messages, neighbours } = self.group.take();
+        let NcclGroup { mut messages, neighbours } = self.for_nccl.take();
         if messages.is_empty() {
             return Ok(());
         }
@@ -98,11 +99,10 @@ impl<'a> Exchange<'a> {
             true => nccl::Call::Send { data, to: item.peer },
             false => nccl::Call::Receive { data, from: item.peer },
         });
-        connection
-            .with_arena(self.call, self.queue, |_| connection.start_nccl(self.core, self.call, self.queue, calls))??;
-        if self.core.links.local.is_threads() {
+        connection.with_arena(self.call, self.queue, |_| self.device.start_nccl(self.call, self.queue, calls))??;
+        if self.group.links.ranks_are_threads() {
             let mut peers: Vec<_> =
-                messages.iter().map(|(item, _)| item.peer).filter(|&peer| peer != self.core.rank).collect();
+                messages.iter().map(|(item, _)| item.peer).filter(|&peer| peer != self.group.rank).collect();
             peers.dedup();
             self.drive([self.meet(peers)])?;
         }
@@ -116,13 +116,19 @@ impl<'a> Exchange<'a> {
     /// round says so, which ends the wait of those that hear it too.
     async fn meet(&self, mut neighbours: Vec<usize>) -> Result<(), Fault> {
         // A bit for each rank, and then a word that marks the last round.
-        let words = self.core.size().div_ceil(64);
+        let words = self.group.size().div_ceil(64);
         let mut known = vec![0u64; words + 1];
-        neighbours.iter().chain([&self.core.rank]).for_each(|rank| known[rank / 64] |= 1 << (rank % 64));
+        neighbours.iter().chain([&self.group.rank]).for_each(|rank| known[rank / 64] |= 1 << (rank % 64));
         while !neighbours.is_empty() {
             let mut heard = vec![vec![0u64; words + 1]; neighbours.len()];
-            let both = |(&peer, theirs)| [Message::send(&known, peer, 0), Message::recv(theirs, peer, 0)];
-            let round = neighbours.iter().zip(&mut heard).flat_map(both).map(|message| tagged(message, MEETING));
+            let both = |(&peer, theirs)| {
+                [Message::send_raw(Input::of(&known), peer, 0), Message::recv_raw(Output::of(theirs), peer, 0)]
+            };
+            let round = neighbours
+                .iter()
+                .zip(heard.iter_mut().map(Vec::as_mut_slice))
+                .flat_map(both)
+                .map(|message| tagged(message, MEETING));
             self.deliver(&mut round.collect::<Vec<_>>()).await?;
             if known[words] != 0 {
                 break;

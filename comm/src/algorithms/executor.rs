@@ -1,0 +1,104 @@
+//! Running the algorithms of one call, of which there may be several.
+
+use std::sync::MutexGuard;
+
+use allhands_transports::{Buffers, Fault, Header};
+use bytemuck::Pod;
+
+use super::{Parts, Work, Workspace};
+use crate::base::apart;
+use crate::group::{Group, InCollective, Watchdog};
+use crate::{Algorithm, Call, Error, Operation, Result};
+
+/// Runs algorithms for one collective call. While it lives, no other collective runs on its communicator.
+pub(crate) struct Executor<'a> {
+    pub group: &'a Group,
+    pub call: Call,
+    pub workspace: MutexGuard<'a, Workspace>,
+}
+
+impl<'a> Executor<'a> {
+    #[inline]
+    pub fn watchdog(&self) -> Watchdog<'a, InCollective> {
+        Watchdog { group: self.group, call: InCollective(self.call) }
+    }
+
+    pub fn fail(&self, fault: Fault) -> Error {
+        self.group.fail(self.call, fault)
+    }
+
+    /// Does `work` on the path of `operation` if all ranks' headers agree, and tells whether they did.
+    #[inline(always)]
+    pub fn run_if_agreed(&mut self, operation: Operation, header: Header, work: &mut Work<'_>) -> Result<bool> {
+        if let Work::Gather { buffers, parts: parts @ Parts::Displaced(..), root: None } = work
+            && self.group.tables.all.choose(operation, parts.total(self.group.size())).algorithm != Algorithm::Direct
+        {
+            return self.gather_packed(operation, header, buffers.lend(), *parts);
+        }
+        let watchdog = self.watchdog();
+        super::run(self.group, &mut self.workspace, operation, header, work, &watchdog)
+            .map_err(|fault| self.fail(fault))
+    }
+
+    /// An all-gather through a buffer with no gaps, for the algorithms that pass several ranks' parts on as one span.
+    #[cold]
+    fn gather_packed(
+        &mut self,
+        operation: Operation,
+        header: Header,
+        mut buffers: Buffers<'_>,
+        parts: Parts<'_>,
+    ) -> Result<bool> {
+        let (rank, size) = (self.group.rank, self.group.size());
+        let lens: Vec<usize> = (0..size).map(|rank| parts.len(rank)).collect();
+        let (packed_parts, mut packed) = (Parts::Counts(&lens, 1), vec![0; parts.total(size)]);
+        let own = &buffers.source()[super::flat::own_part(&buffers, parts, rank, lens[rank])];
+        let mut work = Work::Gather { buffers: Buffers::Apart(own, &mut packed), parts: packed_parts, root: None };
+        let agreed = self.run_if_agreed(operation, header, &mut work)?;
+        for (rank, span) in (0..size).map(packed_parts.spans()).enumerate().filter(|_| agreed) {
+            buffers.target()[parts.span(rank)].copy_from_slice(&packed[span]);
+        }
+        Ok(agreed)
+    }
+
+    /// Does further `work` of a call that all ranks have agreed on, on the path of `operation`.
+    pub fn run_agreed(&mut self, operation: Operation, mut work: Work<'_>) -> Result<()> {
+        self.run_if_agreed(operation, Header::default(), &mut work).map(|_agreed| ())
+    }
+
+    /// Waits for all ranks, once they have agreed on the call.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.run_agreed(Operation::Barrier, Work::Nothing)
+    }
+
+    /// Gathers a value from every rank, once all have agreed on the call.
+    pub fn all_gather<T: Pod>(&mut self, own: T) -> Result<Vec<T>> {
+        let mut all = vec![T::zeroed(); self.group.size()];
+        self.run_agreed(Operation::AllGather, Work::all_gather(&own, &mut all))?;
+        Ok(all)
+    }
+
+    /// Joins all ranks' lists, whose lengths all know, once all have agreed on the call.
+    pub fn all_gather_v<T: Pod>(&mut self, own: &[T], lens: &[usize]) -> Result<Vec<T>> {
+        let mut all = bytemuck::zeroed_vec(lens.iter().sum());
+        let parts = Parts::Counts(lens, size_of::<T>());
+        self.run_agreed(Operation::AllGatherV, Work::Gather { buffers: apart(own, &mut all), parts, root: None })?;
+        Ok(all)
+    }
+
+    /// Gathers a text from every rank, once all have agreed on the call.
+    pub fn all_gather_text(&mut self, own: &str) -> Result<Vec<String>> {
+        let lens = self.all_gather(own.len())?;
+        let bytes =
+            if lens.iter().all(|&len| len == 0) { Vec::new() } else { self.all_gather_v(own.as_bytes(), &lens)? };
+        let spans = (0..lens.len()).map(Parts::Counts(&lens, 1).spans());
+        Ok(spans.map(|span| String::from_utf8_lossy(&bytes[span]).into_owned()).collect())
+    }
+}
+
+impl<'a> Work<'a> {
+    /// Gathers one value from every rank in `all`.
+    pub fn all_gather<T: Pod>(own: &'a T, all: &'a mut [T]) -> Self {
+        Self::Gather { buffers: apart(std::slice::from_ref(own), all), parts: Parts::Even(size_of::<T>()), root: None }
+    }
+}

@@ -1,0 +1,83 @@
+//! Connecting processes that can already exchange a few bytes, through a network or through a [`Rendezvous`].
+
+use allhands_transports::processes::{Meeting, Sockets, random_word};
+use allhands_transports::{Fault, Link, all_gather};
+
+use super::world::{self, Connections, startup_error};
+use super::{Builder, processes};
+use crate::base::{padded, unpadded};
+use crate::config::Settings;
+use crate::group::Deadline;
+use crate::links::{Rendezvous, group_ranks, list_ranks};
+use crate::{Communicator, Error, Result, Transport};
+
+/// What each rank contributes to an all-gather while the ranks meet.
+type Word = [u8; 32];
+
+impl Builder {
+    /// Makes a communicator of the processes that meet through `rendezvous`, whatever has started them. It is
+    /// collective. They must all be able to share memory.
+    pub fn init_with(&self, rendezvous: &dyn Rendezvous) -> Result<Communicator> {
+        let (settings, rank, size) = (self.settings()?, rendezvous.rank(), rendezvous.size());
+        let gather = |own: Word| match rendezvous.all_gather(&own) {
+            Ok(all) if rank < size && all.len() == size * own.len() => Ok(all.as_chunks().0.to_vec()),
+            Ok(all) => Err(Fault::System(format!(
+                "the rendezvous gave rank {rank} of {size} {} bytes for {}",
+                all.len(),
+                own.len()
+            ))),
+            Err(error) => Err(Fault::System(format!("the rendezvous failed: {error}"))),
+        };
+        let sockets = find_host(rank, &gather, &settings)?;
+        if sockets.job_ranks().len() != size {
+            let here = list_ranks(sockets.job_ranks());
+            return Err(Error::Startup(format!(
+                "only {here} of {size} can share memory here, and a rendezvous is no network"
+            )));
+        }
+        world::assemble(&settings, processes::join(sockets, None, &settings)?)
+    }
+
+    /// Makes a communicator of the processes that `network` links. It is collective.
+    ///
+    /// Those of one host share memory, and the network carries the rest. Settings and paths call it `custom`.
+    pub fn init_over(&self, network: Box<dyn Link>) -> Result<Communicator> {
+        let settings = self.settings()?;
+        world::assemble(&settings, connect_over(Transport::Custom, network, &settings)?)
+    }
+}
+
+/// Connects the ranks of `network`, which paths call `name`.
+pub(super) fn connect_over(name: Transport, network: Box<dyn Link>, settings: &Settings) -> Result<Connections> {
+    let sockets = find_host(network.rank(), &|own| all_gather(&*network, own, &Deadline::new(settings)), settings)?;
+    processes::join(sockets, Some((name, network)), settings)
+}
+
+/// Finds the ranks that share memory with `rank`. With a network forced, each rank counts as a host of its own.
+fn find_host(
+    rank: usize,
+    all_gather: &dyn Fn(Word) -> Result<Vec<Word>, Fault>,
+    settings: &Settings,
+) -> Result<Sockets> {
+    let versions = all_gather(padded(env!("CARGO_PKG_VERSION"))).map_err(startup_error)?;
+    if let [(first, ranks), (second, others), ..] =
+        &group_ranks(versions.iter().map(|text| unpadded(text)).enumerate())[..]
+    {
+        let (ranks, others) = (list_ranks(ranks), list_ranks(others));
+        return Err(Error::Config(format!(
+            "the ranks' versions differ: allhands {first} on {ranks}, but {second} on {others}"
+        )));
+    }
+    let meet = || {
+        let (watch, barrier) = (&Deadline::new(settings), || all_gather(Word::default()).map(drop));
+        // Rank 0 draws the name of the socket at which each host's ranks meet.
+        let name = bytemuck::cast::<Word, [u64; 4]>(all_gather(bytemuck::cast([random_word()?; 4]))?[0])[0];
+        let shares_memory = !settings.transport.is_some_and(Transport::is_network);
+        let meeting = shares_memory.then(|| Meeting::open(name, rank)).transpose()?;
+        barrier()?;
+        meeting.iter().try_for_each(|meeting| meeting.knock(watch))?;
+        barrier()?;
+        meeting.map_or_else(|| Sockets::alone(rank), |meeting| meeting.close(None, watch))
+    };
+    meet().map_err(startup_error)
+}
