@@ -18,7 +18,7 @@ impl Departure {
     pub(crate) const ALL: [Self; 4] = [Self::Left, Self::Panicked, Self::Died, Self::Shrinking];
 
     /// How the calling thread is leaving.
-    pub(crate) fn current() -> Self {
+    pub fn current() -> Self {
         if std::thread::panicking() { Self::Panicked } else { Self::Left }
     }
 }
@@ -83,7 +83,7 @@ impl Fault {
     }
 
     /// One line that [`Self::decode`] turns back into this fault, and that survives being cut short.
-    pub(crate) fn encode(&self) -> String {
+    pub fn encode(&self) -> String {
         match self {
             Self::Gone { rank, how } => format!("gone|{rank} {}|", *how as usize),
             Self::TimedOut { missing, report } => {
@@ -93,7 +93,8 @@ impl Fault {
         }
     }
 
-    pub(crate) fn decode(line: &str) -> Self {
+    /// The fault that [`Self::encode`] made `line` from.
+    pub fn decode(line: &str) -> Self {
         let mut fields = line.splitn(3, '|');
         let mut field = || fields.next().unwrap_or_default();
         let (kind, numbers, text) = (field(), field(), field().to_owned());

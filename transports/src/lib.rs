@@ -41,7 +41,7 @@ pub use os::{Cpus, Sleep, Task, available_memory, explain, hostname, kernel_id};
 pub use round::{Buffers, Fold, Header, Lanes, MAX_FOLD_UNIT, Round, Route, Shape, Span, mix};
 pub use status::StatusBoard;
 pub use uplink::{Sink, Uplink, at_exit};
-pub use wait::{Pace, Progress, Stopwatch, Watch};
+pub use wait::{Pace, Progress, Stopwatch, Watch, poll_until_done};
 
 /// A buffer in a GPU's memory, of which there can be none without the feature `nccl`.
 #[cfg(not(feature = "nccl"))]
@@ -96,8 +96,11 @@ pub trait Link: Send + Sync {
     /// Whether `rank` is known to have left or died. It may cost a system call.
     fn is_gone(&self, rank: usize) -> bool;
 
-    /// The statuses of the job's ranks, if this transport can reach them all.
-    fn status_board(&self) -> &dyn StatusBoard;
+    /// The statuses of the job's ranks, if this transport can reach them all. By default there are none, and a
+    /// deadlock ends only with the timeout.
+    fn status_board(&self) -> &dyn StatusBoard {
+        &()
+    }
 
     /// Tells the whole job what this rank is waiting in.
     fn announce(&self, text: &str);

@@ -39,13 +39,20 @@ pub enum Event<'a> {
 /// Ordered notes and unordered bulk transfers between pairs of ranks. No method waits.
 pub trait Mailbox: Send {
     /// The longest payload that can ride with a note. It is the same on all ranks, and holds a [`Ticket`].
-    fn payload_limit(&self) -> usize;
+    ///
+    /// By default there is no limit, and so no transfer. A mailbox that sets one implements [`Self::ticket`],
+    /// [`Self::send`] and [`Self::receive`], and spares long messages a copy.
+    fn payload_limit(&self) -> usize {
+        usize::MAX
+    }
 
     /// Queues a note. Notes to one rank arrive in order.
     fn post(&mut self, to: usize, note: Note, payload: &[u8]) -> Result<(), Fault>;
 
     /// Prepares a transfer of `data`.
-    fn ticket(&mut self, data: &[u8], route: Route) -> Ticket;
+    fn ticket(&mut self, _data: &[u8], _route: Route) -> Ticket {
+        Ticket::default()
+    }
 
     /// Starts the sending side of a transfer, once the receiver is known to start its side with the same length.
     ///
@@ -53,20 +60,26 @@ pub trait Mailbox: Send {
     /// `data` is what the ticket was made for. From when the ticket is posted, it stays valid and unchanged until
     /// [`Event::Sent`], until the receiver is known to decline, or until the group has failed and this mailbox has
     /// been [abandoned](Self::abandon).
-    unsafe fn send(&mut self, to: usize, ticket: Ticket, data: *const [u8], route: Route) -> Result<(), Fault>;
+    unsafe fn send(&mut self, _to: usize, _ticket: Ticket, _data: *const [u8], _route: Route) -> Result<(), Fault> {
+        Err(Fault::System("this transport cannot send a message above its payload limit".into()))
+    }
 
     /// Starts the receiving side of a transfer, before any further call of [`Self::next`].
     ///
     /// # Safety
     /// `from` posted the ticket for data of this length. Nothing else uses `data` until [`Event::Received`] or
     /// [`Self::abandon`].
-    unsafe fn receive(&mut self, from: usize, ticket: Ticket, data: *mut [u8], route: Route) -> Result<(), Fault>;
+    unsafe fn receive(&mut self, _from: usize, _ticket: Ticket, _data: *mut [u8], _route: Route) -> Result<(), Fault> {
+        Err(Fault::System("this transport cannot receive a message above its payload limit".into()))
+    }
 
     /// Does a bounded amount of work with `peer`.
     fn next(&mut self, peer: usize) -> Result<Option<Event<'_>>, Fault>;
 
     /// How much has been queued for `peer` so far: notes, and whatever else it needs to end a transfer.
-    fn queued(&self, peer: usize) -> u64;
+    fn queued(&self, peer: usize) -> u64 {
+        self.notes(peer).posted
+    }
 
     /// How many notes have been posted to `peer` and taken from it.
     fn notes(&self, peer: usize) -> Notes;

@@ -16,3 +16,12 @@ pub trait StatusBoard {
     /// The statuses that have come since the last call. One that was very long, or was being replaced, may be garbled.
     fn take(&self) -> Vec<(usize, String)>;
 }
+
+/// The board of a transport that carries no statuses.
+impl StatusBoard for () {
+    fn set(&self, _status: &str) {}
+
+    fn take(&self) -> Vec<(usize, String)> {
+        Vec::new()
+    }
+}

@@ -103,6 +103,17 @@ impl Drop for Stopwatch {
     }
 }
 
+/// Waits for a network, which cannot wake a sleeping thread, by calling `poll` until it is done.
+///
+/// Before each sleep, the `watch` and `check` can end the wait with a fault, unless the next poll makes progress.
+pub fn poll_until_done(
+    watch: &dyn Watch,
+    poll: impl FnMut() -> Result<Progress, Fault>,
+    mut check: impl FnMut() -> Result<(), Fault>,
+) -> Result<(), Fault> {
+    wait(&Bell::default(), watch, poll, |_| check())
+}
+
 /// Polls until done. `check` looks for a reason to stop, given the time since the last progress.
 #[inline(always)]
 pub(crate) fn wait(

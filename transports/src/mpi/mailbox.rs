@@ -199,10 +199,6 @@ impl Mailbox for Post {
         Ok(Some(Event::Note([first, second, third], &peer.letter[start..end])))
     }
 
-    fn queued(&self, to: usize) -> u64 {
-        self.peers[to].queued
-    }
-
     fn notes(&self, peer: usize) -> Notes {
         Notes { posted: self.peers[peer].queued, taken: self.peers[peer].taken }
     }
