@@ -122,8 +122,10 @@ impl DevicePointer {
         if !address.is_multiple_of(alignment as u64) {
             return Err(Error::Gpu(format!("the address {address:#x} is not aligned for {}", data_type.name)));
         }
+        let too_long = || Error::Gpu(format!("no memory holds {count} × {}", data_type.name));
+        let len = count.checked_mul(data_type.size).ok_or_else(too_long)?;
         // SAFETY: the caller vouches for the memory, and the slice is never dropped, which would free it.
-        let bytes = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, count * data_type.size) });
+        let bytes = ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, len) });
         Ok(Self { bytes, data_type, count })
     }
 

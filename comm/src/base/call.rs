@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::panic::Location;
+use std::panic::{Location, catch_unwind};
 
 use super::Operation;
 
@@ -40,7 +40,10 @@ impl Call {
     /// Its place in the program, as `file:line`.
     pub(crate) fn place(self) -> impl fmt::Display {
         fmt::from_fn(move |f| match self.foreign_site {
-            Some(site) => f.write_str(&(site.describe)(site.token)),
+            // A wait describes its call, and must not unwind while peers use its buffers.
+            Some(site) => {
+                f.write_str(catch_unwind(|| (site.describe)(site.token)).as_deref().unwrap_or("an unknown site"))
+            }
             None => write!(f, "{}:{}", self.site.file(), self.site.line()),
         })
     }

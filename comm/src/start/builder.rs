@@ -83,11 +83,11 @@ impl Builder {
         Self { count, ..self }
     }
 
-    /// Has every thread of the program that waits for other ranks call `hook`, about once in each `period`.
+    /// Has every thread of the program that waits for other ranks call `hook`, at least about once in each `period`.
     ///
     /// A front for another language uses it to notice signals, or to keep another library's messages moving. An error
-    /// ends the wait as an [`Error::System`] with that text, on all ranks, unless the wait ends by itself just then. The
-    /// hook must not call this library.
+    /// ends the wait as an [`Error::System`] with that text, on all ranks, and poisons the communicator. A call that
+    /// completes just then succeeds, and a later one fails. The hook must not call this library.
     pub fn wait_hook(self, period: Duration, hook: impl Fn() -> Result<(), String> + Send + Sync + 'static) -> Self {
         let hook = AssertUnwindSafe(hook);
         Self { wait_hook: Some(WaitHook { period, function: Arc::new(move || (*hook)()) }), ..self }

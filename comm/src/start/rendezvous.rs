@@ -1,5 +1,7 @@
 //! Connecting processes that can already exchange a few bytes, through a network or through a [`Rendezvous`].
 
+use std::sync::LazyLock;
+
 use allhands_transports::processes::{Meeting, Sockets, random_word};
 use allhands_transports::{Fault, Link, all_gather};
 
@@ -20,7 +22,7 @@ impl Builder {
     pub fn init_with(&self, rendezvous: &dyn Rendezvous) -> Result<Communicator> {
         let (settings, rank, size) = (self.settings()?, rendezvous.rank(), rendezvous.size());
         let gather = |own: Word| match rendezvous.all_gather(&own) {
-            Ok(all) if rank < size && all.len() == size * own.len() => Ok(all.as_chunks().0.to_vec()),
+            Ok(all) if rank < size && size.checked_mul(own.len()) == Some(all.len()) => Ok(all.as_chunks().0.to_vec()),
             Ok(all) => Err(Fault::System(format!(
                 "the rendezvous gave rank {rank} of {size} {} bytes for {}",
                 all.len(),
@@ -28,7 +30,7 @@ impl Builder {
             ))),
             Err(error) => Err(Fault::System(format!("the rendezvous failed: {error}"))),
         };
-        let sockets = find_host(rank, &gather, &settings)?;
+        let sockets = find_host(rank, &gather, true, &settings)?;
         if sockets.job_ranks().len() != size {
             let here = list_ranks(sockets.job_ranks());
             return Err(Error::Startup(format!(
@@ -41,7 +43,11 @@ impl Builder {
     /// Makes a communicator of the processes that `network` links. It is collective.
     ///
     /// Those of one host share memory, and the network carries the rest. Settings and paths call it `custom`.
-    pub fn init_over(&self, network: Box<dyn Link>) -> Result<Communicator> {
+    ///
+    /// # Safety
+    /// On all ranks, `network` and the links and mailboxes that it makes do what their traits say. Ranks read each
+    /// other's memory once a round has reported that their calls agree.
+    pub unsafe fn init_over(&self, network: Box<dyn Link>) -> Result<Communicator> {
         let settings = self.settings()?;
         world::assemble(&settings, connect_over(Transport::Custom, network, &settings)?)
     }
@@ -49,14 +55,18 @@ impl Builder {
 
 /// Connects the ranks of `network`, which paths call `name`.
 pub(super) fn connect_over(name: Transport, network: Box<dyn Link>, settings: &Settings) -> Result<Connections> {
-    let sockets = find_host(network.rank(), &|own| all_gather(&*network, own, &Deadline::new(settings)), settings)?;
+    // With a network forced, each rank counts as a host of its own.
+    let shares_memory = !settings.transport.is_some_and(Transport::is_network);
+    let gather = |own| all_gather(&*network, own, &Deadline::new(settings));
+    let sockets = find_host(network.rank(), &gather, shares_memory, settings)?;
     processes::join(sockets, Some((name, network)), settings)
 }
 
-/// Finds the ranks that share memory with `rank`. With a network forced, each rank counts as a host of its own.
+/// Finds the ranks that share memory with `rank`, which are no others unless it `shares_memory`.
 fn find_host(
     rank: usize,
     all_gather: &dyn Fn(Word) -> Result<Vec<Word>, Fault>,
+    shares_memory: bool,
     settings: &Settings,
 ) -> Result<Sockets> {
     let versions = all_gather(padded(env!("CARGO_PKG_VERSION"))).map_err(startup_error)?;
@@ -70,10 +80,17 @@ fn find_host(
     }
     let meet = || {
         let (watch, barrier) = (&Deadline::new(settings), || all_gather(Word::default()).map(drop));
-        // Rank 0 draws the name of the socket at which each host's ranks meet.
-        let name = bytemuck::cast::<Word, [u64; 4]>(all_gather(bytemuck::cast([random_word()?; 4]))?[0])[0];
-        let shares_memory = !settings.transport.is_some_and(Transport::is_network);
-        let meeting = shares_memory.then(|| Meeting::open(name, rank)).transpose()?;
+        // Process ids repeat across hosts, and a fork copies the random number, so it takes both to name a process.
+        static PROCESS: LazyLock<Result<u64, Fault>> = LazyLock::new(random_word);
+        let own = [random_word()?, PROCESS.clone()?, std::process::id().into(), 0];
+        let all: Vec<[u64; 4]> = bytemuck::pod_collect_to_vec(&all_gather(bytemuck::cast(own))?);
+        let processes = group_ranks(all.iter().map(|[_, process @ ..]| process).enumerate());
+        // A process cannot see its own locks, so two ranks in one would take each other for dead.
+        if let Some((_, ranks)) = processes.iter().find(|(_, ranks)| shares_memory && ranks.len() > 1) {
+            return Err(Fault::System(format!("{} are in one process; `spawn` starts threads", list_ranks(ranks))));
+        }
+        // Rank 0 has drawn the name of the socket at which each host's ranks meet.
+        let meeting = shares_memory.then(|| Meeting::open(all[0][0], rank)).transpose()?;
         barrier()?;
         meeting.iter().try_for_each(|meeting| meeting.knock(watch))?;
         barrier()?;
