@@ -4,7 +4,7 @@ use allhands::{Communicator, Op};
 
 use crate::Error;
 
-/// Everyone's `own`, end to end.
+/// The texts of all ranks, joined in the order of the ranks.
 pub(crate) fn concatenate(comm: &Communicator, own: &str) -> Result<String, Error> {
     Ok(String::from_utf8_lossy(&comm.all_gather_vec(own.as_bytes())?).into_owned())
 }

@@ -70,6 +70,12 @@ pub enum Error {
     },
 }
 
+impl Error {
+    pub(crate) fn state_file(path: &std::path::Path, cause: impl ToString) -> Self {
+        Self::StateFile { path: path.into(), cause: cause.to_string() }
+    }
+}
+
 /// The size of a state that does not fit, and what would.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

@@ -27,6 +27,7 @@ mod error;
 mod gpu;
 mod lower;
 mod matrix;
+mod method;
 mod noise;
 pub mod observable;
 mod plan;
@@ -34,8 +35,6 @@ mod precision;
 mod qasm;
 mod run;
 mod state;
-// The command reads its sweeps with this.
-#[doc(hidden)]
 pub mod table;
 
 // These two appear in the interface, so a program need not match their versions.
@@ -48,4 +47,5 @@ pub use error::{Error, TooLarge};
 pub use noise::{Noise, NoiseError};
 pub use observable::{Hamiltonian, ObservableError, Pauli, PauliString};
 pub use precision::Precision;
-pub use run::{Counts, Forecast, Outcome, Simulator, StandardErrors, Tuning, abandon_saves};
+pub use method::{Forecast, Tuning, abandon_saves};
+pub use run::{Counts, Outcome, Simulator, StandardErrors};

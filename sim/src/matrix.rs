@@ -2,8 +2,8 @@
 
 use num_complex::Complex64;
 
-pub(crate) use crate::circuit::Matrix2;
-
+/// A 2×2 matrix, indexed `[row][column]`.
+pub type Matrix2 = [[Complex64; 2]; 2];
 pub(crate) type Matrix<const N: usize> = [[Complex64; N]; N];
 /// A two-qubit matrix, whose first qubit is the low bit of the index.
 pub(crate) type Matrix4 = Matrix<4>;
@@ -12,12 +12,15 @@ pub(crate) const ZERO: Complex64 = Complex64::ZERO;
 pub(crate) const ONE: Complex64 = Complex64::ONE;
 pub(crate) const IDENTITY: Matrix2 = diagonal(ONE, ONE);
 pub(crate) const NOT: Matrix2 = [[ZERO, ONE], [ONE, ZERO]];
+pub(crate) const Y: Matrix2 = [[ZERO, Complex64::new(0.0, -1.0)], [Complex64::I, ZERO]];
+pub(crate) const Z: Matrix2 = diagonal(ONE, Complex64::new(-1.0, 0.0));
 
 /// The modulus, without the overflow guards that make `norm` slow.
 pub(crate) fn modulus(entry: Complex64) -> f64 {
     entry.norm_sqr().sqrt()
 }
 
+/// The number of modulus 1 with the same phase.
 pub(crate) fn unit(entry: Complex64) -> Complex64 {
     entry * modulus(entry).recip()
 }
@@ -48,7 +51,26 @@ pub(crate) fn adjoint<const N: usize>(matrix: &Matrix<N>) -> Matrix<N> {
     tabulate(|row, column| matrix[column][row].conj())
 }
 
-/// For a unitary that maps basis states to basis states exactly, whether it swaps them.
+pub(crate) fn add_scaled<const N: usize>(sum: &mut Matrix<N>, factor: f64, matrix: &Matrix<N>) {
+    sum.as_flattened_mut().iter_mut().zip(matrix.as_flattened()).for_each(|(sum, entry)| *sum += factor * entry);
+}
+
+/// The largest difference between two entries in the same place.
+pub(crate) fn distance(a: &Matrix2, b: &Matrix2) -> f64 {
+    a.as_flattened().iter().zip(b.as_flattened()).map(|(a, b)| (a - b).norm()).fold(0.0, f64::max)
+}
+
+/// The unitary whose columns are the eigenvectors of `x X + y Y + z Z`, for a vector that is not zero.
+pub(crate) fn basis_along([x, y, z]: [f64; 3]) -> Matrix2 {
+    // Of the two directions of the axis, the one with z ≥ 0 is taken, so that the sum below does not cancel.
+    let length = (x * x + y * y + z * z).sqrt().copysign(z);
+    let cos = ((1.0 + z / length) / 2.0).sqrt();
+    let sin = Complex64::new(x, y) / (2.0 * cos * length);
+    [[cos.into(), -sin.conj()], [sin, cos.into()]]
+}
+
+/// Whether a unitary is exactly antidiagonal, and so flips its qubit, or exactly diagonal. `None` if it is neither, and
+/// so makes superpositions.
 pub(crate) fn flips(unitary: &Matrix2) -> Option<bool> {
     if unitary[1][0] == ZERO { Some(false) } else { (unitary[0][0] == ZERO).then_some(true) }
 }
@@ -59,7 +81,8 @@ pub(crate) fn nearest_unitary(matrix: &Matrix2) -> Matrix2 {
     tabulate(|row, column| matrix[row][column] + (matrix[row][column] - cubed[row][column]) * 0.5)
 }
 
-/// Multiplies `pair` from the left by `gate` on its qubit `side`; with a `control`, only where the other qubit has it.
+/// Multiplies `pair` from the left by `gate` on its qubit `side`, 0 or 1. With a `control`, the gate acts only where the
+/// other qubit has that value.
 pub(crate) fn apply(pair: &mut Matrix4, side: usize, gate: &Matrix2, control: Option<bool>) {
     for other in (0..2).filter(|&other| control.is_none_or(|value| usize::from(value) == other)) {
         let top = other << (1 - side);
@@ -77,7 +100,7 @@ pub(crate) fn apply(pair: &mut Matrix4, side: usize, gate: &Matrix2, control: Op
     }
 }
 
-/// The two-qubit matrix of `first` on the first qubit and `second` on the second.
+/// The Kronecker product: `first` on the first qubit and `second` on the second.
 pub(crate) fn side_by_side(first: &Matrix2, second: &Matrix2) -> Matrix4 {
     tabulate(|row, column| first[row & 1][column & 1] * second[row >> 1][column >> 1])
 }

@@ -1,6 +1,15 @@
 //! Tables as people type them and spreadsheets save them: CSV with any usual separator, titles and decimal commas.
 //!
-//! Sweeps and Hamiltonians are both read through it. What the columns mean is left to them.
+//! Hamiltonians and the command's sweeps are read through it, and a program can read its own tables by the same rules.
+//! What the columns mean is left to the caller.
+//!
+//! ```
+//! use allhands_sim::table::Table;
+//!
+//! let table = Table::find("My sweep\nrun;theta\n1;0,25", |row| usize::from(row.cell(1) == "theta")).unwrap();
+//! assert_eq!(table.into_rows(&[1])?[0].cell(1), "0.25");
+//! # Ok::<(), allhands_sim::table::RowError>(())
+//! ```
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -27,7 +36,7 @@ pub struct Row {
 }
 
 impl Row {
-    /// Cells that the row lacks are empty.
+    /// The cell in this column, counted from 0. Cells that the row lacks are empty.
     pub fn cell(&self, column: usize) -> &str {
         self.cells.get(column).map_or("", String::as_str)
     }
@@ -42,13 +51,14 @@ impl Row {
         RowError { line: self.line, message: message.into() }
     }
 
+    /// The cells that are not empty.
     pub(crate) fn filled(&self) -> impl Iterator<Item = &str> {
         self.cells.iter().map(String::as_str).filter(|cell| !cell.is_empty())
     }
 
     pub(crate) fn has_number(&self) -> bool {
         let mut with_digits = self.filled().filter(|cell| cell.contains(|c: char| c.is_ascii_digit()));
-        with_digits.any(|cell| cell.trim_matches(['(', ')']).replace(',', ".").parse::<crate::Complex64>().is_ok())
+        with_digits.any(|cell| cell.trim_matches(['(', ')']).replace(',', ".").parse::<num_complex::Complex64>().is_ok())
     }
 }
 
@@ -68,23 +78,23 @@ impl Table {
     pub fn find(text: &str, known: impl Fn(&Row) -> usize) -> Option<Self> {
         let text = normalised(text);
         // A title or a comment may name a column too. NumPy writes its header as the last comment above the numbers.
-        let merit = |row: &Row| match row.is_comment() {
+        let score = |row: &Row| match row.is_comment() {
             true => (false, known(row), row.line as isize),
             false => (true, known(row), -(row.line as isize)),
         };
         let is_data = |row: &Row| !row.is_comment() && row.has_number();
         let table = |separator: u8| {
-            let mut above = split(&text, separator);
+            let mut above = read_rows(&text, separator);
             let first = above.iter().position(|row| known(row) > 0)?;
             let end = first + above[first..].iter().take_while(|row| !is_data(row)).count().max(1);
-            let best = (first..end).filter(|&row| known(&above[row]) > 0).max_by_key(|&row| merit(&above[row]))?;
+            let best = (first..end).filter(|&row| known(&above[row]) > 0).max_by_key(|&row| score(&above[row]))?;
             let body = above.split_off(best + 1);
             Some(Self { separator: separator.into(), header: above.pop()?, above, body })
         };
         // Excel's line `sep=;` settles a tie.
         let declared = text.trim_start_matches('"').strip_prefix("sep=").and_then(|rest| rest.bytes().next());
         let separators = declared.filter(u8::is_ascii).into_iter().chain(SEPARATORS);
-        separators.filter_map(table).min_by_key(|table| Reverse(merit(&table.header)))
+        separators.filter_map(table).min_by_key(|table| Reverse(score(&table.header)))
     }
 
     /// The rows that hold data, with decimal points in the columns of `numbers`. Whatever could be read as other
@@ -121,10 +131,10 @@ impl Table {
         let spills = |row: &&Row| is_number(row.cell(last + 1));
         // A row with a decimal point shows that a number belongs there, in rows of its length.
         let has_point = |row: &&Row| row.filled().any(|cell| cell.contains('.') && is_number(cell));
-        let sound: HashSet<_> = self.body.iter().filter(spills).filter(has_point).map(|row| row.cells.len()).collect();
+        let proven_lengths: HashSet<_> = self.body.iter().filter(spills).filter(has_point).map(|row| row.cells.len()).collect();
         // pandas, known by its nameless column of row numbers, leaves no cell out.
         let from_pandas = |row: &Row| self.header.cells.first().is_some_and(String::is_empty) && is_digits(row.cell(0));
-        for row in self.body.iter().filter(spills).filter(|row| !sound.contains(&row.cells.len()) && !from_pandas(row))
+        for row in self.body.iter().filter(spills).filter(|row| !proven_lengths.contains(&row.cells.len()) && !from_pandas(row))
         {
             // A space or a quote beside a comma shows that it is a separator, so the cells must touch in the text.
             let written = row.text.split(',');
@@ -161,7 +171,7 @@ pub(crate) fn is_failed_formula(text: &str) -> bool {
     FAILURES.iter().any(|failure| text.starts_with(failure))
 }
 
-fn split(text: &str, separator: u8) -> Vec<Row> {
+fn read_rows(text: &str, separator: u8) -> Vec<Row> {
     let mut reader =
         csv::ReaderBuilder::new().has_headers(false).flexible(true).delimiter(separator).from_reader(text.as_bytes());
     let (mut rows, mut record, mut start, mut line) = (Vec::new(), csv::StringRecord::new(), 0, 1);

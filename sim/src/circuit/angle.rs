@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use smallvec::SmallVec;
 
 use super::classical::{Binary, Compute};
-use super::program::Op;
+use super::program::Instruction;
 
 /// A free parameter, made by [`Circuit::parameter`](super::Circuit::parameter).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,26 +14,26 @@ pub struct Parameter(pub(super) usize);
 /// An angle in radians: an `f64`, a [`Parameter`], or an expression such as `2.0 * theta - phi`.
 #[derive(Clone, Debug)]
 pub struct Angle {
-    /// Code that pushes the value.
-    pub(super) code: SmallVec<Op, 1>,
+    /// The instructions that compute it.
+    pub(super) code: SmallVec<Instruction, 1>,
 }
 
 impl From<f64> for Angle {
     fn from(radians: f64) -> Self {
-        Self { code: SmallVec::from([Op::Push(radians.into())]) }
+        Self { code: SmallVec::from([Instruction::Push(radians.into())]) }
     }
 }
 
 impl From<Parameter> for Angle {
     fn from(parameter: Parameter) -> Self {
-        Self { code: SmallVec::from([Op::Parameter(parameter.0)]) }
+        Self { code: SmallVec::from([Instruction::Parameter(parameter.0)]) }
     }
 }
 
 impl Angle {
     fn combine(mut self, operator: Binary, right: Self) -> Self {
         self.code.extend(right.code);
-        self.code.push(Op::Compute(Compute::Binary(operator)));
+        self.code.push(Instruction::Compute(Compute::Binary(operator)));
         self
     }
 }

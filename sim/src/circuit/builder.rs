@@ -1,11 +1,9 @@
 //! Building a circuit in code.
 
 use super::classical::{Binary, Compute, Value};
-use super::matrix::distance;
-use super::modifier::Modifier;
-use super::program::{Body, Definition, Op, Program, Slot};
+use super::program::{Body, Definition, Modifier, Instruction, Program, Slot};
 use super::{Angle, Circuit, CircuitError, Fault, Matrix2, Parameter, Span, invalid, plural};
-use crate::matrix::{IDENTITY, adjoint, nearest_unitary, product};
+use crate::matrix::{IDENTITY, adjoint, distance, nearest_unitary, product};
 
 /// How far `M†M` may be from the identity: enough for entries typed with ten digits.
 const UNITARY_TOLERANCE: f64 = 1e-9;
@@ -42,14 +40,14 @@ macro_rules! named_gates {
 impl Circuit {
     /// An empty circuit, whose qubits start in |0⟩.
     pub fn new(qubits: usize) -> Self {
-        let mut circuit = Self::from_program(Program::default());
+        let mut circuit = Self { program: Program::default() };
         circuit.build(|program| program.widen(qubits));
         circuit
     }
 
     /// The free parameter of this name, which is added if it is new.
     pub fn parameter(&mut self, name: &str) -> Parameter {
-        let (names, numbers) = (&mut self.program.parameters, &mut self.parameter_numbers);
+        let (names, numbers) = (&mut self.program.parameters, &mut self.program.parameter_numbers);
         // The inputs of an OpenQASM program join the table at its first use.
         numbers.extend(names.iter().enumerate().skip(numbers.len()).map(|(number, name)| (name.clone(), number)));
         Parameter(*numbers.entry(name.into()).or_insert_with(|| {
@@ -172,11 +170,8 @@ impl Circuit {
     pub fn measure(&mut self, qubit: usize, bit: RegisterBit) -> &mut Self {
         self.build(|program| {
             let slot = checked_slot(program, bit)?;
-            program.emit(Op::Push(Value::int(bit.index as i128)), Span::NOWHERE);
-            push_qubit(program, qubit)?;
-            program.emit(Op::Measure, Span::NOWHERE);
-            program.emit(Op::Store { slot, selectors: 1 }, Span::NOWHERE);
-            Ok(())
+            let (index, qubit) = (Instruction::Push(Value::int(bit.index as i128)), push_qubit(program, qubit)?);
+            emit(program, [index, qubit, Instruction::Measure, Instruction::Store { slot, selectors: 1 }])
         })
     }
 
@@ -188,11 +183,7 @@ impl Circuit {
 
     /// Puts a qubit into |0⟩.
     pub fn reset(&mut self, qubit: usize) -> &mut Self {
-        self.build(|program| {
-            push_qubit(program, qubit)?;
-            program.emit(Op::Reset, Span::NOWHERE);
-            Ok(())
-        })
+        self.build(|program| emit(program, [push_qubit(program, qubit)?, Instruction::Reset]))
     }
 
     /// Runs what `body` adds only if the register holds this number.
@@ -200,8 +191,7 @@ impl Circuit {
         self.build(|program| {
             let highest = register.bit(value.max(1).ilog2() as usize);
             let slot = checked_slot(program, highest).map_err(|_| invalid!("the register can never hold {value}"))?;
-            program.emit(Op::Load(slot), Span::NOWHERE);
-            Ok(())
+            emit(program, [Instruction::Load(slot)])
         });
         self.if_top_equals(Value::int(value.into()), body)
     }
@@ -209,36 +199,36 @@ impl Circuit {
     /// Runs what `body` adds only if the bit has this value.
     pub fn if_bit(&mut self, bit: RegisterBit, value: bool, body: impl FnOnce(&mut Self)) -> &mut Self {
         self.build(|program| {
-            program.emit(Op::Load(checked_slot(program, bit)?), Span::NOWHERE);
-            program.emit(Op::Push(Value::int(bit.index as i128)), Span::NOWHERE);
-            program.compute(Compute::Index, Span::NOWHERE)
+            let (register, index) = (Instruction::Load(checked_slot(program, bit)?), Instruction::Push(Value::int(bit.index as i128)));
+            emit(program, [register, index, Instruction::Compute(Compute::Index)])
         });
         self.if_top_equals(value.into(), body)
     }
 
+    /// Runs what `body` adds only if the top of the stack equals `value`.
     fn if_top_equals(&mut self, value: Value, body: impl FnOnce(&mut Self)) -> &mut Self {
-        self.program.emit(Op::Push(value), Span::NOWHERE);
-        self.program.emit(Op::Compute(Compute::Binary(Binary::Equal)), Span::NOWHERE);
-        let skip = self.program.emit(Op::JumpUnless(0), Span::NOWHERE);
+        self.build(|program| emit(program, [Instruction::Push(value), Instruction::Compute(Compute::Binary(Binary::Equal))]));
+        let skip = self.program.emit(Instruction::JumpUnless(0), Span::NOWHERE);
         body(self);
         self.build(|program| {
-            if !matches!(program.code.get(skip), Some(Op::JumpUnless(0))) {
+            if !matches!(program.code.get(skip), Some(Instruction::JumpUnless(0))) {
                 return Err(invalid!("the body of a condition must add to the circuit, not replace it"));
             }
-            program.land(skip);
+            program.patch_jump(skip);
             Ok(())
         })
     }
 
     /// Makes a change unless an earlier one failed, and keeps the first failure.
     fn build(&mut self, change: impl FnOnce(&mut Program) -> Result<(), Fault>) -> &mut Self {
-        if self.mistake.is_none() {
-            self.mistake = change(&mut self.program).err().map(|fault| CircuitError::new(fault.into_message()));
+        if self.program.mistake.is_none() {
+            self.program.mistake = change(&mut self.program).err().map(|fault| CircuitError::new(fault.into_message()));
         }
         self
     }
 }
 
+/// Appends a call of the gate with this index in [`Program::gates`].
 fn call(
     program: &mut Program,
     gate: usize,
@@ -246,28 +236,28 @@ fn call(
     angles: &[Angle],
     qubits: &[usize],
 ) -> Result<(), Fault> {
-    for op in angles.iter().flat_map(|angle| &angle.code) {
-        match *op {
-            Op::Compute(compute) => program.compute(compute, Span::NOWHERE)?,
-            Op::Parameter(index) if index >= program.parameters.len() => {
-                return Err(invalid!("a parameter of another circuit is used"));
-            }
-            _ => drop(program.emit(op.clone(), Span::NOWHERE)),
-        }
-    }
+    emit(program, angles.iter().flat_map(|angle| &angle.code).cloned())?;
     for &qubit in controls.iter().map(|(qubit, _)| qubit).chain(qubits) {
-        push_qubit(program, qubit)?;
+        program.emit(push_qubit(program, qubit)?, Span::NOWHERE);
     }
     let modifiers = controls.iter().map(|&(_, value)| Modifier::Control { count: 1, value }).collect();
-    program.apply(gate, modifiers, angles.len(), controls.len() + qubits.len(), Span::NOWHERE)
+    program.call_gate(gate, modifiers, angles.len(), controls.len() + qubits.len(), Span::NOWHERE)
 }
 
-fn push_qubit(program: &mut Program, qubit: usize) -> Result<(), Fault> {
+/// Appends instructions, and folds their constants.
+fn emit(program: &mut Program, instructions: impl IntoIterator<Item = Instruction>) -> Result<(), Fault> {
+    instructions.into_iter().try_for_each(|instruction| match instruction {
+        Instruction::Compute(compute) => program.compute(compute, Span::NOWHERE),
+        Instruction::Parameter(index) if index >= program.parameters.len() => Err(invalid!("a parameter of another circuit is used")),
+        _ => Ok(_ = program.emit(instruction, Span::NOWHERE)),
+    })
+}
+
+fn push_qubit(program: &Program, qubit: usize) -> Result<Instruction, Fault> {
     if qubit >= program.qubits {
         return Err(invalid!("qubit {qubit} is out of range for a circuit of {}", plural(program.qubits, "qubit")));
     }
-    program.emit(Op::Push(Value::Qubit(qubit as u32)), Span::NOWHERE);
-    Ok(())
+    Ok(Instruction::Push(Value::Qubit(qubit as u32)))
 }
 
 fn checked_slot(program: &Program, bit: RegisterBit) -> Result<Slot, Fault> {

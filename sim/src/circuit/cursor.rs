@@ -4,46 +4,46 @@ use std::sync::Arc;
 
 use super::classical::{Real, Value, select};
 use super::limits::{self, Budget};
-use super::marks::{Mark, Marker};
-use super::program::{Op, Program, Routine, Slot};
-use super::{Bit, CircuitError, Fault, Gate, Step, Stop, Wanted, invalid};
+use super::noise_sites::NoiseSite;
+use super::program::{Instruction, Program, Routine, Slot};
+use super::{Bit, CircuitError, Fault, Gate, Step, invalid};
 
 /// A position along one path through a [`Circuit`](super::Circuit). Clone it to follow both outcomes of a measurement.
 ///
-/// A measurement leaves a pending bit. Copying that bit does not stop the cursor; only computing with it does.
+/// A measurement leaves a [`Bit::Measured`]. Copying that bit does not stop the cursor; only computing with it does.
 #[derive(Clone, Debug)]
-pub struct Cursor<'a> {
+pub(crate) struct Cursor<'a> {
     pub(super) program: &'a Program,
     /// The next instruction. One that fails leaves this and its operands alone, so that it can be run again.
     pub(super) address: usize,
     pub(super) stack: Vec<Value>,
     /// The globals, then the frames of the running routines.
     pub(super) variables: Vec<Value>,
+    /// Where the innermost frame starts.
     frame: usize,
-    callers: Vec<Caller>,
+    /// For each running routine, the address and the frame to return to.
+    callers: Vec<(usize, usize)>,
     parameters: Arc<[Real]>,
+    /// By the id of their measurements, the outcomes that it has been told.
     outcomes: Vec<Option<bool>>,
     pub(super) budget: Budget,
-    /// The expansion of the gate being called, which modifiers rewrite before it is handed out.
+    /// The gates that the outermost running gate call has become so far. Modifiers rewrite them before they are steps.
     pub(super) expansion: Vec<Gate>,
+    /// How many bodies of defined gates are running.
     pub(super) gate_depth: usize,
     /// The highest power that a gate of the innermost call has been raised to so far.
     pub(super) exponent: f64,
-    /// The marks of the expansion, in the order of their ends.
-    pub(super) marks: Vec<Mark>,
-    pub(super) marker: Marker<'a>,
-    failure: Option<CircuitError>,
-}
-
-#[derive(Clone, Debug)]
-struct Caller {
-    address: usize,
-    frame: usize,
+    /// The noise sites of the expansion, in the order of their ends.
+    pub(super) sites: Vec<NoiseSite>,
+    /// The gates that the noise model names. `None` without noise, and inside a call that is a noise site as a whole.
+    pub(super) noisy_gates: Option<&'a [String]>,
+    /// The qubits of the control modifiers around the running call, outermost first.
+    pub(super) controls: Vec<u32>,
 }
 
 impl<'a> Cursor<'a> {
-    pub(super) fn new(program: &'a Program, values: &[f64], wanted: Wanted) -> Self {
-        let parameter = |(index, &value)| if wanted.derivatives { Real::parameter(index, value) } else { value.into() };
+    pub(super) fn new(program: &'a Program, values: &[f64], derivatives: bool, noisy_gates: Option<&'a [String]>) -> Self {
+        let parameter = |(index, &value)| if derivatives { Real::parameter(index, value) } else { value.into() };
         Self {
             program,
             address: 0,
@@ -57,22 +57,14 @@ impl<'a> Cursor<'a> {
             expansion: Vec::new(),
             gate_depth: 0,
             exponent: 1.0,
-            marks: Vec::new(),
-            marker: Marker { active: wanted.applied, ..Marker::default() },
-            failure: None,
+            sites: Vec::new(),
+            noisy_gates,
+            controls: Vec::new(),
         }
     }
 
-    /// Makes [`Step::Applied`] follow the defined gates of these names, and not the gates in their bodies.
-    pub(crate) fn keep_whole(&mut self, gates: &'a [String]) {
-        self.marker.named = gates;
-    }
-
-    /// Appends steps until the circuit ends or an outcome is needed. After an error, it returns that error again.
-    pub fn advance(&mut self, steps: &mut Vec<Step>) -> Result<Stop, CircuitError> {
-        if let Some(failure) = &self.failure {
-            return Err(failure.clone());
-        }
+    /// Appends steps until the circuit ends, or until it needs the outcome of a measurement, whose id it then returns.
+    pub fn advance(&mut self, steps: &mut Vec<Step>) -> Result<Option<usize>, CircuitError> {
         while self.address < self.program.code.len() {
             match self.execute(steps) {
                 Ok(()) => {}
@@ -80,22 +72,19 @@ impl<'a> Cursor<'a> {
                 Err(Fault::Needs(id)) if self.outcomes[id].is_some() => {
                     self.stack.iter_mut().for_each(|value| value.settle(&self.outcomes));
                 }
-                Err(Fault::Needs(id)) => return Ok(Stop::Needs(id)),
+                Err(Fault::Needs(id)) => return Ok(Some(id)),
                 Err(fault) => {
                     let span = self.program.spans[self.address];
-                    let error = CircuitError::at(&self.program.sources, span, fault.into_message());
-                    return Err(self.failure.insert(error).clone());
+                    return Err(CircuitError::at(&self.program.sources, span, fault.into_message()));
                 }
             }
         }
-        Ok(Stop::End)
+        Ok(None)
     }
 
-    /// Gives the outcome of a measurement that this cursor has emitted, needed or not. Other ids are ignored.
+    /// Tells it the outcome of a measurement that it has handed out, whether or not it needs that yet.
     pub fn resolve(&mut self, id: usize, outcome: bool) {
-        if let Some(slot) = self.outcomes.get_mut(id) {
-            *slot = Some(outcome);
-        }
+        self.outcomes[id] = Some(outcome);
     }
 
     /// The bit registers that make the count key, in declaration order, each with bit 0 first.
@@ -112,44 +101,44 @@ impl<'a> Cursor<'a> {
         self.budget.work(1)?;
         let mut next = self.address + 1;
         match self.program.code[self.address] {
-            Op::FixedGate { gate, angles, qubits } => self.call_fixed_gate(gate, angles, qubits, steps)?,
-            Op::Gate { gate, ref modifiers, operands } => self.call_gate(gate, modifiers, operands, steps)?,
-            Op::Measure => self.measure(steps)?,
-            Op::Reset => {
-                // In a gate, what came before must go first. The parser allows such a gate no modifiers.
+            Instruction::FixedGate { gate, angles, qubits } => self.call_fixed_gate(gate, angles, qubits, steps)?,
+            Instruction::Gate { gate, ref modifiers, operands } => self.call_gate(gate, modifiers, operands, steps)?,
+            Instruction::Measure => self.measure(steps)?,
+            Instruction::Reset => {
+                // In the body of a gate, the expansion so far goes first. The parser allows such a gate no modifiers.
                 self.flush(steps);
                 for qubit in self.pop().as_slice() {
                     self.budget.steps(1)?;
                     steps.push(Step::Reset { qubit: qubit.qubit()? });
                 }
             }
-            Op::Push(ref value) => self.stack.push(value.clone()),
-            Op::Parameter(index) => self.stack.push(Value::Real(self.parameters[index].clone())),
-            Op::Compute(compute) => {
+            Instruction::Push(ref value) => self.stack.push(value.clone()),
+            Instruction::Parameter(index) => self.stack.push(Value::Real(self.parameters[index].clone())),
+            Instruction::Compute(compute) => {
                 let start = self.stack.len() - compute.operands();
                 let result = compute.evaluate(&self.stack[start..], &mut self.budget)?;
                 self.stack.truncate(start);
                 self.stack.push(result);
             }
-            Op::Pop => drop(self.pop()),
-            Op::Load(slot) => self.stack.push(self.variables[self.position(slot)].clone()),
-            Op::Define(slot) => {
+            Instruction::Pop => drop(self.pop()),
+            Instruction::Load(slot) => self.stack.push(self.variables[self.position(slot)].clone()),
+            Instruction::Define(slot) => {
                 let position = self.position(slot);
                 self.variables[position] = self.pop();
             }
-            Op::Store { slot, selectors } => self.store(self.position(slot), selectors)?,
-            Op::Refer(slot) => {
+            Instruction::Store { slot, selectors } => self.store(self.position(slot), selectors)?,
+            Instruction::Refer(slot) => {
                 let position = self.position(slot);
                 self.budget.elements(self.variables[position].elements())?;
                 self.stack.push(cells(&self.variables[position], &[position]));
             }
-            Op::LoadCells => {
+            Instruction::LoadCells => {
                 let cells = self.pop();
                 self.budget.elements(cells.elements())?;
                 let contents = load_cells(&mut self.variables, &cells)?;
                 self.stack.push(contents);
             }
-            Op::StoreCells => {
+            Instruction::StoreCells => {
                 let start = self.stack.len() - 2;
                 let (cells, value) = (&self.stack[start], &self.stack[start + 1]);
                 self.budget.elements(cells.elements())?;
@@ -157,13 +146,13 @@ impl<'a> Cursor<'a> {
                 store_cells(&mut self.variables, cells, &converted)?;
                 self.stack.truncate(start);
             }
-            Op::Raise(depth) => {
+            Instruction::MoveToTop(depth) => {
                 let start = self.stack.len() - 1 - depth;
                 self.stack[start..].rotate_left(1);
             }
-            Op::Copy(depth) => self.stack.push(self.stack[self.stack.len() - 1 - depth].clone()),
-            Op::Jump(target) => next = target,
-            Op::JumpUnless(target) => {
+            Instruction::Copy(depth) => self.stack.push(self.stack[self.stack.len() - 1 - depth].clone()),
+            Instruction::Jump(target) => next = target,
+            Instruction::JumpUnless(target) => {
                 let condition = &self.stack[self.stack.len() - 1];
                 self.budget.work(condition.elements())?;
                 if !condition.truth()? {
@@ -171,34 +160,32 @@ impl<'a> Cursor<'a> {
                 }
                 self.pop();
             }
-            Op::Repeat(target) => {
-                self.budget.turn()?;
+            Instruction::Repeat(target) => {
+                self.budget.iteration()?;
                 next = target;
             }
-            Op::Next { values, turn, exit } => {
-                let counter = self.position(turn);
-                let turn = self.variables[counter].integer()?;
-                self.variables[counter] = Value::int(turn + 1);
-                match select::nth(&self.variables[self.position(values)], turn as usize)? {
+            Instruction::Next { values, counter, exit } => {
+                let counter = self.position(counter);
+                let index = self.variables[counter].integer()?;
+                self.variables[counter] = Value::int(index + 1);
+                match select::nth(&self.variables[self.position(values)], index as usize)? {
                     Some(value) => self.stack.push(value),
                     None => next = exit,
                 }
             }
-            Op::Call(subroutine) => {
-                self.budget.turn()?;
+            Instruction::Call(subroutine) => {
+                self.budget.iteration()?;
                 if self.callers.len() >= limits::NESTING {
                     return Err(invalid!("subroutine calls nest deeper than the limit of {}", limits::NESTING));
                 }
                 return self.enter(self.program.subroutines[subroutine], next);
             }
-            Op::Return => {
+            Instruction::Return => {
                 self.variables.truncate(self.frame);
-                if let Some(caller) = self.callers.pop() {
-                    (next, self.frame) = (caller.address, caller.frame);
-                }
+                (next, self.frame) = self.callers.pop().expect("only routines return");
             }
             // Past anything that may be appended to the circuit.
-            Op::End => next = usize::MAX,
+            Instruction::End => next = usize::MAX,
         }
         self.address = next;
         Ok(())
@@ -207,7 +194,7 @@ impl<'a> Cursor<'a> {
     /// Opens a frame for a routine whose arguments are on the stack, and goes to its first instruction.
     pub(super) fn enter(&mut self, routine: Routine, return_address: usize) -> Result<(), Fault> {
         self.budget.work(routine.slots)?;
-        self.callers.push(Caller { address: return_address, frame: self.frame });
+        self.callers.push((return_address, self.frame));
         self.frame = self.variables.len();
         self.variables.extend(self.stack.drain(self.stack.len() - routine.arguments..));
         self.variables.resize(self.frame + routine.slots, Value::Void);
@@ -261,6 +248,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
+/// References to the scalars of `value`, in its shape. `path` leads to the value itself.
 fn cells(value: &Value, path: &[usize]) -> Value {
     match value.items() {
         Some(items) => items.iter().enumerate().map(|(index, item)| cells(item, &[path, &[index]].concat())).collect(),

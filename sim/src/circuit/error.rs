@@ -6,7 +6,8 @@ use std::sync::Arc;
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
 /// A mistake in a circuit, found while reading, building or running it. It displays with its source line, if any.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{}", .0.rendered)]
 pub struct CircuitError(Box<Report>);
 
 #[derive(Clone, PartialEq, Eq)]
@@ -69,12 +70,6 @@ impl CircuitError {
     }
 }
 
-impl fmt::Display for CircuitError {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0.rendered)
-    }
-}
-
 // `unwrap` and `main` print errors through `Debug`, and the source line should survive that.
 impl fmt::Debug for CircuitError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -82,9 +77,7 @@ impl fmt::Debug for CircuitError {
     }
 }
 
-impl std::error::Error for CircuitError {}
-
-/// One file of a program. Files lie end to end, a byte apart, in the address space of [`Span`].
+/// One file of a program. The offsets of a [`Span`] count through all files, with a gap of one byte before each.
 #[derive(Clone, Debug)]
 pub(crate) struct Source {
     pub name: String,

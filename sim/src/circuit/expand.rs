@@ -1,20 +1,20 @@
-//! Turns a call of a gate into controlled 2×2 unitaries.
+//! Turns a call of a gate into its *expansion*, a sequence of controlled 2×2 unitaries, and that into steps.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::classical::{Real, Value};
 use super::limits::EXPONENT;
-use super::marks::Mark;
-use super::modifier::{self, Modifier, NO_TARGET};
-use super::program::{Body, Definition, Op, check_distinct};
-use super::{Cursor, Fault, Gate, Step, invalid};
+use super::noise_sites::{NoiseSite, site_name};
+use super::program::{Body, Definition, Modifier, Instruction, check_distinct};
+use super::step::NO_TARGET;
+use super::{Cursor, Fault, Gate, Step, invalid, modifier};
 
 type Angles = SmallVec<Real, 4>;
 
 impl Cursor<'_> {
+    /// Calls a gate whose arguments start at these offsets of the program's pools.
     pub(super) fn call_fixed_gate(
         &mut self,
         gate: usize,
@@ -72,10 +72,11 @@ impl Cursor<'_> {
     ) -> Result<(), Fault> {
         let (exponents, angles) = numbers.split_at(numbers.len() - definition.angles);
         let (controls, targets) = qubits.split_at(qubits.len() - definition.qubits);
-        let (start, first_mark, outer_controls) = (self.expansion.len(), self.marks.len(), self.marker.controls.len());
-        self.marker.controls.extend(controls);
-        let name = self.marker.name(definition);
-        self.marker.active &= name.is_none();
+        let (start, first_site, outer_controls) = (self.expansion.len(), self.sites.len(), self.controls.len());
+        self.controls.extend(controls);
+        let noisy_gates = self.noisy_gates;
+        let site = noisy_gates.and_then(|named| site_name(definition, self.controls.len(), named));
+        self.noisy_gates = noisy_gates.filter(|_| site.is_none());
         let outer_exponent = std::mem::replace(&mut self.exponent, 1.0);
         self.expand(definition, angles, targets, steps)?;
         if !modifiers.is_empty() {
@@ -87,17 +88,19 @@ impl Cursor<'_> {
                 ));
             }
             let mut gates = self.expansion.split_off(start);
-            let mut marks = self.marks.drain(first_mark..).map(|mark| mark.moved(start, 0)).collect();
-            modifier::apply(&mut gates, &mut marks, modifiers, exponents, controls, &mut self.budget)?;
+            let mut sites = self.sites.drain(first_site..).map(|site| site.moved(start, 0)).collect();
+            modifier::apply(&mut gates, &mut sites, modifiers, exponents, controls, &mut self.budget)?;
             self.expansion.append(&mut gates);
-            self.marks.extend(marks.iter().map(|mark| mark.moved(0, start)));
+            self.sites.extend(sites.iter().map(|site| site.moved(0, start)));
         }
         self.exponent = self.exponent.max(outer_exponent);
-        if let Some(name) = name {
-            self.marker.active = true;
-            self.mark(name, start, targets)?;
+        if let Some(name) = site.filter(|_| !(self.controls.is_empty() && targets.is_empty())) {
+            let qubits: SmallVec<_, _> = self.controls.iter().chain(targets).copied().collect();
+            self.budget.work(qubits.len())?;
+            self.sites.push(NoiseSite { gates: start..self.expansion.len(), name: name.clone(), qubits });
         }
-        self.marker.controls.truncate(outer_controls);
+        self.noisy_gates = noisy_gates;
+        self.controls.truncate(outer_controls);
         // Until the outermost gate ends, its modifiers may still rewrite the expansion.
         if self.gate_depth == 0 {
             self.flush(steps);
@@ -105,18 +108,8 @@ impl Cursor<'_> {
         Ok(())
     }
 
-    /// Marks the expansion from `start` on as one call.
-    fn mark(&mut self, name: &Arc<str>, start: usize, targets: &[u32]) -> Result<(), Fault> {
-        let qubits: SmallVec<_, _> = self.marker.controls.iter().chain(targets).copied().collect();
-        self.budget.work(qubits.len())?;
-        if !qubits.is_empty() {
-            self.marks.push(Mark { gates: start..self.expansion.len(), name: name.clone(), qubits });
-        }
-        Ok(())
-    }
-
-    /// Recurses as deep as gate definitions nest, which the parser has bounded. Gate bodies cannot read measured bits,
-    /// so they never stop half way.
+    /// Appends the gate, without its modifiers, to the expansion. It recurses as deep as gate definitions nest, which
+    /// the parser has bounded. Gate bodies cannot read measured bits, so they never stop half way.
     fn expand(
         &mut self,
         definition: &Definition,
@@ -128,13 +121,13 @@ impl Cursor<'_> {
         let start = self.expansion.len();
         match &definition.body {
             Body::Library(gate) => gate.expand(angles, qubits, &mut self.expansion),
-            Body::Matrix(matrix) => self.expansion.push(Gate::plain(**matrix, qubits[0])),
+            Body::Matrix(matrix) => self.expansion.push(Gate::uncontrolled(**matrix, qubits[0])),
             Body::Defined(routine) => {
                 self.stack.extend(angles.iter().cloned().map(Value::Real));
                 self.stack.extend(qubits.iter().copied().map(Value::Qubit));
                 self.enter(*routine, self.address)?;
                 self.gate_depth += 1;
-                while !matches!(self.program.code[self.address], Op::Return) {
+                while !matches!(self.program.code[self.address], Instruction::Return) {
                     self.execute(steps)?;
                 }
                 self.gate_depth -= 1;
@@ -144,16 +137,16 @@ impl Cursor<'_> {
         self.budget.steps(self.expansion.len() - start)
     }
 
-    /// Moves the expansion and its marks to `steps`.
+    /// Moves the expansion and its noise sites to `steps`.
     pub(super) fn flush(&mut self, steps: &mut Vec<Step>) {
         let mut gates = self.expansion.drain(..).map(|gate| match gate.target {
-            NO_TARGET => Step::Phase(gate.matrix[0][0].arg()),
+            NO_TARGET => Step::GlobalPhase(gate.matrix[0][0].arg()),
             _ => Step::Gate(gate),
         });
         let mut done = 0;
-        for Mark { gates: Range { end, .. }, name, qubits } in self.marks.drain(..) {
+        for NoiseSite { gates: Range { end, .. }, name, qubits } in self.sites.drain(..) {
             steps.extend(gates.by_ref().take(end - done));
-            steps.push(Step::Applied { name, qubits });
+            steps.push(Step::NoiseSite { gate: name, qubits });
             done = end;
         }
         steps.extend(gates);

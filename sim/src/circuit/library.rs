@@ -7,13 +7,14 @@ use num_complex::Complex64;
 use smallvec::SmallVec;
 
 use super::classical::Real;
-use super::modifier::NO_TARGET;
-use super::{Control, Gate, Matrix2};
-use crate::matrix::{IDENTITY, ONE, ZERO, diagonal, tabulate};
+use super::step::NO_TARGET;
+use super::{Gate, Matrix2, QubitValue};
+use crate::matrix::{self, IDENTITY, NOT, ONE, ZERO, diagonal, tabulate};
 
 #[derive(Debug)]
 pub(crate) struct LibraryGate {
-    pub name: &'static str,
+    /// Its standard name and then its others, separated by spaces.
+    pub names: &'static str,
     pub angles: usize,
     pub qubits: usize,
     action: Action,
@@ -23,6 +24,7 @@ pub(crate) struct LibraryGate {
 enum Action {
     /// The last qubit is the target, and the others are controls.
     Controlled(Shape),
+    /// A sequence of such gates, which the function makes from the angles.
     Composite(fn(&mut Parts<'_>, &[Real])),
 }
 
@@ -43,12 +45,11 @@ const fn complex(re: f64, im: f64) -> Complex64 {
 
 const I: Complex64 = Complex64::I;
 const MINUS_I: Complex64 = complex(0.0, -1.0);
-const MINUS_ONE: Complex64 = complex(-1.0, 0.0);
 
 const ID: Shape = Fixed(&IDENTITY);
-const X: Shape = Fixed(&[[ZERO, ONE], [ONE, ZERO]]);
-const Y: Shape = Fixed(&[[ZERO, MINUS_I], [I, ZERO]]);
-const Z: Shape = Fixed(&diagonal(ONE, MINUS_ONE));
+const X: Shape = Fixed(&NOT);
+const Y: Shape = Fixed(&matrix::Y);
+const Z: Shape = Fixed(&matrix::Z);
 const H: Shape = Fixed(&[[complex(ROOT_HALF, 0.0); 2], [complex(ROOT_HALF, 0.0), complex(-ROOT_HALF, 0.0)]]);
 const S: Shape = Fixed(&diagonal(ONE, I));
 const SDG: Shape = Fixed(&diagonal(ONE, MINUS_I));
@@ -84,18 +85,17 @@ fn euler(theta: f64, phi: f64, lambda: f64) -> Matrix2 {
     [[cos.into(), -sin * lambda], [sin * phi, cos * phi * lambda]]
 }
 
-const fn row(name: &'static str, angles: usize, qubits: usize, shape: Shape) -> LibraryGate {
-    LibraryGate { name, angles, qubits, action: Action::Controlled(shape) }
+const fn row(names: &'static str, angles: usize, qubits: usize, shape: Shape) -> LibraryGate {
+    LibraryGate { names, angles, qubits, action: Action::Controlled(shape) }
 }
 
-const fn composite(name: &'static str, angles: usize, qubits: usize, parts: fn(&mut Parts, &[Real])) -> LibraryGate {
-    LibraryGate { name, angles, qubits, action: Action::Composite(parts) }
+const fn composite(names: &'static str, angles: usize, qubits: usize, parts: fn(&mut Parts, &[Real])) -> LibraryGate {
+    LibraryGate { names, angles, qubits, action: Action::Composite(parts) }
 }
 
 #[rustfmt::skip]
 static GATES: &[LibraryGate] = &[
-    row("gphase", 1, 0, GPHASE),
-    row("global_phase", 1, 0, GPHASE),
+    row("gphase global_phase", 1, 0, GPHASE),
     row("id", 0, 1, ID),
     row("u0", 1, 1, ID),
     row("x", 0, 1, X),
@@ -112,16 +112,10 @@ static GATES: &[LibraryGate] = &[
     row("ry", 1, 1, RY),
     row("rz", 1, 1, RZ),
     row("r", 2, 1, R),
-    row("p", 1, 1, P),
-    row("phase", 1, 1, P),
-    row("u1", 1, 1, P),
+    row("p phase u1", 1, 1, P),
     row("u2", 2, 1, U2),
-    row("u3", 3, 1, U),
-    row("u", 3, 1, U),
-    row("U", 3, 1, U),
-    row("cx", 0, 2, X),
-    row("CX", 0, 2, X),
-    row("cnot", 0, 2, X),
+    row("u u3 U", 3, 1, U),
+    row("cx CX cnot", 0, 2, X),
     row("cy", 0, 2, Y),
     row("cz", 0, 2, Z),
     row("ch", 0, 2, H),
@@ -131,16 +125,13 @@ static GATES: &[LibraryGate] = &[
     row("crx", 1, 2, RX),
     row("cry", 1, 2, RY),
     row("crz", 1, 2, RZ),
-    row("cp", 1, 2, P),
-    row("cphase", 1, 2, P),
-    row("cu1", 1, 2, P),
+    row("cp cphase cu1", 1, 2, P),
     row("cu3", 3, 2, U),
     row("cu", 4, 2, PHASED_U),
     row("ccx", 0, 3, X),
     row("ccz", 0, 3, Z),
     row("c3x", 0, 4, X),
-    row("c3sx", 0, 4, SX),
-    row("c3sqrtx", 0, 4, SX),
+    row("c3sx c3sqrtx", 0, 4, SX),
     row("c4x", 0, 5, X),
     composite("swap", 0, 2, |g, _| { g.cx(0, 1).cx(1, 0).cx(0, 1); }),
     composite("cswap", 0, 3, |g, _| { g.cx(2, 1).add(X, &[], &[0, 1, 2]).cx(2, 1); }),
@@ -154,32 +145,24 @@ static GATES: &[LibraryGate] = &[
     composite("xx_plus_yy", 2, 2, |g, a| { g.cx(1, 0).add(R, a, &[0, 1]).cx(1, 0); }),
     composite("xx_minus_yy", 2, 2, |g, a| { g.cx(1, 0).on(X, 0).add(R, a, &[0, 1]).on(X, 0).cx(1, 0); }),
     composite("rccx", 0, 3, |g, _| { g.add(Z, &[], &[0, 2]).add(IX, &[], &[0, 1, 2]); }),
-    composite("rc3x", 0, 4, relative_phase_c3x),
-    composite("rcccx", 0, 4, relative_phase_c3x),
+    composite("rc3x rcccx", 0, 4, |g, _| { g.add(IZ, &[], &[0, 1, 3]).add(IX, &[], &[0, 1, 2, 3]); }),
 ];
 
-/// Braket writes these with neither a definition nor an include.
+/// Braket's names for some of those gates. It writes these, and its own gates, with neither a definition nor an include.
+#[rustfmt::skip]
+static BRAKET_NAMES: &[(&str, &str)] = &[
+    ("i", "id"), ("si", "sdg"), ("ti", "tdg"), ("v", "sx"), ("vi", "sxdg"), ("phaseshift", "p"), ("prx", "r"),
+    ("cv", "csx"), ("cphaseshift", "cp"), ("ccnot", "ccx"), ("xx", "rxx"), ("yy", "ryy"), ("zz", "rzz"),
+];
+
 #[rustfmt::skip]
 static BRAKET_GATES: &[LibraryGate] = &[
-    row("i", 0, 1, ID),
-    row("si", 0, 1, SDG),
-    row("ti", 0, 1, TDG),
-    row("v", 0, 1, SX),
-    row("vi", 0, 1, SXDG),
-    row("phaseshift", 1, 1, P),
-    row("prx", 2, 1, R),
     row("gpi", 1, 1, GPI),
     row("gpi2", 1, 1, GPI2),
-    row("cv", 0, 2, SX),
-    row("cphaseshift", 1, 2, P),
-    row("ccnot", 0, 3, X),
     composite("cphaseshift00", 1, 2, |g, a| { g.on(X, 0).on(X, 1).add(P, a, &[0, 1]).on(X, 0).on(X, 1); }),
     composite("cphaseshift01", 1, 2, |g, a| { g.on(X, 0).add(P, a, &[0, 1]).on(X, 0); }),
     composite("cphaseshift10", 1, 2, |g, a| { g.on(X, 1).add(P, a, &[0, 1]).on(X, 1); }),
     composite("pswap", 1, 2, |g, a| { g.cx(0, 1).add(P, a, &[1]).cx(1, 0).cx(0, 1); }),
-    composite("xx", 1, 2, |g, a| { g.rxx(a); }),
-    composite("yy", 1, 2, |g, a| { g.ryy(a); }),
-    composite("zz", 1, 2, |g, a| { g.rzz(a); }),
     composite("xy", 1, 2, |g, a| { g.cx(1, 0).add(RX, &[a[0].scaled(-1.0)], &[0, 1]).cx(1, 0); }),
     composite("ms", 3, 2, |g, a| {
         g.add(P, &[a[0].scaled(-1.0)], &[0]).add(P, &[a[1].scaled(-1.0)], &[1]);
@@ -200,17 +183,36 @@ pub(crate) static QUANTINUUM_GATES: &[LibraryGate] = &[
     composite("Rxxyyzz", 3, 2, |g, a| { g.rxx(&a[..1]).ryy(&a[1..2]).rzz(&a[2..]); }),
 ];
 
-fn relative_phase_c3x(parts: &mut Parts<'_>, _: &[Real]) {
-    parts.add(IZ, &[], &[0, 1, 3]).add(IX, &[], &[0, 1, 2, 3]);
-}
+/// Each row has the standard names of a gate with no control, with one, and so on. `-` is a form without a name.
+#[rustfmt::skip]
+static CONTROLLED_FORMS: &[&str] = &[
+    "x cx ccx c3x c4x", "y cy", "z cz ccz", "h ch", "s cs", "sdg csdg", "sx csx - c3sx", "rx crx", "ry cry", "rz crz",
+    "gphase p cp", "u cu", "swap cswap",
+];
 
 pub(crate) fn find(name: &str) -> Option<&'static LibraryGate> {
-    GATES.iter().chain(BRAKET_GATES).find(|gate| gate.name == name)
+    let name = BRAKET_NAMES.iter().find(|names| names.0 == name).map_or(name, |names| names.1);
+    find_standard(name).or_else(|| BRAKET_GATES.iter().find(|gate| gate.names == name))
 }
 
 /// Like [`find`], without Braket's gates. Other tools declare those names `opaque`, with other meanings or units.
 pub(crate) fn find_standard(name: &str) -> Option<&'static LibraryGate> {
-    GATES.iter().find(|gate| gate.name == name)
+    GATES.iter().find(|gate| gate.names.split(' ').any(|own| own == name))
+}
+
+/// The one name by which noise models know a gate that can be written in several ways, in any letter case.
+pub(crate) fn noise_name(name: &str) -> Option<&'static str> {
+    match &*name.to_ascii_lowercase() {
+        "u1q" => Some("r"),
+        "cu3" => Some("cu"),
+        name => find(name)?.names.split(' ').next(),
+    }
+}
+
+/// The standard names of a gate with one more control, with two more, and so on, as far as the table goes.
+pub(super) fn controlled_forms(gate: &str) -> impl Iterator<Item = Option<&'static str>> {
+    let forms = CONTROLLED_FORMS.iter().flat_map(move |row| row.split(' ').skip_while(move |&form| form != gate).skip(1));
+    forms.map(|form| (form != "-").then_some(form))
 }
 
 impl LibraryGate {
@@ -257,16 +259,17 @@ impl Parts<'_> {
 }
 
 impl Shape {
+    /// The gate on the last of `qubits`, controlled by the others, with its derivatives if the angles have any.
     fn gate(self, angles: &[Real], qubits: &[u32]) -> Gate {
         let (&target, controls) = qubits.split_last().unwrap_or((&NO_TARGET, &[]));
-        let controls = controls.iter().map(|&qubit| Control { qubit, value: true }).collect();
+        let controls = controls.iter().map(|&qubit| QubitValue { qubit, value: true }).collect();
         let (matrix_at, first_frequency) = match self {
-            Fixed(matrix) => return Gate { matrix: *matrix, target, controls, derivatives: Vec::new() },
+            Fixed(matrix) => return Gate { controls, ..Gate::uncontrolled(*matrix, target) },
             Phases(matrix_at) => (matrix_at, 1.0),
             Rotation(matrix_at) => (matrix_at, 0.5),
         };
         let values: [f64; 4] = std::array::from_fn(|index| angles.get(index).map_or(0.0, |angle| angle.value));
-        let mut gate = Gate { matrix: matrix_at(&values), target, controls, derivatives: Vec::new() };
+        let mut gate = Gate { controls, ..Gate::uncontrolled(matrix_at(&values), target) };
         for (index, angle) in angles.iter().enumerate().filter(|(_, angle)| !angle.slopes().is_empty()) {
             // Each entry is a constant plus a sinusoid, so the values a quarter period away give its exact derivative.
             let frequency = if index == 0 { first_frequency } else { 1.0 };

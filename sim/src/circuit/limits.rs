@@ -1,5 +1,7 @@
 //! Bounds that turn a runaway program into an error before it exhausts time, memory or the stack.
 
+use std::io::{self, Read};
+
 use super::{Fault, invalid};
 
 /// Qubits in a circuit, and elements in one register or array.
@@ -30,33 +32,21 @@ const WORK_PER_ELEMENT: usize = 16;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Budget {
     steps: usize,
-    turns: usize,
+    iterations: usize,
     work: usize,
 }
 
 impl Budget {
     pub fn steps(&mut self, count: usize) -> Result<(), Fault> {
-        self.steps = self.steps.saturating_add(count);
-        if self.steps > STEPS {
-            return Err(invalid!("the circuit expands to more than the limit of {STEPS} gates"));
-        }
-        Ok(())
+        spend(&mut self.steps, count, STEPS, "the circuit expands to more than", "gates")
     }
 
-    pub fn turn(&mut self) -> Result<(), Fault> {
-        self.turns += 1;
-        if self.turns > TURNS {
-            return Err(invalid!("the program exceeds the limit of {TURNS} loop turns and subroutine calls"));
-        }
-        Ok(())
+    pub fn iteration(&mut self) -> Result<(), Fault> {
+        spend(&mut self.iterations, 1, TURNS, "the program exceeds", "loop turns and subroutine calls")
     }
 
     pub fn work(&mut self, amount: usize) -> Result<(), Fault> {
-        self.work = self.work.saturating_add(amount);
-        if self.work > WORK {
-            return Err(invalid!("the program exceeds the limit of {WORK} classical operations"));
-        }
-        Ok(())
+        spend(&mut self.work, amount, WORK, "the program exceeds", "classical operations")
     }
 
     pub fn elements(&mut self, count: usize) -> Result<(), Fault> {
@@ -64,11 +54,18 @@ impl Budget {
     }
 }
 
-/// Reads `source` to its end, unless it has more than [`SOURCE_BYTES`].
-#[doc(hidden)]
-pub fn read_limited(source: impl std::io::Read) -> std::io::Result<Vec<u8>> {
+#[inline]
+fn spend(used: &mut usize, amount: usize, limit: usize, subject: &str, unit: &str) -> Result<(), Fault> {
+    *used = used.saturating_add(amount);
+    if *used <= limit { Ok(()) } else { Err(invalid!("{subject} the limit of {limit} {unit}")) }
+}
+
+/// Reads a file or a pipe to its end, unless it has more than [`SOURCE_BYTES`]. Bytes that are not UTF-8, as in a
+/// Latin-1 comment, become replacement characters.
+pub fn read_text(source: impl Read) -> io::Result<String> {
     let mut bytes = Vec::new();
-    std::io::Read::read_to_end(&mut source.take(SOURCE_BYTES as u64 + 1), &mut bytes)?;
-    let too_long = || std::io::Error::other(format!("it is longer than the limit of {SOURCE_BYTES} bytes"));
-    (bytes.len() <= SOURCE_BYTES).then_some(bytes).ok_or_else(too_long)
+    if source.take(SOURCE_BYTES as u64 + 1).read_to_end(&mut bytes)? > SOURCE_BYTES {
+        return Err(io::Error::other(format!("it is longer than the limit of {SOURCE_BYTES} bytes")));
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

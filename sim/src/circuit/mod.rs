@@ -1,8 +1,9 @@
 //! Circuits, built in code or read from OpenQASM.
 
-// A circuit is a program for a small stack machine, so that it can hold loops, subroutines and decisions on measurement
-// outcomes. A cursor runs that program. It does all the classical work and hands out the quantum work as steps:
-// controlled 2×2 unitaries, measurements and resets. Those are public only for the tests' reference simulator.
+// A circuit is a `program` for a small stack machine, so that it can hold loops, subroutines and decisions on measurement
+// outcomes. The `builder` and the OpenQASM parser both write such programs. A `cursor` runs one: it does all the
+// classical work, and hands out the quantum work as `step`s. On the way it `expand`s each gate into controlled 2×2
+// unitaries, from the gate's row in the `library` or from its definition.
 
 mod angle;
 mod builder;
@@ -12,27 +13,21 @@ mod error;
 mod expand;
 pub(crate) mod library;
 pub mod limits;
-mod marks;
-mod matrix;
-pub(crate) mod modifier;
-pub(crate) mod names;
+mod modifier;
+mod noise_sites;
 mod power;
 pub(crate) mod program;
 mod step;
 
 pub use angle::{Angle, Parameter};
 pub use builder::{Register, RegisterBit};
-#[doc(hidden)]
-pub use cursor::Cursor;
+pub(crate) use cursor::Cursor;
 pub use error::{CircuitError, Location};
 pub(crate) use error::{Fault, Source, Span, invalid, plural};
-pub use step::Matrix2;
-#[doc(hidden)]
-pub use step::{Bit, Control, Gate, Step, Stop, Wanted};
-
-use rustc_hash::FxHashMap;
-
 use program::Program;
+pub(crate) use step::{Bit, Gate, QubitValue, Step};
+
+pub use crate::matrix::Matrix2;
 
 /// A quantum circuit, built in code or read from OpenQASM.
 ///
@@ -51,15 +46,9 @@ use program::Program;
 #[derive(Clone, Debug)]
 pub struct Circuit {
     pub(crate) program: Program,
-    mistake: Option<CircuitError>,
-    parameter_numbers: FxHashMap<String, usize>,
 }
 
 impl Circuit {
-    pub(crate) fn from_program(program: Program) -> Self {
-        Self { program, mistake: None, parameter_numbers: FxHashMap::default() }
-    }
-
     /// The declared width. With physical qubits it is the highest `$k`, plus one.
     pub fn qubits(&self) -> usize {
         self.program.qubits
@@ -78,12 +67,17 @@ impl Circuit {
 
     /// Returns the first mistake made while building, if there was one.
     pub fn check(&self) -> Result<(), CircuitError> {
-        self.mistake.clone().map_or(Ok(()), Err)
+        self.program.mistake.clone().map_or(Ok(()), Err)
     }
 
-    /// Starts a walk through the circuit, with one value for each of its [`parameters`](Self::parameters).
-    #[doc(hidden)]
-    pub fn cursor(&self, values: &[f64], wanted: Wanted) -> Result<Cursor<'_>, CircuitError> {
+    /// A cursor at the start of the circuit, with one value for each of its parameters. With `derivatives`, its gates
+    /// carry those. With `noisy_gates`, the names that a noise model mentions, it hands out noise sites too.
+    pub(crate) fn cursor<'a>(
+        &'a self,
+        values: &[f64],
+        derivatives: bool,
+        noisy_gates: Option<&'a [String]>,
+    ) -> Result<Cursor<'a>, CircuitError> {
         self.check()?;
         let names = self.parameters();
         if let Some(name) = names.get(values.len()) {
@@ -96,6 +90,6 @@ impl Circuit {
         if let Some((name, value)) = names.iter().zip(values).find(|(_, value)| !value.is_finite()) {
             return Err(CircuitError::new(format!("parameter `{name}` is {value}, not a finite number")));
         }
-        Ok(Cursor::new(&self.program, values, wanted))
+        Ok(Cursor::new(&self.program, values, derivatives, noisy_gates))
     }
 }

@@ -2,32 +2,16 @@
 
 use super::classical::Real;
 use super::limits::Budget;
-use super::marks::{self, Mark};
-use super::{Control, Fault, Gate, power};
-use crate::matrix::{ONE, ZERO, adjoint, diagonal};
-
-/// The target of a global phase while it is in an expansion, where it is a multiple of the identity. That keeps its
-/// derivatives until a control makes it observable.
-pub(super) const NO_TARGET: u32 = u32::MAX;
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Modifier {
-    Control { count: usize, value: bool },
-    Inverse,
-    Power,
-}
-
-impl Modifier {
-    /// How many operands it takes.
-    pub fn controls(&self) -> usize {
-        if let Self::Control { count, .. } = self { *count } else { 0 }
-    }
-}
+use super::noise_sites::{self, NoiseSite};
+use super::program::Modifier;
+use super::step::{NO_TARGET, invert};
+use super::{Fault, Gate, QubitValue, power};
+use crate::matrix::{ONE, ZERO, diagonal};
 
 /// Applies the modifiers, innermost first. They, their exponents and their control qubits are in source order.
 pub(super) fn apply(
     gates: &mut Vec<Gate>,
-    marks: &mut Vec<Mark>,
+    sites: &mut Vec<NoiseSite>,
     modifiers: &[Modifier],
     exponents: &[Real],
     controls: &[u32],
@@ -35,45 +19,36 @@ pub(super) fn apply(
 ) -> Result<(), Fault> {
     let (mut exponents, mut controls) = (exponents.iter().rev(), controls.iter().rev());
     for modifier in modifiers.iter().rev() {
-        budget.work(gates.len().max(marks.len()).saturating_mul(modifier.controls().max(1)))?;
+        budget.work(gates.len().max(sites.len()).saturating_mul(modifier.controls().max(1)))?;
         match *modifier {
             Modifier::Control { count, value } => {
                 for &qubit in controls.by_ref().take(count) {
-                    gates.iter_mut().for_each(|gate| control(gate, Control { qubit, value }));
+                    gates.iter_mut().for_each(|gate| control(gate, QubitValue { qubit, value }));
                 }
             }
             Modifier::Inverse => {
                 invert(gates);
-                marks::reverse(marks, gates.len());
+                noise_sites::reverse(sites, gates.len());
             }
-            Modifier::Power => {
-                if let Some(exponent) = exponents.next() {
-                    raise(gates, marks, exponent, budget)?;
-                }
-            }
+            Modifier::Power => raise(gates, sites, exponents.next().expect("each power has an exponent"), budget)?,
         }
     }
     Ok(())
 }
 
-fn raise(gates: &mut Vec<Gate>, marks: &mut Vec<Mark>, exponent: &Real, budget: &mut Budget) -> Result<(), Fault> {
-    if !marks.is_empty() && exponent.value.fract() == 0.0 && exponent.slopes().is_empty() {
+fn raise(gates: &mut Vec<Gate>, sites: &mut Vec<NoiseSite>, exponent: &Real, budget: &mut Budget) -> Result<(), Fault> {
+    if !sites.is_empty() && exponent.value.fract() == 0.0 && exponent.slopes().is_empty() {
         // Noise comes between the gates, so they cannot be multiplied out.
-        marks::repeat(marks, gates.len(), exponent.value, budget)?;
+        noise_sites::repeat(sites, gates.len(), exponent.value, budget)?;
         return power::repeat(gates, exponent.value, budget);
     }
     power::raise(gates, exponent, budget)?;
     // The body's gates are no longer there, so their noise follows the whole power.
-    marks.iter_mut().for_each(|mark| mark.gates = 0..gates.len());
+    sites.iter_mut().for_each(|site| site.gates = 0..gates.len());
     Ok(())
 }
 
-pub(super) fn invert(gates: &mut [Gate]) {
-    gates.reverse();
-    gates.iter_mut().for_each(|gate| gate.map(adjoint));
-}
-
-fn control(gate: &mut Gate, control: Control) {
+fn control(gate: &mut Gate, control: QubitValue) {
     if gate.target != NO_TARGET {
         return gate.controls.push(control);
     }

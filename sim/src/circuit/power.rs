@@ -6,14 +6,13 @@ use num_complex::Complex64;
 
 use super::classical::Real;
 use super::limits::{Budget, POWER_QUBITS};
-use super::matrix::distance;
-use super::modifier::{NO_TARGET, invert};
-use super::{Control, Fault, Gate, Matrix2, invalid};
-use crate::matrix::{IDENTITY, ONE, ZERO, adjoint, diagonal, product, tabulate};
+use super::step::{NO_TARGET, invert};
+use super::{Fault, Gate, Matrix2, QubitValue, invalid};
+use crate::matrix::{IDENTITY, adjoint, basis_along, diagonal, distance, product, tabulate};
 
-/// Rounding noise, as a fraction of a matrix's distance from the identity, so that a tiny angle is never taken for it.
-/// Dropping it keeps diagonal and permuting gates recognisable.
-const NOISE: f64 = 1e-15;
+/// The rounding in a matrix, as a fraction of its distance from the identity, so that a tiny angle is never taken for
+/// rounding. Dropping it keeps diagonal and permuting gates recognisable.
+const ROUNDING: f64 = 1e-15;
 /// A phase this close to −π is π, which rounding has pushed across the branch cut.
 const CUT_ROUNDING: f64 = 1e-12;
 /// Jacobi's method converges quadratically, in about ten sweeps at the widest.
@@ -29,8 +28,7 @@ pub(super) fn raise(gates: &mut Vec<Gate>, exponent: &Real, budget: &mut Budget)
         *gates = vec![raise_single(gate, exponent)?];
         return Ok(());
     }
-    let touched = gates.iter().flat_map(|gate| gate.controls.iter().map(|control| control.qubit).chain([gate.target]));
-    let mut qubits: Vec<u32> = touched.filter(|&qubit| qubit != NO_TARGET).collect();
+    let mut qubits: Vec<u32> = gates.iter().flat_map(Gate::qubits).filter(|&qubit| qubit != NO_TARGET).collect();
     qubits.sort_unstable();
     qubits.dedup();
     let constant = exponent.slopes().is_empty() && gates.iter().all(|gate| gate.derivatives.is_empty());
@@ -53,12 +51,14 @@ pub(super) fn raise(gates: &mut Vec<Gate>, exponent: &Real, budget: &mut Budget)
     budget.steps(gates.len())
 }
 
+/// An integer power, by repeating the gates or their inverse.
 pub(super) fn repeat(gates: &mut Vec<Gate>, exponent: f64, budget: &mut Budget) -> Result<(), Fault> {
     if exponent < 0.0 {
         invert(gates);
     }
     let total = gates.len().saturating_mul(exponent.abs() as usize);
     budget.steps(total.saturating_sub(gates.len()))?;
+    // Controls and derivatives are copied too, and take memory.
     let attached: usize = gates.iter().map(|gate| gate.controls.len() + 16 * gate.derivatives.len()).sum();
     budget.work(attached.saturating_mul(exponent.abs() as usize))?;
     *gates = gates.iter().cycle().take(total).cloned().collect();
@@ -68,7 +68,7 @@ pub(super) fn repeat(gates: &mut Vec<Gate>, exponent: f64, budget: &mut Budget) 
 /// The product of the gates, if they share their target and controls.
 fn merge(gates: &[Gate]) -> Option<Gate> {
     let model = gates.iter().find(|gate| gate.target != NO_TARGET).unwrap_or(&gates[0]);
-    let mut merged = Gate { controls: model.controls.clone(), ..Gate::plain(IDENTITY, model.target) };
+    let mut merged = Gate { controls: model.controls.clone(), ..Gate::uncontrolled(IDENTITY, model.target) };
     for gate in gates {
         if ![model.target, NO_TARGET].contains(&gate.target) || gate.controls != model.controls {
             return None;
@@ -85,7 +85,7 @@ fn merge(gates: &[Gate]) -> Option<Gate> {
 fn raise_single(mut gate: Gate, exponent: &Real) -> Result<Gate, Fault> {
     let k = exponent.value;
     let spectrum = Spectrum::of(Square(gate.matrix.iter().map(|row| row.to_vec()).collect()))?;
-    let (basis, phases) = (spectrum.vectors.corner(), [0, 1].map(|index| TAU * spectrum.turns[index]));
+    let (basis, phases) = (spectrum.vectors.block(0, 1), [0, 1].map(|index| TAU * spectrum.turns[index]));
     let from_eigenbasis = |matrix: Matrix2| product(&product(&basis, &matrix), &adjoint(&basis));
     // Daleckii and Krein: in the eigenbasis, a derivative is scaled by divided differences of z ↦ z^k.
     let divided_difference = |row: usize, column: usize| {
@@ -103,29 +103,28 @@ fn raise_single(mut gate: Gate, exponent: &Real) -> Result<Gate, Fault> {
     for &(parameter, slope) in exponent.slopes() {
         gate.add_derivative(parameter, slope, &from_eigenbasis(diagonal(rate(phases[0]), rate(phases[1]))));
     }
-    gate.matrix = spectrum.power(k).corner();
+    gate.matrix = spectrum.power(k).block(0, 1);
     Ok(gate)
 }
 
-/// A dense matrix, by rows.
+/// A dense square matrix, by rows.
 struct Square(Vec<Vec<Complex64>>);
 
 impl Square {
     fn identity(size: usize) -> Self {
-        Self((0..size).map(|row| (0..size).map(|column| if row == column { ONE } else { ZERO }).collect()).collect())
+        Self::tabulate(size, |row, column| f64::from(row == column).into())
     }
 
-    /// Adds `amount` times the identity.
-    fn shift(&mut self, amount: f64) {
-        self.0.iter_mut().enumerate().for_each(|(index, row)| row[index] += amount);
+    fn tabulate(size: usize, entry: impl Fn(usize, usize) -> Complex64) -> Self {
+        Self((0..size).map(|row| (0..size).map(|column| entry(row, column)).collect()).collect())
     }
 
     /// The size of the rounding in a unitary's entries off its diagonal.
-    fn noise(&self) -> f64 {
+    fn rounding(&self) -> f64 {
         let distances = self.0.iter().enumerate().flat_map(|(index, row)| {
             row.iter().enumerate().map(move |(column, entry)| (entry - f64::from(column == index)).norm())
         });
-        NOISE * distances.fold(0.0, f64::max).clamp(1e-100, 1.0)
+        ROUNDING * distances.fold(0.0, f64::max).clamp(1e-100, 1.0)
     }
 
     /// The product of the gates. `qubits` is sorted, and `qubits[0]` is the lowest bit of an index.
@@ -143,8 +142,9 @@ impl Square {
         square
     }
 
-    fn corner(&self) -> Matrix2 {
-        tabulate(|row, column| self.0[row][column])
+    /// The entries in rows and columns `p` and `q`.
+    fn block(&self, p: usize, q: usize) -> Matrix2 {
+        tabulate(|row, column| self.0[[p, q][row]][[p, q][column]])
     }
 
     /// Multiplies from the left by `matrix`, acting on rows `p` and `q`.
@@ -166,7 +166,7 @@ impl Square {
     /// Reduces a unitary to the identity by Givens rotations between neighbours in Gray code order. Those differ in
     /// one qubit, so each rotation is a gate controlled on all the others.
     fn into_gates(mut self, qubits: &[u32]) -> Vec<Gate> {
-        let (size, noise) = (self.0.len(), self.noise());
+        let (size, rounding) = (self.0.len(), self.rounding());
         let gray = |index: usize| index ^ (index >> 1);
         let mut gates = Vec::new();
         for column in 0..size - 1 {
@@ -175,20 +175,20 @@ impl Square {
                 let (a, b) = (self.0[p][gray(column)], self.0[q][gray(column)]);
                 let norm = a.norm().hypot(b.norm());
                 let rotation = if column == size - 2 {
-                    adjoint(&tabulate(|row, column| self.0[[p, q][row]][[p, q][column]]))
-                } else if b.norm() > noise || row == column + 1 {
+                    adjoint(&self.block(p, q))
+                } else if b.norm() > rounding || row == column + 1 {
                     [[a.conj() / norm, b.conj() / norm], [-b / norm, a / norm]]
                 } else {
                     continue;
                 };
-                if distance(&rotation, &IDENTITY) <= noise {
+                if distance(&rotation, &IDENTITY) <= rounding {
                     continue;
                 }
                 self.mix_rows(p, q, &rotation);
                 let (target, flip) = ((p ^ q).ilog2() as usize, usize::from(p > q));
-                let mut gate = Gate::plain(tabulate(|row, column| rotation[row ^ flip][column ^ flip]), qubits[target]);
+                let mut gate = Gate::uncontrolled(tabulate(|row, column| rotation[row ^ flip][column ^ flip]), qubits[target]);
                 let others = qubits.iter().enumerate().filter(|&(bit, _)| bit != target);
-                gate.controls = others.map(|(bit, &qubit)| Control { qubit, value: p >> bit & 1 == 1 }).collect();
+                gate.controls = others.map(|(bit, &qubit)| QubitValue { qubit, value: p >> bit & 1 == 1 }).collect();
                 gates.push(gate);
             }
         }
@@ -206,17 +206,17 @@ struct Spectrum {
 impl Spectrum {
     /// Jacobi's method for normal matrices.
     fn of(mut unitary: Square) -> Result<Self, Fault> {
-        let (size, noise) = (unitary.0.len(), unitary.noise());
-        // The identity has any eigenvectors, and its rounding would swamp a small angle.
-        unitary.shift(-1.0);
+        let (size, rounding) = (unitary.0.len(), unitary.rounding());
+        // Subtracting the identity changes no eigenvector, and keeps its rounding from swamping a small angle.
+        (0..size).for_each(|index| unitary.0[index][index] -= 1.0);
         let mut vectors = Square::identity(size);
         for sweep in 1..=MAX_SWEEPS {
             let mut largest = 0.0f64;
             for (p, q) in (0..size).flat_map(|q| (0..q).map(move |p| (p, q))) {
-                let block = tabulate(|row, column| unitary.0[[p, q][row]][[p, q][column]]);
+                let block = unitary.block(p, q);
                 let off_diagonal = block[0][1].norm().max(block[1][0].norm());
                 largest = largest.max(off_diagonal);
-                if off_diagonal > noise {
+                if off_diagonal > rounding {
                     let rotation = most_diagonalising(&block);
                     unitary.mix_rows(p, q, &adjoint(&rotation));
                     unitary.mix_columns(p, q, &rotation);
@@ -224,8 +224,8 @@ impl Spectrum {
                 }
             }
             // Where gates cancel to nearly the identity, their rounding remains, and no basis makes that diagonal.
-            if largest < 1e3 * if sweep < MAX_SWEEPS { noise } else { NOISE } {
-                let turns = (0..size).map(|index| principal_turns(unitary.0[index][index] + 1.0, noise)).collect();
+            if largest < 1e3 * if sweep < MAX_SWEEPS { rounding } else { ROUNDING } {
+                let turns = (0..size).map(|index| principal_turns(unitary.0[index][index] + 1.0, rounding)).collect();
                 return Ok(Self { vectors, turns });
             }
         }
@@ -235,26 +235,25 @@ impl Spectrum {
     fn power(&self, exponent: f64) -> Square {
         let turns = self.turns.iter().map(|turns| exponent * turns);
         let changes: Vec<_> = turns.map(|turns| Complex64::cis(TAU * (turns - turns.round())) - 1.0).collect();
-        let noise = NOISE * changes.iter().map(|change| change.norm()).fold(0.0, f64::max).min(1.0);
-        let clean = |part: f64| if part.abs() < noise { 0.0 } else { part };
-        let rows = self.vectors.0.iter().enumerate();
-        let entry = |(row, left): (usize, &Vec<Complex64>), (column, right): (usize, &Vec<Complex64>)| {
-            let terms = left.iter().zip(right).zip(&changes).map(|((a, b), change)| a * change * b.conj());
+        let rounding = ROUNDING * changes.iter().map(|change| change.norm()).fold(0.0, f64::max).min(1.0);
+        let clean = |part: f64| if part.abs() < rounding { 0.0 } else { part };
+        let rows = &self.vectors.0;
+        Square::tabulate(rows.len(), |row, column| {
+            let terms = rows[row].iter().zip(&rows[column]).zip(&changes).map(|((a, b), change)| a * change * b.conj());
             let sum = terms.sum::<Complex64>() + f64::from(row == column);
             Complex64::new(clean(sum.re), clean(sum.im))
-        };
-        Square(rows.clone().map(|row| rows.clone().map(|column| entry(row, column)).collect()).collect())
+        })
     }
 }
 
-/// The phase of an eigenvalue as a fraction of a turn. One well within `noise` of a short binary fraction is taken
+/// The phase of an eigenvalue as a fraction of a turn. One well within `rounding` of a short binary fraction is taken
 /// to be that, so that a power of a gate such as X or T is exact.
-fn principal_turns(eigenvalue: Complex64, noise: f64) -> f64 {
+fn principal_turns(eigenvalue: Complex64, rounding: f64) -> f64 {
     const FRACTIONS: f64 = (1 << 24) as f64;
     let phase = eigenvalue.arg();
     let turns = if phase < CUT_ROUNDING - PI { phase + TAU } else { phase } / TAU;
     let nearest = (turns * FRACTIONS).round() / FRACTIONS;
-    if TAU * (turns - nearest).abs() < noise / 3.0 { nearest } else { turns }
+    if TAU * (turns - nearest).abs() < rounding / 3.0 { nearest } else { turns }
 }
 
 /// The change of basis that moves the most weight onto the diagonal of `block`.
@@ -264,9 +263,5 @@ fn principal_turns(eigenvalue: Complex64, noise: f64) -> f64 {
 fn most_diagonalising(block: &Matrix2) -> Matrix2 {
     let v = [block[0][1] + block[1][0], Complex64::I * (block[0][1] - block[1][0]), block[0][0] - block[1][1]];
     let turn = Complex64::cis(-v.iter().map(|part| part * part).sum::<Complex64>().arg() / 2.0);
-    let [x, y, z] = v.map(|part| (turn * part).re);
-    let length = x.hypot(y).hypot(z).copysign(z);
-    let cos = ((1.0 + z / length) / 2.0).sqrt();
-    let sin = Complex64::new(x, y) / (2.0 * cos * length);
-    [[cos.into(), -sin.conj()], [sin, cos.into()]]
+    basis_along(v.map(|part| (turn * part).re))
 }

@@ -8,8 +8,7 @@ use smallvec::SmallVec;
 use super::classical::{Compute, Value};
 use super::library::{self, LibraryGate};
 use super::limits::{self, Budget};
-use super::modifier::Modifier;
-use super::{CircuitError, Fault, Matrix2, Source, Span, invalid, names, plural};
+use super::{CircuitError, Fault, Matrix2, Source, Span, invalid, plural};
 
 /// Where a variable lives.
 #[derive(Clone, Copy, Debug)]
@@ -19,57 +18,61 @@ pub(crate) enum Slot {
     Local(usize),
 }
 
-/// One instruction. Operands are listed in the order in which they were pushed.
+/// What stands before an `@` in OpenQASM. A power's exponent is an operand of the call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Modifier {
+    Control { count: usize, value: bool },
+    Inverse,
+    Power,
+}
+
+impl Modifier {
+    /// How many qubits it takes.
+    pub fn controls(&self) -> usize {
+        if let Self::Control { count, .. } = self { *count } else { 0 }
+    }
+}
+
+/// One instruction of the stack machine. What it pops is listed in the order in which that was pushed. Gates and
+/// subroutines are indices into the program's tables, and jump targets are addresses: indices into its code.
 #[derive(Clone, Debug)]
-pub(crate) enum Op {
-    /// A gate whose arguments are constant and start at these offsets of the pools. A flat circuit is only this.
-    FixedGate {
-        gate: usize,
-        angles: usize,
-        qubits: usize,
-    },
-    /// The exponents of the modifiers, the angles, then `operands` qubits or registers.
-    Gate {
-        gate: usize,
-        modifiers: Box<[Modifier]>,
-        operands: usize,
-    },
-    /// Replaces a qubit or register by its pending outcome.
+pub(crate) enum Instruction {
+    /// Calls a gate with constant arguments, which start at these offsets of the pools. An exported circuit without
+    /// classical control has little else.
+    FixedGate { gate: usize, angles: usize, qubits: usize },
+    /// Calls a gate. Pops the exponents of the modifiers, the angles, and then `operands` qubits or registers.
+    Gate { gate: usize, modifiers: Box<[Modifier]>, operands: usize },
+    /// Replaces a qubit or register by the bits of its measurement, whose outcome is not known yet.
     Measure,
     Reset,
     Push(Value),
+    /// Pushes the value of the circuit's parameter with this number.
     Parameter(usize),
     Compute(Compute),
     Pop,
     Load(Slot),
-    /// Moves a value, with its type, into a slot.
+    /// Pops a value into a variable, which takes its type.
     Define(Slot),
-    /// Selectors, value: assigns to part of a variable, which keeps its type.
-    Store {
-        slot: Slot,
-        selectors: usize,
-    },
-    /// Pushes the [`Value::Cell`]s of a variable, in its shape.
+    /// Pops selectors and a value, and assigns to that part of a variable, which keeps its type.
+    Store { slot: Slot, selectors: usize },
+    /// Pushes references to the scalars of a variable, as [`Value::Cell`]s in its shape.
     Refer(Slot),
     /// Replaces cells by their contents.
     LoadCells,
-    /// Cells, value.
+    /// Pops cells and a value, and assigns to them.
     StoreCells,
     /// Moves the value from under this many others to the top.
-    Raise(usize),
+    MoveToTop(usize),
     /// Pushes a copy of the value under this many others.
     Copy(usize),
     Jump(usize),
+    /// Pops a condition, and jumps if it is false.
     JumpUnless(usize),
     /// A jump back to the head of a loop.
     Repeat(usize),
-    /// Pushes the next element of `values` and counts it in `turn`, or jumps to `exit`.
-    Next {
-        values: Slot,
-        turn: Slot,
-        exit: usize,
-    },
-    /// The arguments of this subroutine.
+    /// Pushes the element of `values` whose index is in `counter` and increments that, or else jumps to `exit`.
+    Next { values: Slot, counter: Slot, exit: usize },
+    /// Calls a subroutine, and pops its arguments.
     Call(usize),
     /// Ends a gate, or a subroutine whose result is on the stack.
     Return,
@@ -84,6 +87,7 @@ pub(crate) struct Routine {
     pub slots: usize,
 }
 
+/// What a gate does.
 #[derive(Clone, Debug)]
 pub(crate) enum Body {
     Library(&'static LibraryGate),
@@ -91,6 +95,7 @@ pub(crate) enum Body {
     Matrix(Box<Matrix2>),
 }
 
+/// A gate that a program can call, with the numbers of its angles and qubits.
 #[derive(Clone, Debug)]
 pub(crate) struct Definition {
     pub name: Arc<str>,
@@ -106,9 +111,9 @@ impl Definition {
         // Exporters define the library's gates anew. A gate of another shape only shares the name.
         let is_standard = matches!(body, Body::Library(_))
             || library::find(name).is_some_and(|row| (row.angles, row.qubits) == (angles, qubits));
-        let standard: Vec<_> = if is_standard { names::standard_names(name).collect() } else { Vec::new() };
-        let plain = standard.first().copied().flatten().unwrap_or(name);
-        let controlled = standard.iter().skip(1).map(|name| name.unwrap_or(plain));
+        let standard = library::noise_name(name).filter(|_| is_standard);
+        let plain = standard.unwrap_or(name);
+        let controlled = standard.into_iter().flat_map(library::controlled_forms).map(|form| form.unwrap_or(plain));
         let noise_names = [plain].into_iter().chain(controlled).map(Arc::from).collect();
         Self { name: name.into(), angles, qubits, body, noise_names }
     }
@@ -123,13 +128,18 @@ impl Definition {
 pub(crate) struct Program {
     pub qubits: usize,
     pub parameters: Vec<String>,
-    pub code: Vec<Op>,
+    /// The builder's index of those names.
+    pub parameter_numbers: FxHashMap<String, usize>,
+    /// The first mistake that was made with the builder.
+    pub mistake: Option<CircuitError>,
+    pub code: Vec<Instruction>,
     /// The source of each instruction.
     pub spans: Vec<Span>,
     pub sources: Vec<Source>,
     pub warnings: Vec<CircuitError>,
     pub gates: Vec<Definition>,
     pub subroutines: Vec<Routine>,
+    /// The arguments of all [`Instruction::FixedGate`]s, end to end.
     pub angle_pool: Vec<f64>,
     pub qubit_pool: Vec<u32>,
     /// The initial values of the global slots.
@@ -138,9 +148,9 @@ pub(crate) struct Program {
     pub registers: Vec<usize>,
     /// What building has used, constant folding included.
     pub budget: Budget,
-    library_gates: FxHashMap<&'static str, usize>,
+    library_gates: FxHashMap<Box<str>, usize>,
     /// The last jump target. Instructions on both sides of it must not be folded together.
-    fence: usize,
+    last_label: usize,
 }
 
 impl Program {
@@ -165,27 +175,27 @@ impl Program {
         }
         let row = library::find(name)?;
         let gate = self.define_gate(Definition::new(name, row.angles, row.qubits, Body::Library(row)));
-        self.library_gates.insert(row.name, gate);
+        self.library_gates.insert(name.into(), gate);
         Some(gate)
     }
 
     /// Appends an instruction and returns its address.
-    pub fn emit(&mut self, op: Op, span: Span) -> usize {
-        self.code.push(op);
+    pub fn emit(&mut self, instruction: Instruction, span: Span) -> usize {
+        self.code.push(instruction);
         self.spans.push(span);
         self.code.len() - 1
     }
 
     /// The address of the next instruction, for use as a jump target.
     pub fn label(&mut self) -> usize {
-        self.fence = self.code.len();
-        self.fence
+        self.last_label = self.code.len();
+        self.last_label
     }
 
     /// Points the jump at this address to the next instruction.
-    pub fn land(&mut self, jump: usize) {
+    pub fn patch_jump(&mut self, jump: usize) {
         let here = self.label();
-        if let Op::Jump(target) | Op::JumpUnless(target) | Op::Next { exit: target, .. } = &mut self.code[jump] {
+        if let Instruction::Jump(target) | Instruction::JumpUnless(target) | Instruction::Next { exit: target, .. } = &mut self.code[jump] {
             *target = here;
         }
     }
@@ -194,14 +204,14 @@ impl Program {
     pub fn truncate(&mut self, address: usize) {
         self.code.truncate(address);
         self.spans.truncate(address);
-        self.fence = self.fence.min(address);
+        self.last_label = self.last_label.min(address);
     }
 
     /// The top `count` values of the stack, if they are all constants.
     pub fn constants(&self, count: usize) -> Option<impl Iterator<Item = &Value> + Clone> {
-        let start = self.code.len().checked_sub(count).filter(|&start| start >= self.fence)?;
+        let start = self.code.len().checked_sub(count).filter(|&start| start >= self.last_label)?;
         let values =
-            self.code[start..].iter().map_while(|op| if let Op::Push(value) = op { Some(value) } else { None });
+            self.code[start..].iter().map_while(|instruction| if let Instruction::Push(value) = instruction { Some(value) } else { None });
         (values.clone().count() == count).then_some(values)
     }
 
@@ -209,17 +219,17 @@ impl Program {
     pub fn compute(&mut self, compute: Compute, span: Span) -> Result<(), Fault> {
         let count = compute.operands();
         let Some(operands) = self.constants(count).map(|values| values.cloned().collect::<SmallVec<_, 2>>()) else {
-            self.emit(Op::Compute(compute), span);
+            self.emit(Instruction::Compute(compute), span);
             return Ok(());
         };
         let result = compute.evaluate(&operands, &mut self.budget)?;
         self.truncate(self.code.len() - count);
-        self.emit(Op::Push(result), span);
+        self.emit(Instruction::Push(result), span);
         Ok(())
     }
 
     /// Appends a call of a gate whose exponents, angles and operands have been pushed.
-    pub fn apply(
+    pub fn call_gate(
         &mut self,
         gate: usize,
         modifiers: Vec<Modifier>,
@@ -239,14 +249,14 @@ impl Program {
             let with = if controls > 0 { format!(" with {}", plural(controls, "control")) } else { String::new() };
             return Err(invalid!("`{name}`{with} acts on {}, but got {operands}", plural(wanted, "qubit")));
         }
-        if !(modifiers.is_empty() && operands == wanted && self.apply_fixed(gate, span)?) {
-            self.emit(Op::Gate { gate, modifiers: modifiers.into(), operands }, span);
+        if !(modifiers.is_empty() && operands == wanted && self.call_fixed_gate(gate, span)?) {
+            self.emit(Instruction::Gate { gate, modifiers: modifiers.into(), operands }, span);
         }
         Ok(())
     }
 
     /// Moves constant arguments from the code to the pools. Returns false if there are others.
-    fn apply_fixed(&mut self, gate: usize, span: Span) -> Result<bool, Fault> {
+    fn call_fixed_gate(&mut self, gate: usize, span: Span) -> Result<bool, Fault> {
         let Definition { angles, qubits, .. } = self.gates[gate];
         let Some(arguments) = self.constants(angles + qubits) else { return Ok(false) };
         let (mut numbers, mut targets) = (SmallVec::<f64, 4>::new(), SmallVec::<u32, 4>::new());
@@ -259,7 +269,7 @@ impl Program {
         }
         check_distinct(&self.gates[gate].name, &targets)?;
         self.truncate(self.code.len() - angles - qubits);
-        self.emit(Op::FixedGate { gate, angles: self.angle_pool.len(), qubits: self.qubit_pool.len() }, span);
+        self.emit(Instruction::FixedGate { gate, angles: self.angle_pool.len(), qubits: self.qubit_pool.len() }, span);
         self.angle_pool.extend(numbers);
         self.qubit_pool.extend(targets);
         Ok(true)

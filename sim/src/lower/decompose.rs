@@ -3,16 +3,7 @@
 use num_complex::Complex64;
 
 use super::tolerance::{ROUNDING, Tolerance};
-use crate::matrix::{IDENTITY, Matrix2, ONE, ZERO, adjoint, diagonal, modulus, product, unit};
-
-/// The unitary whose columns are the eigenvectors of `x X + y Y + z Z`, for a vector that is not zero.
-pub(super) fn basis_along([x, y, z]: [f64; 3]) -> Matrix2 {
-    // Of the two directions of the axis, the upper one has no cancellation.
-    let length = (x * x + y * y + z * z).sqrt().copysign(z);
-    let cos = ((1.0 + z / length) / 2.0).sqrt();
-    let sin = Complex64::new(x, y) / (2.0 * cos * length);
-    [[cos.into(), -sin.conj()], [sin, cos.into()]]
-}
+use crate::matrix::{IDENTITY, Matrix2, ONE, ZERO, adjoint, basis_along, diagonal, modulus, product, unit};
 
 /// The eigenvectors, as columns, of a unitary that is not diagonal.
 pub(super) fn eigenbasis(unitary: &Matrix2, tolerance: &mut Tolerance) -> Matrix2 {
@@ -26,7 +17,7 @@ pub(super) fn eigenbasis(unitary: &Matrix2, tolerance: &mut Tolerance) -> Matrix
     basis_along(axis.map(|component| (component * largest.conj()).re))
 }
 
-/// A matrix that is not zero as a unitary, then two real factors, then a unitary.
+/// The singular value decomposition of a matrix that is not zero, in the order in which its parts act.
 pub(super) fn singular_values(matrix: &Matrix2) -> (Matrix2, [f64; 2], Matrix2) {
     let gram = product(&adjoint(matrix), matrix);
     let basis = if modulus(gram[1][0]) <= ROUNDING * (gram[0][0] + gram[1][1]).re {
@@ -34,12 +25,12 @@ pub(super) fn singular_values(matrix: &Matrix2) -> (Matrix2, [f64; 2], Matrix2) 
     } else {
         basis_along([gram[1][0].re, gram[1][0].im, (gram[0][0] - gram[1][1]).re / 2.0])
     };
-    let image = product(matrix, &basis);
-    let factors = [0, 1].map(|column| (image[0][column].norm_sqr() + image[1][column].norm_sqr()).sqrt());
+    let columns = product(matrix, &basis);
+    let factors = [0, 1].map(|column| (columns[0][column].norm_sqr() + columns[1][column].norm_sqr()).sqrt());
     // The longer column fixes the direction of the shorter, which may be too short to show it, up to a phase.
     let (long, short) = if factors[0] >= factors[1] { (0, 1) } else { (1, 0) };
-    let [a, b] = image.map(|row| row[long] / factors[long]);
-    let along = a * image[1][short] - b * image[0][short];
+    let [a, b] = columns.map(|row| row[long] / factors[long]);
+    let along = a * columns[1][short] - b * columns[0][short];
     let phase = if modulus(along) <= ROUNDING * factors[long] { ONE } else { unit(along) };
     let mut after = [[a; 2], [b; 2]];
     (after[0][short], after[1][short]) = (-b.conj() * phase, a.conj() * phase);
@@ -51,7 +42,7 @@ pub(super) struct Euler {
     pub before: Complex64,
     /// The rotation is real, and proportional to `[[1, -tan], [tan, 1]]`.
     pub tan: f64,
-    /// Maps basis states to basis states.
+    /// Diagonal or antidiagonal.
     pub after: Matrix2,
 }
 
@@ -59,7 +50,7 @@ impl Euler {
     /// Rotations nearer than this to a quarter turn become a NOT and a small rotation, which bounds their tangents.
     const MIN_COSINE: f64 = 1.0 / 256.0;
 
-    /// `unitary` must not map basis states to basis states.
+    /// `unitary` must be neither diagonal nor antidiagonal.
     pub fn new(unitary: &Matrix2) -> Self {
         let flipped = unitary[0][0].norm_sqr() < Self::MIN_COSINE * Self::MIN_COSINE;
         let [upper, lower] = if flipped { [unitary[1], unitary[0]] } else { *unitary };

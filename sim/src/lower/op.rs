@@ -7,6 +7,9 @@ use super::tolerance::ROUNDING;
 use crate::bits::{Condition, Parity, bit};
 use crate::matrix::Matrix4;
 
+/// A flip and its controls must all be outside the SIMD lanes at once; the smallest tile has four such bits.
+pub(super) const MAX_FLIP_CONTROLS: usize = 3;
+
 /// Multiplies the amplitudes that meet a condition. The factor of a measurement's collapse is not a pure phase.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Phase {
@@ -20,27 +23,19 @@ impl Phase {
     }
 }
 
-/// An operation on slots, the numbers that lowering gives to the qubits that need storage.
+/// An operation on *slots*, the numbers that lowering gives to the qubits that need storage.
 #[derive(Clone, Debug)]
 pub(crate) enum Op {
     Phase(Phase),
     /// A pure phase where a parity holds.
     Parity(Parity, Complex64),
     /// The real rotation proportional to `[[1, -tan], [tan, 1]]`.
-    Rotate {
-        slot: u32,
-        tan: f64,
-    },
+    Rotate { slot: u32, tan: f64 },
     /// A NOT, with controls.
-    Flip {
-        slot: u32,
-        when: Condition,
-    },
-    Dense {
-        slots: [u32; 2],
-        matrix: Box<Matrix4>,
-    },
-    /// Changes nothing, and is read when the plan is run backwards.
+    Flip { slot: u32, when: Condition },
+    /// Any matrix on two slots.
+    Dense { slots: [u32; 2], matrix: Box<Matrix4> },
+    /// Changes nothing. A gradient reads derivatives here when it runs the plan backwards.
     Probe(Vec<Overlap>),
 }
 
@@ -104,14 +99,3 @@ pub(crate) struct Batch {
     pub norm: [f64; 2],
 }
 
-/// Removes the pure phases that nothing mixes afterwards. No probability depends on them.
-pub(crate) fn drop_final_phases(ops: &mut Vec<Op>) {
-    let mut mixed_later = 0;
-    ops.reverse();
-    ops.retain(|op| {
-        mixed_later |= op.mixes();
-        let is_pure = matches!(op, Op::Phase(phase) if phase.is_unitary()) || matches!(op, Op::Parity(..));
-        !is_pure || op.reads() & mixed_later != 0
-    });
-    ops.reverse();
-}

@@ -1,4 +1,4 @@
-//! Marks in the stream of operations at which the adjoint method reads a derivative.
+//! A *probe* is a place among the operations at which the adjoint method reads a derivative.
 //!
 //! A gate `U` that depends on a parameter has the *generator* `G = dU · U†`. With `ψ` the state just after it and `λ`
 //! the Hamiltonian times the final state, carried back to there, the gate adds `2 Re <λ|G|ψ>` to the derivative of the
@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::tolerance::ROUNDING;
 use crate::bits::{Condition, Parity, mask_of, ones};
 use crate::circuit::Gate;
-use crate::matrix::{Matrix, Matrix2, ZERO, adjoint, product};
+use crate::matrix::{Matrix, Matrix2, ZERO, add_scaled, adjoint, product};
 
 /// The generators on one or two wires, by parameter.
 #[derive(Clone, Debug, Default)]
@@ -21,7 +21,7 @@ pub(super) struct Generators<const N: usize>(Vec<(usize, Matrix<N>)>);
 #[derive(Clone, Debug)]
 pub(crate) struct Overlap {
     pub when: Condition,
-    /// Of no slots, unless `when` is.
+    /// At most one of `when` and `parity` involves any slot.
     pub parity: Parity,
     /// Within the mask of `when`.
     pub flip: u64,
@@ -40,7 +40,7 @@ impl Generators<2> {
         Self(gate.derivatives.iter().map(|(parameter, derivative)| (*parameter, generator(derivative))).collect())
     }
 
-    /// The entries of diagonal generators that act on a sum of slots, which is 1 where `parity` holds.
+    /// The entries of diagonal generators that act on a parity of slots.
     pub fn on_parity(&self, parity: Parity) -> Vec<Overlap> {
         let on_one_slot = self.overlaps(&[0], Condition::default()).into_iter();
         on_one_slot.map(|overlap| Overlap { when: Condition::default(), parity, ..overlap }).collect()
@@ -60,9 +60,7 @@ impl<const N: usize> Generators<N> {
     pub fn add(&mut self, other: Self) {
         for (parameter, generator) in other.0 {
             match self.0.iter_mut().rev().take(8).find(|own| own.0 == parameter) {
-                Some((_, sum)) => {
-                    sum.as_flattened_mut().iter_mut().zip(generator.as_flattened()).for_each(|(sum, part)| *sum += part)
-                }
+                Some((_, sum)) => add_scaled(sum, 1.0, &generator),
                 None => self.0.push((parameter, generator)),
             }
         }
@@ -98,16 +96,10 @@ impl<const N: usize> Generators<N> {
                 |generator: &Matrix<N>| if row == column && controls.mask == 0 { generator[0][0] } else { ZERO };
             let weights =
                 self.0.iter().map(|(parameter, generator)| (*parameter, generator[row][column] - shift(generator)));
-            Overlap {
-                when: Condition { mask: controls.mask | placed(N - 1), value: controls.value | placed(row) },
-                parity: Parity::default(),
-                flip: placed(row ^ column),
-                weights: weights
-                    .zip(&roundings)
-                    .filter(|(own, least)| own.1.l1_norm() > **least)
-                    .map(|own| own.0)
-                    .collect(),
-            }
+            let significant = weights.zip(&roundings).filter(|(weight, rounding)| weight.1.l1_norm() > **rounding);
+            let when = Condition { mask: controls.mask | placed(N - 1), value: controls.value | placed(row) };
+            let weights = significant.map(|(weight, _)| weight).collect();
+            Overlap { when, parity: Parity::default(), flip: placed(row ^ column), weights }
         });
         overlaps.filter(|overlap| !overlap.weights.is_empty()).collect()
     }

@@ -1,31 +1,27 @@
-//! Finds reversible logic that was spelt with rotations, as a Toffoli gate is after transpiling.
+//! Finds reversible logic that was decomposed into rotations, as a Toffoli gate is by a transpiler.
 //!
-//! A *stretch* runs along one wire from a rotation to a later one, while the few other slots that it meets, its
-//! *selectors*, are only read. For each value of the selectors it is one 2×2 matrix. If all of those map basis states
-//! to basis states, perhaps but for one common gate at the end, the stretch is only flips and phases.
-
-use std::collections::BTreeMap;
+//! A *stretch* is the operations on one slot from a rotation to a later one, while the few other slots that they involve,
+//! its *selectors*, are only read. For each value of the selectors, a *case*, it is one 2×2 matrix. If all of those are
+//! diagonal or antidiagonal, perhaps but for one common gate at the end, flips and phases can replace the stretch.
 
 use num_complex::Complex64;
 use smallvec::SmallVec;
 
 use super::decompose::Euler;
-use super::op::{Op, Phase};
+use super::op::{MAX_FLIP_CONTROLS, Op, Phase};
+use super::phases::merge_phases;
 use super::tolerance::Tolerance;
-use super::wires::MAX_FLIP_CONTROLS;
-use crate::bits::{Condition, bit, mask_of, ones, subsets};
+use crate::bits::{Condition, bit, mask_of, ones};
 use crate::matrix::{IDENTITY, Matrix2, NOT, ONE, adjoint, diagonal, nearest_unitary, product, unit};
 
 /// A Toffoli gate takes about ten operations on its target, and two of them fit in this.
 const MAX_STRETCH: usize = 24;
-/// Where selectors change too soon for one stretch, it may be cut this many times.
+/// Where selectors change too soon for one stretch, it may be cut into a chain of stretches, this many times.
 const MAX_CUTS: usize = 4;
-/// Each operation looks through the phases that wait to be merged, so their number is bounded.
-const MAX_OWED: usize = 256;
 
 enum Item {
     Op(Op),
-    /// What a stretch left over.
+    /// The common gate that a replaced stretch left over on this slot.
     Single(u32, Matrix2),
     /// Part of a stretch that has been replaced. No other stretch may cross it.
     Replaced,
@@ -36,14 +32,14 @@ struct Stretch {
     selectors: SmallVec<u32, MAX_FLIP_CONTROLS>,
     /// The matrix for each value of the selectors, the first being the lowest bit.
     cases: SmallVec<Matrix2, { 1 << MAX_FLIP_CONTROLS }>,
-    /// The replacement can follow the item at this index, and must precede the one at `deadline`.
+    /// No selector changes between the items at these indices, so the replacement can stand right after `earliest`.
     earliest: usize,
     deadline: usize,
     /// The common gate at its end, if it needs one.
     left_over: Option<Matrix2>,
 }
 
-/// Also returns a factor that the operations now owe to every amplitude.
+/// Replaces all such stretches. Also returns the global phase that the new operations lack.
 pub(super) fn recover(ops: Vec<Op>, tolerance: &mut Tolerance) -> (Vec<Op>, Complex64) {
     // Per slot, the indices of the operations that touch it and of those that mix it.
     let (mut touches, mut mixes) = (vec![Vec::new(); 64], vec![Vec::new(); 64]);
@@ -68,7 +64,7 @@ pub(super) fn recover(ops: Vec<Op>, tolerance: &mut Tolerance) -> (Vec<Op>, Comp
                 last = Some((covered[length - 1], stretch.left_over));
             }
             has_replaced |= last.is_some();
-            // What the other stretches leave over, the next has started with.
+            // Within a chain, each stretch has taken in what the one before left over, so only the last gate remains.
             if let Some((index, Some(left_over))) = last {
                 items[index] = Item::Single(slot, left_over);
             }
@@ -88,7 +84,7 @@ pub(super) fn recover(ops: Vec<Op>, tolerance: &mut Tolerance) -> (Vec<Op>, Comp
     if has_replaced { merge_phases(recovered, tolerance) } else { (recovered, ONE) }
 }
 
-/// The best stretches of `slot` from `ahead[0]` on, each with how many of `ahead` it covers.
+/// The best chain of stretches over `ahead`, the indices of the next items on `slot`, each with how many it covers.
 fn stretches(
     items: &[Item],
     slot: u32,
@@ -127,6 +123,7 @@ struct Reach {
     cut: Option<(Stretch, usize)>,
 }
 
+/// Extends `stretch` over the items `ahead` for as long as that is possible, and notes where it could end.
 fn grow(
     mut stretch: Stretch,
     items: &[Item],
@@ -242,36 +239,6 @@ impl Stretch {
         }
         omitted.sqrt().into()
     }
-}
-
-/// Rewrites phases as factors on sets of slots that are all 1. That form is unique, so those that cancel vanish: a
-/// stretch's own, and those that a Toffoli gate's spelling leaves on its controls. Also returns the empty set's factor.
-fn merge_phases(ops: Vec<Op>, tolerance: &mut Tolerance) -> (Vec<Op>, Complex64) {
-    let (mut merged, mut owed) = (Vec::with_capacity(ops.len()), BTreeMap::from([(0, ONE)]));
-    let mut phase = |(set, factor): (u64, Complex64)| {
-        let phase = Phase { when: Condition { mask: set, value: set }, factor: unit(factor) };
-        (!tolerance.discards_phase(factor)).then_some(Op::Phase(phase))
-    };
-    for op in ops {
-        match op {
-            Op::Phase(phase @ Phase { when, factor })
-                if phase.is_unitary() && when.mask.count_ones() as usize <= MAX_FLIP_CONTROLS + 1 =>
-            {
-                for zeros in subsets(when.mask & !when.value) {
-                    *owed.entry(when.value | zeros).or_insert(ONE) *=
-                        if zeros.count_ones() % 2 == 0 { factor } else { factor.conj() };
-                }
-            }
-            _ => {
-                let due = if owed.len() > MAX_OWED { !0 } else { op.mixes() };
-                merged.extend(owed.extract_if(.., |set, _| set & due != 0).filter_map(&mut phase));
-                merged.push(op);
-            }
-        }
-    }
-    let global = owed.remove(&0).map_or(ONE, unit);
-    merged.extend(owed.into_iter().filter_map(phase));
-    (merged, global)
 }
 
 #[cfg(test)]

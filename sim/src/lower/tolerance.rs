@@ -1,8 +1,8 @@
-//! The account of what lowering may discard.
+//! The error budget of lowering.
 //!
 //! A product of gates is diagonal, or the identity, only to within rounding, so finding such structure means treating
 //! small entries as zero. A fixed threshold would also swallow small angles, however often they were repeated. Here
-//! every discarded entry above the rounding of one product is paid for, out of an allowance that only gates with
+//! every discarded entry above the rounding of one product is charged to an allowance that only gates with
 //! rounding of their own add to. When the allowance is spent, small entries are simulated like any other.
 
 use num_complex::Complex64;
@@ -22,7 +22,7 @@ pub(crate) struct Tolerance {
     /// All gates so far, and those that have added to the allowance.
     gates: u64,
     credited: u64,
-    /// What is left of the allowance. The recovery of flips pays after it has decided, and so may overdraw it a little.
+    /// What is left of the allowance. `reversible` charges after it has decided, so this may be a little below zero.
     allowance: f64,
 }
 
@@ -49,7 +49,7 @@ impl Tolerance {
         }
     }
 
-    /// Pays for discarding `error` if it can, and says whether it did.
+    /// Whether `error` may be treated as zero. If so, it is charged.
     #[inline]
     pub(super) fn discards(&mut self, error: Complex64) -> bool {
         let allowed = self.allows(error);
@@ -65,7 +65,7 @@ impl Tolerance {
         factor.re > 0.0 && self.discards(factor.im.into())
     }
 
-    /// Makes a unitary map basis states to basis states exactly, if it nearly does and the difference can be paid for.
+    /// Makes a unitary exactly diagonal or antidiagonal, if it nearly is and the difference may be discarded.
     #[inline]
     pub(super) fn snap(&mut self, unitary: &mut Matrix2) {
         if flips(unitary).is_some() {
@@ -88,7 +88,7 @@ fn is_small(entry: Complex64) -> bool {
     entry.norm_sqr() <= MAX_DISCARDED * MAX_DISCARDED
 }
 
-/// Whether a unitary is too far from mapping basis states to basis states for any allowance. This is for choosing
+/// Whether a unitary is too far from diagonal and from antidiagonal for any allowance. This is for choosing
 /// between forms that are both exact.
 pub(super) fn rotates(unitary: &Matrix2) -> bool {
     !is_small(unitary[1][0]) && !is_small(unitary[0][0])

@@ -1,15 +1,16 @@
 //! Turns controlled 2×2 gates into [`Op`]s, as late as possible.
 //!
-//! Each qubit's wire carries a *pending* one-qubit matrix, which is owed to the state. Phases and NOTs commute past
-//! controls, so only a pending matrix that makes superpositions has to be paid before the qubit is used, and what is
-//! paid is a real rotation. A qubit in a basis state is a classical bit: it takes no slot, and its controls are decided
-//! here.
+//! Each qubit's wire carries a *pending* one-qubit matrix: the product of its gates that no operation has applied yet.
+//! A diagonal or antidiagonal one can stay pending while the qubit is a control. Any other is first factorised into a
+//! phase and a real rotation, which are emitted as operations, and a diagonal or antidiagonal rest.
+//!
+//! A qubit in a basis state is *classical*: it takes no slot, and controls on it are decided here.
 
 use num_complex::Complex64;
 use smallvec::SmallVec;
 
 use super::decompose::{Euler, eigenbasis};
-use super::op::{Batch, Op, Phase};
+use super::op::{Batch, MAX_FLIP_CONTROLS, Op, Phase};
 use super::probe::Generators;
 use super::tolerance::{Tolerance, rotates};
 use crate::bits::{Condition, Parity, bit, ones};
@@ -20,14 +21,12 @@ use crate::matrix::{
 
 /// Masks have 64 bits, and byte counts must fit in them too.
 pub(crate) const MAX_SLOTS: u32 = 56;
-/// A flip and its controls must all be outside the SIMD lanes at once; the smallest tile has four such bits.
-pub(super) const MAX_FLIP_CONTROLS: usize = 3;
 /// See [`Wires::is_narrow`].
 const NARROW_QUBITS: usize = 11;
 /// Each gate on a wire conjugates the generators that wait there, so their number is bounded.
 const MAX_WAITING_GENERATORS: usize = 16;
 
-type Controls = SmallVec<Control, 4>;
+type Controls = SmallVec<QubitValue, 4>;
 
 /// Where a qubit's value is, once nothing is pending.
 #[derive(Clone, Copy, Debug)]
@@ -40,11 +39,11 @@ pub(crate) enum Place {
 struct Wire {
     /// It is only ever multiplied by gates, or replaced. Multiplying it by its own adjoint would compound its rounding.
     pending: Matrix2,
-    /// Without one, `pending` acts on |0>.
+    /// Until it has a slot, `pending` acts on |0>.
     slot: Option<u32>,
-    /// The last operation on the wire, if it is dense and so can absorb `pending` for free.
+    /// The index of the last operation on the wire, if it is dense and so can absorb `pending` for free.
     dense: Option<usize>,
-    /// Of the one-qubit gates since the last operation, as they are after `pending`.
+    /// For a gradient, the generators of the one-qubit gates since the last operation, moved to after `pending`.
     generators: Generators<2>,
 }
 
@@ -64,35 +63,31 @@ pub(crate) struct Wires {
     idle: u64,
     /// Whether all qubits have been classical since the last batch, so that the earlier state no longer matters.
     restart: bool,
-    /// A factor that is owed to every amplitude.
+    /// The global phase, which no operation applies.
     global: Complex64,
     /// Whether the operations will be planned however narrow the state is, as those of a gradient are.
-    pub needs_plan: bool,
+    needs_plan: bool,
     pub(super) tolerance: Tolerance,
     /// Bounds on the squared norm, which only Kraus operators move away from 1.
     norm: [f64; 2],
 }
 
 impl Wires {
-    pub fn new(qubits: usize) -> Self {
+    /// The wires of |0…0>, or else of a state that is `loaded` from a file, in which qubit `q` has slot `q`.
+    pub fn new(qubits: usize, loaded: bool, needs_plan: bool) -> Self {
         let wire = Wire { pending: IDENTITY, slot: None, dense: None, generators: Generators::default() };
-        Self {
+        let mut wires = Self {
             wires: vec![wire; qubits],
             ops: Vec::new(),
             slots: 0,
             idle: 0,
             restart: false,
             global: ONE,
-            needs_plan: false,
+            needs_plan,
             tolerance: Tolerance::default(),
             norm: [1.0; 2],
-        }
-    }
-
-    /// The wires of a state that was loaded, in which qubit `q` has slot `q`.
-    pub fn loaded(qubits: usize) -> Self {
-        let mut wires = Self::new(qubits);
-        (0..qubits as u32).for_each(|qubit| _ = wires.touch(qubit));
+        };
+        (0..qubits as u32).filter(|_| loaded).for_each(|qubit| _ = wires.use_slot(qubit));
         wires
     }
 
@@ -105,7 +100,7 @@ impl Wires {
         self.qubits() <= NARROW_QUBITS
     }
 
-    /// Whether the operations are likely to be applied one by one, so that each costs the same in any company.
+    /// Whether the operations are likely to be applied one by one, without a plan that would group them into sweeps.
     pub fn is_unplanned(&self) -> bool {
         self.is_narrow() && !self.needs_plan
     }
@@ -127,7 +122,12 @@ impl Wires {
         }
     }
 
-    /// The factor that the stored amplitudes lack.
+    /// The slots of those `qubits` that are not classical.
+    pub fn slots_of(&self, qubits: &[u32]) -> Vec<u32> {
+        qubits.iter().filter_map(|&qubit| self.wires[qubit as usize].slot).collect()
+    }
+
+    /// The global phase that the stored amplitudes lack.
     pub fn global(&self) -> Complex64 {
         let entry = |wire: &Wire| Some(wire.pending[usize::from(wire.classical()?)][0]);
         unit(self.global * self.wires.iter().filter_map(entry).product::<Complex64>())
@@ -137,10 +137,10 @@ impl Wires {
         self.global *= factor;
     }
 
-    pub fn single(&mut self, qubit: u32, gate: &Matrix2) {
-        // Each gate conjugates all that wait, so a long list, which a block's tail can hand over, is read at once.
+    pub fn one_qubit(&mut self, qubit: u32, gate: &Matrix2) {
+        // Each gate conjugates all waiting generators, so a long list of them is turned into a probe first.
         if self.wires[qubit as usize].generators.len() > MAX_WAITING_GENERATORS {
-            self.rotate(qubit);
+            self.emit_mixing(qubit);
         }
         let Wire { pending, generators, .. } = &mut self.wires[qubit as usize];
         *pending = product(gate, pending);
@@ -151,8 +151,8 @@ impl Wires {
     }
 
     /// Notes the generators of a gate that has just been applied.
-    pub(super) fn probe(&mut self, target: u32, controls: &[Control], generators: Generators<2>) {
-        match self.undecided(controls).filter(|_| !generators.is_empty()).as_deref() {
+    pub(super) fn probe(&mut self, target: u32, controls: &[QubitValue], generators: Generators<2>) {
+        match self.quantum_controls(controls).filter(|_| !generators.is_empty()).as_deref() {
             None => {}
             // They wait for the wire's rotation, so that all the gates that make it are read at once.
             Some([]) => self.wires[target as usize].generators.add(generators),
@@ -177,15 +177,15 @@ impl Wires {
     }
 
     /// Applies `gate` to `target` where `controls` hold. `rotates_next` says that a rotation of the target follows.
-    pub fn controlled(&mut self, target: u32, controls: &[Control], gate: &Matrix2, rotates_next: bool) {
-        let Some(controls) = self.undecided(controls) else { return };
+    pub fn controlled(&mut self, target: u32, controls: &[QubitValue], gate: &Matrix2, rotates_next: bool) {
+        let Some(controls) = self.quantum_controls(controls) else { return };
         if controls.is_empty() {
-            return self.single(target, gate);
+            return self.one_qubit(target, gate);
         }
         let (pending, mut gate) = (self.wires[target as usize].pending, *gate);
         self.tolerance.snap(&mut gate);
-        // As a phase, a flip needs a rotation on either side, which is free where there is one anyway. Without
-        // a plan, a flip is quicker than even one.
+        // A controlled NOT is either a flip, or a controlled Z between two rotations of the target. Such a rotation is
+        // free where the target is rotated anyway. With a plan, one free rotation makes Z cheaper; without, it takes two.
         let free_rotations = usize::from(rotates(&pending)) + usize::from(rotates_next);
         let as_flip = free_rotations <= usize::from(self.is_unplanned()) && controls.len() <= MAX_FLIP_CONTROLS;
         match flips(&gate) {
@@ -209,17 +209,17 @@ impl Wires {
                     }
                     None => {
                         let basis = eigenbasis(&gate, &mut self.tolerance);
-                        self.single(target, &adjoint(&basis));
+                        self.one_qubit(target, &adjoint(&basis));
                         (basis, seen_from(&basis))
                     }
                 };
                 self.diagonal(target, &controls, [unit(eigenvalues[0][0]), unit(eigenvalues[1][1])]);
-                self.single(target, &basis);
+                self.one_qubit(target, &basis);
             }
         }
     }
 
-    /// Applies a diagonal gate, which has these generators, to the sum of `qubits` modulo 2.
+    /// Applies a diagonal gate, which has these generators, to the parity of `qubits`.
     pub(super) fn parity(
         &mut self,
         qubits: impl Iterator<Item = u32>,
@@ -229,7 +229,7 @@ impl Wires {
         let mut parity = Parity { mask: 0, is_odd: true };
         for qubit in qubits {
             parity.is_odd ^= self.classical(qubit).unwrap_or_else(|| {
-                let zero = self.condition(&[Control { qubit, value: false }]);
+                let zero = self.condition(&[QubitValue { qubit, value: false }]);
                 parity.mask |= zero.mask;
                 zero.value != 0
             });
@@ -245,14 +245,15 @@ impl Wires {
         self.ops.extend((!overlaps.is_empty()).then_some(Op::Probe(overlaps)));
     }
 
+    /// Applies a general two-qubit matrix, into which the pending matrices of both qubits are multiplied.
     pub fn dense(&mut self, qubits: [u32; 2], matrix: &Matrix4) {
         for qubit in qubits {
             if !self.wires[qubit as usize].generators.is_empty() {
-                self.rotate(qubit);
+                self.emit_mixing(qubit);
             }
         }
         let [first, second] = qubits.map(|qubit| std::mem::replace(&mut self.wires[qubit as usize].pending, IDENTITY));
-        let slots = qubits.map(|qubit| self.touch(qubit));
+        let slots = qubits.map(|qubit| self.use_slot(qubit));
         for qubit in qubits {
             self.wires[qubit as usize].dense = Some(self.ops.len());
         }
@@ -267,9 +268,9 @@ impl Wires {
 
     /// Keeps only the part of the state in which the qubits have these values, times `factor`, and makes them
     /// classical. Nothing may be pending on them.
-    pub fn collapse(&mut self, outcomes: &[Control], factor: f64) {
-        for (index, &Control { qubit, value }) in outcomes.iter().enumerate() {
-            let slot = self.touch(qubit);
+    pub fn collapse(&mut self, outcomes: &[QubitValue], factor: f64) {
+        for (index, &QubitValue { qubit, value }) in outcomes.iter().enumerate() {
+            let slot = self.use_slot(qubit);
             let case = |value, factor| Op::Phase(Phase { when: Condition::default().and(slot, value), factor });
             self.ops.push(case(!value, ZERO));
             self.ops.extend((index == 0).then(|| case(value, factor.into())));
@@ -289,40 +290,40 @@ impl Wires {
 
     /// Multiplies the amplitudes in which the qubit is 0, and 1, by real factors. For a classical qubit that would
     /// only change the norm, by which every reading is divided, so it is left out.
-    pub(super) fn weigh(&mut self, qubit: u32, factors: [f64; 2]) {
+    pub(super) fn scale_by_value(&mut self, qubit: u32, factors: [f64; 2]) {
         if self.classical(qubit).is_none() {
             for (value, factor) in [false, true].into_iter().zip(factors) {
-                let when = self.condition(&[Control { qubit, value }]);
+                let when = self.condition(&[QubitValue { qubit, value }]);
                 self.ops.push(Op::Phase(Phase { when, factor: factor.into() }));
             }
-            self.stretch([factors[0].min(factors[1]).powi(2), factors[0].max(factors[1]).powi(2)]);
+            self.scale_norm_bounds([factors[0].min(factors[1]).powi(2), factors[0].max(factors[1]).powi(2)]);
         }
     }
 
     /// Notes that an operation multiplies the squared norm by a factor within `bounds`.
-    pub(super) fn stretch(&mut self, bounds: [f64; 2]) {
+    pub fn scale_norm_bounds(&mut self, bounds: [f64; 2]) {
         self.norm = [self.norm[0] * bounds[0], self.norm[1] * bounds[1]];
     }
 
-    /// Pays everything that is pending.
-    pub(super) fn pay_all(&mut self) {
+    /// Emits operations for the pending matrices of all qubits that are not classical.
+    pub(super) fn emit_pending(&mut self) {
         for qubit in 0..self.wires.len() as u32 {
             if self.wires[qubit as usize].classical().is_none() {
-                self.absorb(qubit);
-                if self.rotate(qubit) {
-                    let slot = self.touch(qubit);
+                self.merge_into_dense(qubit);
+                if self.emit_mixing(qubit) {
+                    let slot = self.use_slot(qubit);
                     self.ops.push(Op::Flip { slot, when: Condition::default() });
                     let pending = &mut self.wires[qubit as usize].pending;
                     *pending = product(pending, &NOT);
                 }
-                self.pay_phase(qubit);
+                self.emit_phase(qubit);
             }
         }
     }
 
     /// Makes room for a few operations on each wire, which spares a short segment most of its allocations.
-    pub fn reserve(&mut self) {
-        self.ops.reserve(8 * self.qubits().min(MAX_SLOTS as usize));
+    pub(super) fn reserve(&mut self) {
+        self.ops.reserve((8 * self.qubits().min(MAX_SLOTS as usize)).saturating_sub(self.ops.len()));
     }
 
     /// Hands over the operations so far.
@@ -340,7 +341,7 @@ impl Wires {
 
     /// The controls that are not classical, or nothing if a classical one fails.
     #[inline(always)]
-    fn undecided(&self, controls: &[Control]) -> Option<Controls> {
+    fn quantum_controls(&self, controls: &[QubitValue]) -> Option<Controls> {
         let mut undecided = Controls::new();
         for control in controls {
             match self.wires[control.qubit as usize].classical() {
@@ -352,22 +353,22 @@ impl Wires {
         Some(undecided)
     }
 
-    fn diagonal(&mut self, target: u32, controls: &[Control], [zero, one]: [Complex64; 2]) {
+    fn diagonal(&mut self, target: u32, controls: &[QubitValue], [zero, one]: [Complex64; 2]) {
         self.phase(controls, zero);
         let mut with_target = Controls::from(controls);
-        with_target.push(Control { qubit: target, value: true });
+        with_target.push(QubitValue { qubit: target, value: true });
         self.phase(&with_target, one * zero.conj());
     }
 
-    fn phase(&mut self, controls: &[Control], factor: Complex64) {
+    fn phase(&mut self, controls: &[QubitValue], factor: Complex64) {
         if self.tolerance.discards_phase(factor) {
             return;
         }
-        match self.undecided(controls).as_deref() {
+        match self.quantum_controls(controls).as_deref() {
             None => {}
             Some([]) => self.scale(factor),
             Some([only]) => {
-                self.single(only.qubit, &if only.value { diagonal(ONE, factor) } else { diagonal(factor, ONE) });
+                self.one_qubit(only.qubit, &if only.value { diagonal(ONE, factor) } else { diagonal(factor, ONE) });
             }
             Some(several) => {
                 let when = self.condition(several);
@@ -376,25 +377,25 @@ impl Wires {
         }
     }
 
-    fn flip(&mut self, target: u32, controls: &[Control]) {
+    fn flip(&mut self, target: u32, controls: &[QubitValue]) {
         let when = self.condition(controls);
-        self.rotate(target);
-        self.pay_phase(target);
-        let slot = self.touch(target);
+        self.emit_mixing(target);
+        self.emit_phase(target);
+        let slot = self.use_slot(target);
         self.ops.push(Op::Flip { slot, when });
     }
 
-    /// Pays the rotations that stand in the way of `controls`, and states them in terms of slots.
-    fn condition(&mut self, controls: &[Control]) -> Condition {
+    /// States `controls` in terms of slots, after emitting any rotation that is pending on them.
+    fn condition(&mut self, controls: &[QubitValue]) -> Condition {
         controls.iter().fold(Condition::default(), |when, control| {
-            self.absorb(control.qubit);
-            let flipped = self.rotate(control.qubit);
-            when.and(self.touch(control.qubit), control.value ^ flipped)
+            self.merge_into_dense(control.qubit);
+            let flipped = self.emit_mixing(control.qubit);
+            when.and(self.use_slot(control.qubit), control.value ^ flipped)
         })
     }
 
-    /// The slot of a qubit that an operation is about to act on.
-    fn touch(&mut self, qubit: u32) -> u32 {
+    /// The slot of a qubit that an operation is about to act on. It gets one now if it has none.
+    fn use_slot(&mut self, qubit: u32) -> u32 {
         let wire = &mut self.wires[qubit as usize];
         wire.dense = None;
         *wire.slot.get_or_insert_with(|| match ones(self.idle).next() {
@@ -409,12 +410,13 @@ impl Wires {
         })
     }
 
-    /// The slot of a qubit, which joins the state now if it has not yet.
+    /// The slot of a qubit that a probe is about to read. A new slot is stored only once an operation has mixed it, so
+    /// it gets a rotation, if only by 0.
     fn join(&mut self, qubit: u32) -> u32 {
         if self.wires[qubit as usize].slot.is_none() {
-            self.pay_rotation(qubit);
+            self.emit_rotation(qubit);
         }
-        let (joins, slot) = (self.wires[qubit as usize].slot.is_none(), self.touch(qubit));
+        let (joins, slot) = (self.wires[qubit as usize].slot.is_none(), self.use_slot(qubit));
         self.ops.extend(joins.then_some(Op::Rotate { slot, tan: 0.0 }));
         slot
     }
@@ -424,8 +426,8 @@ impl Wires {
         self.ops.extend((!overlaps.is_empty()).then_some(Op::Probe(overlaps)));
     }
 
-    /// Pays what is pending through the dense operation before it, if there is one.
-    fn absorb(&mut self, qubit: u32) {
+    /// Multiplies the pending matrix into the qubit's last operation, if that is dense.
+    fn merge_into_dense(&mut self, qubit: u32) {
         let wire = &mut self.wires[qubit as usize];
         if let Some(Op::Dense { slots, matrix }) = wire.dense.map(|index| &mut self.ops[index]) {
             apply(matrix, usize::from(wire.slot == Some(slots[1])), &wire.pending, None);
@@ -433,9 +435,10 @@ impl Wires {
         }
     }
 
-    /// Pays enough that the pending matrix maps basis states to basis states, and says whether it swaps them.
-    fn rotate(&mut self, qubit: u32) -> bool {
-        self.pay_rotation(qubit);
+    /// Emits the pending rotation and the probe of the waiting generators. Returns whether what stays pending is
+    /// antidiagonal, so that the slot holds the opposite of the qubit's value.
+    fn emit_mixing(&mut self, qubit: u32) -> bool {
+        self.emit_rotation(qubit);
         let generators = std::mem::take(&mut self.wires[qubit as usize].generators);
         if !generators.is_empty() {
             let slot = self.join(qubit);
@@ -444,18 +447,18 @@ impl Wires {
         flips(&self.wires[qubit as usize].pending) == Some(true)
     }
 
-    fn pay_rotation(&mut self, qubit: u32) {
+    fn emit_rotation(&mut self, qubit: u32) {
         if flips(&self.wires[qubit as usize].pending).is_none() {
             let Euler { before, tan, after } = Euler::new(&self.wires[qubit as usize].pending);
             self.push_phase(qubit, before);
-            let slot = self.touch(qubit);
+            let slot = self.use_slot(qubit);
             self.ops.push(Op::Rotate { slot, tan });
             self.wires[qubit as usize].pending = after;
         }
     }
 
-    /// Reduces a pending matrix that maps basis states to basis states to the identity or a NOT.
-    fn pay_phase(&mut self, qubit: u32) {
+    /// Emits the phase of a diagonal or antidiagonal pending matrix, which leaves the identity or a NOT.
+    fn emit_phase(&mut self, qubit: u32) {
         let wire = &mut self.wires[qubit as usize];
         if wire.pending == IDENTITY {
             return;
@@ -471,7 +474,7 @@ impl Wires {
     #[inline]
     fn push_phase(&mut self, qubit: u32, factor: Complex64) {
         if self.wires[qubit as usize].slot.is_some() && !self.tolerance.discards_phase(factor) {
-            let when = Condition::default().and(self.touch(qubit), true);
+            let when = Condition::default().and(self.use_slot(qubit), true);
             self.ops.push(Op::Phase(Phase { when, factor }));
         }
     }

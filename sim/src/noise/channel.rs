@@ -5,29 +5,23 @@
 
 use num_complex::Complex64;
 
-use crate::lower::Lowering;
-use crate::matrix::{
-    IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, diagonal, modulus, product, side_by_side, tabulate,
-};
+use crate::matrix::{IDENTITY, Matrix2, Matrix4, NOT, ONE, Y, Z, ZERO, add_scaled, adjoint, diagonal, modulus, product, side_by_side};
 
 /// I, X, Y and Z, by the digits that name them in an outcome.
-const PAULIS: [Matrix2; 4] = [
-    IDENTITY,
-    NOT,
-    [[ZERO, Complex64::new(0.0, -1.0)], [Complex64::I, ZERO]],
-    diagonal(ONE, Complex64::new(-1.0, 0.0)),
-];
+pub(crate) const PAULIS: [Matrix2; 4] = [IDENTITY, NOT, Y, Z];
 
 /// The outcome of a shot that only the state can decide.
-pub(crate) const UNSURE: u64 = u64::MAX;
-/// An outcome has two bits per qubit, and must be far below [`UNSURE`].
+pub(crate) const DEPENDS_ON_STATE: u64 = u64::MAX;
+/// An outcome has two bits per qubit, and must be far below [`DEPENDS_ON_STATE`].
 pub(crate) const MAX_QUBITS: usize = 16;
 
-/// Outcome 0 is the usual one. A Pauli outcome has one base-4 digit per qubit, the first qubit's the lowest.
+/// The *outcome* of a channel is what it does in one shot. For Kraus operators that is an operator's index. Otherwise it
+/// is a Pauli string, as one base-4 digit per qubit, the first qubit's the lowest. Any outcome but 0 is an *error*.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Channel {
     /// With this probability, the qubits are replaced by the maximally mixed state.
     Depolarizing(f64),
+    /// Each error with its probability.
     Pauli {
         qubits: usize,
         errors: Vec<(u64, f64)>,
@@ -52,7 +46,7 @@ struct Operator {
     ceiling: f64,
 }
 
-/// The index of the weight in which `fraction` of their sum falls, which is never a zero weight.
+/// Draws an index in proportion to its weight, given a uniform `fraction`. Rounding never selects a weight of zero.
 pub(crate) fn pick(weights: impl Iterator<Item = f64> + Clone, fraction: f64) -> usize {
     let (mut left, mut chosen) = (fraction * weights.clone().sum::<f64>(), 0);
     for (index, weight) in weights.enumerate().filter(|(_, weight)| *weight > 0.0) {
@@ -74,8 +68,8 @@ impl Channel {
         }
     }
 
-    /// The probability that a shot does not get the usual outcome outright.
-    pub fn unusual(&self, qubits: usize) -> f64 {
+    /// The probability of an error, or of a shot that the state must decide, when it acts on this many qubits.
+    pub fn error_probability(&self, qubits: usize) -> f64 {
         match self {
             Self::Depolarizing(probability) => probability * (1.0 - 0.25_f64.powi(qubits as i32)),
             Self::Pauli { errors, .. } => errors.iter().map(|error| error.1).sum(),
@@ -84,39 +78,19 @@ impl Channel {
     }
 
     /// The outcome of such a shot, for a uniform draw.
-    pub fn unusual_outcome(&self, qubits: usize, draw: f64) -> u64 {
+    pub fn error(&self, qubits: usize, draw: f64) -> u64 {
         match self {
             Self::Depolarizing(_) => 1 + (draw * ((1_u64 << (2 * qubits)) - 1) as f64) as u64,
             Self::Pauli { errors, .. } => errors[pick(errors.iter().map(|error| error.1), draw)].0,
             Self::Kraus(Kraus { operators, .. }) => {
                 let floors = operators.iter().map(|operator| operator.floor);
-                let unsure = 1.0 - floors.clone().sum::<f64>();
+                let undecided = 1.0 - floors.clone().sum::<f64>();
                 // Floors that add up to 1 but for rounding leave nothing for the state to decide.
-                match pick([if unsure > 1e-12 { unsure } else { 0.0 }].into_iter().chain(floors.skip(1)), draw) {
-                    0 => UNSURE,
+                match pick([if undecided > 1e-12 { undecided } else { 0.0 }].into_iter().chain(floors.skip(1)), draw) {
+                    0 => DEPENDS_ON_STATE,
                     index => index as u64,
                 }
             }
-        }
-    }
-
-    /// `weight` is the squared length that the outcome leaves of the state, if that is known.
-    pub fn apply(&self, outcome: u64, weight: Option<f64>, qubits: &[u32], lowering: &mut Lowering) {
-        if let Self::Kraus(kraus) = self {
-            let Operator { matrix, effect, floor, ceiling } = &kraus.operators[outcome as usize];
-            let scale =
-                weight.unwrap_or_else(|| (0..4).map(|index| effect[index][index].re / 4.0).sum()).sqrt().recip();
-            match *qubits {
-                [first, second] => {
-                    let bounds = [floor, ceiling].map(|bound| bound * scale * scale);
-                    lowering.filter_pair([first, second], &matrix.map(|row| row.map(|entry| entry * scale)), bounds)
-                }
-                _ => lowering.filter(qubits[0], &tabulate(|row, column| matrix[row][column] * scale)),
-            }
-        } else if outcome != 0 {
-            (0..)
-                .zip(qubits)
-                .for_each(|(digit, &qubit)| lowering.single(qubit, &PAULIS[(outcome >> (2 * digit) & 3) as usize]));
         }
     }
 }
@@ -152,17 +126,21 @@ impl Kraus {
         Self::new(1, operators.map(|operator| side_by_side(&operator, &IDENTITY)))
     }
 
+    /// An operator, scaled so that the state keeps a norm near 1, and bounds on its factor on the squared norm.
+    /// `squared_norm` is what the unscaled operator would leave. If that is unknown, its mean over all states serves.
+    pub fn normalised_operator(&self, outcome: u64, squared_norm: Option<f64>) -> (Matrix4, [f64; 2]) {
+        let Operator { matrix, effect, floor, ceiling } = &self.operators[outcome as usize];
+        let mean = || (0..4).map(|index| effect[index][index].re / 4.0).sum();
+        let scale = squared_norm.unwrap_or_else(mean).sqrt().recip();
+        (matrix.map(|row| row.map(|entry| entry * scale)), [floor, ceiling].map(|bound| bound * scale * scale))
+    }
+
     /// Each operator's probability, and the part of that above its floor. `paulis` has the expectation of each Pauli
     /// string on the channel's qubits, numbered as outcomes are.
-    pub fn chances(&self, paulis: &[f64]) -> Vec<(f64, f64)> {
+    pub fn probabilities(&self, paulis: &[f64]) -> Vec<(f64, f64)> {
         let mut density = [[ZERO; 4]; 4];
         for (number, expectation) in paulis.iter().enumerate() {
-            let string = side_by_side(&PAULIS[number & 3], &PAULIS[number >> 2]);
-            density
-                .as_flattened_mut()
-                .iter_mut()
-                .zip(string.as_flattened())
-                .for_each(|(sum, entry)| *sum += entry * expectation / 4.0);
+            add_scaled(&mut density, expectation / 4.0, &side_by_side(&PAULIS[number & 3], &PAULIS[number >> 2]));
         }
         let chance = |operator: &Operator| {
             let probability: f64 =

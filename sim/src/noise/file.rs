@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::str::FromStr;
 
 use num_complex::Complex64;
 use serde::Deserialize;
@@ -47,11 +48,8 @@ impl TryFrom<f64> for Probability {
     type Error = String;
 
     fn try_from(value: f64) -> Result<Self, String> {
-        if (0.0..=1.0).contains(&value) {
-            Ok(Self(value))
-        } else {
-            Err(format!("{value} is not a probability from 0 to 1"))
-        }
+        let probability = (0.0..=1.0).contains(&value).then_some(Self(value));
+        probability.ok_or_else(|| format!("{value} is not a probability from 0 to 1"))
     }
 }
 
@@ -62,12 +60,11 @@ enum Number {
     Complex(f64, f64),
 }
 
-impl From<Number> for Complex64 {
-    fn from(number: Number) -> Self {
-        match number {
-            Number::Real(re) => re.into(),
-            Number::Complex(re, im) => Self::new(re, im),
-        }
+impl FromStr for Noise {
+    type Err = NoiseError;
+
+    fn from_str(text: &str) -> Result<Self, NoiseError> {
+        read(text).map_err(NoiseError)
     }
 }
 
@@ -80,7 +77,7 @@ impl Noise {
     }
 }
 
-pub(super) fn read(text: &str) -> Result<Noise, String> {
+fn read(text: &str) -> Result<Noise, String> {
     let file: File = toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())?;
     if file.channel.is_empty() && file.readout.is_empty() {
         return Err("a noise model needs at least one [[channel]] or [[readout]]".into());
@@ -143,8 +140,8 @@ fn pauli(labelled: &BTreeMap<String, Probability>) -> Result<Channel, String> {
         errors.extend((code != 0).then_some((code, probability)));
     }
     let total: f64 = labelled.values().map(|probability| probability.0).sum();
-    let complete = errors.len() < labelled.len();
-    if total > 1.0 + 1e-9 || complete && total < 1.0 - 1e-9 {
+    let lists_identity = errors.len() < labelled.len();
+    if total > 1.0 + 1e-9 || lists_identity && total < 1.0 - 1e-9 {
         return Err(format!(
             "the probabilities add up to {total}; leave out the identity, and it gets what is left of 1"
         ));
@@ -160,11 +157,11 @@ fn kraus(operators: &[Vec<Vec<Number>>]) -> Result<Channel, String> {
         return Err("the operators must be all 2 × 2 or all 4 × 4, each a list of rows".into());
     }
     let matrices = operators.iter().map(|rows| -> Matrix4 {
-        let entry = |row: usize, column: usize| rows[row][column].into();
-        match size {
-            2 => side_by_side(&tabulate(entry), &IDENTITY),
-            _ => tabulate(entry),
-        }
+        let entry = |row: usize, column: usize| match rows[row][column] {
+            Number::Real(re) => re.into(),
+            Number::Complex(re, im) => Complex64::new(re, im),
+        };
+        if size == 2 { side_by_side(&tabulate(entry), &IDENTITY) } else { tabulate(entry) }
     });
     Kraus::new(size / 2, matrices).map(Channel::Kraus)
 }

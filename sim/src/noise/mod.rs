@@ -4,14 +4,13 @@ mod channel;
 mod file;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::str::FromStr;
 
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-pub(crate) use channel::{Channel, Kraus, UNSURE, pick};
+pub(crate) use channel::{Channel, DEPENDS_ON_STATE, Kraus, PAULIS, pick};
 
-use crate::circuit::{Circuit, Step, Stop, Wanted, names};
+use crate::circuit::{Circuit, Step, library};
 
 /// Up to this many rules are quicker to try than to look up.
 const FEW_RULES: usize = 4;
@@ -35,11 +34,12 @@ const FEW_RULES: usize = 4;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Noise {
     rules: Vec<Rule>,
-    /// The numbers of the rules that name each qubit, or none. A device's model has rules for each of its qubits.
+    /// The numbers of the rules that name each qubit, and under `None` of those for all qubits. A device's model has
+    /// rules for each of its qubits, and trying them all after each gate would be slow.
     index: BTreeMap<Option<u32>, Vec<usize>>,
     /// The gates that some rule names, as written and by their standard names.
     named_gates: Vec<String>,
-    /// A later entry overrides an earlier one.
+    /// The probabilities that a 0 and a 1 are read as the other. A later entry overrides an earlier one.
     readout: Vec<(Qubits, [f64; 2])>,
 }
 
@@ -49,7 +49,7 @@ pub struct Noise {
 pub struct NoiseError(String);
 
 /// Some qubits, or else all.
-#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 struct Qubits(Option<Vec<u32>>);
 
 impl Qubits {
@@ -67,7 +67,7 @@ struct GateName {
 
 impl GateName {
     fn new(written: &str) -> Self {
-        Self { written: written.into(), standard: names::standard_names(written).next().flatten() }
+        Self { written: written.into(), standard: library::noise_name(written) }
     }
 
     fn spellings(&self) -> impl Iterator<Item = &str> {
@@ -79,6 +79,7 @@ impl GateName {
     }
 }
 
+/// A channel, and the gates and qubits that it follows. Without `gates` it follows all.
 #[derive(Clone, Debug, PartialEq)]
 struct Rule {
     channel: Channel,
@@ -99,22 +100,12 @@ impl Rule {
     }
 }
 
-impl FromStr for Noise {
-    type Err = NoiseError;
-
-    fn from_str(text: &str) -> Result<Self, NoiseError> {
-        file::read(text).map_err(NoiseError)
-    }
-}
-
 impl Noise {
     fn new(rules: Vec<Rule>, readout: Vec<(Qubits, [f64; 2])>) -> Self {
         let mut index = BTreeMap::<_, Vec<_>>::new();
         for (number, rule) in rules.iter().enumerate() {
-            match &rule.qubits.0 {
-                Some(qubits) => qubits.iter().for_each(|&qubit| index.entry(Some(qubit)).or_default().push(number)),
-                None => index.entry(None).or_default().push(number),
-            }
+            let keys = rule.qubits.0.as_ref().map_or(vec![None], |qubits| qubits.iter().copied().map(Some).collect());
+            keys.into_iter().for_each(|key| index.entry(key).or_default().push(number));
         }
         let names = rules.iter().flat_map(|rule| rule.gates.iter().flatten()).flat_map(GateName::spellings);
         let named_gates = names.collect::<BTreeSet<_>>().into_iter().map(String::from).collect();
@@ -138,19 +129,16 @@ impl Noise {
         const MAX_OUTCOMES: usize = 1000;
         let (mut steps, mut caveat) = (Vec::new(), "");
         for outcome in [false, true].into_iter().filter(|_| self.has_channels()) {
-            let Ok(mut cursor) = circuit.cursor(parameters, Wanted { applied: true, ..Wanted::default() }) else {
-                return Vec::new();
-            };
-            cursor.keep_whole(&self.named_gates);
+            let Ok(mut cursor) = circuit.cursor(parameters, false, self.named_gates()) else { return Vec::new() };
             for _ in 0..MAX_OUTCOMES {
-                let Ok(Stop::Needs(id)) = cursor.advance(&mut steps) else { break };
+                let Ok(Some(id)) = cursor.advance(&mut steps) else { break };
                 cursor.resolve(id, outcome);
                 caveat = " (on the paths where all measurements give 0, or all give 1)";
             }
         }
         let mut followed = vec![FxHashSet::<&str>::default(); self.rules.len()];
         for step in &steps {
-            let Step::Applied { name, qubits } = step else { continue };
+            let Step::NoiseSite { gate: name, qubits } = step else { continue };
             for number in self.candidates(qubits) {
                 let rule = &self.rules[number];
                 followed[number].extend((rule.follows(name) && rule.sets(qubits).next().is_some()).then_some(&**name));
@@ -158,29 +146,25 @@ impl Noise {
         }
         let mut warnings = Vec::new();
         for ((number, rule), names) in (1..).zip(&self.rules).zip(followed) {
-            match &rule.gates {
-                Some(gates) if !names.is_empty() => {
-                    let unused = gates.iter().filter(|gate| !names.iter().any(|name| gate.matches(name)));
-                    warnings.extend(unused.map(|gate| {
-                        format!("noise channel {number} follows no `{}` of the circuit{caveat}", gate.written)
-                    }));
-                }
-                _ if !names.is_empty() => {}
-                _ => warnings.push(format!(
-                    "noise channel {number} never acts: no gate of the circuit has its names and qubits{caveat}"
-                )),
+            if names.is_empty() {
+                let cause = "no gate of the circuit has its names and qubits";
+                warnings.push(format!("noise channel {number} never acts: {cause}{caveat}"));
+                continue;
+            }
+            for gate in rule.gates.iter().flatten().filter(|gate| !names.iter().any(|name| gate.matches(name))) {
+                warnings.push(format!("noise channel {number} follows no `{}` of the circuit{caveat}", gate.written));
             }
         }
         let absent = |qubits: &Qubits| !(0..circuit.qubits() as u32).any(|qubit| qubits.contains(qubit));
-        let idle = (1..).zip(&self.readout).filter(|(_, entry)| absent(&entry.0));
-        warnings.extend(
-            idle.map(|(number, _)| format!("readout error {number} never acts: the circuit has none of its qubits")),
-        );
+        for (number, _) in (1..).zip(&self.readout).filter(|(_, entry)| absent(&entry.0)) {
+            warnings.push(format!("readout error {number} never acts: the circuit has none of its qubits"));
+        }
         warnings
     }
 
-    pub(crate) fn named_gates(&self) -> &[String] {
-        &self.named_gates
+    /// The gates that channels name, unless there are no channels.
+    pub(crate) fn named_gates(&self) -> Option<&[String]> {
+        self.has_channels().then_some(&self.named_gates)
     }
 
     pub(crate) fn has_channels(&self) -> bool {
@@ -205,11 +189,8 @@ impl Noise {
     }
 
     /// The probabilities that a 0, and a 1, in this qubit are read as the other, unless both are zero.
-    pub(crate) fn misreading(&self, qubit: u32) -> Option<[f64; 2]> {
-        self.readout
-            .iter()
-            .rfind(|(qubits, _)| qubits.contains(qubit))
-            .map(|entry| entry.1)
-            .filter(|chances| *chances != [0.0; 2])
+    pub(crate) fn readout_error(&self, qubit: u32) -> Option<[f64; 2]> {
+        let (_, flips) = self.readout.iter().rfind(|(qubits, _)| qubits.contains(qubit))?;
+        (*flips != [0.0; 2]).then_some(*flips)
     }
 }

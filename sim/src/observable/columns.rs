@@ -1,9 +1,11 @@
 //! A Hamiltonian that is a table, with a column of Pauli strings and one of coefficients.
 
-use super::reader::{COEFFICIENT_NAMES, STRING_NAMES, census, tally};
+use logos::Logos;
+
+use super::reader::{COEFFICIENT_NAMES, STRING_NAMES, Token, count_items};
 use crate::table::{Row, RowError, Table};
 
-/// Columns that are no part of the terms. Any other, such as `imag`, might change their meaning.
+/// The names of *margins*, the columns that are no part of the terms. Any other, such as `imag`, might change their meaning.
 const MARGIN_NAMES: &[&str] = &["index", "remark", "remarks", "note", "notes", "comment", "comments"];
 
 /// If `text` is a table, its terms alone, with decimal points and each on the line where it was.
@@ -79,7 +81,7 @@ fn names_margin(row: &Row, column: usize) -> bool {
 
 /// Each row is checked alone, so that it cannot make up for what its neighbour lacks.
 fn check_term(row: &Row, term: &str) -> Result<(), RowError> {
-    Err(row.error(match tally(term).map_err(|message| row.error(message))? {
+    Err(row.error(match count_items(term).map_err(|message| row.error(message))? {
         [1, 1] => return Ok(()),
         [0, 0] if is_header(row) => "this header is below a term; if that is a title, start it with `#`",
         [0, 0] => "this row has neither a Pauli string nor a coefficient; comments start with `#`",
@@ -104,26 +106,29 @@ fn is_term(row: &Row) -> bool {
 }
 
 fn is_string(cell: &str) -> bool {
-    tally(cell) == Ok([0, 1])
+    count_items(cell) == Ok([0, 1])
 }
 
 fn is_coefficient(cell: &str) -> bool {
-    tally(&cell.replace(',', ".")) == Ok([1, 0])
+    count_items(&cell.replace(',', ".")) == Ok([1, 0])
 }
 
 /// Above a header, words make a title of `XXZ chain, 12 sites`, but not of `XX,0.5,coupling`.
 fn may_be_term(row: &Row) -> bool {
-    let found = census(&row.text);
-    let has_term = found.sparse || found.label && found.number;
+    let has_term = mentions(row, Token::Sparse) || mentions(row, Token::Label) && mentions(row, Token::Number);
     // It may have another separator than the header.
     let cells = || row.text.split([',', ';', '\t']).map(|cell| cell.trim_matches([' ', '"']));
-    has_term && !found.word || cells().any(is_coefficient) && cells().any(is_string)
+    has_term && !mentions(row, Token::Word) || cells().any(is_coefficient) && cells().any(is_string)
 }
 
 /// With no header to mark the start, a line might be a mistyped term, or open a list of them.
 fn is_plainly_title(row: &Row) -> bool {
-    let found = census(&row.text);
+    let has_string = mentions(row, Token::Sparse) || mentions(row, Token::Label);
     // As in `ZIX0.25`, which lacks its separator.
     let starts_with_label = row.text.split(|c: char| !c.is_alphabetic()).next().is_some_and(is_string);
-    !(found.sparse || found.label || starts_with_label || row.has_number() || row.text.ends_with(['(', '[', '{']))
+    !(has_string || starts_with_label || row.has_number() || row.text.ends_with(['(', '[', '{']))
+}
+
+fn mentions(row: &Row, token: Token) -> bool {
+    Token::lexer(&row.text).any(|found| found == Ok(token))
 }

@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::str::FromStr;
 
-use super::{ObservableError, PauliString, reader};
+use super::{ObservableError, PauliString, columns, reader};
+use crate::table::{RowError, normalised, starts_comment};
 
 /// A sum of Pauli strings with real coefficients. Terms keep their order, and equal strings are not merged.
 ///
@@ -51,6 +52,20 @@ impl FromStr for Hamiltonian {
     type Err = ObservableError;
 
     fn from_str(text: &str) -> Result<Self, ObservableError> {
-        reader::read(text).map(Self::new)
+        let text: String = normalised(text).lines().flat_map(|line| [without_comment(line), "\n"]).collect();
+        let table = columns::terms(&text).map_err(|RowError { line, message }| ObservableError::Line { line, message })?;
+        let text = table.unwrap_or(text);
+        let line = |offset: usize| text[..offset].matches('\n').count() + 1;
+        reader::terms(&text).map(Self::new).map_err(|(at, message)| ObservableError::Line { line: line(at), message })
     }
+}
+
+/// A `#` inside a table's quoted cell starts no comment.
+fn without_comment(line: &str) -> &str {
+    let mut quoted = false;
+    let start = line.char_indices().find(|&(at, character)| {
+        quoted ^= character == '"';
+        !quoted && starts_comment(&line[at..])
+    });
+    start.map_or(line, |(at, _)| &line[..at])
 }

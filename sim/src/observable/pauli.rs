@@ -57,6 +57,14 @@ impl PauliString {
         Ok(Self { factors: factors.into_iter().filter_map(|(qubit, pauli)| Some((qubit, pauli?))).collect() })
     }
 
+    /// The string with one base-4 digit of `number` on each of these distinct qubits, the first's the lowest. The digits
+    /// stand for I, X, Y and Z.
+    pub(crate) fn numbered(number: usize, qubits: &[u32]) -> Self {
+        let pauli = |digit: usize| [None, Some(Pauli::X), Some(Pauli::Y), Some(Pauli::Z)][number >> (2 * digit) & 3];
+        let factors = qubits.iter().enumerate().map(|(digit, &qubit)| (qubit as usize, pauli(digit)));
+        Self::with_identities(factors.collect()).expect("the qubits are distinct")
+    }
+
     /// The factors other than the identity, by rising qubit.
     pub fn factors(&self) -> &[(usize, Pauli)] {
         &self.factors

@@ -1,13 +1,21 @@
 //! Reads the terms of a Hamiltonian from text.
 //!
 //! The forms that tools print differ in their punctuation, but are all a sequence of Pauli strings and numbers: either
-//! in pairs, or all the strings and then all the numbers. So the text is reduced to that sequence, and then paired.
+//! in pairs, or all the strings and then all the numbers. So the text is parsed as that sequence, and then paired.
+//!
+//! ```text
+//! text = { item } { filler }
+//! item = { "+" | "-" | filler } ( number | string )
+//! filler = bracket | a word that tools print around the terms
+//! ```
 
-use logos::Logos;
+use std::ops::Range;
+
+use logos::{Filter, Lexer, Logos};
 use num_complex::Complex64;
 
-use super::{ObservableError, Pauli, PauliString, columns};
-use crate::table::{RowError, is_failed_formula, normalised, starts_comment};
+use super::{ObservableError, Pauli, PauliString};
+use crate::table::is_failed_formula;
 
 /// An imaginary part this small, relative to the largest coefficient, is rounding left by the tool that wrote it.
 const IMAGINARY_NOISE: f64 = 1e-12;
@@ -16,23 +24,21 @@ const IMAGINARY_NOISE: f64 = 1e-12;
 #[logos(skip r#"[ \t\n\u{A0}\u{FEFF},;:=*|'"]"#)]
 #[logos(subpattern number = r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")]
 #[logos(subpattern factor = r"[IXYZixyz]([0-9]+|\([0-9]+\)|\[[0-9]+\])")]
-enum Token {
+pub(super) enum Token {
     /// Real, imaginary, or both as Python and NumPy print them.
     #[regex(r"[+-]?(?&number)[jJ]?|[+-]?(?&number) *[+-](?&number)[jJ]")]
     Number,
-    #[regex(r"(?&factor)([ \t*@]*(?&factor))*|\[[ \t]*\]", priority = 6)]
+    /// A string with qubit numbers, such as `X0 Z2`, or OpenFermion's or PennyLane's identity.
+    #[regex(r"(?&factor)([ \t*@]*(?&factor))*|\[[ \t]*\]|I\((\[[0-9, ]*\])?\)", priority = 6)]
     Sparse,
-    /// PennyLane's, on no qubits or on a list of them.
-    #[regex(r"I\((\[[0-9, ]*\])?\)")]
-    Identity,
+    /// A string with one letter for each qubit, such as `ZIX`.
     #[regex(r"[IXYZixyz]+", priority = 6)]
     Label,
-    #[regex(r"[A-Za-z_][A-Za-z0-9_.]*", priority = 1)]
+    /// A word that has no place among terms.
+    #[regex(r"[A-Za-z_][A-Za-z0-9_.]*", skip_filler, priority = 1)]
     Word,
-    #[token("+")]
-    Plus,
-    #[token("-")]
-    Minus,
+    #[regex(r"[+-]")]
+    Sign,
     #[regex(r"[(\[{]")]
     Open,
     #[regex(r"[)\]}]")]
@@ -40,184 +46,145 @@ enum Token {
 }
 
 /// Words that tools print around the terms.
-const WRAPPERS: &[&str] = &[
-    "qubitoperator",
-    "sparsepauliop",
-    "sparsepauliop.from_list",
-    "paulilist",
-    "array",
-    "np.array",
-    "np.complex128",
-    "np.float64",
-    "np.str_",
-];
+const WRAPPERS: &str =
+    "qubitoperator sparsepauliop sparsepauliop.from_list paulilist array np.array np.complex128 np.float64 np.str_";
 /// What people and tools call the two parts of a term.
 pub(super) const STRING_NAMES: &[&str] =
     &["pauli", "paulis", "label", "labels", "term", "terms", "string", "operator", "hamiltonian"];
 pub(super) const COEFFICIENT_NAMES: &[&str] = &["coeff", "coeffs", "coefficient", "coefficients", "weight", "weights"];
 
-/// A thing and the offset where it starts.
-type Placed<T> = (usize, T);
-
-#[derive(Default)]
-struct Sequence {
-    numbers: Vec<Placed<Complex64>>,
-    /// With whether a minus sign stood before it.
-    strings: Vec<Placed<(bool, PauliString)>>,
-    /// The strings that are a whole term of a written sum, as in `X0 - Z1`.
-    bare: Vec<Placed<(bool, PauliString)>>,
+fn skip_filler(lexer: &Lexer<Token>) -> Filter<()> {
+    let mut known = WRAPPERS.split(' ').chain([STRING_NAMES, COEFFICIENT_NAMES].into_iter().flatten().copied());
+    if known.any(|known| known.eq_ignore_ascii_case(lexer.slice())) { Filter::Skip } else { Filter::Emit(()) }
 }
 
-impl Sequence {
-    /// The numbers and the strings so far.
-    fn tally(&self) -> [usize; 2] {
-        [self.numbers.len(), self.strings.len() + self.bare.len()]
-    }
+/// An error is an offset into the text and a message.
+type Parsed<T> = Result<T, (usize, String)>;
+
+/// A number or a Pauli string.
+struct Item {
+    at: usize,
+    token: Token,
+    /// The number, or 1 for a string, negated by any minus before it.
+    factor: Complex64,
+    string: Option<PauliString>,
+    /// Whether a `+` or `-` stands before it as an operator, and whether one does so or starts the number.
+    after_operator: bool,
+    is_signed: bool,
 }
 
-/// An open bracket, with the state of the scan there.
 struct Bracket {
     at: usize,
-    negated: bool,
-    tally: [usize; 2],
+    is_negated: bool,
+    items: Range<usize>,
 }
 
-pub(super) fn read(text: &str) -> Result<Vec<(f64, PauliString)>, ObservableError> {
-    let text: String = normalised(text).lines().flat_map(|line| [without_comment(line), "\n"]).collect();
-    let table = columns::terms(&text).map_err(|RowError { line, message }| ObservableError::Line { line, message })?;
-    let text = table.as_ref().unwrap_or(&text);
-    let terms = scan(text).and_then(|sequence| pair(text, sequence));
-    terms.map_err(|(offset, message)| ObservableError::Line { line: text[..offset].matches('\n').count() + 1, message })
+struct Parser<'a> {
+    lexer: Lexer<'a, Token>,
+    items: Vec<Item>,
+    open: Vec<Bracket>,
+    closed: Vec<Bracket>,
+    /// The length of the first label, which all others must have.
+    label_length: Option<usize>,
 }
 
-/// A `#` inside a table's quoted cell starts no comment.
-fn without_comment(line: &str) -> &str {
-    let mut quoted = false;
-    let start = line.char_indices().find(|&(at, character)| {
-        quoted ^= character == '"';
-        !quoted && starts_comment(&line[at..])
-    });
-    start.map_or(line, |(at, _)| &line[..at])
+/// Each coefficient with its string.
+pub(super) fn terms(text: &str) -> Parsed<Vec<(f64, PauliString)>> {
+    pair(text, parse(text)?)
 }
 
 /// How many numbers and how many strings `text` has, or what else is in it.
-pub(super) fn tally(text: &str) -> Result<[usize; 2], String> {
-    scan(text).map(|sequence| sequence.tally()).map_err(|(_, message)| message)
+pub(super) fn count_items(text: &str) -> Result<[usize; 2], String> {
+    let items = parse(text).map_err(|(_, message)| message)?;
+    Ok([count_numbers(&items), items.len() - count_numbers(&items)])
 }
 
-/// The kinds of things that a text mentions.
-#[derive(Default)]
-pub(super) struct Census {
-    pub number: bool,
-    /// A string with qubit numbers, such as `X0 Z2`, and one without, such as `ZIX`.
-    pub sparse: bool,
-    pub label: bool,
-    /// A word that has no place among terms.
-    pub word: bool,
+fn count_numbers(items: &[Item]) -> usize {
+    items.iter().filter(|item| item.string.is_none()).count()
 }
 
-pub(super) fn census(text: &str) -> Census {
-    let mut found = Census::default();
-    for (token, span) in Token::lexer(text).spanned() {
-        match token {
-            Ok(Token::Number) => found.number = true,
-            Ok(Token::Sparse | Token::Identity) => found.sparse = true,
-            Ok(Token::Label) => found.label = true,
-            Ok(Token::Word) => found.word |= !is_decoration(&text[span]),
-            _ => {}
-        }
+fn parse(text: &str) -> Parsed<Vec<Item>> {
+    let mut parser = Parser { lexer: Token::lexer(text), items: vec![], open: vec![], closed: vec![], label_length: None };
+    while let Some(item) = parser.item()? {
+        parser.items.push(item);
     }
-    found
+    // Brackets are otherwise ignored, which would be wrong around a sum with a minus or a factor outside them.
+    let numbers = count_numbers(&parser.items);
+    let is_scaled_sum = |bracket: &&Bracket| {
+        let inside = &parser.items[bracket.items.clone()];
+        let mut strings = (0..inside.len()).rev().filter(|&index| inside[index].string.is_some());
+        let (Some(last), Some(previous)) = (strings.next(), strings.next()) else { return false };
+        let is_sum = inside[previous + 1..=last].iter().any(|item| item.is_signed);
+        bracket.is_negated || is_sum && count_numbers(inside) < numbers
+    };
+    match parser.closed.iter().find(is_scaled_sum) {
+        Some(bracket) => Err((bracket.at, "this bracket holds a sum; multiply it out".into())),
+        None => Ok(parser.items),
+    }
 }
 
-fn is_decoration(word: &str) -> bool {
-    [WRAPPERS, STRING_NAMES, COEFFICIENT_NAMES].into_iter().flatten().any(|known| known.eq_ignore_ascii_case(word))
-}
-
-fn scan(text: &str) -> Result<Sequence, Placed<String>> {
-    let mut sequence = Sequence::default();
-    let (mut open, mut negated, mut label_length) = (Vec::<Bracket>::new(), false, None);
-    // A `+` or `-` that no term has followed yet.
-    let mut dangling = None;
-    // Whether a sign has come since the last string, and whether one came between that and the string before.
-    let (mut signed, mut summed) = (false, false);
-    // Whether the last string may yet be bare, and the brackets around sums, with how many numbers each holds.
-    let (mut alone, mut sums) = (false, Vec::new());
-    for (token, span) in Token::lexer(text).spanned() {
-        let (at, word) = (span.start, &text[span]);
-        let shown = || word.chars().take(40).collect::<String>();
-        match token {
-            Ok(Token::Number) => {
-                let number = word.replace(' ', "").replace('J', "j").parse::<Complex64>().ok();
-                let number = number.filter(|number| number.is_finite());
-                let number = number.ok_or_else(|| (at, format!("`{}` is not a finite number", shown())))?;
-                sequence.numbers.push((at, if negated { -number } else { number }));
-            }
-            Ok(Token::Sparse) => {
-                let string = word.parse();
-                sequence
-                    .strings
-                    .push((at, (negated, string.map_err(|error: ObservableError| (at, error.to_string()))?)));
-            }
-            Ok(Token::Identity) => sequence.strings.push((at, (negated, PauliString::default()))),
-            Ok(Token::Label) => {
-                // A lone `I` is also how the identity is written among sparse strings.
-                if !word.eq_ignore_ascii_case("I") && *label_length.get_or_insert(word.len()) != word.len() {
-                    return Err((at, format!("the label `{}` differs in length from those before it", shown())));
+impl Parser<'_> {
+    /// The next item, with the signs and brackets before it, or nothing at the end of the text.
+    fn item(&mut self) -> Parsed<Option<Item>> {
+        let (mut operator, mut is_negated, mut is_signed) = (None, false, false);
+        while let Some(token) = self.lexer.next() {
+            let (text, at, word) = (self.lexer.source(), self.lexer.span().start, self.lexer.slice());
+            let fail = |message: &str| Err((at, message.into()));
+            // A sign in quotes belongs to a label in a list, and makes no sum.
+            is_signed |= word.starts_with(['+', '-']) && !text[..at].ends_with(['\'', '"']);
+            match token {
+                Ok(Token::Sign) if word == "-" && !is_sign(text, at) => {
+                    return fail("this `-` may not be a sign; write a minus just before its coefficient");
                 }
-                let factors = (0..).zip(word.chars().rev().map(Pauli::from_letter)).collect();
-                let string = PauliString::with_identities(factors).map_err(|error| (at, error.to_string()))?;
-                sequence.strings.push((at, (negated, string)));
-            }
-            Ok(Token::Minus) if !is_sign(text, at) => {
-                return Err((at, "this `-` may not be a sign; write a minus just before its coefficient".into()));
-            }
-            Ok(Token::Open) if is_accounting_cell(text, at) => {
-                return Err((at, "a number in brackets may mean a negative one; write it with its sign".into()));
-            }
-            Ok(Token::Plus | Token::Minus) => {
-                (negated, dangling) = (negated != (word == "-"), Some(at));
-                sequence.bare.extend(sequence.strings.pop_if(|_| std::mem::take(&mut alone)));
-            }
-            Ok(Token::Open) => open.push(Bracket { at, negated, tally: sequence.tally() }),
-            Ok(Token::Close) => {
-                let bracket = open.pop().ok_or_else(|| (at, format!("`{word}` closes nothing")))?;
-                let [numbers, strings] = [0, 1].map(|kind| sequence.tally()[kind] - bracket.tally[kind]);
-                sums.extend((strings > 1 && (summed || bracket.negated)).then_some((bracket, numbers)));
-            }
-            Ok(Token::Word) if is_decoration(word) => {}
-            _ if word.starts_with(['\0', char::REPLACEMENT_CHARACTER]) => {
-                return Err((at, "this is not UTF-8 text".into()));
-            }
-            _ if is_failed_formula(&text[at..]) => {
-                return Err((at, "a spreadsheet's formula failed here, and left no number".into()));
-            }
-            _ if text[at..].starts_with("...") => {
-                return Err((at, "`...` shows that the operator was shortened for printing; print `to_list()`".into()));
-            }
-            _ => {
-                let advice = "is neither a coefficient nor a Pauli string; comments start with `#`";
-                return Err((at, format!("`{}` {advice}", shown())));
+                Ok(Token::Sign) => (operator, is_negated) = (Some(at), is_negated != (word == "-")),
+                Ok(Token::Open) if is_accounting_cell(text, at) => {
+                    return fail("a number in brackets may mean a negative one; write it with its sign");
+                }
+                Ok(Token::Open) => self.open.push(Bracket { at, is_negated, items: self.items.len()..0 }),
+                Ok(Token::Close) => {
+                    let Some(bracket) = self.open.pop() else { return fail(&format!("`{word}` closes nothing")) };
+                    self.closed.push(Bracket { items: bracket.items.start..self.items.len(), ..bracket });
+                }
+                _ => {
+                    let token = token.unwrap_or(Token::Word);
+                    let (factor, string) = self.value(token, &text[at..]).map_err(|message| (at, message))?;
+                    let factor = if is_negated { -factor } else { factor };
+                    return Ok(Some(Item { at, token, factor, string, after_operator: operator.is_some(), is_signed }));
+                }
             }
         }
-        // A sign in quotes belongs to a label in a list.
-        signed |= word.starts_with(['+', '-']) && !text[..at].ends_with(['\'', '"']);
-        if let Ok(item @ (Token::Number | Token::Sparse | Token::Identity | Token::Label)) = token {
-            let starts_term = dangling.is_some() || sequence.tally() == [0, 1];
-            alone = starts_term && matches!(item, Token::Sparse | Token::Identity);
-            (negated, dangling) = (false, None);
-            if item != Token::Number {
-                summed = std::mem::take(&mut signed);
-            }
+        match (self.open.last(), operator) {
+            (Some(bracket), _) => Err((bracket.at, "this bracket is never closed; the text may be cut short".into())),
+            (_, Some(at)) => Err((at, "no term follows this sign; the text may be cut short".into())),
+            _ => Ok(None),
         }
     }
-    sequence.bare.extend(sequence.strings.pop_if(|_| alone));
-    let scaled = sums.iter().find(|(bracket, numbers)| bracket.negated || *numbers < sequence.numbers.len());
-    match (open.pop(), dangling, scaled) {
-        (Some(bracket), ..) => Err((bracket.at, "this bracket is never closed; the text may be cut short".into())),
-        (_, Some(at), _) => Err((at, "no term follows this sign; the text may be cut short".into())),
-        (.., Some((bracket, _))) => Err((bracket.at, "this bracket holds a sum; multiply it out".into())),
-        _ => Ok(sequence),
+
+    /// The number or the string that the current token is. `rest` is the text from its start on.
+    fn value(&mut self, token: Token, rest: &str) -> Result<(Complex64, Option<PauliString>), String> {
+        let word = self.lexer.slice();
+        let shown = &word[..word.floor_char_boundary(40)];
+        let string = match token {
+            Token::Number => {
+                let number = word.replace(' ', "").replace('J', "j").parse().ok().filter(|z: &Complex64| z.is_finite());
+                return Ok((number.ok_or_else(|| format!("`{shown}` is not a finite number"))?, None));
+            }
+            // A lone `I` is also how the identity is written among sparse strings.
+            _ if word.eq_ignore_ascii_case("I") => Ok(PauliString::default()),
+            Token::Sparse if word.starts_with("I()") || word.starts_with("I([") => Ok(PauliString::default()),
+            Token::Sparse => word.parse(),
+            Token::Label if *self.label_length.get_or_insert(word.len()) != word.len() => {
+                return Err(format!("the label `{shown}` differs in length from those before it"));
+            }
+            Token::Label => PauliString::with_identities((0..).zip(word.chars().rev().map(Pauli::from_letter)).collect()),
+            _ if word.starts_with(['\0', char::REPLACEMENT_CHARACTER]) => return Err("this is not UTF-8 text".into()),
+            _ if is_failed_formula(rest) => return Err("a spreadsheet's formula failed here, and left no number".into()),
+            _ if rest.starts_with("...") => {
+                return Err("`...` shows that the operator was shortened for printing; print `to_list()`".into());
+            }
+            _ => return Err(format!("`{shown}` is neither a coefficient nor a Pauli string; comments start with `#`")),
+        };
+        Ok((Complex64::ONE, Some(string.map_err(|error: ObservableError| error.to_string())?)))
     }
 }
 
@@ -243,65 +210,57 @@ fn is_accounting_cell(text: &str, at: usize) -> bool {
     ends_cell && !text[..at].ends_with(char::is_alphanumeric)
 }
 
-fn pair(text: &str, Sequence { numbers, strings, bare }: Sequence) -> Result<Vec<(f64, PauliString)>, Placed<String>> {
-    if strings.is_empty() && bare.is_empty() {
-        return Err((numbers.first().map_or(0, |number| number.0), "there is no Pauli string".into()));
+/// Gives each string its number.
+fn pair(text: &str, items: Vec<Item>) -> Parsed<Vec<(f64, PauliString)>> {
+    if count_numbers(&items) == items.len() {
+        return Err((items.first().map_or(0, |number| number.at), "there is no Pauli string".into()));
     }
-    let (number_span, string_span) = (extent(&numbers), extent(&strings));
-    let numbers_first = number_span.zip(string_span).is_some_and(|(numbers, strings)| numbers[0] < strings[0]);
-    // Two lists are parted as lists are, which tells them from a product such as `2 * 3 * X0 + Z1`.
-    let parted = |(a, b): ([usize; 2], [usize; 2])| {
-        text.get(a[1].min(b[1])..a[0].max(b[0])).is_some_and(|gap| gap.contains([']', ',', '\n']))
-    };
-    let in_blocks = numbers.len() == strings.len() && number_span.zip(string_span).is_some_and(parted);
-    if !in_blocks {
-        let number_starts = numbers.iter().map(|number| (number.0, true));
-        let mut order: Vec<_> = number_starts.chain(strings.iter().map(|string| (string.0, false))).collect();
-        order.sort_unstable();
-        if let Some(index) =
-            order.chunks(2).position(|term| !matches!(term, [(_, a), (_, b)] if *a == numbers_first && a != b))
-        {
-            return Err(unpaired(text, &order[2 * index..], numbers_first));
+    // A sparse string that is a whole term of a written sum, as both are in `X0 - Z1`, needs no number.
+    let starts_term = |index: usize| index == 0 || items.get(index).is_none_or(|item| item.after_operator);
+    let is_whole_term = |index| items[index].token == Token::Sparse && starts_term(index) && starts_term(index + 1);
+    let paired: Vec<_> = (0..items.len()).filter(|&index| !is_whole_term(index)).map(|index| &items[index]).collect();
+    check_pairs(text, &paired)?;
+
+    let numbers = items.iter().filter(|item| item.string.is_none());
+    let largest = numbers.clone().map(|number| number.factor.norm()).fold(0.0, f64::max);
+    let (mut numbers, mut terms) = (numbers, Vec::new());
+    for (index, item) in items.iter().enumerate() {
+        let Some(string) = &item.string else { continue };
+        let number = if is_whole_term(index) { None } else { numbers.next() };
+        if let Some(Item { at, factor, .. }) = number.filter(|number| number.factor.im.abs() > IMAGINARY_NOISE * largest) {
+            return Err((*at, format!("the coefficient {factor} of {string} is not real")));
         }
-        let is_sum =
-            |term: &&[(usize, bool)]| [" + ", " - "].iter().any(|sign| text[term[0].0..term[1].0].contains(sign));
-        if let Some(term) = order.chunks(2).find(is_sum) {
-            return Err((
-                term[0].0,
-                "a sign parts this string from its number; write a constant term as `1.5 * I`".into(),
-            ));
-        }
+        terms.push((number.map_or(1.0, |number| number.factor.re) * item.factor.re, string.clone()));
     }
-    let scale = numbers.iter().map(|(_, number)| number.norm()).fold(0.0, f64::max);
-    let mut terms: Vec<_> = numbers.into_iter().zip(strings).collect();
-    terms.extend(bare.into_iter().map(|string| ((string.0, Complex64::ONE), string)));
-    terms.sort_by_key(|(_, string)| string.0);
-    let term = |((at, number), (_, (negated, string))): (Placed<Complex64>, Placed<(bool, PauliString)>)| {
-        if number.im.abs() > IMAGINARY_NOISE * scale {
-            return Err((at, format!("the coefficient {number} of {string} is not real")));
-        }
-        Ok((if negated { -number.re } else { number.re }, string))
-    };
-    terms.into_iter().map(term).collect()
+    Ok(terms)
 }
 
-/// The offsets of the first and the last of `things`.
-fn extent<T>(things: &[Placed<T>]) -> Option<[usize; 2]> {
-    Some([things.first()?.0, things.last()?.0])
-}
-
-/// Explains why pairing fails at the start of `rest`, which holds offsets and whether each is a number.
-fn unpaired(text: &str, rest: &[(usize, bool)], numbers_first: bool) -> Placed<String> {
-    let (at, is_number) = rest[0];
-    let after_comma = |offset: usize| {
-        text[..offset].strip_suffix(',').is_some_and(|before| before.ends_with(|c: char| c.is_ascii_digit()))
-    };
-    let decimal_comma =
-        is_number && (after_comma(at) || (numbers_first && rest.get(1).is_some_and(|next| after_comma(next.0))));
-    let message = match (is_number, decimal_comma) {
-        (true, true) => "a number here has no Pauli string; write decimals with a point, not a comma",
-        (true, false) => "a number here has no Pauli string; each term is one string and one coefficient",
-        (false, _) => "a Pauli string here has no coefficient",
-    };
-    (at, message.into())
+/// Fails unless the items are two lists of equal length, or else alternate between numbers and strings.
+fn check_pairs(text: &str, items: &[&Item]) -> Parsed<()> {
+    let is_number = |item: &Item| item.string.is_none();
+    let runs: Vec<_> = items.chunk_by(|a, b| is_number(a) == is_number(b)).collect();
+    // Punctuation tells two lists from a product such as `2 * 3 * X0 + Z1`.
+    if let [first @ [.., end], second @ [start, ..]] = runs[..]
+        && first.len() == second.len()
+        && text[end.at..start.at].contains([']', ',', '\n'])
+    {
+        return Ok(());
+    }
+    let numbers_first = runs.len() > 1 && is_number(items[0]);
+    let is_pair = |term: &[&Item]| matches!(term, [a, b] if is_number(a) == numbers_first && is_number(b) != numbers_first);
+    if let Some(term) = items.chunks(2).find(|term| !is_pair(term)) {
+        let after_digit_and_comma = |item: &&Item| {
+            text[..item.at].strip_suffix(',').is_some_and(|before| before.ends_with(|c: char| c.is_ascii_digit()))
+        };
+        let has_decimal_comma = term.iter().take(1 + usize::from(numbers_first)).any(after_digit_and_comma);
+        let message = match (is_number(term[0]), has_decimal_comma) {
+            (true, true) => "a number here has no Pauli string; write decimals with a point, not a comma",
+            (true, false) => "a number here has no Pauli string; each term is one string and one coefficient",
+            (false, _) => "a Pauli string here has no coefficient",
+        };
+        return Err((term[0].at, message.into()));
+    }
+    let is_sum = |term: &&[&Item]| [" + ", " - "].iter().any(|sign| text[term[0].at..term[1].at].contains(sign));
+    let message = "a sign parts this string from its number; write a constant term as `1.5 * I`";
+    items.chunks(2).find(is_sum).map_or(Ok(()), |term| Err((term[0].at, message.into())))
 }

@@ -1,24 +1,16 @@
 //! Types, and the declarations of qubits, variables and subroutines.
 
-use std::rc::Rc;
-
-use super::lexer::Token;
+use super::lexer::Token::{self, Punct};
 use super::parser::{Context, Parsed, Parser};
-use super::scope::{Kind, Symbol, Variable};
+use super::scope::{Kind, Signature, Symbol, Variable};
 use crate::circuit::classical::{Compute, FixedAngle, Int, Value};
-use crate::circuit::program::{Op, Routine, Slot};
+use crate::circuit::program::{Instruction, Routine, Slot};
 use crate::circuit::{Span, limits, plural};
 
 /// The specification's limit.
 const MAX_DIMENSIONS: usize = 7;
 /// The width of `int`, `uint` and `angle` without a size.
 const DEFAULT_WIDTH: usize = 64;
-
-#[derive(Clone)]
-pub(super) struct Signature {
-    index: usize,
-    arguments: Rc<[(Kind, Value)]>,
-}
 
 impl Parser<'_> {
     /// A constant that counts something, of which there must be at least `least`.
@@ -38,12 +30,7 @@ impl Parser<'_> {
 
     /// An optional `[size]`.
     fn designator(&mut self, least: usize) -> Parsed<Option<usize>> {
-        if !self.eat(Token::OpenBracket) {
-            return Ok(None);
-        }
-        let size = self.size(least)?;
-        self.expect(Token::CloseBracket, "`]`")?;
-        Ok(Some(size))
+        self.in_brackets(|parser| parser.size(least))
     }
 
     fn width(&mut self, most: usize, start: Span) -> Parsed<u8> {
@@ -81,13 +68,7 @@ impl Parser<'_> {
             "float" => self.designator(1).map(|_| 0.0.into())?,
             "duration" | "stretch" => 0.0.into(),
             "angle" => Value::Angle(FixedAngle::zero(self.width(FixedAngle::MAX_WIDTH, start)?)),
-            "complex" => {
-                if self.eat(Token::OpenBracket) {
-                    self.required_type()?;
-                    self.expect(Token::CloseBracket, "`]`")?;
-                }
-                Value::Complex(0.0.into())
-            }
+            "complex" => self.in_brackets(Self::required_type).map(|_| Value::Complex(0.0.into()))?,
             "array" => self.array_type(start)?,
             _ => return Ok(None),
         }))
@@ -101,20 +82,20 @@ impl Parser<'_> {
 
     /// An argument's `#dim = n` leaves the sizes open, which gives a void prototype.
     fn array_type(&mut self, start: Span) -> Parsed<Value> {
-        self.expect(Token::OpenBracket, "`[`")?;
+        self.expect_punct('[')?;
         let element = self.required_type()?;
-        self.expect(Token::Comma, "`,`")?;
-        let prototype = if self.eat(Token::Hash) && self.eat_word("dim") && self.eat(Token::Assign) {
+        self.expect_punct(',')?;
+        let prototype = if self.eat(Punct('#')) && self.eat_word("dim") && self.eat(Punct('=')) {
             self.size(1).map(|_| Value::Void)?
         } else {
             let mut sizes = Vec::new();
-            self.separated(Token::CloseBracket, |parser| parser.size(0).map(|size| sizes.push(size)))?;
+            self.separated(Punct(']'), |parser| parser.size(0).map(|size| sizes.push(size)))?;
             if !(1..=MAX_DIMENSIONS).contains(&sizes.len()) {
                 return Err(self.error(self.since(start), format!("an array has 1 to {MAX_DIMENSIONS} dimensions")));
             }
             sizes.into_iter().rev().try_fold(element, |inner, size| self.repeated(inner, size, start))?
         };
-        self.expect(Token::CloseBracket, "`]`")?;
+        self.expect_punct(']')?;
         Ok(prototype)
     }
 
@@ -175,7 +156,7 @@ impl Parser<'_> {
             Some(Value::Void) => return Err(self.error(self.since(start), "only an argument can have `#dim`")),
             Some(prototype) => (prototype, self.name()?),
             // Early drafts of version 3 let a constant go without a type.
-            None if qualifier == "const" && self.token == Token::Assign => (Value::Void, (word, start)),
+            None if qualifier == "const" && self.token == Punct('=') => (Value::Void, (word, start)),
             None => return Err(self.error(start, format!("expected a type, found `{word}`"))),
         };
         let prototype = self.sized(prototype, start)?;
@@ -184,7 +165,7 @@ impl Parser<'_> {
         let mut has_value = true;
         if qualifier == "input" {
             self.parameters(name, &prototype, start)?;
-        } else if self.eat(Token::Assign) {
+        } else if self.eat(Punct('=')) {
             let value = self.span;
             self.expression()?;
             if boolean {
@@ -217,7 +198,7 @@ impl Parser<'_> {
         };
         let slot = self.declare_variable(name, span, kind, prototype.clone())?;
         if has_value {
-            self.emit(Op::Define(slot), start);
+            self.emit(Instruction::Define(slot), start);
         }
         if let Slot::Global(index) = slot {
             self.unit.program.globals[index] = prototype;
@@ -244,7 +225,7 @@ impl Parser<'_> {
         if self.unit.program.parameters.len() >= limits::PARAMETERS {
             return Err(self.error(start, format!("there are more inputs than the limit of {}", limits::PARAMETERS)));
         }
-        self.emit(Op::Parameter(self.unit.program.parameters.len()), start);
+        self.emit(Instruction::Parameter(self.unit.program.parameters.len()), start);
         self.unit.program.parameters.push(name.into());
         match prototype {
             // An input angle is neither rounded nor wrapped, as in Qiskit. Wrapping would change a controlled rotation.
@@ -269,17 +250,17 @@ impl Parser<'_> {
 
     /// Compiles `{ … }` in line, behind a jump.
     pub(super) fn routine_body(&mut self, arguments: usize, start: Span) -> Parsed<Routine> {
-        let skip = self.emit(Op::Jump(0), start);
+        let skip = self.emit(Instruction::Jump(0), start);
         let entry = self.unit.program.label();
-        if self.token != Token::OpenBrace {
+        if self.token != Punct('{') {
             return Err(self.unexpected("`{`"));
         }
         self.body()?;
         if let Context::Subroutine(_) = self.unit.context {
             self.push(Value::Void, start);
         }
-        self.emit(Op::Return, start);
-        self.unit.program.land(skip);
+        self.emit(Instruction::Return, start);
+        self.unit.program.patch_jump(skip);
         Ok(Routine { entry, arguments, slots: self.unit.scopes.local_slots })
     }
 
@@ -337,15 +318,15 @@ impl Parser<'_> {
             }
         };
         let mut count =
-            if statement && self.token != Token::OpenParen { 0 } else { self.parenthesised(&mut argument)? };
+            if statement && self.token != Punct('(') { 0 } else { self.parenthesised(&mut argument)? };
         if statement && count < signature.arguments.len() {
-            count += self.separated(Token::Semicolon, argument)?;
+            count += self.separated(Punct(';'), argument)?;
         }
         if count != signature.arguments.len() {
             let wanted = plural(signature.arguments.len(), "argument");
             return Err(self.error(self.since(start), format!("`{name}` takes {wanted}, but got {count}")));
         }
-        self.emit(Op::Call(signature.index), start);
+        self.emit(Instruction::Call(signature.index), start);
         Ok(())
     }
 }

@@ -5,11 +5,11 @@ use std::f64::consts::{E, PI, TAU};
 
 use num_complex::Complex64;
 
-use super::lexer::Token;
+use super::lexer::Token::{self, Punct};
 use super::parser::{Parsed, Parser};
 use super::scope::{Symbol, Variable};
 use crate::circuit::classical::{Binary, Compute, Function, Int, Value};
-use crate::circuit::program::Op;
+use crate::circuit::program::Instruction;
 use crate::circuit::{Span, plural};
 
 /// Binds tighter than multiplication and looser than a power.
@@ -23,18 +23,18 @@ impl Parser<'_> {
     }
 
     pub(super) fn in_parentheses<T>(&mut self, parse: impl FnOnce(&mut Self) -> Parsed<T>) -> Parsed<T> {
-        self.expect(Token::OpenParen, "`(`")?;
-        let result = parse(self)?;
-        self.expect(Token::CloseParen, "`)`")?;
-        Ok(result)
+        self.between('(', ')', parse)
+    }
+
+    /// What `parse` reads in square brackets, if any follow.
+    pub(super) fn in_brackets<T>(&mut self, parse: impl FnOnce(&mut Self) -> Parsed<T>) -> Parsed<Option<T>> {
+        (self.token == Punct('[')).then(|| self.between('[', ']', parse)).transpose()
     }
 
     /// `{item, …}`, as a list.
     pub(super) fn braced_list(&mut self, item: impl FnMut(&mut Self) -> Parsed) -> Parsed {
         let start = self.span;
-        self.expect(Token::OpenBrace, "`{`")?;
-        self.list(Token::CloseBrace, item, start)?;
-        self.expect(Token::CloseBrace, "`}`")
+        self.between('{', '}', |parser| parser.list(Punct('}'), item, start))
     }
 
     /// One or more items up to `close`, as a list.
@@ -104,7 +104,7 @@ impl Parser<'_> {
     /// The type that the top of the stack has just been cast to, if that is an integer.
     fn top_cast(&self) -> Option<Int> {
         match self.unit.program.code[..] {
-            [.., Op::Push(Value::Int(int)), Op::Compute(Compute::Cast)] => Some(int),
+            [.., Instruction::Push(Value::Int(int)), Instruction::Compute(Compute::Cast)] => Some(int),
             _ => None,
         }
     }
@@ -126,12 +126,12 @@ impl Parser<'_> {
         if decisive {
             self.compute(Compute::Not, start)?;
         }
-        let decided = self.emit(Op::JumpUnless(0), start);
+        let decided = self.emit(Instruction::JumpUnless(0), start);
         right(self)?;
-        let done = self.emit(Op::Jump(0), start);
-        self.unit.program.land(decided);
+        let done = self.emit(Instruction::Jump(0), start);
+        self.unit.program.patch_jump(decided);
         self.push(decisive.into(), start);
-        self.unit.program.land(done);
+        self.unit.program.patch_jump(done);
         Ok(())
     }
 
@@ -140,8 +140,8 @@ impl Parser<'_> {
         let compute = match self.token {
             Token::Operator(Binary::Subtract) => Some(Compute::Negate),
             Token::Operator(Binary::Add) => None,
-            Token::Not => Some(Compute::Not),
-            Token::Tilde => Some(Compute::Invert),
+            Punct('!') => Some(Compute::Not),
+            Punct('~') => Some(Compute::Invert),
             _ => {
                 self.primary()?;
                 return self.selectors(Value::Void, true, start).map(drop);
@@ -160,8 +160,8 @@ impl Parser<'_> {
                 return self.named(text, start);
             }
             Token::PhysicalQubit => return self.operand(),
-            Token::OpenParen => return self.in_parentheses(Self::expression),
-            Token::OpenBrace => return self.braced_list(Self::expression),
+            Punct('(') => return self.in_parentheses(Self::expression),
+            Punct('{') => return self.braced_list(Self::expression),
             Token::Integer => integer(&without_separators(text)).ok_or("this number has too many digits"),
             Token::Float => without_separators(text).parse::<f64>().map(Value::from).or(Err("this is not a number")),
             Token::String => bit_string(&text[1..text.len() - 1]).ok_or("a string must be a row of 0s and 1s"),
@@ -184,7 +184,7 @@ impl Parser<'_> {
 
     /// What starts with this name, which has been consumed.
     fn named(&mut self, name: &str, start: Span) -> Parsed {
-        let called = self.token == Token::OpenParen;
+        let called = self.token == Punct('(');
         if !called && self.unit.scopes.find(name).is_some() {
             return self.read(name, start);
         }
@@ -195,7 +195,7 @@ impl Parser<'_> {
             "true" => true.into(),
             "false" => false.into(),
             "measure" => return self.measurement(start),
-            // Gates take no time here. Not a number keeps a result from resting on that.
+            // Gates have no duration here. NaN is an error wherever the value would matter.
             "durationof" => self.discarding(|parser| parser.in_parentheses(Self::body)).map(|()| f64::NAN.into())?,
             _ => return self.call(name, start),
         };
@@ -216,16 +216,15 @@ impl Parser<'_> {
             self.push(prototype, start);
             return self.compute(Compute::Cast, start);
         }
-        let function = Function::named(name).filter(|_| self.token == Token::OpenParen);
+        let function = Function::named(name).filter(|_| self.token == Punct('('));
         let function = function.ok_or_else(|| self.undeclared(name, start))?;
-        let mut count =
-            self.parenthesised(if function == Function::SizeOf { Self::shape } else { Self::expression })?;
-        if function == Function::SizeOf && count == 1 {
+        let mut count = self.parenthesised(if name == "sizeof" { Self::shape } else { Self::expression })?;
+        if name == "sizeof" && count == 1 {
             self.push(Value::int(0), start);
             count += 1;
         }
-        if count != function.arguments() {
-            let wanted = plural(function.arguments(), "argument");
+        if count != function.arguments {
+            let wanted = plural(function.arguments, "argument");
             return Err(self.error(self.since(start), format!("`{name}` takes {wanted}, but got {count}")));
         }
         self.compute(Compute::Function(function), start)

@@ -1,30 +1,24 @@
 //! Blocks, branches and loops.
 
-use super::lexer::Token;
+use super::lexer::Token::{self, Punct};
 use super::parser::{Context, Parsed, Parser};
-use super::scope::Kind;
+use super::scope::{Kind, Loop};
 use crate::circuit::Span;
 use crate::circuit::classical::{Binary, Compute, Value};
-use crate::circuit::program::{Op, Slot};
-
-pub(super) struct Loop {
-    head: usize,
-    /// The jumps that leave it.
-    exits: Vec<usize>,
-}
+use crate::circuit::program::{Instruction, Slot};
 
 impl Parser<'_> {
     /// A block or a single statement, in a scope of its own.
     pub(super) fn body(&mut self) -> Parsed {
         self.unit.scopes.open();
         self.nested(|parser| {
-            if !parser.eat(Token::OpenBrace) {
+            if !parser.eat(Punct('{')) {
                 return parser.statement();
             }
-            while !matches!(parser.token, Token::CloseBrace | Token::End) {
+            while !matches!(parser.token, Punct('}') | Token::End) {
                 parser.statement()?;
             }
-            parser.expect(Token::CloseBrace, "`}`")
+            parser.expect_punct('}')
         })?;
         self.unit.scopes.close();
         Ok(())
@@ -34,11 +28,11 @@ impl Parser<'_> {
     fn condition(&mut self) -> Parsed<usize> {
         let start = self.span;
         self.in_parentheses(Self::expression)?;
-        Ok(self.emit(Op::JumpUnless(0), start))
+        Ok(self.emit(Instruction::JumpUnless(0), start))
     }
 
-    fn land_all(&mut self, jumps: Vec<usize>) {
-        jumps.into_iter().for_each(|jump| self.unit.program.land(jump));
+    fn patch_jumps(&mut self, jumps: Vec<usize>) {
+        jumps.into_iter().for_each(|jump| self.unit.program.patch_jump(jump));
     }
 
     /// A chain of `else if` is a loop here, so it does not count as nesting.
@@ -52,45 +46,45 @@ impl Parser<'_> {
                 exits.push(otherwise);
                 break;
             }
-            exits.push(self.emit(Op::Jump(0), start));
-            self.unit.program.land(otherwise);
+            exits.push(self.emit(Instruction::Jump(0), start));
+            self.unit.program.patch_jump(otherwise);
             if !self.eat_word("if") {
                 self.body()?;
                 break;
             }
         }
-        self.land_all(exits);
+        self.patch_jumps(exits);
         Ok(())
     }
 
     /// Moves the top of the stack to a new, nameless slot.
     fn stash(&mut self, start: Span) -> Slot {
         let slot = self.allocate();
-        self.emit(Op::Define(slot), start);
+        self.emit(Instruction::Define(slot), start);
         slot
     }
 
     pub(super) fn switch(&mut self, start: Span) -> Parsed {
         self.in_parentheses(Self::expression)?;
         let subject = self.stash(start);
-        self.expect(Token::OpenBrace, "`{`")?;
+        self.expect_punct('{')?;
         let mut exits = Vec::new();
         while self.eat_word("case") {
             let start = self.span;
-            self.emit(Op::Load(subject), start);
-            self.list(Token::OpenBrace, Self::expression, start)?;
+            self.emit(Instruction::Load(subject), start);
+            self.list(Punct('{'), Self::expression, start)?;
             self.compute(Compute::Binary(Binary::In), start)?;
-            let otherwise = self.emit(Op::JumpUnless(0), start);
+            let otherwise = self.emit(Instruction::JumpUnless(0), start);
             self.body()?;
-            exits.push(self.emit(Op::Jump(0), start));
-            self.unit.program.land(otherwise);
+            exits.push(self.emit(Instruction::Jump(0), start));
+            self.unit.program.patch_jump(otherwise);
         }
         let has_default = self.eat_word("default");
         if has_default {
             self.body()?;
         }
-        self.land_all(exits);
-        self.expect(Token::CloseBrace, if has_default { "`}` after `default`" } else { "`case`, `default` or `}`" })
+        self.patch_jumps(exits);
+        self.expect(Punct('}'), if has_default { "`}` after `default`" } else { "`case`, `default` or `}`" })
     }
 
     pub(super) fn while_loop(&mut self, start: Span) -> Parsed {
@@ -111,22 +105,21 @@ impl Parser<'_> {
         if !self.eat_word("in") {
             return Err(self.unexpected("`in`"));
         }
-        if self.eat(Token::OpenBracket) {
-            self.index_or_range()?;
-            self.expect(Token::CloseBracket, "`]`")?;
+        if self.token == Punct('[') {
+            self.between('[', ']', Self::index_or_range)?;
         } else {
             self.expression()?;
         }
         let values = self.stash(start);
         self.push(Value::int(0), start);
-        let turn = self.stash(start);
+        let counter = self.stash(start);
 
         let head = self.unit.program.label();
-        let exit = self.emit(Op::Next { values, turn, exit: 0 }, start);
+        let exit = self.emit(Instruction::Next { values, counter, exit: 0 }, start);
         self.convert(&prototype, start)?;
         self.unit.scopes.open();
         let slot = self.declare_variable(name, span, Kind::Mutable, prototype)?;
-        self.emit(Op::Define(slot), start);
+        self.emit(Instruction::Define(slot), start);
         self.loop_body(head, exit, start)?;
         self.unit.scopes.close();
         Ok(())
@@ -135,9 +128,9 @@ impl Parser<'_> {
     fn loop_body(&mut self, head: usize, exit: usize, start: Span) -> Parsed {
         self.unit.loops.push(Loop { head, exits: vec![exit] });
         self.body()?;
-        self.emit(Op::Repeat(head), start);
+        self.emit(Instruction::Repeat(head), start);
         let exits = self.unit.loops.pop().map(|finished| finished.exits).unwrap_or_default();
-        self.land_all(exits);
+        self.patch_jumps(exits);
         Ok(())
     }
 
@@ -147,9 +140,9 @@ impl Parser<'_> {
             return Err(self.error(start, format!("`{word}` is allowed only in a loop")));
         };
         if word == "break" {
-            innermost.exits.push(self.unit.program.emit(Op::Jump(0), start));
+            innermost.exits.push(self.unit.program.emit(Instruction::Jump(0), start));
         } else {
-            self.unit.program.emit(Op::Repeat(innermost.head), start);
+            self.unit.program.emit(Instruction::Repeat(innermost.head), start);
         }
         self.semicolon()
     }
@@ -164,7 +157,7 @@ impl Parser<'_> {
             Context::Subroutine(None) => self.push(Value::Void, start),
             _ => return Err(self.error(start, "`return` is allowed only in a subroutine")),
         }
-        self.emit(Op::Return, start);
+        self.emit(Instruction::Return, start);
         self.semicolon()
     }
 }

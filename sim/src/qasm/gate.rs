@@ -1,30 +1,12 @@
 //! Gate definitions and calls.
 
-use super::lexer::Token;
+use super::lexer::Token::{self, Punct};
 use super::parser::{Context, Parsed, Parser};
-use super::scope::Kind;
+use super::scope::{Kind, KnownGate};
 use crate::circuit::classical::Value;
 use crate::circuit::library::LibraryGate;
-use crate::circuit::modifier::Modifier;
-use crate::circuit::program::{Body, Definition, Op, Slot};
+use crate::circuit::program::{Body, Definition, Modifier, Instruction, Slot};
 use crate::circuit::{Span, library, limits};
-
-/// What the compiler knows about a gate.
-#[derive(Clone, Copy, Default)]
-pub(super) struct KnownGate {
-    /// Its place in the program's table, or `None` if it is opaque.
-    index: Option<usize>,
-    /// How deep definitions nest in it; 0 for a library gate.
-    depth: usize,
-    /// The calls in its full expansion, counting loops once.
-    size: usize,
-    /// It uses `U`, `u2` or `u3`, whose global phases differ between Qiskit and the specification.
-    disputed_phase: bool,
-    /// It resets a qubit, as Qiskit's `initialize` does in version 2.
-    pub resets: bool,
-    /// It is defined, and its body uses none of its parameters.
-    ignores_angles: bool,
-}
 
 impl<'a> Parser<'a> {
     pub(super) fn find_gate(&mut self, name: &str, span: Span) -> Parsed<KnownGate> {
@@ -54,7 +36,7 @@ impl<'a> Parser<'a> {
             parser.declare_variable(name, span, kind, prototype).map(drop)
         };
         let mut angles = 0;
-        if self.token == Token::OpenParen {
+        if self.token == Punct('(') {
             angles = self.parenthesised(|parser| argument(parser, Kind::ReadOnly, 0.0.into()))?;
         }
         let qubits = self.separated(close, |parser| argument(parser, Kind::Qubits, Value::Qubit(0)))?;
@@ -64,16 +46,16 @@ impl<'a> Parser<'a> {
     /// The name is bound after the body, so a gate cannot call itself, but can wrap the library gate that it replaces.
     pub(super) fn gate_definition(&mut self, start: Span) -> Parsed {
         self.at_top_level("a gate definition", start)?;
-        let (name, angles, qubits) = self.gate_header(Token::OpenBrace)?;
+        let (name, angles, qubits) = self.gate_header(Punct('{'))?;
         let routine = self.routine_body(angles + qubits, start)?;
         // Qiskit leaves global phases out of the bodies that it writes, even out of the gate that is nothing else.
-        let is_empty = matches!(self.unit.program.code[routine.entry..], [Op::Return]);
+        let is_empty = matches!(self.unit.program.code[routine.entry..], [Instruction::Return]);
         if is_empty && (without_number(name), angles, qubits) == ("global_phase", 1, 0) {
             self.close_routine();
             self.bind_gate(name, library::find("gphase"));
             return Ok(());
         }
-        let is_angle = |op: &Op| matches!(*op, Op::Load(Slot::Local(slot)) if slot < angles);
+        let is_angle = |instruction: &Instruction| matches!(*instruction, Instruction::Load(Slot::Local(slot)) if slot < angles);
         let ignores_angles = angles > 0 && !self.unit.program.code[routine.entry..].iter().any(is_angle);
         let index = self.unit.program.define_gate(Definition::new(name, angles, qubits, Body::Defined(routine)));
         if let Context::Gate(gate) = self.close_routine() {
@@ -84,7 +66,7 @@ impl<'a> Parser<'a> {
 
     pub(super) fn opaque_declaration(&mut self, start: Span) -> Parsed {
         self.at_top_level("`opaque`", start)?;
-        let (name, angles, qubits) = self.gate_header(Token::Semicolon)?;
+        let (name, angles, qubits) = self.gate_header(Punct(';'))?;
         self.close_routine();
         // Qiskit writes its delays as opaque gates. Like `u0`, they only wait.
         let known = library::find_standard(if without_number(name) == "delay" { "u0" } else { name });
@@ -115,13 +97,13 @@ impl<'a> Parser<'a> {
                 }
                 "ctrl" | "negctrl" => {
                     let count =
-                        if self.token == Token::OpenParen { self.in_parentheses(|parser| parser.size(1))? } else { 1 };
+                        if self.token == Punct('(') { self.in_parentheses(|parser| parser.size(1))? } else { 1 };
                     shows_phase = true;
                     Modifier::Control { count, value: word == "ctrl" }
                 }
                 _ => break,
             });
-            self.expect(Token::At, "`@`")?;
+            self.expect_punct('@')?;
             (word, span) = self.name()?;
         }
         let gate = self.find_gate(word, span)?;
@@ -133,7 +115,7 @@ impl<'a> Parser<'a> {
         self.gate_call(word, gate, modifiers, start)
     }
 
-    /// What follows the gate's name.
+    /// Reads the angles and operands that follow a gate's name, and appends the call.
     pub(super) fn gate_call(&mut self, name: &str, gate: KnownGate, modifiers: Vec<Modifier>, start: Span) -> Parsed {
         let Some(index) = gate.index else {
             return Err(self.error(start, format!("`{name}` is opaque: it has no definition to simulate")));
@@ -157,16 +139,16 @@ impl<'a> Parser<'a> {
         // Only a subroutine could give an unused parameter an effect.
         let angle =
             if gate.ignores_angles && self.unit.subroutines.is_empty() { Self::skip_angle } else { Self::gate_angle };
-        let angles = if self.token == Token::OpenParen { self.parenthesised(angle)? } else { 0 };
+        let angles = if self.token == Punct('(') { self.parenthesised(angle)? } else { 0 };
         self.duration()?;
-        let operands = self.separated(Token::Semicolon, Self::operand)?;
+        let operands = self.separated(Punct(';'), Self::operand)?;
         let span = self.since(start);
         self.semicolon()?;
         // PennyLane writes one `id` for several qubits.
         let result = if name == "id" && gate.depth == 0 && modifiers.is_empty() && operands > 1 {
-            (0..operands).try_for_each(|_| self.unit.program.apply(index, Vec::new(), angles, 1, span))
+            (0..operands).try_for_each(|_| self.unit.program.call_gate(index, Vec::new(), angles, 1, span))
         } else {
-            self.unit.program.apply(index, modifiers, angles, operands, span)
+            self.unit.program.call_gate(index, modifiers, angles, operands, span)
         };
         self.locate(start, result)
     }
@@ -176,10 +158,10 @@ impl<'a> Parser<'a> {
         let (start, mut depth) = (self.span, 0_usize);
         loop {
             match self.token {
-                Token::Comma | Token::CloseParen if depth == 0 => break,
-                Token::OpenParen | Token::OpenBracket => depth += 1,
-                Token::CloseParen | Token::CloseBracket if depth > 0 => depth -= 1,
-                Token::CloseBracket | Token::Semicolon | Token::End => return Err(self.unexpected("`)`")),
+                Punct(',') | Punct(')') if depth == 0 => break,
+                Punct('(') | Punct('[') => depth += 1,
+                Punct(')') | Punct(']') if depth > 0 => depth -= 1,
+                Punct(']') | Punct(';') | Token::End => return Err(self.unexpected("`)`")),
                 _ => {}
             }
             self.advance();

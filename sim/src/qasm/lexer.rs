@@ -22,34 +22,10 @@ pub(super) enum Token {
     String,
     #[regex(r"\$[0-9]+")]
     PhysicalQubit,
-    #[token("(")]
-    OpenParen,
-    #[token(")")]
-    CloseParen,
-    #[token("[")]
-    OpenBracket,
-    #[token("]")]
-    CloseBracket,
-    #[token("{")]
-    OpenBrace,
-    #[token("}")]
-    CloseBrace,
-    #[token(",")]
-    Comma,
-    #[token(":")]
-    Colon,
-    #[token(";")]
-    Semicolon,
+    #[regex(r"[()\[\]{},:;@#!~=]", |lexer| char::from(lexer.slice().as_bytes()[0]))]
+    Punct(char),
     #[token("->")]
     Arrow,
-    #[token("@")]
-    At,
-    #[token("#")]
-    Hash,
-    #[token("!")]
-    Not,
-    #[token("~")]
-    Tilde,
     #[token("&&")]
     AndAlso,
     #[token("||")]
@@ -73,24 +49,18 @@ pub(super) enum Token {
     #[token(">=", |_| Binary::GreaterOrEqual)]
     #[token("++", |_| Binary::Concatenate)]
     Operator(Binary),
-    #[token("=")]
-    Assign,
-    #[token("+=", |_| Binary::Add)]
-    #[token("-=", |_| Binary::Subtract)]
-    #[token("*=", |_| Binary::Multiply)]
-    #[token("/=", |_| Binary::Divide)]
-    #[token("%=", |_| Binary::Remainder)]
-    #[token("**=", |_| Binary::Power)]
-    #[token("&=", |_| Binary::And)]
-    #[token("|=", |_| Binary::Or)]
-    #[token("^=", |_| Binary::Xor)]
-    #[token("<<=", |_| Binary::ShiftLeft)]
-    #[token(">>=", |_| Binary::ShiftRight)]
+    /// An operator and `=`, as in `+=`.
+    #[regex(r"([-+*/%&|^]|\*\*|<<|>>)=", updating_operator)]
     Update(Binary),
     #[token("/*", block_comment)]
     UnclosedComment,
     Invalid,
     End,
+}
+
+fn updating_operator(lexer: &Lexer<'_, Token>) -> Option<Binary> {
+    let operator = Token::lexer(lexer.slice().trim_end_matches('=')).next();
+    if let Some(Ok(Token::Operator(operator))) = operator { Some(operator) } else { None }
 }
 
 fn block_comment(lexer: &mut Lexer<'_, Token>) -> FilterResult<(), ()> {

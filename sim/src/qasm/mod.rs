@@ -1,6 +1,7 @@
 //! OpenQASM 2 and 3, compiled in one pass to the program of a [`Circuit`].
 //!
-//! There is no syntax tree. Each parsing method appends its stack code as it goes, and constants fold as they meet.
+//! There is no syntax tree. Each parsing method appends instructions to the program as it reads, and operations on
+//! constants are folded at once. `statement` is where the parsing of every statement starts.
 
 mod declaration;
 mod expression;
@@ -8,7 +9,6 @@ mod flow;
 mod gate;
 mod lexer;
 mod parser;
-mod quantinuum;
 mod scope;
 mod statement;
 mod variable;
@@ -16,7 +16,7 @@ mod variable;
 use std::path::Path;
 
 use crate::circuit::{Circuit, CircuitError};
-use parser::{Compiler, read_source};
+use parser::{CompilationUnit, read_source};
 
 impl Circuit {
     /// Reads an OpenQASM 2 or 3 program. Its includes are looked for in the current folder.
@@ -40,18 +40,18 @@ impl Circuit {
 
     /// Reads a program that messages should call `name`, such as `<stdin>`, with its includes in `include_folder`.
     pub fn from_qasm_named(source: &str, name: &str, include_folder: impl AsRef<Path>) -> Result<Self, CircuitError> {
-        let mut compiler = Compiler::default();
-        compiler.compile(source, name, include_folder.as_ref())?;
-        let program = compiler.finish();
+        let mut unit = CompilationUnit::default();
+        unit.compile(source, name, include_folder.as_ref())?;
+        let program = unit.finish();
         if program.qubits == 0 && program.registers.iter().all(|&slot| program.globals[slot].as_slice().is_empty()) {
             return Err(CircuitError::new(format!("{name}: the program is empty; it has neither qubits nor bits")));
         }
-        Ok(Self::from_program(program))
+        Ok(Self { program })
     }
 
-    /// The value of a constant expression such as `pi / 4`, read as a gate's parameter is in version 2.
-    #[doc(hidden)]
+    /// The value of a constant expression such as `pi / 4`, for a parameter that a user has typed. It is read as an
+    /// angle is in OpenQASM 2, so `1/2` is 0.5 and `2^3` is 8.
     pub fn evaluate(expression: &str) -> Result<f64, CircuitError> {
-        Compiler::evaluate(expression)
+        CompilationUnit::evaluate(expression)
     }
 }

@@ -6,20 +6,17 @@ use std::path::{Path, PathBuf};
 use logos::{Lexer, Logos};
 use rustc_hash::FxHashMap;
 
-use super::declaration::Signature;
-use super::flow::Loop;
-use super::gate::KnownGate;
-use super::lexer::Token;
-use super::scope::Scopes;
+use super::lexer::Token::{self, Punct};
+use super::scope::{KnownGate, Loop, Scopes, Signature};
 use crate::circuit::classical::{Compute, Value};
-use crate::circuit::program::{Op, Program};
+use crate::circuit::program::{Instruction, Program};
 use crate::circuit::{CircuitError, Fault, Source, Span, limits};
 
 pub(super) type Parsed<T = ()> = Result<T, CircuitError>;
 
 /// What the files of one program share.
 #[derive(Default)]
-pub(super) struct Compiler {
+pub(super) struct CompilationUnit {
     pub program: Program,
     pub scopes: Scopes,
     pub gates: FxHashMap<Box<str>, KnownGate>,
@@ -54,7 +51,7 @@ pub(super) enum Context {
     Subroutine(Option<Value>),
 }
 
-impl Compiler {
+impl CompilationUnit {
     pub fn compile(&mut self, text: &str, name: &str, folder: &Path) -> Parsed {
         let mut parser = self.open(text, name, folder)?;
         while parser.token != Token::End {
@@ -64,8 +61,8 @@ impl Compiler {
     }
 
     pub fn evaluate(expression: &str) -> Parsed<f64> {
-        let mut compiler = Self { version: Some(2), in_gate_angle: true, ..Self::default() };
-        let mut parser = compiler.open(expression, "<value>", Path::new(""))?;
+        let mut unit = Self { version: Some(2), in_gate_angle: true, ..Self::default() };
+        let mut parser = unit.open(expression, "<value>", Path::new(""))?;
         let start = parser.span;
         parser.expression()?;
         parser.expect(Token::End, "the end of the value")?;
@@ -96,20 +93,16 @@ impl Compiler {
     }
 }
 
-/// Bytes that are not UTF-8, as in a Latin-1 comment, become replacement characters.
 pub(super) fn read_source(path: &Path) -> Result<String, String> {
-    let bytes = File::open(path)
-        .and_then(limits::read_limited)
-        .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    File::open(path).and_then(limits::read_text).map_err(|error| format!("cannot read {}: {error}", path.display()))
 }
 
 /// Reads one file.
 pub(super) struct Parser<'a> {
-    pub unit: &'a mut Compiler,
+    pub unit: &'a mut CompilationUnit,
     pub folder: &'a Path,
     lexer: Lexer<'a, Token>,
-    /// Where this file starts in the address space of spans.
+    /// What spans add to an offset into this file.
     offset: u32,
     /// The next token, not yet consumed.
     pub token: Token,
@@ -157,6 +150,7 @@ impl<'a> Parser<'a> {
         line
     }
 
+    /// Consumes the next token if it is this one, and says whether it was.
     pub fn eat(&mut self, token: Token) -> bool {
         let found = self.token == token;
         if found {
@@ -173,8 +167,19 @@ impl<'a> Parser<'a> {
         if self.eat(token) { Ok(()) } else { Err(self.unexpected(shown)) }
     }
 
+    pub fn expect_punct(&mut self, symbol: char) -> Parsed {
+        if self.eat(Punct(symbol)) { Ok(()) } else { Err(self.unexpected(&format!("`{symbol}`"))) }
+    }
+
+    /// What `parse` reads, between two symbols such as brackets.
+    pub fn between<T>(&mut self, open: char, close: char, parse: impl FnOnce(&mut Self) -> Parsed<T>) -> Parsed<T> {
+        self.expect_punct(open)?;
+        let result = parse(self)?;
+        self.expect_punct(close).map(|()| result)
+    }
+
     pub fn semicolon(&mut self) -> Parsed {
-        if self.eat(Token::Semicolon) {
+        if self.eat(Punct(';')) {
             return Ok(());
         }
         // The next token is often on a later line, so point at where the semicolon belongs.
@@ -194,7 +199,7 @@ impl<'a> Parser<'a> {
         while self.token != close {
             item(self)?;
             count += 1;
-            if !self.eat(Token::Comma) {
+            if !self.eat(Punct(',')) {
                 break;
             }
         }
@@ -203,10 +208,7 @@ impl<'a> Parser<'a> {
 
     /// `(item, …)`. Returns the number of items.
     pub fn parenthesised(&mut self, item: impl FnMut(&mut Self) -> Parsed) -> Parsed<usize> {
-        self.expect(Token::OpenParen, "`(`")?;
-        let count = self.separated(Token::CloseParen, item)?;
-        self.expect(Token::CloseParen, "`)`")?;
-        Ok(count)
+        self.between('(', ')', |parser| parser.separated(Punct(')'), item))
     }
 
     /// Every recursion of the parser passes through here, which bounds its use of the stack.
@@ -262,12 +264,12 @@ impl<'a> Parser<'a> {
     }
 
     /// Appends an instruction for the source from `start` on, and returns its address.
-    pub fn emit(&mut self, op: Op, start: Span) -> usize {
-        self.unit.program.emit(op, self.since(start))
+    pub fn emit(&mut self, instruction: Instruction, start: Span) -> usize {
+        self.unit.program.emit(instruction, self.since(start))
     }
 
     pub fn push(&mut self, value: Value, start: Span) {
-        self.emit(Op::Push(value), start);
+        self.emit(Instruction::Push(value), start);
     }
 
     pub fn compute(&mut self, compute: Compute, start: Span) -> Parsed {

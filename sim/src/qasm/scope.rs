@@ -1,5 +1,7 @@
 //! What names stand for, and where variables are kept. Gates and subroutines have tables of their own.
 
+use std::rc::Rc;
+
 use rustc_hash::FxHashMap;
 
 use crate::circuit::classical::Value;
@@ -40,6 +42,36 @@ impl Symbol {
             Self::Variable(variable) => variable.kind == Kind::Qubits,
         }
     }
+}
+
+/// What the parser knows about a gate.
+#[derive(Clone, Copy, Default)]
+pub(super) struct KnownGate {
+    /// Its place in the program's table, or `None` if it is opaque.
+    pub index: Option<usize>,
+    /// How deep definitions nest in it; 0 for a library gate.
+    pub depth: usize,
+    /// The calls in its full expansion, counting loops once.
+    pub size: usize,
+    /// It uses `U`, `u2` or `u3`, whose global phases differ between Qiskit and the specification.
+    pub disputed_phase: bool,
+    /// It resets a qubit, as Qiskit's `initialize` does in version 2.
+    pub resets: bool,
+    /// It is defined, and its body uses none of its parameters.
+    pub ignores_angles: bool,
+}
+
+/// A subroutine's place in the program's table, and the kinds and prototypes of its arguments.
+#[derive(Clone)]
+pub(super) struct Signature {
+    pub index: usize,
+    pub arguments: Rc<[(Kind, Value)]>,
+}
+
+/// The address that a loop's `continue` goes to, and those of the jumps that leave it.
+pub(super) struct Loop {
+    pub head: usize,
+    pub exits: Vec<usize>,
 }
 
 #[derive(Default)]

@@ -1,10 +1,9 @@
 //! Tells statements apart, and reads the small ones.
 
-use super::lexer::Token;
+use super::lexer::Token::{self, Punct};
 use super::parser::{Context, Parsed, Parser, read_source};
-use super::quantinuum;
 use crate::circuit::library;
-use crate::circuit::program::Op;
+use crate::circuit::program::Instruction;
 use crate::circuit::{CircuitError, Span, limits};
 
 impl Parser<'_> {
@@ -12,15 +11,15 @@ impl Parser<'_> {
         let start = self.span;
         match self.token {
             Token::Name => {}
-            Token::Semicolon => return self.semicolon(),
-            Token::OpenBrace => return self.body(),
-            Token::Hash | Token::At => return self.directive(start),
-            Token::OpenParen | Token::Not | Token::Tilde => return self.expression_statement(),
+            Punct(';') => return self.semicolon(),
+            Punct('{') => return self.body(),
+            Punct('#') | Punct('@') => return self.directive(start),
+            Punct('(') | Punct('!') | Punct('~') => return self.expression_statement(),
             _ => return Err(self.unexpected("a statement")),
         }
         let (word, _) = self.name()?;
         // The program's own names come before keywords: `input`, `box` or `delay` may be names in version 2.
-        if matches!(self.token, Token::OpenBracket | Token::Assign | Token::Update(_)) {
+        if matches!(self.token, Punct('[') | Punct('=') | Token::Update(_)) {
             if self.unit.scopes.find(word).is_some() {
                 return self.assignment(word, start);
             }
@@ -46,7 +45,7 @@ impl Parser<'_> {
             "measure" => self.measure_statement(start),
             "reset" => self.reset(start),
             "barrier" | "delay" | "nop" => self.timing(),
-            _ if self.unit.quantinuum && quantinuum::is_barrier(word) => self.timing(),
+            _ if self.unit.quantinuum && is_scheduling_hint(word) => self.timing(),
             "box" => self.duration().and_then(|()| self.body()),
             "if" => self.if_statement(),
             "for" => self.for_loop(start),
@@ -56,7 +55,7 @@ impl Parser<'_> {
             "return" => self.return_statement(start),
             "end" => {
                 self.outside_gate("`end`", start)?;
-                self.emit(Op::End, start);
+                self.emit(Instruction::End, start);
                 self.semicolon()
             }
             "pragma" => self.directive(start),
@@ -72,15 +71,15 @@ impl Parser<'_> {
     fn other_statement(&mut self, word: &str, start: Span) -> Parsed {
         if self.unit.subroutines.contains_key(word) {
             self.subroutine_call(word, true, start)?;
-            self.emit(Op::Pop, start);
+            self.emit(Instruction::Pop, start);
             return self.semicolon();
         }
         // A bracket may also open a gate's duration, as in `x[20ns] q`.
         let assigns = || self.after_token().split(';').next().is_some_and(|statement| statement.contains('='));
-        if matches!(self.token, Token::Assign | Token::Update(_)) || (self.token == Token::OpenBracket && assigns()) {
+        if matches!(self.token, Punct('=') | Token::Update(_)) || (self.token == Punct('[') && assigns()) {
             return Err(self.undeclared(word, start));
         }
-        if matches!(self.token, Token::Operator(_) | Token::Semicolon) && self.unit.scopes.find(word).is_some() {
+        if matches!(self.token, Token::Operator(_) | Punct(';')) && self.unit.scopes.find(word).is_some() {
             self.seek(start.start);
             return self.expression_statement();
         }
@@ -91,7 +90,7 @@ impl Parser<'_> {
     fn expression_statement(&mut self) -> Parsed {
         let start = self.span;
         self.expression()?;
-        self.emit(Op::Pop, start);
+        self.emit(Instruction::Pop, start);
         self.semicolon()
     }
 
@@ -148,7 +147,7 @@ impl Parser<'_> {
             self.unit.version.get_or_insert(if name == "stdgates.inc" { 3 } else { 2 });
             if name.starts_with("hqslib1") {
                 self.unit.quantinuum = true;
-                library::QUANTINUUM_GATES.iter().for_each(|row| self.bind_gate(row.name, Some(row)));
+                library::QUANTINUUM_GATES.iter().for_each(|row| self.bind_gate(row.names, Some(row)));
             }
             return Ok(());
         }
@@ -173,30 +172,23 @@ impl Parser<'_> {
         let words: Vec<_> =
             line.trim_start_matches('#').split([' ', '\t', '(']).filter(|word| !word.is_empty()).collect();
         let span = Span { start: start.start, end: start.start + line.len() as u32 };
+        let starts_name = |text: &str| text.starts_with(|c: char| c.is_alphabetic() || c == '_');
         match words[..] {
             ["pragma", "braket", "unitary" | "noise", ..] => {
                 Err(self.error(span, "this pragma would change the state, and is not supported"))
             }
             ["pragma", ..] => Ok(()),
-            _ if line
-                .strip_prefix('@')
-                .is_some_and(|rest| rest.starts_with(|c: char| c.is_alphabetic() || c == '_')) =>
-            {
-                Ok(())
-            }
+            _ if line.strip_prefix('@').is_some_and(starts_name) => Ok(()),
             _ => Err(self.error(span, "expected a pragma or an annotation; comments start with `//`")),
         }
     }
 
     /// An optional `[duration]`, which has no effect.
     pub(super) fn duration(&mut self) -> Parsed {
-        if self.eat(Token::OpenBracket) {
-            self.discarding(Self::expression)?;
-            self.expect(Token::CloseBracket, "`]`")?;
-        }
-        Ok(())
+        self.in_brackets(|parser| parser.discarding(Self::expression)).map(drop)
     }
 
+    /// What follows `barrier`, `delay` or `nop`, which have no effect.
     fn timing(&mut self) -> Parsed {
         self.duration()?;
         // pytket's barriers may hold bits.
@@ -204,7 +196,7 @@ impl Parser<'_> {
             Some(2) if parser.is_at_classical_name() => parser.expression(),
             _ => parser.operand(),
         };
-        self.discarding(|parser| parser.separated(Token::Semicolon, operand).map(drop))?;
+        self.discarding(|parser| parser.separated(Punct(';'), operand).map(drop))?;
         self.semicolon()
     }
 
@@ -212,7 +204,7 @@ impl Parser<'_> {
     pub(super) fn measurement(&mut self, start: Span) -> Parsed {
         self.outside_gate("`measure`", start)?;
         self.operand()?;
-        self.emit(Op::Measure, start);
+        self.emit(Instruction::Measure, start);
         Ok(())
     }
 
@@ -221,10 +213,10 @@ impl Parser<'_> {
         if self.eat(Token::Arrow) {
             let (name, span) = self.name()?;
             let place = self.place(name, span)?;
-            self.emit(Op::Raise(place.operands), start);
+            self.emit(Instruction::MoveToTop(place.operands), start);
             self.emit(place.store(), start);
         } else {
-            self.emit(Op::Pop, start);
+            self.emit(Instruction::Pop, start);
         }
         self.semicolon()
     }
@@ -236,10 +228,16 @@ impl Parser<'_> {
         }
         loop {
             self.operand()?;
-            self.emit(Op::Reset, start);
-            if !self.eat(Token::Comma) {
+            self.emit(Instruction::Reset, start);
+            if !self.eat(Punct(',')) {
                 return self.semicolon();
             }
         }
     }
+}
+
+/// Whether this is one of the barriers of Quantinuum's `hqslib1_dev.inc`, such as `order2`.
+fn is_scheduling_hint(word: &str) -> bool {
+    let qubits = word.strip_prefix("order").or(word.strip_prefix("group"));
+    qubits.is_some_and(|qubits| matches!(qubits.parse(), Ok(2..=20)))
 }

@@ -1,24 +1,23 @@
 //! Uses of declared names: reading, indexing, assigning and aliasing.
 
-use super::lexer::Token;
+use super::lexer::Token::{self, Punct};
 use super::parser::{Context, Parsed, Parser};
-use super::quantinuum;
 use super::scope::{Kind, Symbol, Variable};
-use crate::circuit::classical::{Binary, Compute, Value, select};
-use crate::circuit::program::{Op, Slot};
+use crate::circuit::classical::{Binary, Compute, Int, Value, select};
+use crate::circuit::program::{Instruction, Slot};
 use crate::circuit::{CircuitError, Span};
 
 /// The target of an assignment, whose code has been emitted.
-pub(super) struct Place {
+pub(super) struct Assignee {
     /// The variable, or `None` if the operand is its cells.
     slot: Option<Slot>,
     /// How many values the code leaves on the stack.
     pub operands: usize,
 }
 
-impl Place {
-    pub fn store(&self) -> Op {
-        self.slot.map_or(Op::StoreCells, |slot| Op::Store { slot, selectors: self.operands })
+impl Assignee {
+    pub fn store(&self) -> Instruction {
+        self.slot.map_or(Instruction::StoreCells, |slot| Instruction::Store { slot, selectors: self.operands })
     }
 }
 
@@ -50,11 +49,11 @@ impl Parser<'_> {
     /// One pair of brackets, whose opening one has been consumed.
     fn selector(&mut self) -> Parsed {
         let start = self.span;
-        let count = self.separated(Token::CloseBracket, Self::index_or_range)?;
+        let count = self.separated(Punct(']'), Self::index_or_range)?;
         if count == 0 {
             return Err(self.unexpected("an index"));
         }
-        self.expect(Token::CloseBracket, "`]`")?;
+        self.expect_punct(']')?;
         if count > 1 { self.compute(Compute::Axes(count), start) } else { Ok(()) }
     }
 
@@ -62,8 +61,8 @@ impl Parser<'_> {
     pub(super) fn index_or_range(&mut self) -> Parsed {
         let start = self.span;
         let mut parts = 0;
-        while parts == 0 || (parts < 3 && self.eat(Token::Colon)) {
-            if self.token == Token::Colon || (parts > 0 && matches!(self.token, Token::Comma | Token::CloseBracket)) {
+        while parts == 0 || (parts < 3 && self.eat(Punct(':'))) {
+            if self.token == Punct(':') || (parts > 0 && matches!(self.token, Punct(',') | Punct(']'))) {
                 self.push(Value::Void, start);
             } else {
                 self.expression()?;
@@ -77,7 +76,7 @@ impl Parser<'_> {
     /// a branch that is rarely taken. With `apply`, each one indexes the top of the stack; otherwise they pile up.
     pub(super) fn selectors(&mut self, mut prototype: Value, apply: bool, start: Span) -> Parsed<usize> {
         let mut count = 0;
-        while self.eat(Token::OpenBracket) {
+        while self.eat(Punct('[')) {
             self.selector()?;
             prototype = match (&prototype, self.top_constant()) {
                 (Value::Void, _) => Value::Void,
@@ -94,11 +93,11 @@ impl Parser<'_> {
 
     /// Pushes a symbol, with the selectors that follow it. A reference stays cells.
     fn load(&mut self, symbol: Symbol, start: Span) -> Parsed {
-        let (op, prototype) = match symbol {
-            Symbol::Constant(value) => (Op::Push(value), Value::Void),
-            Symbol::Variable(variable) => (Op::Load(variable.slot), variable.prototype),
+        let (instruction, prototype) = match symbol {
+            Symbol::Constant(value) => (Instruction::Push(value), Value::Void),
+            Symbol::Variable(variable) => (Instruction::Load(variable.slot), variable.prototype),
         };
-        self.emit(op, start);
+        self.emit(instruction, start);
         self.selectors(prototype, true, start).map(drop)
     }
 
@@ -106,14 +105,15 @@ impl Parser<'_> {
     pub(super) fn read(&mut self, name: &str, start: Span) -> Parsed {
         let symbol = self.symbol(name, start)?;
         let is_reference = matches!(symbol, Symbol::Variable(Variable { kind: Kind::Reference, .. }));
+        let fits_integer = |prototype: &Value| prototype.register().is_some_and(|bits| bits.len() < Int::MAX_WIDTH);
         let is_number = self.unit.registers_are_numbers
-            && self.token != Token::OpenBracket
-            && matches!(&symbol, Symbol::Variable(variable) if quantinuum::is_number(&variable.prototype));
+            && self.token != Punct('[')
+            && matches!(&symbol, Symbol::Variable(variable) if fits_integer(&variable.prototype));
         self.load(symbol, start)?;
         if is_reference {
-            self.emit(Op::LoadCells, start);
+            self.emit(Instruction::LoadCells, start);
         }
-        if is_number { self.convert(&quantinuum::NUMBER, start) } else { Ok(()) }
+        if is_number { self.convert(&Value::Int(Int::zero(Int::MAX_WIDTH as u8, true)), start) } else { Ok(()) }
     }
 
     /// Pushes a qubit or a register of qubits.
@@ -166,13 +166,13 @@ impl Parser<'_> {
         }
     }
 
-    pub(super) fn place(&mut self, name: &str, start: Span) -> Parsed<Place> {
+    pub(super) fn place(&mut self, name: &str, start: Span) -> Parsed<Assignee> {
         let variable = self.writable(name, start)?;
         if variable.kind == Kind::Reference {
             self.load(Symbol::Variable(variable), start)?;
-            return Ok(Place { slot: None, operands: 1 });
+            return Ok(Assignee { slot: None, operands: 1 });
         }
-        Ok(Place { slot: Some(variable.slot), operands: self.selectors(variable.prototype, false, start)? })
+        Ok(Assignee { slot: Some(variable.slot), operands: self.selectors(variable.prototype, false, start)? })
     }
 
     pub(super) fn assignment(&mut self, name: &str, start: Span) -> Parsed {
@@ -183,7 +183,7 @@ impl Parser<'_> {
             self.expression()?;
             self.compute(Compute::Binary(operator), start)?;
         } else {
-            self.expect(Token::Assign, "`=`")?;
+            self.expect_punct('=')?;
             if self.unit.quantinuum { self.wrapped_value(&place, start) } else { self.expression() }?;
         }
         if self.writable(name, start)?.kind == Kind::Boolean {
@@ -194,25 +194,25 @@ impl Parser<'_> {
     }
 
     /// The right side of an assignment under `hqslib1.inc`: it computes on numbers, and the place keeps the low bits.
-    fn wrapped_value(&mut self, place: &Place, start: Span) -> Parsed {
+    fn wrapped_value(&mut self, place: &Assignee, start: Span) -> Parsed {
         self.read_place(place, start)?;
         self.unit.registers_are_numbers = true;
         self.expression()?;
         self.unit.registers_are_numbers = false;
-        self.emit(Op::Raise(1), start);
+        self.emit(Instruction::MoveToTop(1), start);
         self.compute(Compute::Wrap, start)
     }
 
     /// Pushes the present value of a place, without evaluating its selectors again.
-    fn read_place(&mut self, place: &Place, start: Span) -> Parsed {
+    fn read_place(&mut self, place: &Assignee, start: Span) -> Parsed {
         let Some(slot) = place.slot else {
-            self.emit(Op::Copy(0), start);
-            self.emit(Op::LoadCells, start);
+            self.emit(Instruction::Copy(0), start);
+            self.emit(Instruction::LoadCells, start);
             return Ok(());
         };
-        self.emit(Op::Load(slot), start);
+        self.emit(Instruction::Load(slot), start);
         (1..=place.operands).rev().try_for_each(|depth| {
-            self.emit(Op::Copy(depth), start);
+            self.emit(Instruction::Copy(depth), start);
             self.compute(Compute::Index, start)
         })
     }
@@ -221,7 +221,7 @@ impl Parser<'_> {
     fn refer(&mut self) -> Parsed<Value> {
         let (name, start) = self.name()?;
         let Variable { slot, kind, prototype } = self.writable(name, start)?;
-        self.emit(if kind == Kind::Reference { Op::Load(slot) } else { Op::Refer(slot) }, start);
+        self.emit(if kind == Kind::Reference { Instruction::Load(slot) } else { Instruction::Refer(slot) }, start);
         Ok(if self.selectors(prototype.clone(), true, start)? == 0 { prototype } else { Value::Void })
     }
 
@@ -237,12 +237,12 @@ impl Parser<'_> {
     /// An alias may replace an earlier one, as Qiskit allows.
     pub(super) fn alias_declaration(&mut self, start: Span) -> Parsed {
         let (name, _) = self.name()?;
-        self.expect(Token::Assign, "`=`")?;
+        self.expect_punct('=')?;
         let mut quantum = None;
         self.alias(&mut quantum)?;
         let symbol = self.take_constant().map(Symbol::Constant).unwrap_or_else(|| {
             let slot = self.allocate();
-            self.emit(Op::Define(slot), start);
+            self.emit(Instruction::Define(slot), start);
             let kind = if quantum == Some(true) { Kind::Qubits } else { Kind::Reference };
             Symbol::Variable(Variable { slot, kind, prototype: Value::Void })
         });
@@ -264,8 +264,8 @@ impl Parser<'_> {
     fn alias_part(&mut self, quantum: &mut Option<bool>) -> Parsed {
         let start = self.span;
         match self.token {
-            Token::OpenBrace => self.braced_list(|parser| parser.alias(quantum))?,
-            Token::OpenParen => self.in_parentheses(|parser| parser.alias(quantum))?,
+            Punct('{') => self.braced_list(|parser| parser.alias(quantum))?,
+            Punct('(') => self.in_parentheses(|parser| parser.alias(quantum))?,
             _ if *quantum.get_or_insert(!self.is_at_classical_name()) => self.operand()?,
             _ => drop(self.refer()?),
         }

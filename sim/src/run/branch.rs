@@ -1,325 +1,322 @@
-//! One history of outcomes, followed through a circuit a *segment* at a time.
+//! A *branch* is one history of outcomes, of measurements and of noise, with the shots that have it.
 //!
-//! A measurement commutes with gates that only read its qubit, so it stays *pending* until the program needs its
-//! outcome, a gate mixes the qubit or the qubit is reset. Only then, or where noise treats the branch's shots
-//! differently, does a segment end and the branch split.
+//! It takes steps from the circuit's cursor and gives them to the method's compiler, until it reaches a *fork*, where
+//! its shots may get different outcomes. The steps between two forks are a *segment*, and become one batch.
+//!
+//! A measurement commutes with gates that only read its qubit, as a control or through a phase. So it is *deferred*,
+//! and causes no fork, until the program needs its outcome, a gate or noise may change the qubit, or the qubit is reset.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use num_complex::Complex64;
-
-use super::draws::{Dice, Stream};
-use crate::circuit::{CircuitError, Control, Cursor, Step, Stop};
-use crate::lower::{Batch, Lowering, Place, Script, Wires};
+use super::random::{NoiseRng, Stream};
+use super::settings::Settings;
+use crate::Error;
+use crate::circuit::{Circuit, CircuitError, Cursor, QubitValue, Step};
 use crate::matrix::NOT;
-use crate::noise::{Channel, Kraus, Noise, UNSURE};
-use crate::state::Sample;
+use crate::method::{Compiler, Readout, Sample};
+use crate::noise::{Channel, DEPENDS_ON_STATE, Kraus, PAULIS};
 
-/// A segment looks past this many steps that wait for a split, for other work and other qubits to split on at once.
-const MAX_HELD: usize = 256;
-/// From this many slots, doubling the state costs more than a segment does. No qubit then joins while a split is due,
-/// so the ancillas of a round of syndrome measurements take turns in one slot.
-const THRIFTY_SLOTS: u32 = 12;
+/// A segment looks past this many steps that wait for a collapse, for other work and other qubits to collapse at once.
+const MAX_WAITING: usize = 256;
 
 /// A measurement whose result the cursor has not been told.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Reading {
+pub(super) struct Measurement {
     pub id: usize,
     pub qubit: u32,
-    /// Once the qubit has collapsed, its value, which may yet be misread.
+    /// Once the qubit has collapsed, its value, which a readout error may yet flip.
     pub value: Option<bool>,
 }
 
-/// What measurements have done to a qubit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Watch {
-    #[default]
-    Unmeasured,
-    /// A measurement is pending, and is the last thing that happened to the qubit.
+/// Whether a qubit has a deferred measurement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Deferred {
+    No,
+    /// It is the last thing that happened to the qubit. If it stays so, results are taken before it.
     Final,
-    /// A measurement is pending, and gates have read the qubit since.
-    Read,
+    /// Gates have read the qubit since, so results are taken after it, when the qubit has lost its coherence.
+    ThenRead,
 }
 
 #[derive(Clone)]
-pub(super) struct Branch<'c> {
-    pub cursor: Cursor<'c>,
-    pub noise: &'c Noise,
-    lowering: Lowering,
-    /// The cursor's latest steps, and why it stopped after them.
-    script: Arc<Script>,
-    stop: Stop,
-    /// The steps still to do: those that were held back, then those from `next` on.
-    held: Vec<usize>,
+pub(super) struct Branch<'a, C> {
+    pub settings: &'a Settings,
+    pub cursor: Cursor<'a>,
+    pub compiler: C,
+    /// The cursor's latest steps, and the measurement whose outcome it needs to go on, unless the circuit ends there.
+    pub steps: Arc<Vec<Step>>,
+    needed: Option<usize>,
+    /// The indices of the steps still to compile: those that wait for a collapse, then all from `next` on.
+    waiting: Vec<usize>,
     next: usize,
     /// How many of the channels at the step `next` have been applied.
     channels_done: usize,
-    /// The outcome, and perhaps its weight, that a split gave the next piece of noise.
-    verdict: Option<(u64, Option<f64>)>,
-    /// The qubit and the id of each reading that waits for a collapse.
-    pending: BTreeSet<(u32, usize)>,
-    /// The readings that have a value.
-    settled: Vec<Reading>,
-    pub watch: Vec<Watch>,
+    /// What the last fork decided for the next noise event: its outcome, and the squared norm that this leaves if the
+    /// state was asked.
+    decided: Option<(u64, Option<f64>)>,
+    /// The qubit and the id of each deferred measurement.
+    uncollapsed: BTreeSet<(u32, usize)>,
+    /// The measurements whose qubit has collapsed, and whose readout error has not been drawn.
+    unread: Vec<Measurement>,
+    /// By qubit.
+    pub deferred: Vec<Deferred>,
     pub has_measured: bool,
     pub shots: u64,
     pub stream: Stream,
 }
 
 #[derive(Clone)]
-pub(super) struct Segment<'c> {
-    pub batch: Batch,
+pub(super) struct Segment<'a, C: Compiler> {
+    pub batch: C::Batch,
     /// Nothing at the end of the circuit.
-    pub split: Option<Split<'c>>,
+    pub fork: Option<Fork<'a>>,
 }
 
 #[derive(Clone)]
-pub(super) enum Split<'c> {
+pub(super) enum Fork<'a> {
     /// These qubits, descending, must collapse.
-    Measure(Vec<u32>),
-    /// Noise has given the shots these outcomes.
-    Chance(Vec<Sample>),
-    /// The state must decide what this channel does to these qubits.
-    Kraus(&'c Kraus, Vec<u32>),
+    Collapse(Vec<u32>),
+    /// Noise whose probabilities do not depend on the state has given the shots these outcomes.
+    Noise(Vec<Sample>),
+    /// The state decides which operator of this channel acts on these qubits.
+    Kraus(&'a Kraus, Vec<u32>),
 }
 
-impl<'c> Branch<'c> {
-    pub fn root(mut cursor: Cursor<'c>, noise: &'c Noise, wires: Wires, shots: u64) -> Result<Self, CircuitError> {
-        cursor.keep_whole(noise.named_gates());
-        let mut steps = Vec::new();
-        let stop = cursor.advance(&mut steps)?;
-        Ok(Self {
-            cursor,
-            noise,
-            watch: vec![Watch::Unmeasured; wires.qubits()],
-            script: Arc::new(Script::new(steps, wires.qubits())),
-            lowering: Lowering::new(wires),
-            stop,
-            held: Vec::new(),
+impl<'a, C: Compiler> Branch<'a, C> {
+    /// The branch of all shots at the start of the circuit, if the settings suit that.
+    pub fn root(settings: &'a Settings, circuit: &'a Circuit, compiler: C) -> Result<Self, Error> {
+        settings.check(circuit)?;
+        let mut root = Self {
+            settings,
+            cursor: circuit.cursor(&settings.parameters, settings.gradient, settings.noise.named_gates())?,
+            compiler,
+            steps: Arc::default(),
+            needed: None,
+            waiting: Vec::new(),
             next: 0,
             channels_done: 0,
-            verdict: None,
-            pending: BTreeSet::new(),
-            settled: Vec::new(),
+            decided: None,
+            uncollapsed: BTreeSet::new(),
+            unread: Vec::new(),
+            deferred: vec![Deferred::No; circuit.qubits()],
             has_measured: false,
-            shots,
+            shots: settings.shots,
             stream: Stream::new(0),
-        })
-    }
-
-    pub fn wires(&self) -> &Wires {
-        &self.lowering.wires
-    }
-
-    /// Whether the ways out of `split` all start afresh, as every qubit is classical after it.
-    pub fn restarts_at(&self, split: &Split) -> bool {
-        matches!(split, Split::Measure(qubits) if self.wires().all_stored_among(qubits))
-    }
-
-    pub fn steps(&self) -> &[Step] {
-        &self.script.steps
-    }
-
-    /// Lowers as much of the circuit as can run without a split.
-    pub fn segment(&mut self) -> Result<Segment<'c>, CircuitError> {
-        let mut lowering = std::mem::replace(&mut self.lowering, Lowering::new(Wires::new(0)));
-        let mut dice = Dice::new(self.stream);
-        lowering.wires.reserve();
-        let split = loop {
-            if let Err(split) = self.lower_steps(&mut lowering, &mut dice) {
-                break Some(split);
-            }
-            let Stop::Needs(id) = self.stop else { break None };
-            if let Err(split) = self.report(id, &mut dice) {
-                break Some(split);
-            }
-            // Stretches between measurements tend to be alike.
-            let mut steps = Vec::with_capacity(self.steps().len().min(MAX_HELD));
-            self.stop = self.cursor.advance(&mut steps)?;
-            (self.script, self.next) = (Arc::new(Script::new(steps, self.watch.len())), 0);
         };
-        // Chance does not look at the state, which may therefore lag behind.
-        let batch = if matches!(split, Some(Split::Chance(_))) { lowering.pause() } else { lowering.finish() };
-        self.lowering = lowering;
-        Ok(Segment { batch, split })
+        root.fetch_steps()?;
+        Ok(root)
     }
 
-    fn lower_steps(&mut self, lowering: &mut Lowering, dice: &mut Dice) -> Result<(), Split<'c>> {
-        let (script, retries) = (Arc::clone(&self.script), std::mem::take(&mut self.held));
-        let steps = &script.steps;
-        let (mut blocked, mut collapsing) = (vec![false; self.watch.len()], Vec::new());
+    fn fetch_steps(&mut self) -> Result<(), CircuitError> {
+        // The runs of steps between measurements tend to be equally long.
+        let mut steps = Vec::with_capacity(self.steps.len().min(MAX_WAITING));
+        self.needed = self.cursor.advance(&mut steps)?;
+        self.compiler.simplify(&mut steps);
+        (self.steps, self.next) = (Arc::new(steps), 0);
+        Ok(())
+    }
+
+    /// Compiles the circuit up to the next fork, or to its end.
+    pub fn next_segment(&mut self) -> Result<Segment<'a, C>, CircuitError> {
+        let mut rng = NoiseRng::new(self.stream);
+        let fork = loop {
+            if let Err(fork) = self.compile_steps(&mut rng) {
+                break Some(fork);
+            }
+            let Some(id) = self.needed else { break None };
+            if let Err(fork) = self.tell_cursor(id, &mut rng) {
+                break Some(fork);
+            }
+            self.fetch_steps()?;
+        };
+        let readout = match fork {
+            Some(Fork::Noise(_)) => Readout::Nothing,
+            None if !self.settings.needs_phases() => Readout::Probabilities,
+            _ => Readout::Everything,
+        };
+        Ok(Segment { batch: self.compiler.take_batch(readout), fork })
+    }
+
+    /// Compiles all the steps that need no fork, and returns the fork that the others need.
+    fn compile_steps(&mut self, rng: &mut NoiseRng) -> Result<(), Fork<'a>> {
+        let (steps, retries) = (Arc::clone(&self.steps), std::mem::take(&mut self.waiting));
+        // A qubit is blocked once a step on it waits, since later steps on it must not overtake that one.
+        let (mut blocked, mut collapsing) = (vec![false; self.deferred.len()], Vec::new());
         for index in retries.into_iter().chain(self.next..steps.len()) {
-            // Noise is never held back, so it waits here until nothing else is.
-            let noisy = matches!(steps[index], Step::Applied { .. });
-            if index >= self.next && self.held.len() >= if noisy { 1 } else { MAX_HELD } {
+            // Noise overtakes nothing, so the segment ends before it if any step waits.
+            let most_waiting = if matches!(steps[index], Step::NoiseSite { .. }) { 1 } else { MAX_WAITING };
+            if index >= self.next && self.waiting.len() >= most_waiting {
                 break;
             }
-            if let Step::Applied { name, qubits } = &steps[index] {
-                let mut seen = 0;
-                self.noise.try_each_after(name, qubits, |channel, qubits| {
-                    seen += 1;
-                    if seen > self.channels_done {
-                        self.disturb(lowering, dice, channel, qubits)?;
-                        self.channels_done = seen;
-                    }
-                    Ok(())
-                })?;
-                self.channels_done = 0;
+            if let Step::NoiseSite { gate, qubits } = &steps[index] {
+                self.apply_channels(gate, qubits, rng)?;
             }
             self.next = self.next.max(index + 1);
             let (target, controls) = match &steps[index] {
                 Step::Gate(gate) => (gate.target, &gate.controls[..]),
                 Step::Measure { qubit, .. } | Step::Reset { qubit } => (*qubit, &[][..]),
-                Step::Phase(angle) => {
-                    lowering.scale(Complex64::cis(*angle));
+                Step::GlobalPhase(angle) => {
+                    self.compiler.global_phase(*angle);
                     continue;
                 }
-                Step::Applied { .. } => continue,
+                Step::NoiseSite { .. } => continue,
             };
             let qubits = || controls.iter().map(|control| control.qubit as usize).chain([target as usize]);
-            let thrifty = !collapsing.is_empty() && !controls.is_empty() && lowering.wires.slots() >= THRIFTY_SLOTS;
-            let joins = |qubit: usize| matches!(lowering.wires.place(qubit as u32), Place::Classical(_));
-            let waits = qubits().any(|qubit| blocked[qubit] || thrifty && joins(qubit));
-            if waits || !self.lower_step(lowering, &script, index) {
+            let is_costly = || matches!(&steps[index], Step::Gate(gate) if self.compiler.is_costly_before_collapse(gate));
+            let waits = !collapsing.is_empty() && (qubits().any(|qubit| blocked[qubit]) || is_costly());
+            if waits || !self.try_compile(&steps[index]) {
                 collapsing.extend((!waits).then_some(target));
-                self.held.push(index);
+                self.waiting.push(index);
                 qubits().for_each(|qubit| blocked[qubit] = true);
             }
         }
         collapsing.sort_unstable_by(|a, b| b.cmp(a));
-        if collapsing.is_empty() { Ok(()) } else { Err(Split::Measure(collapsing)) }
+        if collapsing.is_empty() { Ok(()) } else { Err(Fork::Collapse(collapsing)) }
     }
 
-    /// Says false, having done nothing, if the step's target must collapse first.
-    fn lower_step(&mut self, lowering: &mut Lowering, script: &Script, index: usize) -> bool {
-        match script.steps[index] {
+    /// Returns false, having done nothing, if the step's target must collapse first.
+    fn try_compile(&mut self, step: &Step) -> bool {
+        match *step {
+            Step::Gate(ref gate) if self.is_deferred(gate.target) && !gate.is_diagonal() => return false,
             Step::Gate(ref gate) => {
-                if self.watch[gate.target as usize] != Watch::Unmeasured && !gate.is_diagonal() {
-                    return false;
-                }
-                for qubit in gate.controls.iter().map(|control| control.qubit).chain([gate.target]) {
-                    if self.watch[qubit as usize] == Watch::Final {
-                        self.watch[qubit as usize] = Watch::Read;
+                for qubit in gate.qubits() {
+                    if self.is_deferred(qubit) {
+                        self.deferred[qubit as usize] = Deferred::ThenRead;
                     }
                 }
-                if script.is_folded(index) { lowering.folded(gate) } else { lowering.gate(gate) }
+                self.compiler.gate(gate);
             }
             Step::Measure { qubit, id } => {
                 self.has_measured = true;
-                let value = lowering.classical(qubit);
-                if value.is_none() && self.watch[qubit as usize] == Watch::Unmeasured {
-                    self.watch[qubit as usize] = Watch::Final;
+                let value = self.compiler.prepare_measurement(qubit);
+                if value.is_none() && !self.is_deferred(qubit) {
+                    self.deferred[qubit as usize] = Deferred::Final;
                 }
-                self.record(Reading { id, qubit, value });
+                self.record(Measurement { id, qubit, value });
             }
-            Step::Reset { qubit } => {
-                match lowering.classical(qubit).filter(|_| self.watch[qubit as usize] == Watch::Unmeasured) {
-                    Some(true) => lowering.single(qubit, &NOT),
-                    Some(false) => {}
-                    None => return false,
-                }
-            }
-            Step::Phase(_) | Step::Applied { .. } => {}
+            Step::Reset { qubit } => match self.compiler.prepare_measurement(qubit).filter(|_| !self.is_deferred(qubit)) {
+                Some(true) => self.compiler.unitary(qubit, &NOT),
+                Some(false) => {}
+                None => return false,
+            },
+            Step::GlobalPhase(_) | Step::NoiseSite { .. } => {}
         }
         true
     }
 
-    fn record(&mut self, reading: Reading) {
-        match (reading.value, self.noise.misreading(reading.qubit)) {
-            (Some(value), None) => self.cursor.resolve(reading.id, value),
-            (Some(_), Some(_)) => self.settled.push(reading),
-            (None, _) => _ = self.pending.insert((reading.qubit, reading.id)),
+    fn is_deferred(&self, qubit: u32) -> bool {
+        self.deferred[qubit as usize] != Deferred::No
+    }
+
+    fn record(&mut self, measurement @ Measurement { id, qubit, value }: Measurement) {
+        match (value, self.settings.noise.readout_error(qubit)) {
+            (Some(value), None) => self.cursor.resolve(id, value),
+            (Some(_), Some(_)) => self.unread.push(measurement),
+            (None, _) => _ = self.uncollapsed.insert((qubit, id)),
         }
     }
 
-    pub fn readings(&self) -> Vec<Reading> {
-        let pending = self.pending.iter().map(|&(qubit, id)| Reading { id, qubit, value: None });
-        pending.chain(self.settled.iter().copied()).collect()
+    /// The measurements whose results the cursor has not been told.
+    pub fn open_measurements(&self) -> Vec<Measurement> {
+        let deferred = self.uncollapsed.iter().map(|&(qubit, id)| Measurement { id, qubit, value: None });
+        deferred.chain(self.unread.iter().copied()).collect()
     }
 
-    /// Tells the cursor the result that it waits for.
-    fn report(&mut self, id: usize, dice: &mut Dice) -> Result<(), Split<'c>> {
-        let mut watched = (0..).zip(&self.watch).filter(|(_, watch)| **watch != Watch::Unmeasured);
-        if let Some((qubit, _)) = watched.find(|&(qubit, _)| self.pending.contains(&(qubit, id))) {
-            return Err(Split::Measure(vec![qubit]));
+    /// Tells the cursor the result of a measurement, with its readout error, unless that takes a fork.
+    fn tell_cursor(&mut self, id: usize, rng: &mut NoiseRng) -> Result<(), Fork<'a>> {
+        let mut deferred = (0..self.deferred.len() as u32).filter(|&qubit| self.is_deferred(qubit));
+        if let Some(qubit) = deferred.find(|&qubit| self.uncollapsed.contains(&(qubit, id))) {
+            return Err(Fork::Collapse(vec![qubit]));
         }
-        let Some(index) = self.settled.iter().rposition(|reading| reading.id == id) else { return Ok(()) };
-        let (qubit, value) = (self.settled[index].qubit, self.settled[index].value == Some(true));
-        let chance = self.noise.misreading(qubit).map_or(0.0, |chances| chances[usize::from(value)]);
-        let (misread, _) = self.decide(dice, chance, |_| 1)?;
-        self.cursor.resolve(id, value ^ (misread == 1));
-        self.settled.swap_remove(index);
+        let Some(index) = self.unread.iter().rposition(|measurement| measurement.id == id) else { return Ok(()) };
+        let (qubit, value) = (self.unread[index].qubit, self.unread[index].value == Some(true));
+        let probability = self.settings.noise.readout_error(qubit).map_or(0.0, |flips| flips[usize::from(value)]);
+        let (flipped, _) = self.noise_outcome(rng, probability, |_| 1)?;
+        self.cursor.resolve(id, value ^ (flipped == 1));
+        self.unread.swap_remove(index);
         Ok(())
     }
 
-    fn disturb(
-        &mut self,
-        lowering: &mut Lowering,
-        dice: &mut Dice,
-        channel: &'c Channel,
-        qubits: &[u32],
-    ) -> Result<(), Split<'c>> {
-        if let Some(&qubit) = qubits.iter().find(|&&qubit| self.watch[qubit as usize] != Watch::Unmeasured) {
-            return Err(Split::Measure(vec![qubit]));
+    /// Applies the channels that follow a gate. After a fork, it goes on with the channel that caused that.
+    fn apply_channels(&mut self, gate: &str, qubits: &[u32], rng: &mut NoiseRng) -> Result<(), Fork<'a>> {
+        let mut seen = 0;
+        self.settings.noise.try_each_after(gate, qubits, |channel, qubits| {
+            seen += 1;
+            if seen > self.channels_done {
+                self.apply_channel(channel, qubits, rng)?;
+                self.channels_done = seen;
+            }
+            Ok(())
+        })?;
+        self.channels_done = 0;
+        Ok(())
+    }
+
+    fn apply_channel(&mut self, channel: &'a Channel, qubits: &[u32], rng: &mut NoiseRng) -> Result<(), Fork<'a>> {
+        if let Some(&qubit) = qubits.iter().find(|&&qubit| self.is_deferred(qubit)) {
+            return Err(Fork::Collapse(vec![qubit]));
         }
-        match (
-            self.decide(dice, channel.unusual(qubits.len()), |draw| channel.unusual_outcome(qubits.len(), draw))?,
-            channel,
-        ) {
-            ((UNSURE, _), Channel::Kraus(kraus)) => return Err(Split::Kraus(kraus, qubits.to_vec())),
-            ((outcome, weight), _) => channel.apply(outcome, weight, qubits, lowering),
+        let error = |draw| channel.error(qubits.len(), draw);
+        match (self.noise_outcome(rng, channel.error_probability(qubits.len()), error)?, channel) {
+            ((DEPENDS_ON_STATE, _), Channel::Kraus(kraus)) => return Err(Fork::Kraus(kraus, qubits.to_vec())),
+            ((outcome, squared_norm), Channel::Kraus(kraus)) => {
+                let (operator, bounds) = kraus.normalised_operator(outcome, squared_norm);
+                self.compiler.kraus(qubits, &operator, bounds);
+            }
+            ((0, _), _) => {}
+            ((paulis, _), _) => (0..)
+                .zip(qubits)
+                .for_each(|(digit, &qubit)| self.compiler.unitary(qubit, &PAULIS[(paulis >> (2 * digit) & 3) as usize])),
         }
         Ok(())
     }
 
-    /// The outcome that all shots have: 0, or with the probability `chance`, what `unusual` makes of a uniform draw.
-    fn decide(
+    /// The outcome of a noise event, if all shots have the same. Each has 0 or, with this `probability`, the `error`
+    /// that a uniform draw selects.
+    fn noise_outcome(
         &mut self,
-        dice: &mut Dice,
-        chance: f64,
-        unusual: impl Fn(f64) -> u64,
-    ) -> Result<(u64, Option<f64>), Split<'c>> {
-        if let Some(verdict) = self.verdict.take() {
-            return Ok(verdict);
+        rng: &mut NoiseRng,
+        probability: f64,
+        error: impl Fn(f64) -> u64,
+    ) -> Result<(u64, Option<f64>), Fork<'a>> {
+        if let Some(decided) = self.decided.take() {
+            return Ok(decided);
         }
-        match dice.outcomes(self.shots, chance, unusual) {
+        match rng.errors(self.shots, probability, error) {
             None => Ok((0, None)),
             Some(outcomes) if outcomes.len() == 1 => Ok((outcomes[0].outcome, None)),
-            Some(outcomes) => Err(Split::Chance(outcomes)),
+            Some(outcomes) => Err(Fork::Noise(outcomes)),
         }
     }
 
-    /// The slots of those `qubits` that are not classical.
-    pub fn slots(&self, qubits: &[u32]) -> Vec<u32> {
-        let slot =
-            |&qubit: &u32| if let Place::Slot(slot) = self.lowering.wires.place(qubit) { Some(slot) } else { None };
-        qubits.iter().filter_map(slot).collect()
+    /// Those of `qubits` whose value is not certain.
+    pub fn uncertain(&self, qubits: &[u32]) -> Vec<u32> {
+        qubits.iter().copied().filter(|&qubit| self.compiler.known_value(qubit).is_none()).collect()
     }
 
-    /// Takes one way out of a split. For a measurement, the outcome has a bit for each of [`Self::slots`].
-    pub fn follow(&mut self, split: &Split, Sample { outcome, shots, weight }: Sample) {
+    /// Goes on with the shots that have one outcome of a fork. That of a collapse has a bit for each uncertain qubit.
+    pub fn follow(&mut self, fork: &Fork, Sample { outcome, shots, weight }: Sample) {
         (self.stream, self.shots) = (self.stream.child(outcome), shots);
-        match split {
-            Split::Measure(qubits) => self.collapse(qubits, outcome, weight),
-            Split::Chance(_) => self.verdict = Some((outcome, None)),
-            Split::Kraus(..) => self.verdict = Some((outcome, Some(weight))),
+        match fork {
+            Fork::Collapse(qubits) => self.collapse(qubits, outcome, weight),
+            Fork::Noise(_) => self.decided = Some((outcome, None)),
+            Fork::Kraus(..) => self.decided = Some((outcome, Some(weight))),
         }
     }
 
-    fn collapse(&mut self, qubits: &[u32], mut outcome: u64, weight: f64) {
-        let mut collapsed = Vec::new();
+    fn collapse(&mut self, qubits: &[u32], outcome: u64, squared_norm: f64) {
+        let mut sampled = Vec::new();
         for &qubit in qubits.iter().rev() {
-            let value = self.lowering.wires.classical(qubit).unwrap_or_else(|| {
-                let value = outcome & 1 == 1;
-                outcome >>= 1;
-                collapsed.push(Control { qubit, value });
+            let value = self.compiler.known_value(qubit).unwrap_or_else(|| {
+                let value = outcome.unbounded_shr(sampled.len() as u32) & 1 == 1;
+                sampled.push(QubitValue { qubit, value });
                 value
             });
-            self.watch[qubit as usize] = Watch::Unmeasured;
-            let decided: Vec<_> = self.pending.extract_if((qubit, 0)..(qubit + 1, 0), |_| true).collect();
-            decided.into_iter().for_each(|(_, id)| self.record(Reading { id, qubit, value: Some(value) }));
+            self.deferred[qubit as usize] = Deferred::No;
+            let measured: Vec<_> = self.uncollapsed.extract_if((qubit, 0)..(qubit + 1, 0), |_| true).collect();
+            measured.into_iter().for_each(|(_, id)| self.record(Measurement { id, qubit, value: Some(value) }));
         }
-        self.lowering.wires.collapse(&collapsed, weight.sqrt().recip());
+        self.compiler.collapse(&sampled, squared_norm);
     }
 }

@@ -43,12 +43,6 @@ impl Counts {
         &self.keys[index * width..][..width]
     }
 
-    /// Adds entries without ordering them.
-    pub(super) fn append(&mut self, other: &Self) {
-        self.keys.push_str(&other.keys);
-        self.shots.extend(&other.shots);
-    }
-
     /// Orders the keys and merges equal ones.
     pub(super) fn merged(self) -> Self {
         if self.iter().is_sorted_by(|a, b| a.0 < b.0) {

@@ -1,26 +1,19 @@
-//! Running a circuit: from settings to results, on all ranks alike.
+//! Running a circuit, from settings to results, on all ranks alike.
+//!
+//! Measurement, branching, noise and readout are here, once for every method. `job` starts a run, `branch` feeds the
+//! circuit's steps to the method, `explore` visits the branches and `readout` reads their results.
 
 mod branch;
-mod capacity;
 mod counts;
-mod draws;
-mod duplicate;
 mod explore;
-mod files;
-mod forecast;
-mod hardware;
 mod job;
 mod keys;
 mod outcome;
+mod random;
 mod readout;
+mod settings;
 mod simulator;
-mod sink;
-mod start;
-mod tuning;
 
 pub use counts::Counts;
-pub use forecast::Forecast;
 pub use outcome::{Outcome, StandardErrors};
 pub use simulator::Simulator;
-pub use sink::abandon_saves;
-pub use tuning::Tuning;

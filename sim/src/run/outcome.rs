@@ -2,14 +2,15 @@
 
 use num_complex::Complex64;
 
-use super::readout::Findings;
-use super::{Counts, Simulator};
+use super::Counts;
+#[cfg(doc)]
+use super::Simulator;
 
 /// The results of a run. What was not asked for is empty.
 ///
 /// Everything but the counts is taken before the final measurements and without readout errors. Where the final state
 /// depends on the shot, expectations, the energy and the marginal are means over the shots.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Outcome {
     /// The seed that repeats this run.
@@ -44,34 +45,4 @@ pub struct StandardErrors {
     pub energy: Option<f64>,
     /// Of [`Outcome::marginal`].
     pub marginal: Vec<f64>,
-}
-
-impl Outcome {
-    pub(super) fn new(settings: &Simulator, findings: Findings, seed: u64, random: bool, bytes_exchanged: u64) -> Self {
-        let Findings { counts, means: [means, squares], amplitudes, most_likely, gradient } = findings;
-        let apart = |mut values: Vec<f64>| {
-            let marginal = values.split_off(settings.requests.observables.len() + 1);
-            (values.pop().filter(|_| settings.requests.hamiltonian.is_some()), values, marginal)
-        };
-        let standard_errors = (random && settings.shots > 1).then(|| {
-            let error =
-                |(mean, square): (&f64, f64)| ((square - mean * mean).max(0.0) / (settings.shots - 1) as f64).sqrt();
-            let (energy, expectations, marginal) = apart(means.iter().zip(squares).map(error).collect());
-            StandardErrors { expectations, energy, marginal }
-        });
-        let (energy, expectations, marginal) = apart(means);
-        let counts = counts.merged();
-        Self {
-            seed,
-            counts,
-            expectations,
-            energy,
-            standard_errors,
-            gradient,
-            marginal,
-            amplitudes,
-            most_likely,
-            bytes_exchanged,
-        }
-    }
 }

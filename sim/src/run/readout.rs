@@ -1,222 +1,145 @@
-//! What is read from the state: at the end of a branch, and to decide a split.
+//! What is read from the state: the results at the end of a branch, and the outcomes of a fork.
 
-use std::path::PathBuf;
+use allhands::{Communicator, Op};
 
-use num_complex::Complex64;
-
-use super::Counts;
-use super::branch::{Branch, Split, Watch};
-use super::draws::{Dice, tallied};
+use super::branch::{Branch, Deferred, Fork};
 use super::keys::KeyFormat;
-use crate::Error;
-use crate::bits::{bit, deposit, mask_of};
-use crate::lower::Place;
-use crate::noise::pick;
-use crate::observable::{Hamiltonian, Pauli, PauliString};
-use crate::state::{Engine, Executor, Sample, State, Term};
-
-/// What is wanted besides counts.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Requests {
-    pub observables: Vec<PauliString>,
-    pub hamiltonian: Option<Hamiltonian>,
-    pub marginal: Vec<usize>,
-    pub amplitudes: Vec<u64>,
-    pub most_likely: usize,
-    pub gradient: bool,
-    pub save: Option<PathBuf>,
-}
-
-impl Requests {
-    fn energy_terms(&self) -> &[(f64, PauliString)] {
-        self.hamiltonian.as_ref().map_or(&[], Hamiltonian::terms)
-    }
-
-    /// The observed strings, and then the Hamiltonian's.
-    pub fn strings(&self) -> impl Iterator<Item = &PauliString> {
-        self.observables.iter().chain(self.energy_terms().iter().map(|term| &term.1))
-    }
-
-    /// Whether more than probabilities is read.
-    pub fn need_phases(&self) -> bool {
-        let coherent = |string: &PauliString| string.factors().iter().any(|factor| factor.1 != Pauli::Z);
-        self.gradient || self.save.is_some() || !self.amplitudes.is_empty() || self.strings().any(coherent)
-    }
-
-    /// The strings on slots, and the factors that their other qubits contribute.
-    pub fn terms(&self, branch: &Branch) -> (Vec<Term>, Vec<f64>) {
-        self.strings().map(|string| placed(branch, string)).unzip()
-    }
-
-    /// The sum that a gradient is taken of, on slots.
-    pub fn objective(&self, branch: &Branch) -> (Vec<Term>, Vec<f64>) {
-        let observed = self.observables.iter().filter(|_| self.hamiltonian.is_none()).map(|string| (1.0, string));
-        let weighted = observed.chain(self.energy_terms().iter().map(|(coefficient, string)| (*coefficient, string)));
-        let on_slots = weighted.map(|(coefficient, string)| (coefficient, placed(branch, string)));
-        on_slots.map(|(coefficient, (term, factor))| (term, coefficient * factor)).unzip()
-    }
-}
+use super::random::{NoiseRng, histogram};
+use super::settings::Settings;
+use super::{Counts, Outcome, StandardErrors};
+use crate::agree::concatenate;
+use crate::bits::{deposit, mask_of};
+use crate::method::{Backend, Compiler, Sample, WeightedString};
+use crate::noise::{DEPENDS_ON_STATE, pick};
+use crate::{Error, Pauli, PauliString};
 
 /// The results of the branches so far.
-#[derive(Default)]
-pub(super) struct Findings {
-    pub counts: Counts,
-    /// Means over the shots, to which each branch adds its share: of the expectations, the energy and the marginal
-    /// probabilities, in that order; and of their squares.
-    pub means: [Vec<f64>; 2],
-    pub amplitudes: Vec<Complex64>,
-    pub most_likely: Vec<(String, f64)>,
-    pub gradient: Vec<f64>,
+pub(super) struct Results {
+    /// Its counts are not yet in order, and it has none of the means.
+    outcome: Outcome,
+    /// Means over all shots, to which each branch adds its part: first of the expectations, the energy and the marginal
+    /// probabilities, in that order, and then of their squares.
+    moments: [Vec<f64>; 2],
 }
 
-impl Findings {
-    pub fn new(requests: &Requests) -> Self {
-        let marginal = if requests.marginal.is_empty() { 0 } else { 1 << requests.marginal.len() };
-        Self { means: std::array::from_fn(|_| vec![0.0; requests.observables.len() + 1 + marginal]), ..Self::default() }
+impl Results {
+    pub fn new(settings: &Settings) -> Self {
+        let marginal = if settings.marginal.is_empty() { 0 } else { 1 << settings.marginal.len() };
+        let moments = std::array::from_fn(|_| vec![0.0; settings.observables.len() + 1 + marginal]);
+        Self { outcome: Outcome::default(), moments }
     }
 
-    /// Adds the findings of other branches.
-    pub fn merge(&mut self, other: &Self) {
-        self.counts.append(&other.counts);
-        self.means.iter_mut().flatten().zip(other.means.iter().flatten()).for_each(|(sum, part)| *sum += part);
-    }
-
-    /// Reads a finished branch, which has `share` of the shots.
-    pub fn read<E: Engine>(
-        &mut self,
-        executor: &Executor<E>,
-        state: &mut State<E>,
-        branch: &Branch,
-        requests: &Requests,
-        share: f64,
-    ) -> Result<(), Error> {
-        let _span = executor.env().job.span("read-out").with("shots", branch.shots);
-        let [means, squares] = &mut self.means;
+    /// Reads the final state of a branch, whose fraction of all shots is `weight`.
+    pub fn read<C: Compiler>(&mut self, backend: &mut impl Backend<C>, branch: &Branch<C>, weight: f64) -> Result<(), Error> {
+        let (Branch { settings, compiler, .. }, Self { outcome, moments: [means, squares] }) = (branch, self);
         let mut add = |index: usize, value: f64| {
-            means[index] += share * value;
-            squares[index] += share * value * value;
+            means[index] += weight * value;
+            squares[index] += weight * value * value;
         };
-        let (terms, factors) = requests.terms(branch);
+        let (terms, observables) = (terms(branch), settings.observables.len());
         if !terms.is_empty() {
-            let mut values: Vec<_> = executor
-                .expect(state, &terms)?
-                .0
-                .into_iter()
-                .zip(factors)
-                .map(|(value, factor)| value * factor)
-                .collect();
-            let energy = values
-                .drain(requests.observables.len()..)
-                .zip(requests.energy_terms())
-                .map(|(value, term)| value * term.0)
-                .sum();
-            values.into_iter().chain([energy]).enumerate().for_each(|(index, value)| add(index, value));
+            let (values, _) = backend.expectations(compiler, &terms)?;
+            (0..observables).for_each(|index| add(index, values[index]));
+            add(observables, values[observables..].iter().sum());
         }
-        if !requests.marginal.is_empty() {
-            let qubits: Vec<_> = requests.marginal.iter().map(|&qubit| qubit as u32).collect();
-            let digits = |wanted: Option<bool>| {
-                mask_of(
-                    (0..)
-                        .zip(&qubits)
-                        .filter(|(_, qubit)| branch.wires().classical(**qubit) == wanted)
-                        .map(|(digit, _)| digit),
-                )
-            };
-            let (free, set) = (digits(None), digits(Some(true)));
-            let slots: Vec<_> = branch.slots(&qubits).into_iter().rev().collect();
-            for (outcome, probability) in (0..).zip(executor.probabilities(state, &slots)?) {
-                add(requests.observables.len() + 1 + (deposit(outcome, free) | set) as usize, probability);
+        if !settings.marginal.is_empty() {
+            let qubits = || settings.marginal.iter().map(|&qubit| qubit as u32);
+            let values = || (0..).zip(qubits().map(|qubit| compiler.known_value(qubit)));
+            let bits = |wanted| mask_of(values().filter_map(|(bit, value)| (value == wanted).then_some(bit)));
+            let (uncertain, ones) = (bits(None), bits(Some(true)));
+            let probabilities = backend.probabilities(compiler, &branch.uncertain(&Vec::from_iter(qubits().rev())))?;
+            for (value, probability) in (0..).zip(probabilities) {
+                add(observables + 1 + (deposit(value, uncertain) | ones) as usize, probability);
             }
         }
         let format = KeyFormat::new(branch);
-        for (outcome, probability) in executor.most_likely(state, &format.slots, requests.most_likely)? {
+        for (value, probability) in backend.most_likely(compiler, &format.qubits, settings.most_likely)? {
             let mut key = Vec::new();
-            format.key(outcome, &mut key);
-            self.most_likely.push((String::from_utf8_lossy(&key).into_owned(), probability));
+            format.append_key(value, &mut key);
+            outcome.most_likely.push((String::from_utf8_lossy(&key).into_owned(), probability));
         }
-        let samples = branch.stream.sample(executor, state, &format.slots, branch.shots)?;
-        format.write(&samples, &mut Dice::new(branch.stream.child(0)), &mut self.counts);
-        // Amplitudes come last, since they need the norm that any other reading has found.
-        if !requests.amplitudes.is_empty() {
-            let slots: Vec<_> = requests.amplitudes.iter().map(|&index| basis_state(branch, index)).collect();
-            let stored =
-                executor.amplitudes(state, &slots.iter().map(|slots| slots.unwrap_or(0)).collect::<Vec<_>>())?;
-            let global = branch.wires().global();
-            self.amplitudes = stored
-                .into_iter()
-                .zip(slots)
-                .map(|(value, slots)| slots.map_or(Complex64::ZERO, |_| value * global))
-                .collect();
+        let samples = sample(backend, branch, &format.qubits)?;
+        format.count(&samples, &mut NoiseRng::new(branch.stream.child(0)), &mut outcome.counts);
+        // These come last: they need the norm, which any other reading finds on the way.
+        if !settings.amplitudes.is_empty() {
+            outcome.amplitudes = backend.amplitudes(compiler, &settings.amplitudes)?;
+        }
+        backend.save(compiler)?;
+        if settings.gradient {
+            let terms = &terms[settings.first_differentiated()..];
+            outcome.gradient = backend.gradient(compiler, terms, settings.parameters.len())?;
         }
         Ok(())
     }
+
+    /// Adds the `parts` of all ranks, which come from different branches, to empty results. It is collective.
+    pub fn combine(mut self, comm: &Communicator, parts: &[Self]) -> Result<Self, Error> {
+        let Counts { keys, shots } = &mut self.outcome.counts;
+        for part in parts {
+            keys.push_str(&part.outcome.counts.keys);
+            shots.extend(&part.outcome.counts.shots);
+            self.moments.iter_mut().flatten().zip(part.moments.iter().flatten()).for_each(|(sum, part)| *sum += part);
+        }
+        (*keys, *shots) = (concatenate(comm, keys)?, comm.all_gather_vec(shots)?);
+        self.moments.iter_mut().try_for_each(|sums| comm.all_reduce_in_place(sums, Op::Sum))?;
+        Ok(self)
+    }
+
+    /// `is_random` says that the final state depends on the shot, so that the means are estimates.
+    pub fn into_outcome(self, settings: &Settings, is_random: bool) -> Outcome {
+        let Self { outcome, moments: [means, squares] } = self;
+        let separate = |mut values: Vec<f64>| {
+            let marginal = values.split_off(settings.observables.len() + 1);
+            (values.pop().filter(|_| settings.hamiltonian.is_some()), values, marginal)
+        };
+        let standard_errors = (is_random && settings.shots > 1).then(|| {
+            let variances = means.iter().zip(squares).map(|(mean, square)| (square - mean * mean).max(0.0));
+            let errors = variances.map(|variance| (variance / (settings.shots - 1) as f64).sqrt());
+            let (energy, expectations, marginal) = separate(errors.collect());
+            StandardErrors { expectations, energy, marginal }
+        });
+        let (energy, expectations, marginal) = separate(means);
+        Outcome { counts: outcome.counts.merged(), expectations, energy, standard_errors, marginal, ..outcome }
+    }
 }
 
-/// Divides a branch's shots among the outcomes of its split.
-pub(super) fn divide<E: Engine>(
-    executor: &Executor<E>,
-    state: &mut State<E>,
-    branch: &Branch,
-    split: &Split,
+/// The [terms](Settings::terms) to measure at the end of a branch. A deferred measurement has not been made on the
+/// state, so the terms that it would have averaged to zero get the coefficient 0.
+pub(super) fn terms<'a, C>(branch: &Branch<'a, C>) -> Vec<WeightedString<'a>> {
+    let vanishes = |&(qubit, pauli): &(usize, Pauli)| pauli != Pauli::Z && branch.deferred[qubit] == Deferred::ThenRead;
+    let terms = branch.settings.terms();
+    terms.map(|term| if term.1.factors().iter().any(vanishes) { (0.0, term.1) } else { term }).collect()
+}
+
+/// Measures uncertain `qubits` in each of the branch's shots.
+fn sample<C: Compiler>(backend: &mut impl Backend<C>, branch: &Branch<C>, qubits: &[u32]) -> Result<Vec<Sample>, Error> {
+    match branch.shots {
+        0 => Ok(Vec::new()),
+        shots if qubits.is_empty() => Ok(vec![Sample { outcome: 0, shots, weight: 1.0 }]),
+        shots => backend.sample(&branch.compiler, qubits, shots, branch.stream.generator()),
+    }
+}
+
+/// Divides a branch's shots among the outcomes of its fork.
+pub(super) fn divide_shots<C: Compiler>(
+    backend: &mut impl Backend<C>,
+    branch: &Branch<C>,
+    fork: &Fork,
 ) -> Result<Vec<Sample>, Error> {
-    let _span = executor.env().job.span("measurement").with("shots", branch.shots);
-    match split {
-        Split::Measure(qubits) => branch.stream.sample(executor, state, &branch.slots(qubits), branch.shots),
-        Split::Chance(outcomes) => Ok(outcomes.clone()),
-        Split::Kraus(kraus, qubits) => {
-            let string = |number: usize| {
-                let paulis = [None, Some(Pauli::X), Some(Pauli::Y), Some(Pauli::Z)];
-                term(
-                    branch,
-                    qubits
-                        .iter()
-                        .enumerate()
-                        .filter_map(|(digit, &qubit)| Some((qubit, paulis[number >> (2 * digit) & 3]?))),
-                )
-            };
-            let (terms, factors): (Vec<_>, Vec<_>) = (0..1 << (2 * qubits.len())).map(string).unzip();
-            let (values, norm) = executor.expect(state, &terms)?;
-            let chances =
-                kraus.chances(&values.iter().zip(factors).map(|(value, factor)| value * factor).collect::<Vec<_>>());
-            let mut dice = Dice::new(branch.stream.child(crate::noise::UNSURE));
-            let mut samples =
-                tallied((0..branch.shots).map(|_| pick(chances.iter().map(|chance| chance.1), dice.uniform()) as u64));
-            samples.iter_mut().for_each(|sample| sample.weight = norm * chances[sample.outcome as usize].0);
+    match fork {
+        Fork::Collapse(qubits) => sample(backend, branch, &branch.uncertain(qubits)),
+        Fork::Noise(outcomes) => Ok(outcomes.clone()),
+        Fork::Kraus(kraus, qubits) => {
+            // The expectations of all Pauli strings on the qubits make up their density matrix.
+            let strings: Vec<_> = (0..1 << (2 * qubits.len())).map(|number| PauliString::numbered(number, qubits)).collect();
+            let terms: Vec<_> = strings.iter().map(|string| (1.0, string)).collect();
+            let (expectations, squared_norm) = backend.expectations(&branch.compiler, &terms)?;
+            let probabilities = kraus.probabilities(&expectations);
+            let mut rng = NoiseRng::new(branch.stream.child(DEPENDS_ON_STATE));
+            let above_floors = probabilities.iter().map(|&(_, above_floor)| above_floor);
+            let mut samples = histogram((0..branch.shots).map(|_| pick(above_floors.clone(), rng.uniform()) as u64));
+            samples.iter_mut().for_each(|sample| sample.weight = squared_norm * probabilities[sample.outcome as usize].0);
             Ok(samples)
         }
     }
-}
-
-/// As [`term`], for a string whose qubits are known to exist.
-fn placed(branch: &Branch, string: &PauliString) -> (Term, f64) {
-    term(branch, string.factors().iter().map(|&(qubit, pauli)| (qubit as u32, pauli)))
-}
-
-/// A string on slots, and the factor that its other qubits contribute.
-fn term(branch: &Branch, factors: impl Iterator<Item = (u32, Pauli)>) -> (Term, f64) {
-    let (mut term, mut factor) = (Term::default(), 1.0);
-    for (qubit, pauli) in factors {
-        match branch.wires().place(qubit) {
-            Place::Classical(value) if pauli == Pauli::Z => factor *= if value { -1.0 } else { 1.0 },
-            Place::Slot(slot) if pauli == Pauli::Z => term.z |= bit(slot),
-            Place::Slot(slot) if branch.watch[qubit as usize] != Watch::Read => {
-                term.x |= bit(slot);
-                term.z |= if pauli == Pauli::Y { bit(slot) } else { 0 };
-            }
-            // A qubit in a basis state, or one measured before its last gate, has no coherence.
-            _ => return (Term::default(), 0.0),
-        }
-    }
-    (term, factor)
-}
-
-/// The slots that are 1 in the basis state `index`, unless a classical qubit rules it out.
-fn basis_state(branch: &Branch, index: u64) -> Option<u64> {
-    (0..branch.wires().qubits() as u32).try_fold(0, |slots, qubit| {
-        let value = index.checked_shr(qubit).is_some_and(|rest| rest & 1 == 1);
-        match branch.wires().place(qubit) {
-            Place::Slot(slot) => Some(slots | u64::from(value) << slot),
-            Place::Classical(known) => (known == value).then_some(slots),
-        }
-    })
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use allhands::Communicator;
-use allhands_sim::circuit::limits::read_limited;
+use allhands_sim::circuit::limits::read_text;
 use allhands_sim::{Circuit, Noise, Simulator};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use indexmap::IndexMap;
@@ -74,14 +74,12 @@ pub fn parameters(circuit: &Circuit, given: &[Assignment], default: impl Fn(usiz
     values.into_iter().enumerate().map(value).collect()
 }
 
+/// The text of a file, or of standard input for `-`, as rank 0 finds it. It is collective.
 pub fn text(comm: &Communicator, path: &Path) -> Result<String> {
-    let outcome = if comm.rank() == 0 { read(path) } else { Ok(Vec::new()) };
+    let read = || if path == "-" { read_text(std::io::stdin()) } else { read_text(std::fs::File::open(path)?) };
+    let outcome = if comm.rank() == 0 { read() } else { Ok(String::new()) };
     let failed = outcome.is_err();
-    let bytes = outcome.unwrap_or_else(|error| format!("cannot read {}: {error}", path.display()).into());
-    let text = String::from_utf8_lossy(&comm.broadcast_vec(&bytes, 0)?).into_owned();
+    let text = outcome.unwrap_or_else(|error| format!("cannot read {}: {error}", path.display()));
+    let text = String::from_utf8(comm.broadcast_vec(text.as_bytes(), 0)?)?;
     if comm.all_reduce_one(u8::from(failed), allhands::Op::Max)? == 0 { Ok(text) } else { Err(anyhow!(text)) }
-}
-
-fn read(path: &Path) -> std::io::Result<Vec<u8>> {
-    if path == "-" { read_limited(std::io::stdin()) } else { read_limited(std::fs::File::open(path)?) }
 }

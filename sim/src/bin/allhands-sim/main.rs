@@ -33,14 +33,13 @@ fn start(command: &Command) -> Result<ExitCode> {
     }
     let comm = allhands::init()?;
     let outcome = work(&comm, command);
+    let is_local = |error: &anyhow::Error| {
+        error.is::<allhands::Error>() || matches!(error.downcast_ref(), Some(Error::Communication(_)))
+    };
     match outcome {
         // Other ranks may be waiting for this one, and learn of the failure when it leaves.
-        Err(error)
-            if error.is::<allhands::Error>() || matches!(error.downcast_ref(), Some(Error::Communication(_))) =>
-        {
-            return Err(error);
-        }
-        // All ranks get the same other errors, and rank 0 speaks for them.
+        Err(error) if is_local(&error) => return Err(error),
+        // All ranks get the same other errors, and rank 0 reports them.
         Err(ref error) if comm.rank() == 0 => eprintln!("error: {error:#}"),
         _ => {}
     }

@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::fmt::Display;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -57,10 +58,10 @@ pub struct Job {
     #[arg(long, value_name = "S")]
     pub seed: Option<u64>,
     /// The type of the amplitudes
-    #[arg(long, value_name = "f64|f32", default_value_t, value_parser = precision)]
+    #[arg(long, value_name = "f64|f32", default_value_t, value_parser = one_of("precisions", [Precision::F64, Precision::F32]))]
     pub precision: Precision,
     /// Where the state is kept
-    #[arg(long, value_name = "cpu|gpu", default_value_t, value_parser = device)]
+    #[arg(long, value_name = "cpu|gpu", default_value_t, value_parser = one_of("devices", [Device::Cpu, Device::Gpu]))]
     pub device: Device,
     /// Report the expectation value of a Pauli string, such as "X0 Z3"
     #[arg(long, value_name = "PAULIS", value_parser = observable)]
@@ -97,9 +98,12 @@ pub struct Job {
     pub json: bool,
 }
 
-fn precision(text: &str) -> Result<Precision> {
-    let named = |precision: &Precision| text.trim().eq_ignore_ascii_case(&precision.to_string());
-    [Precision::F64, Precision::F32].into_iter().find(named).context("the precisions are f64 and f32")
+/// A parser for the names of two values, in any letter case.
+fn one_of<T: Copy + Display>(kind: &'static str, [a, b]: [T; 2]) -> impl Fn(&str) -> Result<T> + Clone {
+    move |text| {
+        let value = [a, b].into_iter().find(|value| text.trim().eq_ignore_ascii_case(&value.to_string()));
+        value.with_context(|| format!("the {kind} are {a} and {b}"))
+    }
 }
 
 fn shots(text: &str) -> Result<u64> {
@@ -108,21 +112,14 @@ fn shots(text: &str) -> Result<u64> {
     text.trim().parse().ok().or_else(spelt).context("give a whole number, such as 1000 or 1e6")
 }
 
-fn device(text: &str) -> Result<Device> {
-    let named = |device: &Device| device.to_string().eq_ignore_ascii_case(text.trim());
-    [Device::Cpu, Device::Gpu].into_iter().find(named).context("the devices are cpu and gpu")
-}
-
 /// Keeps the text, because results are keyed as typed.
 fn observable(text: &str) -> Result<(String, PauliString)> {
     Ok((text.to_owned(), text.parse()?))
 }
 
 fn basis_state(text: &str) -> Result<(String, u64)> {
-    Ok((
-        text.to_owned(),
-        u64::from_str_radix(text.trim(), 2).context("expected 0s and 1s, with no 1 beyond the 64th from the right")?,
-    ))
+    let index = u64::from_str_radix(text.trim(), 2);
+    Ok((text.to_owned(), index.context("expected 0s and 1s, with no 1 beyond the 64th from the right")?))
 }
 
 fn assignment(text: &str) -> Result<Assignment> {

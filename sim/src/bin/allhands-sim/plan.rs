@@ -1,7 +1,7 @@
 //! `allhands-sim plan`.
 
 use allhands::Communicator;
-use allhands_sim::Error;
+use allhands_sim::{Error, Forecast};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 
@@ -12,14 +12,10 @@ use crate::report::{plural, print};
 #[derive(serde::Serialize)]
 struct Report {
     qubits: usize,
-    stored_qubits: u32,
     ranks: usize,
     hosts: usize,
-    states: u32,
-    bytes_per_rank: u64,
-    passes: u64,
-    exchanges: u64,
-    bytes_exchanged: u64,
+    #[serde(flatten)]
+    forecast: Forecast,
 }
 
 pub fn plan(comm: &Communicator, job: &Job, ranks: usize, hosts: Option<usize>) -> Result<()> {
@@ -38,31 +34,15 @@ pub fn plan(comm: &Communicator, job: &Job, ranks: usize, hosts: Option<usize>) 
         None if forecast(1)?.bytes_per_rank <= allhands::available_memory() / ranks as u64 => 1,
         None => ranks,
     };
-    let allhands_sim::Forecast { stored_qubits, states, bytes_per_rank, passes, exchanges, bytes_exchanged, .. } =
-        forecast(hosts)?;
+    let report = Report { qubits: circuit.qubits(), ranks, hosts, forecast: forecast(hosts)? };
     if comm.rank() != 0 {
         return Ok(());
     }
-    let report = Report {
-        qubits: circuit.qubits(),
-        stored_qubits,
-        ranks,
-        hosts,
-        states,
-        bytes_per_rank,
-        passes,
-        exchanges,
-        bytes_exchanged,
-    };
+    let Forecast { stored_qubits, states, bytes_per_rank, passes, exchanges, bytes_exchanged, .. } = report.forecast;
     Ok(print(&report, job.json, |out| {
-        let place = format!("{} on {}", plural(ranks as u64, "rank"), plural(hosts as u64, "host"));
-        writeln!(
-            out,
-            "{}, {stored_qubits} of them stored, in {}; {place}",
-            plural(report.qubits as u64, "qubit"),
-            job.precision
-        )?;
-        writeln!(out, "memory per rank  {} for {}", ByteSize(bytes_per_rank), plural(states.into(), "state"))?;
+        let (qubits, ranks, hosts) = (plural(report.qubits, "qubit"), plural(ranks, "rank"), plural(hosts, "host"));
+        writeln!(out, "{qubits}, {stored_qubits} of them stored, in {}; {ranks} on {hosts}", job.precision)?;
+        writeln!(out, "memory per rank  {} for {}", ByteSize(bytes_per_rank), plural(states, "state"))?;
         writeln!(out, "passes           {passes}")?;
         writeln!(out, "exchanges        {exchanges}, and {} sent in all", ByteSize(bytes_exchanged))
     })?)

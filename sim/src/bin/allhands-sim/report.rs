@@ -62,27 +62,16 @@ fn counts<S: Serializer>(counts: &Counts, serializer: S) -> Result<S::Ok, S::Err
     serializer.collect_map(counts.iter())
 }
 
-pub fn plural(count: u64, noun: &str) -> String {
-    let ending = if count == 1 {
-        ""
-    } else if noun.ends_with('s') {
-        "es"
-    } else {
-        "s"
-    };
-    format!("{count} {noun}{ending}")
+/// "1 qubit", "2 qubits".
+pub fn plural(count: impl ToString, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
 impl Report {
     /// On a terminal the counts are a short chart; elsewhere they are all listed, for other programs to read.
     pub fn write_text(&self, out: &mut dyn Write, terminal: bool) -> io::Result<()> {
-        writeln!(
-            out,
-            "{} on {}, {:.3} s",
-            plural(self.qubits as u64, "qubit"),
-            plural(self.ranks as u64, "rank"),
-            self.seconds
-        )?;
+        writeln!(out, "{} on {}, {:.3} s", plural(self.qubits, "qubit"), plural(self.ranks, "rank"), self.seconds)?;
         match &self.results {
             Results::One(run) => run.write_text(out, terminal),
             Results::Sweep { runs } => {
@@ -120,7 +109,7 @@ impl Run {
 
     fn write_text(&self, out: &mut dyn Write, terminal: bool) -> io::Result<()> {
         self.parameters.iter().try_for_each(|(name, value)| writeln!(out, "{name} = {value}"))?;
-        let shots = self.counts.iter().map(|(_, shots)| shots).sum();
+        let shots: u64 = self.counts.iter().map(|(_, shots)| shots).sum();
         if shots > 0 {
             writeln!(out, "{}, seed {}", plural(shots, "shot"), self.seed)?;
         }
@@ -156,8 +145,8 @@ impl Run {
             writeln!(out, "{key}  {shots:>digits$}  {percent:5.1}%  {bar}")?;
         }
         if !hidden.is_empty() {
-            let shots = plural(hidden.iter().map(|row| row.1).sum(), "shot");
-            writeln!(out, "and {} with {shots}; --json lists all", plural(hidden.len() as u64, "more outcome"))?;
+            let shots = plural(hidden.iter().map(|row| row.1).sum::<u64>(), "shot");
+            writeln!(out, "and {} with {shots}; --json lists all", plural(hidden.len(), "more outcome"))?;
         }
         Ok(())
     }

@@ -15,20 +15,16 @@ use crate::report::{Report, Results, Run, print};
 use crate::{input, signals, sweep};
 
 /// Runs shorter than this show no progress bar.
-const PATIENCE: Duration = Duration::from_millis(500);
+const PROGRESS_DELAY: Duration = Duration::from_millis(500);
 const PROGRESS_STEPS: f64 = 1000.0;
 
 pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
-    let (started, speaks) = (Instant::now(), comm.rank() == 0);
+    let (started, reports) = (Instant::now(), comm.rank() == 0);
     let circuit = input::circuit(comm, &job.file)?;
     if let Some((bits, _)) = job.amplitude.iter().find(|(bits, _)| bits.trim().len() != circuit.qubits()) {
         bail!("--amplitude {bits} must have one digit for each of the circuit's {} qubits", circuit.qubits());
     }
-    let warn = |warning: &str| {
-        if speaks {
-            eprintln!("warning: {warning}");
-        }
-    };
+    let warn = |warning: &str| _ = reports.then(|| eprintln!("warning: {warning}"));
     let rows = match sweep {
         Some(path) => sweep::rows(&input::text(comm, path)?, circuit.parameters(), warn)
             .with_context(|| path.display().to_string())?,
@@ -37,8 +33,8 @@ pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
     let values = rows.iter().map(|row| input::parameters(&circuit, &[row, &job.param[..]].concat(), |_| None));
     let values = values.collect::<Result<Vec<_>>>()?;
     let (mut simulator, noise) = input::simulator(comm, job)?;
-    if speaks {
-        noise.warnings(&circuit, &values[0]).iter().for_each(|warning| eprintln!("warning: {warning}"));
+    if reports {
+        noise.warnings(&circuit, &values[0]).iter().for_each(|warning| warn(warning));
     }
     if job.save_state.is_some() {
         signals::abandon_saves_when_stopped()?;
@@ -47,7 +43,7 @@ pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
     let (bar, mut runs) = (OnceLock::new(), Vec::new());
     for (number, (row, values)) in rows.iter().zip(&values).enumerate() {
         let show = |fraction: f64| {
-            if speaks && started.elapsed() > PATIENCE {
+            if reports && started.elapsed() > PROGRESS_DELAY {
                 let done = (number as f64 + fraction) / rows.len() as f64;
                 bar.get_or_init(|| progress_bar(started)).set_position((done * PROGRESS_STEPS) as u64);
             }
@@ -62,12 +58,12 @@ pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
             }
             outcome => outcome?,
         };
-        runs.extend(speaks.then(|| Run::new(job, &circuit, row, outcome)));
+        runs.extend(reports.then(|| Run::new(job, &circuit, row, outcome)));
     }
     drop(bar);
 
     let results = match sweep {
-        _ if !speaks => return Ok(()),
+        _ if !reports => return Ok(()),
         Some(_) => Results::Sweep { runs },
         None => Results::One(Box::new(runs.remove(0))),
     };

@@ -1,132 +1,82 @@
-//! Built-in functions.
+//! OpenQASM's built-in functions.
 
-use super::{Binary, Slip, Value};
+use num_complex::Complex64;
+
+use super::{Binary, Int, LikelyMistake, Value};
 use crate::circuit::{Fault, invalid};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Function {
-    Sin,
-    Cos,
-    Tan,
-    Arcsin,
-    Arccos,
-    Arctan,
-    Exp,
-    Log,
-    Sqrt,
-    Abs,
-    Sign,
-    Conjugate,
-    Floor,
-    Ceiling,
-    RealPart,
-    ImaginaryPart,
-    Mod,
-    Pow,
-    Popcount,
-    RotateLeft,
-    RotateRight,
-    /// Array, dimension.
-    SizeOf,
+#[derive(Debug)]
+pub(crate) struct Function {
+    /// Separated by spaces.
+    pub names: &'static str,
+    pub arguments: usize,
+    pub apply: fn(&[Value]) -> Result<Value, Fault>,
 }
 
+const fn row(names: &'static str, arguments: usize, apply: fn(&[Value]) -> Result<Value, Fault>) -> Function {
+    Function { names, arguments, apply }
+}
+
+static FUNCTIONS: &[Function] = &[
+    row("sin", 1, |x| real(x, f64::sin, f64::cos)),
+    row("cos", 1, |x| real(x, f64::cos, |x| -x.sin())),
+    row("tan", 1, |x| real(x, f64::tan, |x| x.cos().powi(-2))),
+    row("arcsin asin", 1, |x| real(x, f64::asin, |x| (1.0 - x * x).sqrt().recip())),
+    row("arccos acos", 1, |x| real(x, f64::acos, |x| -(1.0 - x * x).sqrt().recip())),
+    row("arctan atan", 1, |x| real(x, f64::atan, |x| (1.0 + x * x).recip())),
+    row("exp", 1, |x| complex(x, Complex64::exp).map_or_else(|| real(x, f64::exp, f64::exp), Ok)),
+    row("log ln", 1, |x| real(x, f64::ln, f64::recip)),
+    row("sqrt", 1, |x| complex(x, Complex64::sqrt).map_or_else(|| real(x, f64::sqrt, |x| 0.5 / x.sqrt()), Ok)),
+    row("floor", 1, |x| match x {
+        // `floor(n / 2)` asks for the rounding, so its integer division is no mistake.
+        [Value::Int(int)] if int.value >= 0 && int.mistake != Some(LikelyMistake::Xor) => Ok((int.value as f64).into()),
+        _ => real(x, f64::floor, |_| 0.0),
+    }),
+    row("ceiling", 1, |x| real(x, f64::ceil, |_| 0.0)),
+    row("real", 1, |x| Ok(x[0].complex()?.re.into())),
+    row("imag", 1, |x| Ok(x[0].complex()?.im.into())),
+    row("mod", 2, |x| Binary::Remainder.apply(&x[0], &x[1])),
+    row("pow", 2, |x| Binary::Power.apply(&x[0], &x[1])),
+    row("popcount", 1, |x| x[0].to_register()?.as_slice().iter().map(Value::integer).sum::<Result<_, _>>().map(Value::int)),
+    // Bit 0 is written on the right, but stored first.
+    row("rotl", 2, |x| rotate(x, <[_]>::rotate_right)),
+    row("rotr", 2, |x| rotate(x, <[_]>::rotate_left)),
+    row("sizeof", 2, |x| length(&x[0], x[1].integer()?)),
+    // These are not in the specification, but Qiskit exports them.
+    row("abs", 1, |x| real(x, f64::abs, f64::signum)),
+    row("sign", 1, |x| real(x, |x| if x == 0.0 { 0.0 } else { x.signum() }, |_| 0.0)),
+    row("conj", 1, |x| complex(x, |z| z.conj()).map_or_else(|| x[0].real().map(Value::Real), Ok)),
+];
+
 impl Function {
-    pub fn named(name: &str) -> Option<Self> {
-        Some(match name {
-            "sin" => Self::Sin,
-            "cos" => Self::Cos,
-            "tan" => Self::Tan,
-            "arcsin" | "asin" => Self::Arcsin,
-            "arccos" | "acos" => Self::Arccos,
-            "arctan" | "atan" => Self::Arctan,
-            "exp" => Self::Exp,
-            "log" | "ln" => Self::Log,
-            "sqrt" => Self::Sqrt,
-            // Not in the specification, but Qiskit exports them.
-            "abs" => Self::Abs,
-            "sign" => Self::Sign,
-            "conj" => Self::Conjugate,
-            "floor" => Self::Floor,
-            "ceiling" => Self::Ceiling,
-            "real" => Self::RealPart,
-            "imag" => Self::ImaginaryPart,
-            "mod" => Self::Mod,
-            "pow" => Self::Pow,
-            "popcount" => Self::Popcount,
-            "rotl" => Self::RotateLeft,
-            "rotr" => Self::RotateRight,
-            "sizeof" => Self::SizeOf,
-            _ => return None,
-        })
+    pub fn named(name: &str) -> Option<&'static Self> {
+        FUNCTIONS.iter().find(|function| function.names.split(' ').any(|own| own == name))
     }
+}
 
-    pub fn arguments(self) -> usize {
-        match self {
-            Self::Mod | Self::Pow | Self::RotateLeft | Self::RotateRight | Self::SizeOf => 2,
-            _ => 1,
-        }
-    }
+fn real(arguments: &[Value], function: fn(f64) -> f64, derivative: fn(f64) -> f64) -> Result<Value, Fault> {
+    let x = arguments[0].real()?;
+    Ok(Value::Real(x.chain(function(x.value), derivative(x.value))))
+}
 
-    pub fn apply(self, arguments: &[Value]) -> Result<Value, Fault> {
-        let first = &arguments[0];
-        let real = |function: fn(f64) -> f64, derivative: fn(f64) -> f64| {
-            let x = first.real()?;
-            Ok(Value::Real(x.chain(function(x.value), derivative(x.value))))
-        };
-        match (self, first) {
-            (Self::Exp, Value::Complex(z)) => Ok(Value::Complex(z.exp())),
-            (Self::Sqrt, Value::Complex(z)) => Ok(Value::Complex(z.sqrt())),
-            (Self::Conjugate, Value::Complex(z)) => Ok(Value::Complex(z.conj())),
-            // `floor(n / 2)` asks for the rounding, so it is no slip.
-            (Self::Floor, Value::Int(int)) if int.value >= 0 && int.slip != Some(Slip::Xor) => {
-                Ok((int.value as f64).into())
-            }
-            (Self::Sin, _) => real(f64::sin, f64::cos),
-            (Self::Cos, _) => real(f64::cos, |x| -x.sin()),
-            (Self::Tan, _) => real(f64::tan, |x| x.cos().powi(-2)),
-            (Self::Arcsin, _) => real(f64::asin, |x| (1.0 - x * x).sqrt().recip()),
-            (Self::Arccos, _) => real(f64::acos, |x| -(1.0 - x * x).sqrt().recip()),
-            (Self::Arctan, _) => real(f64::atan, |x| (1.0 + x * x).recip()),
-            (Self::Exp, _) => real(f64::exp, f64::exp),
-            (Self::Log, _) => real(f64::ln, f64::recip),
-            (Self::Sqrt, _) => real(f64::sqrt, |x| 0.5 / x.sqrt()),
-            (Self::Abs, _) => real(f64::abs, f64::signum),
-            (Self::Sign, _) => real(|x| if x == 0.0 { 0.0 } else { x.signum() }, |_| 0.0),
-            (Self::Conjugate, _) => first.real().map(Value::Real),
-            (Self::Floor, _) => real(f64::floor, |_| 0.0),
-            (Self::Ceiling, _) => real(f64::ceil, |_| 0.0),
-            (Self::RealPart, _) => Ok(first.complex()?.re.into()),
-            (Self::ImaginaryPart, _) => Ok(first.complex()?.im.into()),
-            (Self::Mod, _) => Binary::Remainder.apply(first, &arguments[1]),
-            (Self::Pow, _) => Binary::Power.apply(first, &arguments[1]),
-            (Self::Popcount, _) => {
-                first.to_register()?.as_slice().iter().map(Value::integer).sum::<Result<_, _>>().map(Value::int)
-            }
-            (Self::RotateLeft | Self::RotateRight, _) => {
-                let mut bits = first.to_register()?.as_slice().to_vec();
-                let by = arguments[1].integer()?.rem_euclid(bits.len().max(1) as i128) as usize;
-                // Bit 0 is written on the right, but stored first.
-                if self == Self::RotateLeft {
-                    bits.rotate_right(by)
-                } else {
-                    bits.rotate_left(by)
-                }
-                let rotated = Value::from_iter(bits);
-                if let Value::Int(int) = first
-                    && int.signed
-                    && int.width == 0
-                {
-                    return Err(invalid!("rotating needs an integer with a width, such as `uint[8](…)`"));
-                }
-                rotated.convert(first)
-            }
-            (Self::SizeOf, _) => {
-                let dimension = arguments[1].integer()?;
-                let mut dimensions = std::iter::successors(first.items(), |items| items.first()?.items());
-                let items = usize::try_from(dimension).ok().and_then(|dimension| dimensions.nth(dimension));
-                let items = items.ok_or_else(|| invalid!("{} has no dimension {dimension}", first.describe()))?;
-                Ok(Value::int(items.len() as i128))
-            }
-        }
+/// The result, if the argument has a complex type.
+fn complex(arguments: &[Value], function: fn(Complex64) -> Complex64) -> Option<Value> {
+    if let [Value::Complex(z)] = arguments { Some(Value::Complex(function(*z))) } else { None }
+}
+
+fn rotate(arguments: &[Value], direction: fn(&mut [Value], usize)) -> Result<Value, Fault> {
+    let mut bits = arguments[0].to_register()?.as_slice().to_vec();
+    let distance = arguments[1].integer()?.rem_euclid(bits.len().max(1) as i128);
+    if let Value::Int(Int { signed: true, width: 0, .. }) = arguments[0] {
+        return Err(invalid!("rotating needs an integer with a width, such as `uint[8](…)`"));
     }
+    direction(&mut bits, distance as usize);
+    Value::from_iter(bits).convert(&arguments[0])
+}
+
+fn length(array: &Value, dimension: i128) -> Result<Value, Fault> {
+    let mut dimensions = std::iter::successors(array.items(), |items| items.first()?.items());
+    let items = usize::try_from(dimension).ok().and_then(|dimension| dimensions.nth(dimension));
+    let items = items.ok_or_else(|| invalid!("{} has no dimension {dimension}", array.describe()))?;
+    Ok(Value::int(items.len() as i128))
 }

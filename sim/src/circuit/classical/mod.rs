@@ -10,7 +10,7 @@ mod value;
 use std::sync::Arc;
 
 pub(crate) use function::Function;
-pub(crate) use number::{FixedAngle, Int, Real, Slip};
+pub(crate) use number::{FixedAngle, Int, Real, LikelyMistake};
 pub(crate) use operator::Binary;
 pub(crate) use value::Value;
 
@@ -21,20 +21,20 @@ use super::{Fault, invalid};
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Compute {
     Binary(Binary),
-    Function(Function),
+    Function(&'static Function),
     Negate,
     Not,
     Invert,
     Truth,
-    /// Value, prototype: the value in the prototype's type.
+    /// Takes a value and a prototype, and gives the value in the prototype's type.
     Convert,
-    /// A `Convert` that the source spells out, which says that a [`Slip`] is none.
+    /// A `Convert` that the source spells out, which shows that a [`LikelyMistake`] in its operand was meant.
     Cast,
     /// Like `Convert`, but refuses a number that the type cannot hold.
     ConvertExactly,
-    /// Value, bit or register: the low bits of the value, as many as that has.
+    /// Takes a value and a bit or register, and gives as many of the value's low bits as that has.
     Wrap,
-    /// Value, selector.
+    /// Takes a value and a selector.
     Index,
     /// Start and stop, or start, step and stop, each of which may be void.
     Range(usize),
@@ -47,15 +47,15 @@ impl Compute {
         match self {
             Self::Negate | Self::Not | Self::Invert | Self::Truth => 1,
             Self::Binary(_) | Self::Convert | Self::Cast | Self::ConvertExactly | Self::Wrap | Self::Index => 2,
-            Self::Function(function) => function.arguments(),
+            Self::Function(function) => function.arguments,
             Self::Range(count) | Self::List(count) | Self::Axes(count) => count,
         }
     }
 
     pub fn evaluate(self, operands: &[Value], budget: &mut Budget) -> Result<Value, Fault> {
-        // Only these two do not cost more for larger operands.
+        // Work is charged by the size of the operands, except for picking one element and for `sizeof`.
         let picks = matches!((self, operands), (Self::Index, [_, selector]) if select::is_single(selector));
-        if !picks && !matches!(self, Self::Function(Function::SizeOf)) {
+        if !picks && !matches!(self, Self::Function(Function { names: "sizeof", .. })) {
             let size =
                 |value: &Value| if let Value::Real(real) = value { real.slopes().len() } else { value.elements() };
             budget.elements(operands.iter().map(size).sum())?;
@@ -63,11 +63,11 @@ impl Compute {
         let first = &operands[0];
         match self {
             Self::Binary(operator) => operator.apply(first, &operands[1]),
-            Self::Function(function) => function.apply(operands),
+            Self::Function(function) => (function.apply)(operands),
             Self::Negate => operator::negate(first),
             Self::Not => Ok((!first.truth()?).into()),
             Self::Invert => complement::invert(first),
-            // A measured bit can stay pending.
+            // This does not need the outcome of a measured bit.
             Self::Truth if matches!(first, Value::Bit(_)) => Ok(first.clone()),
             Self::Truth => Ok(first.truth()?.into()),
             Self::Convert => first.convert(&operands[1]),
@@ -77,7 +77,7 @@ impl Compute {
                 }
                 (_, to) => first.convert(to),
             }
-            .map(|cast| if let Value::Int(int) = cast { Value::Int(Int { slip: None, ..int }) } else { cast }),
+            .map(|cast| if let Value::Int(int) = cast { Value::Int(Int { mistake: None, ..int }) } else { cast }),
             Self::ConvertExactly => {
                 let whole = first.integer()?;
                 if whole.unsigned_abs() >> f64::MANTISSA_DIGITS > 0 {
@@ -101,7 +101,7 @@ impl Compute {
                     start: bound(first)?,
                     step,
                     stop: bound(&operands[count - 1])?,
-                    from_xor: operands[..count - 1].iter().any(|operand| operand.slip() == Some(Slip::Xor)),
+                    from_xor: operands[..count - 1].iter().any(|operand| operand.mistake() == Some(LikelyMistake::Xor)),
                 })))
             }
             Self::List(_) => Value::checked_list(operands.to_vec()),

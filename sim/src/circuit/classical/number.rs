@@ -67,12 +67,12 @@ pub(crate) struct Int {
     pub signed: bool,
     /// For a result of arithmetic on registers and `uint`s, the width of the widest, which `~` goes by. Otherwise 0.
     pub operand_width: u8,
-    pub slip: Option<Slip>,
+    pub mistake: Option<LikelyMistake>,
 }
 
-/// An operation in an integer's past that is taken for a mistake if the integer is used as a real number.
+/// An operation that went into an integer, and that is taken for a mistake if the integer is used as a real number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Slip {
+pub(crate) enum LikelyMistake {
     /// A division dropped a remainder. Storing the quotient as an integer shows that this was meant.
     Division,
     /// A `^`, which was probably meant as a power. Only a cast shows otherwise.
@@ -83,14 +83,14 @@ impl Int {
     pub const MAX_WIDTH: usize = 128;
 
     pub const fn zero(width: u8, signed: bool) -> Self {
-        Self { value: 0, width, signed, operand_width: 0, slip: None }
+        Self { value: 0, width, signed, operand_width: 0, mistake: None }
     }
 
     /// `value`, wrapped into the type of `self`.
     pub fn with(self, value: i128) -> Self {
         let spare = (Self::MAX_WIDTH - self.width as usize) % Self::MAX_WIDTH;
         let value = if self.signed { (value << spare) >> spare } else { ((value as u128) << spare >> spare) as i128 };
-        Self { value, slip: None, ..self }
+        Self { value, mistake: None, ..self }
     }
 }
 

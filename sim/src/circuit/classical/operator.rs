@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use num_complex::Complex64;
 
 use super::value::low_bits;
-use super::{FixedAngle, Int, Real, Slip, Value, complement};
+use super::{FixedAngle, Int, Real, LikelyMistake, Value, complement};
 use crate::circuit::{Bit, Fault, invalid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,8 +51,8 @@ impl Binary {
         }
         let mut result = self.evaluate(left, right)?;
         if let Value::Int(int) = &mut result {
-            if self == Self::Xor || operands.iter().any(|operand| operand.slip() == Some(Slip::Xor)) {
-                int.slip = Some(Slip::Xor);
+            if self == Self::Xor || operands.iter().any(|operand| operand.mistake() == Some(LikelyMistake::Xor)) {
+                int.mistake = Some(LikelyMistake::Xor);
             }
             if int.width == 0 {
                 int.operand_width = operand_width(&operands[..if self.shifts() { 1 } else { 2 }]);
@@ -120,9 +120,9 @@ impl Binary {
         };
         let value = value.ok_or_else(overflow)?;
         // A remainder of a quotient, as in `n / 4 % 2`, is integer arithmetic on purpose.
-        let inherited = [left, right].iter().any(|operand| operand.slip() == Some(Slip::Division));
+        let inherited = [left, right].iter().any(|operand| operand.mistake() == Some(LikelyMistake::Division));
         let truncated = self != Self::Remainder && (inherited || (self == Self::Divide && a % b != 0));
-        Ok(Value::Int(Int { value, slip: truncated.then_some(Slip::Division), ..Int::zero(0, true) }))
+        Ok(Value::Int(Int { value, mistake: truncated.then_some(LikelyMistake::Division), ..Int::zero(0, true) }))
     }
 
     fn on_reals(self, left: &Real, right: &Real) -> Result<Real, Fault> {

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::{Int, Slip, Value};
+use super::{Int, LikelyMistake, Value};
 use crate::circuit::{Fault, invalid};
 
 /// `start:step:stop`, with both ends included. The step is not 0.
@@ -17,17 +17,17 @@ pub(crate) struct Range {
     pub from_xor: bool,
 }
 
-/// The element that a `for` loop over `values` takes in this turn, if there is one.
-pub(crate) fn nth(values: &Value, turn: usize) -> Result<Option<Value>, Fault> {
+/// The element that a `for` loop over `values` takes in this iteration, if there is one.
+pub(crate) fn nth(values: &Value, iteration: usize) -> Result<Option<Value>, Fault> {
     match values {
-        Value::List(items) => Ok(items.get(turn).cloned()),
+        Value::List(items) => Ok(items.get(iteration).cloned()),
         Value::Range(range) => {
             let (start, stop) =
                 range.start.zip(range.stop).ok_or_else(|| invalid!("a loop's range needs both ends"))?;
-            let value = range.step.checked_mul(turn as i128).and_then(|offset| start.checked_add(offset));
+            let value = range.step.checked_mul(iteration as i128).and_then(|offset| start.checked_add(offset));
             let value = value.filter(|&value| if range.step > 0 { value <= stop } else { value >= stop });
-            let slip = range.from_xor.then_some(Slip::Xor);
-            Ok(value.map(|value| Value::Int(Int { value, slip, ..Int::zero(0, true) })))
+            let mistake = range.from_xor.then_some(LikelyMistake::Xor);
+            Ok(value.map(|value| Value::Int(Int { value, mistake, ..Int::zero(0, true) })))
         }
         _ => Err(values.expected("a range, set, register or array to loop over")),
     }

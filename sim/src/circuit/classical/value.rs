@@ -6,7 +6,7 @@ use num_complex::Complex64;
 
 use super::complement::{self, Complement};
 use super::select::Range;
-use super::{FixedAngle, Int, Real, Slip};
+use super::{FixedAngle, Int, Real, LikelyMistake};
 use crate::circuit::{Bit, Fault, invalid, limits, plural};
 
 /// A value, which carries its type. A type by itself is represented by its zero, called a prototype.
@@ -103,8 +103,8 @@ impl Value {
         }
     }
 
-    pub(super) fn slip(&self) -> Option<Slip> {
-        if let Self::Int(int) = self { int.slip } else { None }
+    pub(super) fn mistake(&self) -> Option<LikelyMistake> {
+        if let Self::Int(int) = self { int.mistake } else { None }
     }
 
     /// The type, for messages.
@@ -181,11 +181,11 @@ impl Value {
         match self {
             Self::Real(real) => Ok(real.clone()),
             Self::Angle(angle) => Ok(angle.radians()),
-            Self::Int(Int { slip: Some(Slip::Division), value, .. }) => Err(invalid!(
+            Self::Int(Int { mistake: Some(LikelyMistake::Division), value, .. }) => Err(invalid!(
                 "integer division drops a remainder here and leaves {value} where a real number is wanted; \
                  write `1.0/2` for a fraction, or `int(1/2)` if rounding is meant"
             )),
-            Self::Int(Int { slip: Some(Slip::Xor), value, .. }) => Err(invalid!(
+            Self::Int(Int { mistake: Some(LikelyMistake::Xor), value, .. }) => Err(invalid!(
                 "`^` is exclusive or, and leaves {value} where a real number is wanted; \
                  write `a ** b` for a power, or `int(a ^ b)` if exclusive or is meant"
             )),
@@ -246,7 +246,7 @@ impl Value {
             (Self::Real(_), Self::Int(int)) => Self::Int(int.with(self.finite()?.value as i128)),
             (Self::Angle(angle), Self::Int(int)) => Self::Int(int.with(angle.bits.into())),
             (_, Self::Int(int)) => {
-                Self::Int(Int { slip: self.slip().filter(|&slip| slip == Slip::Xor), ..int.with(self.integer()?) })
+                Self::Int(Int { mistake: self.mistake().filter(|&mistake| mistake == LikelyMistake::Xor), ..int.with(self.integer()?) })
             }
             (_, Self::Real(_)) => Self::Real(self.real()?),
             (_, Self::Complex(_)) => Self::Complex(self.complex()?),

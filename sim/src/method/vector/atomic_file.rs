@@ -1,4 +1,4 @@
-//! The file that a state is saved to. It replaces its destination only once it is complete.
+//! A file that all ranks write to, and that replaces its destination only once it is complete.
 //!
 //! Where it can, the file has no name until then, so the system removes it however the run ends. Other hosts cannot
 //! open such a file, and some file systems cannot make one. It then has a hidden name beside the destination.
@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::fs::{File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -15,37 +15,33 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use allhands::{Communicator, Op};
 use rustix::fs::{AtFlags, CWD};
 
-use super::files::failure;
+use crate::Error;
 use crate::agree::all_succeed;
-use crate::lower::MAX_SLOTS;
-use crate::{Error, Precision};
 
-/// NumPy pads its header to a multiple of 64 bytes, and any that is written here fits in this.
-pub(super) const HEADER_BYTES: usize = 128;
 /// The flag that makes a file without a name, which only Linux has.
 const O_TMPFILE: Option<i32> = cfg_select! {
     target_os = "linux" => Some(rustix::fs::OFlags::TMPFILE.bits() as i32),
     _ => None,
 };
 
-pub(super) struct Sink {
+pub(super) struct AtomicFile {
     /// The destination.
     pub path: PathBuf,
     pub file: File,
-    pub precision: Precision,
     /// Whether this is rank 0, which makes the file and puts it in place.
     pub is_owner: bool,
     hidden: HiddenName,
     is_named: bool,
 }
 
-impl Sink {
-    pub fn open(comm: &Communicator, path: &Path, qubits: usize, precision: Precision) -> Result<Self, Error> {
+impl AtomicFile {
+    /// It is collective. Rank 0 calls `initialise` on the new file.
+    pub fn create(comm: &Communicator, path: &Path, initialise: impl Fn(&File) -> io::Result<()>) -> Result<Self, Error> {
         // A link is followed, so that the file it names is the one replaced.
         let path = path.canonicalize().unwrap_or_else(|_| path.into());
-        let (is_owner, failed) = (comm.rank() == 0, |cause| failure(&path, cause));
-        let options = all_succeed(comm, is_owner.then(|| options(&path, qubits)).transpose().map_err(failed))?;
-        // Every rank knows the name, as a launcher may kill the others as soon as one has ended.
+        let (is_owner, failed) = (comm.rank() == 0, |cause| Error::state_file(&path, cause));
+        let options = all_succeed(comm, is_owner.then(|| options(&path)).transpose().map_err(failed))?;
+        // Every rank must be able to remove the file, as a launcher may kill the others as soon as one has ended.
         let token = comm.all_gather_one(RandomState::new().hash_one(()))?[0];
         let hidden = HiddenName::new(path.with_file_name(format!(".allhands-{token:016x}.npy")));
 
@@ -53,11 +49,18 @@ impl Sink {
         let is_named = unnamed.is_none();
         let file = match unnamed {
             Some(file) => file,
-            None => open_named(comm, &hidden, options, &path)?,
+            None => {
+                let create = |mut options: OpenOptions| hidden.unless_abandoned(|name| options.create_new(true).open(name));
+                all_succeed(comm, options.map(create).transpose().map_err(failed))?;
+                let unshared = |cause| {
+                    let advice = "the folder must be shared by all hosts";
+                    Error::state_file(&path, format!("rank {} cannot write there ({cause}); {advice}", comm.rank()))
+                };
+                all_succeed(comm, File::options().write(true).open(&hidden.0).map_err(unshared))?
+            }
         };
-        let begun = if is_owner { write_header(&file, qubits, precision) } else { Ok(()) };
-        all_succeed(comm, begun.map_err(failed))?;
-        Ok(Self { path, file, precision, is_owner, hidden, is_named })
+        all_succeed(comm, is_owner.then(|| initialise(&file)).transpose().map_err(failed))?;
+        Ok(Self { path, file, is_owner, hidden, is_named })
     }
 
     /// Puts the file in place of the destination.
@@ -71,18 +74,15 @@ impl Sink {
             std::fs::rename(hidden, &self.path)
         };
         let replaced = if self.is_owner { self.hidden.unless_abandoned(replace) } else { Ok(()) };
-        all_succeed(comm, replaced.map_err(|cause| failure(&self.path, cause)))
+        all_succeed(comm, replaced.map_err(|cause| Error::state_file(&self.path, cause)))
     }
 }
 
 /// How to make a file that can replace `path`.
-fn options(path: &Path, qubits: usize) -> io::Result<OpenOptions> {
+fn options(path: &Path) -> io::Result<OpenOptions> {
     let existing = path.metadata().ok();
     if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
         return Err(io::Error::other("this is not a regular file"));
-    }
-    if qubits > MAX_SLOTS as usize {
-        return Err(io::Error::other(format!("no file can hold the 2^{qubits} amplitudes of the circuit's qubits")));
     }
     Ok(File::options().write(true).mode(existing.map_or(0o666, |existing| existing.mode())).clone())
 }
@@ -103,32 +103,6 @@ fn open_unnamed(comm: &Communicator, beside: &Path, options: Option<OpenOptions>
     let file = is_same.then(|| File::options().write(true).open(link).ok()).flatten();
     let all_have_it = comm.all_reduce_one(u8::from(file.is_some()), Op::Min)? == 1;
     Ok(file.filter(|_| all_have_it))
-}
-
-/// The file that rank 0 makes with its `options` under the hidden name. Errors name the destination, `path`.
-fn open_named(
-    comm: &Communicator,
-    hidden: &HiddenName,
-    options: Option<OpenOptions>,
-    path: &Path,
-) -> Result<File, Error> {
-    let made = options.map(|mut options| hidden.unless_abandoned(|name| options.create_new(true).open(name)));
-    all_succeed(comm, made.transpose().map_err(|cause| failure(path, cause)))?;
-    let unshared = |cause| {
-        let rank = comm.rank();
-        failure(path, format!("rank {rank} cannot write there ({cause}); the folder must be shared by all hosts"))
-    };
-    all_succeed(comm, File::options().write(true).open(&hidden.0).map_err(unshared))
-}
-
-fn write_header(mut file: &File, qubits: usize, precision: Precision) -> io::Result<()> {
-    let (bytes, length) = (precision.amplitude_bytes(), 1_u64 << qubits);
-    let text = format!("{{'descr': '<c{bytes}', 'fortran_order': False, 'shape': ({length},), }}");
-    file.write_all(b"\x93NUMPY\x01\x00")?;
-    file.write_all(&(HEADER_BYTES as u16 - 10).to_le_bytes())?;
-    file.write_all(format!("{text:<0$}\n", HEADER_BYTES - 11).as_bytes())?;
-    // Amplitudes that are never written are zero.
-    file.set_len(HEADER_BYTES as u64 + length * bytes as u64)
 }
 
 /// Removes the hidden files of this process's unfinished saves, and makes those saves and all later ones fail.

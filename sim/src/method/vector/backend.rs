@@ -1,0 +1,146 @@
+//! The state vector's backend. It restates questions about qubits in terms of the slots in which they are stored.
+
+use num_complex::Complex64;
+use rand_chacha::ChaCha8Rng;
+
+use super::files::StateFiles;
+use super::sampling::sample;
+use crate::bits::bit;
+use crate::lower::{Batch, Lowering, Place, Wires};
+use crate::method::{Backend, Halt, WeightedString};
+use crate::plan::Stage;
+use crate::state::{Engine, Executor, Sample, State, Term};
+use crate::{Error, Pauli};
+
+/// How much memory a backend may take.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    /// The most slots that a state may have.
+    pub slots: u32,
+    /// How many states may exist beside the one in use.
+    pub checkpoints: usize,
+}
+
+pub(super) struct VectorBackend<'a, E: Engine> {
+    executor: Executor<E>,
+    files: &'a StateFiles,
+    room: Room,
+    state: State<E>,
+    /// How many checkpoints have been allocated, and those of them that are free to be used again.
+    allocated: usize,
+    free: Vec<State<E>>,
+    /// The stages of the latest batch, which a gradient runs backwards.
+    plan: Vec<Stage>,
+}
+
+impl<'a, E: Engine> VectorBackend<'a, E> {
+    pub fn new(engine: E, files: &'a StateFiles, room: Room) -> Result<Self, Error> {
+        let executor = Executor { engine };
+        let mut state = executor.allocate()?;
+        files.load(&executor, &mut state)?;
+        Ok(Self { executor, files, room, state, allocated: 0, free: Vec::new(), plan: Vec::new() })
+    }
+}
+
+impl<E: Engine> Backend<Lowering> for VectorBackend<'_, E> {
+    type Checkpoint = State<E>;
+
+    fn reset(&mut self) -> Result<(), Error> {
+        self.executor.reset(&mut self.state)?;
+        self.files.load(&self.executor, &mut self.state)
+    }
+
+    fn apply(&mut self, batch: &Batch, progress: &dyn Fn(f64)) -> Result<(), Halt> {
+        if batch.slots > self.room.slots {
+            return Err(Halt::TooNarrow(batch.slots));
+        }
+        self.plan = self.executor.apply(&mut self.state, batch, progress)?;
+        Ok(())
+    }
+
+    fn max_checkpoints(&self) -> usize {
+        self.room.checkpoints
+    }
+
+    fn checkpoint(&mut self) -> Result<Option<State<E>>, Error> {
+        if self.free.is_empty() && self.allocated < self.room.checkpoints {
+            self.allocated += 1;
+            self.free.push(self.executor.allocate()?);
+        }
+        self.free.pop().map(|mut copy| self.executor.copy(&self.state, &mut copy).map(|()| copy)).transpose()
+    }
+
+    fn restore(&mut self, checkpoint: &State<E>) -> Result<(), Error> {
+        self.executor.copy(checkpoint, &mut self.state)
+    }
+
+    fn restore_and_free(&mut self, checkpoint: State<E>) {
+        self.free.push(std::mem::replace(&mut self.state, checkpoint));
+    }
+
+    fn sample(&mut self, from: &Lowering, qubits: &[u32], shots: u64, rng: ChaCha8Rng) -> Result<Vec<Sample>, Error> {
+        sample(&self.executor, &mut self.state, &from.wires.slots_of(qubits), shots, rng)
+    }
+
+    fn probabilities(&mut self, from: &Lowering, qubits: &[u32]) -> Result<Vec<f64>, Error> {
+        self.executor.probabilities(&mut self.state, &from.wires.slots_of(qubits))
+    }
+
+    fn most_likely(&mut self, from: &Lowering, qubits: &[u32], count: usize) -> Result<Vec<(u64, f64)>, Error> {
+        self.executor.most_likely(&mut self.state, &from.wires.slots_of(qubits), count)
+    }
+
+    fn expectations(&mut self, from: &Lowering, terms: &[WeightedString]) -> Result<(Vec<f64>, f64), Error> {
+        let (terms, coefficients) = on_slots(&from.wires, terms);
+        let (values, squared_norm) = self.executor.expect(&mut self.state, &terms)?;
+        Ok((values.into_iter().zip(coefficients).map(|(value, factor)| value * factor).collect(), squared_norm))
+    }
+
+    fn amplitudes(&mut self, from: &Lowering, indices: &[u64]) -> Result<Vec<Complex64>, Error> {
+        let masks: Vec<_> = indices.iter().map(|&index| basis_state_on_slots(&from.wires, index)).collect();
+        let possible: Vec<_> = masks.iter().flatten().copied().collect();
+        let (mut stored, phase) = (self.executor.amplitudes(&mut self.state, &possible)?.into_iter(), from.wires.global());
+        Ok(masks.iter().map(|mask| mask.and_then(|_| stored.next()).map_or(Complex64::ZERO, |x| x * phase)).collect())
+    }
+
+    fn save(&mut self, from: &Lowering) -> Result<(), Error> {
+        self.plan.extend(self.files.save(&self.executor, &mut self.state, &from.wires)?);
+        Ok(())
+    }
+
+    fn gradient(&mut self, from: &Lowering, terms: &[WeightedString], parameters: usize) -> Result<Vec<f64>, Error> {
+        let (terms, coefficients) = on_slots(&from.wires, terms);
+        self.executor.gradient(&mut self.state, std::mem::take(&mut self.plan), &terms, &coefficients, parameters)
+    }
+}
+
+/// Each string as it acts on the slots, and its coefficient times the expectation of its factors on classical qubits.
+pub(super) fn on_slots(wires: &Wires, terms: &[WeightedString]) -> (Vec<Term>, Vec<f64>) {
+    let translate = |&(mut coefficient, string): &WeightedString| {
+        let mut term = Term::default();
+        for &(qubit, pauli) in string.factors() {
+            match wires.place(qubit as u32) {
+                Place::Classical(value) if pauli == Pauli::Z => coefficient *= if value { -1.0 } else { 1.0 },
+                Place::Classical(_) => coefficient = 0.0,
+                Place::Slot(slot) => {
+                    term.x |= if pauli == Pauli::Z { 0 } else { bit(slot) };
+                    term.z |= if pauli == Pauli::X { 0 } else { bit(slot) };
+                }
+            }
+        }
+        // The identity costs nothing to evaluate.
+        if coefficient == 0.0 { (Term::default(), 0.0) } else { (term, coefficient) }
+    };
+    terms.iter().map(translate).unzip()
+}
+
+/// The slots that are 1 in the basis state `index`, unless a classical qubit has another value than it has there.
+fn basis_state_on_slots(wires: &Wires, index: u64) -> Option<u64> {
+    (0..wires.qubits() as u32).try_fold(0, |slots, qubit| {
+        let value = index.unbounded_shr(qubit) & 1 == 1;
+        match wires.place(qubit) {
+            Place::Slot(slot) => Some(slots | u64::from(value) << slot),
+            Place::Classical(known) => (known == value).then_some(slots),
+        }
+    })
+}
