@@ -58,7 +58,8 @@ impl Row {
 
     pub(crate) fn has_number(&self) -> bool {
         let mut with_digits = self.filled().filter(|cell| cell.contains(|c: char| c.is_ascii_digit()));
-        with_digits.any(|cell| cell.trim_matches(['(', ')']).replace(',', ".").parse::<num_complex::Complex64>().is_ok())
+        with_digits
+            .any(|cell| cell.trim_matches(['(', ')']).replace(',', ".").parse::<num_complex::Complex64>().is_ok())
     }
 }
 
@@ -131,10 +132,15 @@ impl Table {
         let spills = |row: &&Row| is_number(row.cell(last + 1));
         // A row with a decimal point shows that a number belongs there, in rows of its length.
         let has_point = |row: &&Row| row.filled().any(|cell| cell.contains('.') && is_number(cell));
-        let proven_lengths: HashSet<_> = self.body.iter().filter(spills).filter(has_point).map(|row| row.cells.len()).collect();
+        let proven_lengths: HashSet<_> =
+            self.body.iter().filter(spills).filter(has_point).map(|row| row.cells.len()).collect();
         // pandas, known by its nameless column of row numbers, leaves no cell out.
         let from_pandas = |row: &Row| self.header.cells.first().is_some_and(String::is_empty) && is_digits(row.cell(0));
-        for row in self.body.iter().filter(spills).filter(|row| !proven_lengths.contains(&row.cells.len()) && !from_pandas(row))
+        for row in self
+            .body
+            .iter()
+            .filter(spills)
+            .filter(|row| !proven_lengths.contains(&row.cells.len()) && !from_pandas(row))
         {
             // A space or a quote beside a comma shows that it is a separator, so the cells must touch in the text.
             let written = row.text.split(',');

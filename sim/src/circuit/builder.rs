@@ -1,7 +1,7 @@
 //! Building a circuit in code.
 
 use super::classical::{Binary, Compute, Value};
-use super::program::{Body, Definition, Modifier, Instruction, Program, Slot};
+use super::program::{Body, Definition, Instruction, Modifier, Program, Slot};
 use super::{Angle, Circuit, CircuitError, Fault, Matrix2, Parameter, Span, invalid, plural};
 use crate::matrix::{IDENTITY, adjoint, distance, nearest_unitary, product};
 
@@ -199,7 +199,8 @@ impl Circuit {
     /// Runs what `body` adds only if the bit has this value.
     pub fn if_bit(&mut self, bit: RegisterBit, value: bool, body: impl FnOnce(&mut Self)) -> &mut Self {
         self.build(|program| {
-            let (register, index) = (Instruction::Load(checked_slot(program, bit)?), Instruction::Push(Value::int(bit.index as i128)));
+            let (register, index) =
+                (Instruction::Load(checked_slot(program, bit)?), Instruction::Push(Value::int(bit.index as i128)));
             emit(program, [register, index, Instruction::Compute(Compute::Index)])
         });
         self.if_top_equals(value.into(), body)
@@ -207,7 +208,9 @@ impl Circuit {
 
     /// Runs what `body` adds only if the top of the stack equals `value`.
     fn if_top_equals(&mut self, value: Value, body: impl FnOnce(&mut Self)) -> &mut Self {
-        self.build(|program| emit(program, [Instruction::Push(value), Instruction::Compute(Compute::Binary(Binary::Equal))]));
+        self.build(|program| {
+            emit(program, [Instruction::Push(value), Instruction::Compute(Compute::Binary(Binary::Equal))])
+        });
         let skip = self.program.emit(Instruction::JumpUnless(0), Span::NOWHERE);
         body(self);
         self.build(|program| {
@@ -248,7 +251,9 @@ fn call(
 fn emit(program: &mut Program, instructions: impl IntoIterator<Item = Instruction>) -> Result<(), Fault> {
     instructions.into_iter().try_for_each(|instruction| match instruction {
         Instruction::Compute(compute) => program.compute(compute, Span::NOWHERE),
-        Instruction::Parameter(index) if index >= program.parameters.len() => Err(invalid!("a parameter of another circuit is used")),
+        Instruction::Parameter(index) if index >= program.parameters.len() => {
+            Err(invalid!("a parameter of another circuit is used"))
+        }
         _ => Ok(_ = program.emit(instruction, Span::NOWHERE)),
     })
 }

@@ -42,7 +42,12 @@ pub(crate) struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    pub(super) fn new(program: &'a Program, values: &[f64], derivatives: bool, noisy_gates: Option<&'a [String]>) -> Self {
+    pub(super) fn new(
+        program: &'a Program,
+        values: &[f64],
+        derivatives: bool,
+        noisy_gates: Option<&'a [String]>,
+    ) -> Self {
         let parameter = |(index, &value)| if derivatives { Real::parameter(index, value) } else { value.into() };
         Self {
             program,

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::classical::{Real, Value};
 use super::limits::EXPONENT;
 use super::noise_sites::{NoiseSite, site_name};
-use super::program::{Body, Definition, Modifier, Instruction, check_distinct};
+use super::program::{Body, Definition, Instruction, Modifier, check_distinct};
 use super::step::NO_TARGET;
 use super::{Cursor, Fault, Gate, Step, invalid, modifier};
 

@@ -211,7 +211,8 @@ pub(crate) fn noise_name(name: &str) -> Option<&'static str> {
 
 /// The standard names of a gate with one more control, with two more, and so on, as far as the table goes.
 pub(super) fn controlled_forms(gate: &str) -> impl Iterator<Item = Option<&'static str>> {
-    let forms = CONTROLLED_FORMS.iter().flat_map(move |row| row.split(' ').skip_while(move |&form| form != gate).skip(1));
+    let forms =
+        CONTROLLED_FORMS.iter().flat_map(move |row| row.split(' ').skip_while(move |&form| form != gate).skip(1));
     forms.map(|form| (form != "-").then_some(form))
 }
 

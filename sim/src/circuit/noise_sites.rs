@@ -34,7 +34,12 @@ pub(super) fn reverse(sites: &mut [NoiseSite], length: usize) {
 }
 
 /// Copies the sites with their gates, when an expansion of this length is repeated for an integer power.
-pub(super) fn repeat(sites: &mut Vec<NoiseSite>, length: usize, exponent: f64, budget: &mut Budget) -> Result<(), Fault> {
+pub(super) fn repeat(
+    sites: &mut Vec<NoiseSite>,
+    length: usize,
+    exponent: f64,
+    budget: &mut Budget,
+) -> Result<(), Fault> {
     if exponent < 0.0 {
         reverse(sites, length);
     }

@@ -186,7 +186,8 @@ impl Square {
                 }
                 self.mix_rows(p, q, &rotation);
                 let (target, flip) = ((p ^ q).ilog2() as usize, usize::from(p > q));
-                let mut gate = Gate::uncontrolled(tabulate(|row, column| rotation[row ^ flip][column ^ flip]), qubits[target]);
+                let mut gate =
+                    Gate::uncontrolled(tabulate(|row, column| rotation[row ^ flip][column ^ flip]), qubits[target]);
                 let others = qubits.iter().enumerate().filter(|&(bit, _)| bit != target);
                 gate.controls = others.map(|(bit, &qubit)| QubitValue { qubit, value: p >> bit & 1 == 1 }).collect();
                 gates.push(gate);

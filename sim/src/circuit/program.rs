@@ -39,9 +39,17 @@ impl Modifier {
 pub(crate) enum Instruction {
     /// Calls a gate with constant arguments, which start at these offsets of the pools. An exported circuit without
     /// classical control has little else.
-    FixedGate { gate: usize, angles: usize, qubits: usize },
+    FixedGate {
+        gate: usize,
+        angles: usize,
+        qubits: usize,
+    },
     /// Calls a gate. Pops the exponents of the modifiers, the angles, and then `operands` qubits or registers.
-    Gate { gate: usize, modifiers: Box<[Modifier]>, operands: usize },
+    Gate {
+        gate: usize,
+        modifiers: Box<[Modifier]>,
+        operands: usize,
+    },
     /// Replaces a qubit or register by the bits of its measurement, whose outcome is not known yet.
     Measure,
     Reset,
@@ -54,7 +62,10 @@ pub(crate) enum Instruction {
     /// Pops a value into a variable, which takes its type.
     Define(Slot),
     /// Pops selectors and a value, and assigns to that part of a variable, which keeps its type.
-    Store { slot: Slot, selectors: usize },
+    Store {
+        slot: Slot,
+        selectors: usize,
+    },
     /// Pushes references to the scalars of a variable, as [`Value::Cell`]s in its shape.
     Refer(Slot),
     /// Replaces cells by their contents.
@@ -71,7 +82,11 @@ pub(crate) enum Instruction {
     /// A jump back to the head of a loop.
     Repeat(usize),
     /// Pushes the element of `values` whose index is in `counter` and increments that, or else jumps to `exit`.
-    Next { values: Slot, counter: Slot, exit: usize },
+    Next {
+        values: Slot,
+        counter: Slot,
+        exit: usize,
+    },
     /// Calls a subroutine, and pops its arguments.
     Call(usize),
     /// Ends a gate, or a subroutine whose result is on the stack.
@@ -195,7 +210,9 @@ impl Program {
     /// Points the jump at this address to the next instruction.
     pub fn patch_jump(&mut self, jump: usize) {
         let here = self.label();
-        if let Instruction::Jump(target) | Instruction::JumpUnless(target) | Instruction::Next { exit: target, .. } = &mut self.code[jump] {
+        if let Instruction::Jump(target) | Instruction::JumpUnless(target) | Instruction::Next { exit: target, .. } =
+            &mut self.code[jump]
+        {
             *target = here;
         }
     }
@@ -210,8 +227,9 @@ impl Program {
     /// The top `count` values of the stack, if they are all constants.
     pub fn constants(&self, count: usize) -> Option<impl Iterator<Item = &Value> + Clone> {
         let start = self.code.len().checked_sub(count).filter(|&start| start >= self.last_label)?;
-        let values =
-            self.code[start..].iter().map_while(|instruction| if let Instruction::Push(value) = instruction { Some(value) } else { None });
+        let values = self.code[start..]
+            .iter()
+            .map_while(|instruction| if let Instruction::Push(value) = instruction { Some(value) } else { None });
         (values.clone().count() == count).then_some(values)
     }
 

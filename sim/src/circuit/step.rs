@@ -16,11 +16,19 @@ pub(crate) enum Step {
     /// Multiplies the state by `exp(i × angle)`.
     GlobalPhase(f64),
     /// A measurement in the computational basis. Ids count up from 0 along one path through the circuit.
-    Measure { qubit: u32, id: usize },
-    Reset { qubit: u32 },
+    Measure {
+        qubit: u32,
+        id: usize,
+    },
+    Reset {
+        qubit: u32,
+    },
     /// Where noise can act: after all the steps of one gate of the source. It has the name by which noise models know
     /// that gate, and its operands, those of control modifiers first.
-    NoiseSite { gate: Arc<str>, qubits: SmallVec<u32, 3> },
+    NoiseSite {
+        gate: Arc<str>,
+        qubits: SmallVec<u32, 3>,
+    },
 }
 
 /// The content of a classical bit.

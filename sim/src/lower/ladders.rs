@@ -5,7 +5,7 @@
 
 use smallvec::SmallVec;
 
-use crate::circuit::{QubitValue, Gate, Step};
+use crate::circuit::{Gate, QubitValue, Step};
 use crate::matrix::{IDENTITY, NOT};
 
 /// A CX looks for its partner past this many gates on either qubit, which keeps the time linear.

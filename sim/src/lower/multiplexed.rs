@@ -5,7 +5,9 @@ use std::array::from_fn;
 use num_complex::Complex64;
 
 use super::tolerance::Tolerance;
-use crate::matrix::{IDENTITY, Matrix2, Matrix4, ZERO, adjoint, basis_along, mirrored, product, side_by_side, tabulate, then_swap};
+use crate::matrix::{
+    IDENTITY, Matrix2, Matrix4, ZERO, adjoint, basis_along, mirrored, product, side_by_side, tabulate, then_swap,
+};
 
 /// A two-qubit gate that is a multiplexer, or uniformly controlled gate, between one-qubit gates.
 ///

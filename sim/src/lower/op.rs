@@ -30,11 +30,20 @@ pub(crate) enum Op {
     /// A pure phase where a parity holds.
     Parity(Parity, Complex64),
     /// The real rotation proportional to `[[1, -tan], [tan, 1]]`.
-    Rotate { slot: u32, tan: f64 },
+    Rotate {
+        slot: u32,
+        tan: f64,
+    },
     /// A NOT, with controls.
-    Flip { slot: u32, when: Condition },
+    Flip {
+        slot: u32,
+        when: Condition,
+    },
     /// Any matrix on two slots.
-    Dense { slots: [u32; 2], matrix: Box<Matrix4> },
+    Dense {
+        slots: [u32; 2],
+        matrix: Box<Matrix4>,
+    },
     /// Changes nothing. A gradient reads derivatives here when it runs the plan backwards.
     Probe(Vec<Overlap>),
 }
@@ -98,4 +107,3 @@ pub(crate) struct Batch {
     /// The least and the most that the squared norm can be afterwards, if the operations are applied without rounding.
     pub norm: [f64; 2],
 }
-

@@ -14,7 +14,7 @@ use super::op::{Batch, MAX_FLIP_CONTROLS, Op, Phase};
 use super::probe::Generators;
 use super::tolerance::{Tolerance, rotates};
 use crate::bits::{Condition, Parity, bit, ones};
-use crate::circuit::Control;
+use crate::circuit::QubitValue;
 use crate::matrix::{
     IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, flips, product, side_by_side, unit,
 };

@@ -5,7 +5,9 @@
 
 use num_complex::Complex64;
 
-use crate::matrix::{IDENTITY, Matrix2, Matrix4, NOT, ONE, Y, Z, ZERO, add_scaled, adjoint, diagonal, modulus, product, side_by_side};
+use crate::matrix::{
+    IDENTITY, Matrix2, Matrix4, NOT, ONE, Y, Z, ZERO, add_scaled, adjoint, diagonal, modulus, product, side_by_side,
+};
 
 /// I, X, Y and Z, by the digits that name them in an outcome.
 pub(crate) const PAULIS: [Matrix2; 4] = [IDENTITY, NOT, Y, Z];

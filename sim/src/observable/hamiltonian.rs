@@ -53,7 +53,8 @@ impl FromStr for Hamiltonian {
 
     fn from_str(text: &str) -> Result<Self, ObservableError> {
         let text: String = normalised(text).lines().flat_map(|line| [without_comment(line), "\n"]).collect();
-        let table = columns::terms(&text).map_err(|RowError { line, message }| ObservableError::Line { line, message })?;
+        let table =
+            columns::terms(&text).map_err(|RowError { line, message }| ObservableError::Line { line, message })?;
         let text = table.unwrap_or(text);
         let line = |offset: usize| text[..offset].matches('\n').count() + 1;
         reader::terms(&text).map(Self::new).map_err(|(at, message)| ObservableError::Line { line: line(at), message })

@@ -104,7 +104,8 @@ fn count_numbers(items: &[Item]) -> usize {
 }
 
 fn parse(text: &str) -> Parsed<Vec<Item>> {
-    let mut parser = Parser { lexer: Token::lexer(text), items: vec![], open: vec![], closed: vec![], label_length: None };
+    let mut parser =
+        Parser { lexer: Token::lexer(text), items: vec![], open: vec![], closed: vec![], label_length: None };
     while let Some(item) = parser.item()? {
         parser.items.push(item);
     }
@@ -166,7 +167,8 @@ impl Parser<'_> {
         let shown = &word[..word.floor_char_boundary(40)];
         let string = match token {
             Token::Number => {
-                let number = word.replace(' ', "").replace('J', "j").parse().ok().filter(|z: &Complex64| z.is_finite());
+                let number =
+                    word.replace(' ', "").replace('J', "j").parse::<Complex64>().ok().filter(|z| z.is_finite());
                 return Ok((number.ok_or_else(|| format!("`{shown}` is not a finite number"))?, None));
             }
             // A lone `I` is also how the identity is written among sparse strings.
@@ -176,9 +178,13 @@ impl Parser<'_> {
             Token::Label if *self.label_length.get_or_insert(word.len()) != word.len() => {
                 return Err(format!("the label `{shown}` differs in length from those before it"));
             }
-            Token::Label => PauliString::with_identities((0..).zip(word.chars().rev().map(Pauli::from_letter)).collect()),
+            Token::Label => {
+                PauliString::with_identities((0..).zip(word.chars().rev().map(Pauli::from_letter)).collect())
+            }
             _ if word.starts_with(['\0', char::REPLACEMENT_CHARACTER]) => return Err("this is not UTF-8 text".into()),
-            _ if is_failed_formula(rest) => return Err("a spreadsheet's formula failed here, and left no number".into()),
+            _ if is_failed_formula(rest) => {
+                return Err("a spreadsheet's formula failed here, and left no number".into());
+            }
             _ if rest.starts_with("...") => {
                 return Err("`...` shows that the operator was shortened for printing; print `to_list()`".into());
             }
@@ -217,7 +223,8 @@ fn pair(text: &str, items: Vec<Item>) -> Parsed<Vec<(f64, PauliString)>> {
     }
     // A sparse string that is a whole term of a written sum, as both are in `X0 - Z1`, needs no number.
     let starts_term = |index: usize| index == 0 || items.get(index).is_none_or(|item| item.after_operator);
-    let is_whole_term = |index| items[index].token == Token::Sparse && starts_term(index) && starts_term(index + 1);
+    let is_whole_term =
+        |index: usize| items[index].token == Token::Sparse && starts_term(index) && starts_term(index + 1);
     let paired: Vec<_> = (0..items.len()).filter(|&index| !is_whole_term(index)).map(|index| &items[index]).collect();
     check_pairs(text, &paired)?;
 
@@ -227,7 +234,9 @@ fn pair(text: &str, items: Vec<Item>) -> Parsed<Vec<(f64, PauliString)>> {
     for (index, item) in items.iter().enumerate() {
         let Some(string) = &item.string else { continue };
         let number = if is_whole_term(index) { None } else { numbers.next() };
-        if let Some(Item { at, factor, .. }) = number.filter(|number| number.factor.im.abs() > IMAGINARY_NOISE * largest) {
+        if let Some(Item { at, factor, .. }) =
+            number.filter(|number| number.factor.im.abs() > IMAGINARY_NOISE * largest)
+        {
             return Err((*at, format!("the coefficient {factor} of {string} is not real")));
         }
         terms.push((number.map_or(1.0, |number| number.factor.re) * item.factor.re, string.clone()));
@@ -247,7 +256,8 @@ fn check_pairs(text: &str, items: &[&Item]) -> Parsed<()> {
         return Ok(());
     }
     let numbers_first = runs.len() > 1 && is_number(items[0]);
-    let is_pair = |term: &[&Item]| matches!(term, [a, b] if is_number(a) == numbers_first && is_number(b) != numbers_first);
+    let is_pair =
+        |term: &[&Item]| matches!(term, [a, b] if is_number(a) == numbers_first && is_number(b) != numbers_first);
     if let Some(term) = items.chunks(2).find(|term| !is_pair(term)) {
         let after_digit_and_comma = |item: &&Item| {
             text[..item.at].strip_suffix(',').is_some_and(|before| before.ends_with(|c: char| c.is_ascii_digit()))

@@ -317,8 +317,7 @@ impl Parser<'_> {
                 None => parser.expression(),
             }
         };
-        let mut count =
-            if statement && self.token != Punct('(') { 0 } else { self.parenthesised(&mut argument)? };
+        let mut count = if statement && self.token != Punct('(') { 0 } else { self.parenthesised(&mut argument)? };
         if statement && count < signature.arguments.len() {
             count += self.separated(Punct(';'), argument)?;
         }

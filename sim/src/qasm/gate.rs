@@ -5,7 +5,7 @@ use super::parser::{Context, Parsed, Parser};
 use super::scope::{Kind, KnownGate};
 use crate::circuit::classical::Value;
 use crate::circuit::library::LibraryGate;
-use crate::circuit::program::{Body, Definition, Modifier, Instruction, Slot};
+use crate::circuit::program::{Body, Definition, Instruction, Modifier, Slot};
 use crate::circuit::{Span, library, limits};
 
 impl<'a> Parser<'a> {
@@ -55,7 +55,8 @@ impl<'a> Parser<'a> {
             self.bind_gate(name, library::find("gphase"));
             return Ok(());
         }
-        let is_angle = |instruction: &Instruction| matches!(*instruction, Instruction::Load(Slot::Local(slot)) if slot < angles);
+        let is_angle =
+            |instruction: &Instruction| matches!(*instruction, Instruction::Load(Slot::Local(slot)) if slot < angles);
         let ignores_angles = angles > 0 && !self.unit.program.code[routine.entry..].iter().any(is_angle);
         let index = self.unit.program.define_gate(Definition::new(name, angles, qubits, Body::Defined(routine)));
         if let Context::Gate(gate) = self.close_routine() {

@@ -163,7 +163,8 @@ impl<'a, C: Compiler> Branch<'a, C> {
                 Step::NoiseSite { .. } => continue,
             };
             let qubits = || controls.iter().map(|control| control.qubit as usize).chain([target as usize]);
-            let is_costly = || matches!(&steps[index], Step::Gate(gate) if self.compiler.is_costly_before_collapse(gate));
+            let is_costly =
+                || matches!(&steps[index], Step::Gate(gate) if self.compiler.is_costly_before_collapse(gate));
             let waits = !collapsing.is_empty() && (qubits().any(|qubit| blocked[qubit]) || is_costly());
             if waits || !self.try_compile(&steps[index]) {
                 collapsing.extend((!waits).then_some(target));
@@ -195,11 +196,13 @@ impl<'a, C: Compiler> Branch<'a, C> {
                 }
                 self.record(Measurement { id, qubit, value });
             }
-            Step::Reset { qubit } => match self.compiler.prepare_measurement(qubit).filter(|_| !self.is_deferred(qubit)) {
-                Some(true) => self.compiler.unitary(qubit, &NOT),
-                Some(false) => {}
-                None => return false,
-            },
+            Step::Reset { qubit } => {
+                match self.compiler.prepare_measurement(qubit).filter(|_| !self.is_deferred(qubit)) {
+                    Some(true) => self.compiler.unitary(qubit, &NOT),
+                    Some(false) => {}
+                    None => return false,
+                }
+            }
             Step::GlobalPhase(_) | Step::NoiseSite { .. } => {}
         }
         true
@@ -265,9 +268,9 @@ impl<'a, C: Compiler> Branch<'a, C> {
                 self.compiler.kraus(qubits, &operator, bounds);
             }
             ((0, _), _) => {}
-            ((paulis, _), _) => (0..)
-                .zip(qubits)
-                .for_each(|(digit, &qubit)| self.compiler.unitary(qubit, &PAULIS[(paulis >> (2 * digit) & 3) as usize])),
+            ((paulis, _), _) => (0..).zip(qubits).for_each(|(digit, &qubit)| {
+                self.compiler.unitary(qubit, &PAULIS[(paulis >> (2 * digit) & 3) as usize])
+            }),
         }
         Ok(())
     }

@@ -55,9 +55,16 @@ pub(super) fn forecast(
     let zeros = follow(&tree, false)?;
     // The branch in which every measurement gives 1 may be wider. It may also be impossible, and so fail.
     let ones = workload.forks.then(|| follow(&tree, true).ok()).flatten();
-    let branches = Vec::from_iter([&zeros].into_iter().chain(&ones).map(|(batches, end)| (&batches[..], &end.compiler)));
+    let branches =
+        Vec::from_iter([&zeros].into_iter().chain(&ones).map(|(batches, end)| (&batches[..], &end.compiler)));
     let terms = terms(&zeros.1);
-    settings.method.forecast(comm, workload, &branches, [&terms, &terms[settings.first_differentiated()..]], [ranks, hosts])
+    settings.method.forecast(
+        comm,
+        workload,
+        &branches,
+        [&terms, &terms[settings.first_differentiated()..]],
+        [ranks, hosts],
+    )
 }
 
 /// Compiles the first segment, which shows whether the circuit has the single final state that some requests need.

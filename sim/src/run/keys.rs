@@ -74,7 +74,8 @@ impl KeyFormat {
         // Each measurement skips ahead to the `next` shot that it may flip, so shots without errors cost nothing. It
         // skips by the larger of its two probabilities, and a second draw corrects for that.
         let larger = |flips: &[f64; 2]| flips[0].max(flips[1]);
-        let mut next: Vec<_> = self.readout_errors.iter().map(|error| rng.shots_until_error(larger(&error.1))).collect();
+        let mut next: Vec<_> =
+            self.readout_errors.iter().map(|error| rng.shots_until_error(larger(&error.1))).collect();
         let (mut end, mut misread) = (0, FxHashMap::<Vec<u8>, u64>::default());
         for sample in samples {
             let mut clean = sample.shots;

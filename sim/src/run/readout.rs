@@ -30,7 +30,12 @@ impl Results {
     }
 
     /// Reads the final state of a branch, whose fraction of all shots is `weight`.
-    pub fn read<C: Compiler>(&mut self, backend: &mut impl Backend<C>, branch: &Branch<C>, weight: f64) -> Result<(), Error> {
+    pub fn read<C: Compiler>(
+        &mut self,
+        backend: &mut impl Backend<C>,
+        branch: &Branch<C>,
+        weight: f64,
+    ) -> Result<(), Error> {
         let (Branch { settings, compiler, .. }, Self { outcome, moments: [means, squares] }) = (branch, self);
         let mut add = |index: usize, value: f64| {
             means[index] += weight * value;
@@ -112,7 +117,11 @@ pub(super) fn terms<'a, C>(branch: &Branch<'a, C>) -> Vec<WeightedString<'a>> {
 }
 
 /// Measures uncertain `qubits` in each of the branch's shots.
-fn sample<C: Compiler>(backend: &mut impl Backend<C>, branch: &Branch<C>, qubits: &[u32]) -> Result<Vec<Sample>, Error> {
+fn sample<C: Compiler>(
+    backend: &mut impl Backend<C>,
+    branch: &Branch<C>,
+    qubits: &[u32],
+) -> Result<Vec<Sample>, Error> {
     match branch.shots {
         0 => Ok(Vec::new()),
         shots if qubits.is_empty() => Ok(vec![Sample { outcome: 0, shots, weight: 1.0 }]),
@@ -131,14 +140,17 @@ pub(super) fn divide_shots<C: Compiler>(
         Fork::Noise(outcomes) => Ok(outcomes.clone()),
         Fork::Kraus(kraus, qubits) => {
             // The expectations of all Pauli strings on the qubits make up their density matrix.
-            let strings: Vec<_> = (0..1 << (2 * qubits.len())).map(|number| PauliString::numbered(number, qubits)).collect();
+            let strings: Vec<_> =
+                (0..1 << (2 * qubits.len())).map(|number| PauliString::numbered(number, qubits)).collect();
             let terms: Vec<_> = strings.iter().map(|string| (1.0, string)).collect();
             let (expectations, squared_norm) = backend.expectations(&branch.compiler, &terms)?;
             let probabilities = kraus.probabilities(&expectations);
             let mut rng = NoiseRng::new(branch.stream.child(DEPENDS_ON_STATE));
             let above_floors = probabilities.iter().map(|&(_, above_floor)| above_floor);
             let mut samples = histogram((0..branch.shots).map(|_| pick(above_floors.clone(), rng.uniform()) as u64));
-            samples.iter_mut().for_each(|sample| sample.weight = squared_norm * probabilities[sample.outcome as usize].0);
+            samples
+                .iter_mut()
+                .for_each(|sample| sample.weight = squared_norm * probabilities[sample.outcome as usize].0);
             Ok(samples)
         }
     }

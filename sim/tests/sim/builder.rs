@@ -1,25 +1,30 @@
 //! Circuits built in code.
 
-use allhands_sim::circuit::{Circuit, Cursor, Wanted};
+use allhands_sim::{Circuit, Hamiltonian, Noise, Simulator};
 use num_complex::Complex64;
 
-use crate::interpreter::{distribution, steps};
-use crate::qasm::assert_outcomes;
+use crate::qasm::{assert_outcomes, frequencies};
+use crate::random::lone_simulator;
 
 #[test]
-fn the_builder_and_openqasm_give_the_same_steps() {
+fn the_builder_and_openqasm_give_the_same_results() {
     let mut built = Circuit::new(3);
     let (theta, phi) = (built.parameter("theta"), built.parameter("phi"));
     assert_eq!(built.parameter("theta"), theta);
     built.h(0).cx(0, 2).rzz(2.0 * theta - phi / 4.0, 1, 2).u(-theta, 0.5, theta * phi, 1).gate("iswap", &[], &[2, 0]);
-    built.controlled(&[(2, false), (0, true)], "ry", &[phi.into()], &[1]).reset(1).measure_all();
-    let read = Circuit::from_qasm(
-        "input float theta; input float phi; qubit[3] q;
+    built.controlled(&[(2, false), (0, true)], "ry", &[phi.into()], &[1]);
+    let source = "input float theta; input float phi; qubit[3] q;
          h q[0]; cx q[0], q[2]; rzz(2 * theta - phi / 4) q[1], q[2]; u(-theta, 0.5, theta * phi) q[1]; iswap q[2], q[0];
-         negctrl @ ctrl @ ry(phi) q[2], q[0], q[1]; reset q[1]; measure q;",
-    );
-    let wanted = Wanted { derivatives: true, applied: true };
-    assert_eq!(steps(&built, &[0.3, 0.8], wanted), steps(&read.unwrap(), &[0.3, 0.8], wanted));
+         negctrl @ ctrl @ ry(phi) q[2], q[0], q[1];";
+    let assert_same = |simulator: Simulator, built: &Circuit, source: &str| {
+        let hamiltonian: Hamiltonian = "X0 Y1 + 0.5 Z1 Z2 - X1".parse().unwrap();
+        let simulator = simulator.parameters(&[0.3, 0.8]).hamiltonian(hamiltonian);
+        assert_eq!(simulator.run(built).unwrap(), simulator.run(&Circuit::from_qasm(source).unwrap()).unwrap());
+    };
+    assert_same(lone_simulator().amplitudes(0..8).gradient(true), &built, source);
+    let noise: Noise = "[[channel]]\ntype = 'depolarizing'\nprobability = 0.1\ngates = ['cx', 'ry']".parse().unwrap();
+    let source = format!("{source} reset q[1]; bit[3] c = measure q;");
+    assert_same(lone_simulator().noise(noise), built.reset(1).measure_all(), &source);
 }
 
 #[test]
@@ -34,7 +39,7 @@ fn conditions_follow_measurements() {
     circuit.if_bit(coin.bit(1), false, |circuit| {
         circuit.x(2);
     });
-    assert_outcomes(&distribution(circuit.measure_all(), &[]), &[("100 00", 0.5), ("011 10", 0.5)]);
+    assert_outcomes(&frequencies(circuit.measure_all(), &[]), &[("100 00", 0.5), ("011 10", 0.5)]);
 }
 
 #[test]
@@ -66,14 +71,14 @@ fn a_circuit_that_was_read_shares_its_inputs_with_added_gates() {
     assert_eq!(circuit.parameter("c"), c);
     assert_eq!(circuit.parameters(), ["a", "b", "c"]);
     circuit.rx(b - c, 0).measure_all();
-    assert_outcomes(&distribution(&circuit, &[std::f64::consts::PI, 2.0, 2.0]), &[("1", 1.0)]);
+    assert_outcomes(&frequencies(&circuit, &[std::f64::consts::PI, 2.0, 2.0]), &[("1", 1.0)]);
 }
 
 #[test]
 fn parameter_values_are_checked() {
     let mut circuit = Circuit::new(1);
     circuit.parameter("theta");
-    let message = |values: &[f64]| circuit.cursor(values, Wanted::default()).unwrap_err().to_string();
+    let message = |values: &[f64]| lone_simulator().parameters(values).run(&circuit).unwrap_err().to_string();
     assert_eq!(message(&[]), "parameter `theta` has no value");
     assert_eq!(message(&[1.0, 2.0]), "the circuit has 1 parameter, but got 2 values");
     assert_eq!(message(&[f64::INFINITY]), "parameter `theta` is inf, not a finite number");
@@ -81,5 +86,5 @@ fn parameter_values_are_checked() {
 
 const _: fn() = || {
     fn crosses_threads<T: Clone + Send + Sync>() {}
-    crosses_threads::<(Circuit, Cursor<'_>)>();
+    crosses_threads::<(Circuit, Simulator<'static>)>();
 };

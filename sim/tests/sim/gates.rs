@@ -1,21 +1,23 @@
 //! The matrices of library gates and modifiers, global phase included, and their derivatives.
 
-use allhands_sim::circuit::{Circuit, Gate, Step, Wanted};
+use allhands_sim::{Circuit, Hamiltonian};
+use rand::prelude::*;
 
-use crate::interpreter::{self as reference, State, basis_state, evolve};
+use crate::random::{lone_simulator, pauli_string};
+use crate::reference::State;
 
-/// Gates on qubits `a` to `e`, where `t` is a free parameter.
+/// Gates on qubits `a` to `e`, where `t` is a free parameter. Each qubit starts in a Bell pair with one of five others,
+/// so the final state is the matrix of the gates, divided by √32.
 fn circuit(body: &str) -> Circuit {
-    Circuit::from_qasm(&format!("input float t; qubit a; qubit b; qubit c; qubit d; qubit e; {body}")).unwrap()
+    let start = "input float t; qubit a; qubit b; qubit c; qubit d; qubit e; qubit[5] column;
+                 h column; let row = a ++ b ++ c ++ d ++ e; cx column, row;";
+    Circuit::from_qasm(&format!("{start} {body}")).unwrap()
 }
 
-/// The columns of the matrix of `steps`, end to end.
-fn matrix(steps: &[Step]) -> State {
-    (0..32).flat_map(|column| evolve(basis_state(5, column), steps)).collect()
-}
-
+/// The columns of the matrix, end to end.
 fn matrix_at(body: &str, t: f64) -> State {
-    matrix(&reference::steps(&circuit(body), &[t], Wanted::default()))
+    let outcome = lone_simulator().shots(0).parameters(&[t]).amplitudes(0..32 * 32).run(&circuit(body)).unwrap();
+    outcome.amplitudes.iter().map(|amplitude| amplitude * 32_f64.sqrt()).collect()
 }
 
 fn distance(a: &State, b: &State) -> f64 {
@@ -35,7 +37,7 @@ fn u_has_the_matrix_that_qiskit_gives_it() {
     let (sin, cos, cis) = ((theta / 2.0).sin(), (theta / 2.0).cos(), num_complex::Complex64::cis);
     let u = matrix_at("U(t, 1.9, -0.4) a;", theta);
     let expected = vec![cos.into(), sin * cis(phi), -sin * cis(lambda), cos * cis(phi + lambda)];
-    assert!(distance(&vec![u[0], u[1], u[32], u[33]], &expected) < 1e-15);
+    assert!(distance(&vec![u[0], u[1], u[32], u[33]], &expected) < 1e-14);
 }
 
 #[test]
@@ -140,24 +142,13 @@ fn derivatives_match_finite_differences() {
         "gate g(w) x { h x; gphase(w); rx(w) x; } inv @ negctrl @ g(t) a, b; ctrl @ pow(0.3) @ g(2 * t) b, a;",
         "pow(t) @ h a; pow(t) @ U(t, 1, 2) b; pow(3) @ rzz(t) a, b; pow(2) @ rx(t - 0.7) c;",
     ];
+    // Under a sum of this many random strings, every entry of a gate's derivative counts.
+    let rng = &mut StdRng::seed_from_u64(0);
+    let hamiltonian: Hamiltonian = (0..5000).map(|_| (rng.random_range(-1.0..1.0), pauli_string(10, rng))).collect();
+    let simulator = lone_simulator().shots(0).hamiltonian(hamiltonian).gradient(true);
     for body in bodies {
-        let steps = reference::steps(&circuit(body), &[0.7], Wanted { derivatives: true, ..Wanted::default() });
-        // A derivative is zero where the controls fail, so subtract what the gate does there.
-        let with = |position: usize, gate: &Gate, entries| {
-            let mut steps = steps.clone();
-            steps[position] = Step::Gate(Gate { matrix: entries, ..gate.clone() });
-            matrix(&steps)
-        };
-        let mut exact: State = vec![Default::default(); 32 * 32];
-        for (position, step) in steps.iter().enumerate() {
-            let Step::Gate(gate @ Gate { derivatives, .. }) = step else { continue };
-            for &(_, derivative) in derivatives {
-                let (term, idle) = (with(position, gate, derivative), with(position, gate, Default::default()));
-                exact = (0..exact.len()).map(|entry| exact[entry] + term[entry] - idle[entry]).collect();
-            }
-        }
-        let (ahead, behind) = (matrix_at(body, 0.7 + 1e-6), matrix_at(body, 0.7 - 1e-6));
-        let estimate = ahead.iter().zip(behind).map(|(ahead, behind)| (ahead - behind) / 2e-6).collect();
-        assert!(distance(&exact, &estimate) < 1e-7, "{body}");
+        let at = |t: f64| simulator.clone().parameters(&[t]).run(&circuit(body)).unwrap();
+        let estimate = (at(0.7 + 1e-6).energy.unwrap() - at(0.7 - 1e-6).energy.unwrap()) / 2e-6;
+        assert!(estimate.abs() > 1e-3 && (at(0.7).gradient[0] - estimate).abs() < 1e-6, "{body}");
     }
 }

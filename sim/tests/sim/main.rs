@@ -4,6 +4,7 @@ mod branching;
 mod builder;
 #[cfg(feature = "cli")]
 mod command;
+mod communicators;
 mod deep;
 mod forecast;
 mod gates;
@@ -12,10 +13,8 @@ mod gpu;
 mod gradient;
 #[cfg(all(feature = "cli", feature = "mpi"))]
 mod hosts;
-mod interpreter;
 #[cfg(all(feature = "cli", target_os = "linux"))]
-mod interrupts;
-mod isolation;
+mod interrupted_saves;
 mod noise;
 mod observable;
 mod qasm;

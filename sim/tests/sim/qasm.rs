@@ -3,18 +3,33 @@
 use std::f64::consts::PI;
 use std::fs;
 
-use allhands_sim::circuit::{Bit, Circuit, Step, Stop, Wanted};
+use allhands_sim::Circuit;
 
-use crate::interpreter::{self as reference, Distribution};
+use crate::random::lone_simulator;
+use crate::reference::Distribution;
 
+const SHOTS: u64 = 50_000;
+
+/// The same keys must occur, each within five standard deviations of its probability.
 #[track_caller]
 pub fn assert_outcomes(actual: &Distribution, expected: &[(&str, f64)]) {
-    let matches = |(key, p): &(&str, f64)| actual.get(*key).is_some_and(|seen| (seen - p).abs() < 1e-10);
+    let is_near = |seen: f64, p: f64| (seen - p).abs() <= 5.0 * (p * (1.0 - p) / SHOTS as f64).sqrt();
+    let matches = |&(key, p): &(&str, f64)| actual.get(key).is_some_and(|&seen| is_near(seen, p));
     assert!(actual.len() == expected.len() && expected.iter().all(matches), "{actual:?} is not {expected:?}");
 }
 
+pub fn frequencies(circuit: &Circuit, values: &[f64]) -> Distribution {
+    let counts = lone_simulator().shots(SHOTS).parameters(values).run(circuit).unwrap().counts;
+    counts.iter().map(|(key, shots)| (key.into(), shots as f64 / SHOTS as f64)).collect()
+}
+
 fn outcomes(source: &str) -> Distribution {
-    reference::distribution(&Circuit::from_qasm(source).unwrap(), &[])
+    frequencies(&Circuit::from_qasm(source).unwrap(), &[])
+}
+
+/// Whether a measurement has to be made before the end of the circuit, which takes a second state.
+fn forks(source: &str) -> bool {
+    lone_simulator().forecast(&Circuit::from_qasm(source).unwrap(), 1, 1).unwrap().states > 1
 }
 
 #[track_caller]
@@ -28,7 +43,7 @@ fn example(name: &str) -> Circuit {
 
 #[test]
 fn examples_do_what_their_comments_say() {
-    let run = |name| reference::distribution(&example(name), &[]);
+    let run = |name| frequencies(&example(name), &[]);
     assert_outcomes(&run("bell"), &[("00", 0.5), ("11", 0.5)]);
     assert_outcomes(&run("ghz"), &[(&"0".repeat(20), 0.5), (&"1".repeat(20), 0.5)]);
     assert_outcomes(&run("teleport"), &["0 00", "0 01", "0 10", "0 11"].map(|key| (key, 0.25)));
@@ -36,8 +51,8 @@ fn examples_do_what_their_comments_say() {
     assert_outcomes(&run("qft"), &peaks.map(|key| (key, 0.25)));
 
     // With one layer on a ring, ⟨ZZ⟩ on an edge is sin(4β) sin(4γ) / 2.
-    let state = reference::final_state(&example("ansatz"), &[0.3, 0.2, 0.0, 0.0]);
-    let edge = reference::expectation(&state, &"Z0 Z5");
+    let simulator = lone_simulator().parameters(&[0.3, 0.2, 0.0, 0.0]).observe(["Z0 Z5".parse().unwrap()]);
+    let edge = simulator.run(&example("ansatz")).unwrap().expectations[0];
     assert!((edge - 0.8f64.sin() * 1.2f64.sin() / 2.0).abs() < 1e-12);
 }
 
@@ -128,6 +143,12 @@ fn version_2_divides_reals_and_has_few_keywords() {
                 ctrl(1/2*pi) input; ctrl(-2^2/-8*pi) input[0]; measure input -> output;";
     assert_always(&format!("OPENQASM 2.0; {body}"), "1");
     assert_always(&format!("include \"qelib1.inc\"; {body}"), "1");
+}
+
+#[test]
+fn a_typed_value_is_read_as_in_version_2() {
+    assert_eq!(["pi / 4", "1/2", "2^3"].map(|text| Circuit::evaluate(text).unwrap()), [PI / 4.0, 0.5, 8.0]);
+    assert!(Circuit::evaluate("1 2").is_err());
 }
 
 #[test]
@@ -246,26 +267,17 @@ fn keys_hold_global_bits_or_only_the_outputs() {
 }
 
 #[test]
-fn copying_pending_bits_does_not_stop_the_cursor() {
+fn copying_measured_bits_does_not_need_their_outcomes() {
     let source = "def read(qubit[2] q) -> bit[2] { bit[2] b = measure q; return b; }
-                  qubit[2] q; bit[3] c; c[{2, 0}] = read(q); bit d = c[0]; if (d) x q;";
-    let circuit = Circuit::from_qasm(source).unwrap();
-    let (mut cursor, mut steps) = (circuit.cursor(&[], Wanted::default()).unwrap(), Vec::new());
-    assert_eq!(cursor.advance(&mut steps), Ok(Stop::Needs(1)));
-    assert_eq!(steps, [Step::Measure { qubit: 0, id: 0 }, Step::Measure { qubit: 1, id: 1 }]);
-    cursor.resolve(1, false);
-    assert_eq!(cursor.advance(&mut steps), Ok(Stop::End));
-    let known = Bit::Known(false);
-    assert_eq!(cursor.registers(), [vec![known, known, Bit::Measured(0)], vec![known]]);
+                  qubit[2] q; qubit r; h q[1]; bit[3] c; c[{2, 0}] = read(q); bit d = c[0];";
+    assert_outcomes(&outcomes(source), &[("0 000", 0.5), ("1 001", 0.5)]);
+    assert!(!forks(source) && forks(&format!("{source} if (d) x r;")));
 }
 
 #[test]
 fn a_comparison_asks_only_for_bits_that_can_decide_it() {
-    let circuit = Circuit::from_qasm("qubit[3] q; bit[3] c = measure q; if (c == 0) x q;").unwrap();
-    let mut cursor = circuit.cursor(&[], Wanted::default()).unwrap();
-    assert_eq!(cursor.advance(&mut Vec::new()), Ok(Stop::Needs(2)));
-    cursor.resolve(2, true);
-    assert_eq!(cursor.advance(&mut Vec::new()), Ok(Stop::End));
+    let source = |gates| format!("qubit[3] q; qubit r; h q[0:1]; {gates} bit[3] c = measure q; if (c == 0) x r;");
+    assert!(!forks(&source("x q[2];")) && forks(&source("")));
 }
 
 #[test]
@@ -279,10 +291,10 @@ fn inputs_become_parameters() {
                   qubit q; for int i in [1:n] rx(θ[1]) q; g q; bit c = measure q;";
     let circuit = Circuit::from_qasm(source).unwrap();
     assert_eq!(circuit.parameters(), ["θ[0]", "θ[1]", "n", "φ"]);
-    assert_outcomes(&reference::distribution(&circuit, &[9.0, PI / 2.0, 3.0, -PI / 2.0]), &[("1", 1.0)]);
+    assert_outcomes(&frequencies(&circuit, &[9.0, PI / 2.0, 3.0, -PI / 2.0]), &[("1", 1.0)]);
     for (n, message) in [(1.5, "expected an integer, found 1.5"), (4.0, "4 does not fit in this type")] {
-        let mut cursor = circuit.cursor(&[0.0, 0.0, n, 0.0], Wanted::default()).unwrap();
-        assert_eq!(cursor.advance(&mut Vec::new()).unwrap_err().message(), message);
+        let result = lone_simulator().parameters(&[0.0, 0.0, n, 0.0]).run(&circuit);
+        assert!(matches!(result, Err(allhands_sim::Error::Circuit(error)) if error.message() == message));
     }
 }
 
@@ -303,7 +315,7 @@ fn includes_are_found_beside_the_including_file() {
     fs::write(&main, "include \"lib/outer.inc\"; qubit q; flip q; bit c = measure q;").unwrap();
     fs::write(folder.path().join("lib/outer.inc"), b"// caf\xe9\ninclude \"inner.inc\";").unwrap();
     fs::write(&inner, "gate flip a { x a; }").unwrap();
-    assert_outcomes(&reference::distribution(&Circuit::from_qasm_file(&main).unwrap(), &[]), &[("1", 1.0)]);
+    assert_outcomes(&frequencies(&Circuit::from_qasm_file(&main).unwrap(), &[]), &[("1", 1.0)]);
 
     fs::write(&inner, "\ninclude \"outer.inc\";").unwrap();
     let error = Circuit::from_qasm_file(&main).unwrap_err();

@@ -1,11 +1,15 @@
 //! What invalid, unsupported or runaway OpenQASM is told.
 
-use allhands_sim::circuit::{Circuit, CircuitError, Wanted};
+use allhands_sim::{Circuit, CircuitError, Error};
+
+use crate::random::lone_simulator;
 
 #[track_caller]
 fn error(source: &str) -> CircuitError {
-    let walk = |circuit: Circuit| circuit.cursor(&[], Wanted::default())?.advance(&mut Vec::new());
-    Circuit::from_qasm(source).and_then(walk).expect_err(source)
+    match Circuit::from_qasm(source).map_err(Error::from).and_then(|circuit| lone_simulator().run(&circuit)) {
+        Err(Error::Circuit(error)) => error,
+        other => panic!("{source} gives {other:?}"),
+    }
 }
 
 /// Each follows `qubit[2] q; bit[2] c;`.
@@ -123,7 +127,7 @@ fn a_control_on_u_warns_about_its_phase() {
 }
 
 #[test]
-fn valid_code_that_is_surely_a_slip_warns_once() {
+fn valid_code_that_is_surely_a_mistake_warns_once() {
     let warnings = |code: &str| {
         let circuit = Circuit::from_qasm(&format!("qubit q; bit[2] c; int k;\n{code}")).unwrap();
         circuit.warnings().iter().map(ToString::to_string).collect::<Vec<_>>()
@@ -180,5 +184,5 @@ fn runaway_programs_meet_a_limit() {
 fn gates_nested_to_the_limit_run() {
     let gates: String = (1..256).map(|level| format!("gate g{level} a {{ inv @ g{} a; }}", level - 1)).collect();
     let circuit = Circuit::from_qasm(&format!("qubit q; gate g0 a {{ x a; }} {gates} g255 q;")).unwrap();
-    assert_eq!(crate::interpreter::steps(&circuit, &[], Wanted::default()).len(), 1);
+    assert_eq!(lone_simulator().shots(1).run(&circuit).unwrap().counts.get("1"), 1);
 }

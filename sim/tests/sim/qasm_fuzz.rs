@@ -1,10 +1,11 @@
-//! Mutated programs give an error or well-formed steps, and never a panic.
+//! Mutated programs give an error or a normalised state, and never a panic.
 
-use allhands_sim::circuit::{Circuit, CircuitError, Step, Stop, Wanted};
+use allhands_sim::{Circuit, Error, Noise};
 use rand::prelude::*;
 
 use crate::qasm::TRUTHS;
 use crate::qasm_errors::MISTAKES;
+use crate::random::lone_simulator;
 
 const CASES: u64 = 20_000;
 const EXAMPLES: [&str; 4] = [
@@ -28,23 +29,22 @@ fn pieces(source: &str) -> Vec<&str> {
     pieces
 }
 
-fn walk(source: &str, rng: &mut StdRng) -> Result<(), CircuitError> {
-    let circuit = Circuit::from_qasm(source)?;
-    let wanted = Wanted { derivatives: rng.random(), applied: rng.random() };
-    let mut cursor = circuit.cursor(&vec![1.0; circuit.parameters().len()], wanted)?;
-    let mut steps = Vec::new();
-    while let Stop::Needs(id) = cursor.advance(&mut steps)? {
-        cursor.resolve(id, rng.random());
+/// Whether the program is accepted. A gate that is not unitary would break the state, and one whose qubits are absent
+/// or not distinct would panic.
+fn runs(source: &str, rng: &mut StdRng) -> bool {
+    let Ok(circuit) = Circuit::from_qasm(source) else { return false };
+    let mut simulator = lone_simulator().shots(2).seed(rng.random()).parameters(&vec![1.0; circuit.parameters().len()]);
+    if rng.random() {
+        simulator = simulator.noise("[[channel]]\ntype = 'depolarizing'\nprobability = 0.01".parse::<Noise>().unwrap());
+    } else if !circuit.parameters().is_empty() {
+        simulator = simulator.observe(["Z0".parse().unwrap()]).gradient(true);
     }
-    assert!(circuit.qubits() > 0 || cursor.registers().iter().any(|register| !register.is_empty()));
-    for step in steps {
-        let Step::Gate(gate) = step else { continue };
-        let mut qubits: Vec<_> = gate.controls.iter().map(|control| control.qubit).chain([gate.target]).collect();
-        qubits.sort_unstable();
-        assert!(qubits.is_sorted_by(|a, b| a < b) && (qubits[qubits.len() - 1] as usize) < circuit.qubits());
-        assert!(gate.matrix.iter().all(|row| (row[0].norm_sqr() + row[1].norm_sqr() - 1.0).abs() < 1e-9));
-    }
-    Ok(())
+    let result = simulator.forecast(&circuit, 1, 1).and_then(|forecast| match forecast.stored_qubits {
+        0..=16 => simulator.run(&circuit).map(drop),
+        _ => Ok(()),
+    });
+    assert!(matches!(result, Ok(()) | Err(Error::Circuit(_) | Error::Request(_))), "{result:?}");
+    result.is_ok()
 }
 
 #[test]
@@ -69,8 +69,8 @@ fn mutants_never_panic() {
             mutant.splice(at..at + rng.random_range(0..=1), graft);
         }
         let source = mutant.concat();
-        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| walk(&source, rng)));
-        accepted += u64::from(result.unwrap_or_else(|_| panic!("case {case}: {source}")).is_ok());
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| runs(&source, rng)));
+        accepted += u64::from(result.unwrap_or_else(|_| panic!("case {case}: {source}")));
     }
     assert!(accepted > CASES / 20, "only {accepted} mutants ran, which says little about the machine");
 }

@@ -116,6 +116,12 @@ pub fn device() -> Device {
     if std::env::var("ALLHANDS_TEST_DEVICE").is_ok_and(|device| device == "gpu") { Device::Gpu } else { Device::Cpu }
 }
 
+/// A seeded simulator on one rank and one thread.
+pub fn lone_simulator() -> Simulator<'static> {
+    thread_local!(static SIMULATOR: Simulator<'static> = Simulator::owning(allhands::init().unwrap()).threads(1).seed(1));
+    SIMULATOR.with(Simulator::clone)
+}
+
 /// A way of running that makes small circuits meet everything that large ones do.
 #[derive(Clone, Debug)]
 pub struct Setup {

@@ -37,7 +37,9 @@ static FUNCTIONS: &[Function] = &[
     row("imag", 1, |x| Ok(x[0].complex()?.im.into())),
     row("mod", 2, |x| Binary::Remainder.apply(&x[0], &x[1])),
     row("pow", 2, |x| Binary::Power.apply(&x[0], &x[1])),
-    row("popcount", 1, |x| x[0].to_register()?.as_slice().iter().map(Value::integer).sum::<Result<_, _>>().map(Value::int)),
+    row("popcount", 1, |x| {
+        x[0].to_register()?.as_slice().iter().map(Value::integer).sum::<Result<_, _>>().map(Value::int)
+    }),
     // Bit 0 is written on the right, but stored first.
     row("rotl", 2, |x| rotate(x, <[_]>::rotate_right)),
     row("rotr", 2, |x| rotate(x, <[_]>::rotate_left)),

@@ -10,7 +10,7 @@ mod value;
 use std::sync::Arc;
 
 pub(crate) use function::Function;
-pub(crate) use number::{FixedAngle, Int, Real, LikelyMistake};
+pub(crate) use number::{FixedAngle, Int, LikelyMistake, Real};
 pub(crate) use operator::Binary;
 pub(crate) use value::Value;
 

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use num_complex::Complex64;
 
 use super::value::low_bits;
-use super::{FixedAngle, Int, Real, LikelyMistake, Value, complement};
+use super::{FixedAngle, Int, LikelyMistake, Real, Value, complement};
 use crate::circuit::{Bit, Fault, invalid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use num_complex::Complex64;
 
 use super::complement::{self, Complement};
 use super::select::Range;
-use super::{FixedAngle, Int, Real, LikelyMistake};
+use super::{FixedAngle, Int, LikelyMistake, Real};
 use crate::circuit::{Bit, Fault, invalid, limits, plural};
 
 /// A value, which carries its type. A type by itself is represented by its zero, called a prototype.
@@ -245,9 +245,10 @@ impl Value {
             (Self::Int(_) | Self::Real(_) | Self::Angle(_), Self::Bit(_)) => self.truth()?.into(),
             (Self::Real(_), Self::Int(int)) => Self::Int(int.with(self.finite()?.value as i128)),
             (Self::Angle(angle), Self::Int(int)) => Self::Int(int.with(angle.bits.into())),
-            (_, Self::Int(int)) => {
-                Self::Int(Int { mistake: self.mistake().filter(|&mistake| mistake == LikelyMistake::Xor), ..int.with(self.integer()?) })
-            }
+            (_, Self::Int(int)) => Self::Int(Int {
+                mistake: self.mistake().filter(|&mistake| mistake == LikelyMistake::Xor),
+                ..int.with(self.integer()?)
+            }),
             (_, Self::Real(_)) => Self::Real(self.real()?),
             (_, Self::Complex(_)) => Self::Complex(self.complex()?),
             (Self::Angle(from), Self::Angle(to)) if from.width == to.width => self.clone(),

@@ -36,7 +36,11 @@ pub(super) struct AtomicFile {
 
 impl AtomicFile {
     /// It is collective. Rank 0 calls `initialise` on the new file.
-    pub fn create(comm: &Communicator, path: &Path, initialise: impl Fn(&File) -> io::Result<()>) -> Result<Self, Error> {
+    pub fn create(
+        comm: &Communicator,
+        path: &Path,
+        initialise: impl Fn(&File) -> io::Result<()>,
+    ) -> Result<Self, Error> {
         // A link is followed, so that the file it names is the one replaced.
         let path = path.canonicalize().unwrap_or_else(|_| path.into());
         let (is_owner, failed) = (comm.rank() == 0, |cause| Error::state_file(&path, cause));
@@ -50,7 +54,8 @@ impl AtomicFile {
         let file = match unnamed {
             Some(file) => file,
             None => {
-                let create = |mut options: OpenOptions| hidden.unless_abandoned(|name| options.create_new(true).open(name));
+                let create =
+                    |mut options: OpenOptions| hidden.unless_abandoned(|name| options.create_new(true).open(name));
                 all_succeed(comm, options.map(create).transpose().map_err(failed))?;
                 let unshared = |cause| {
                     let advice = "the folder must be shared by all hosts";

@@ -99,7 +99,8 @@ impl<E: Engine> Backend<Lowering> for VectorBackend<'_, E> {
     fn amplitudes(&mut self, from: &Lowering, indices: &[u64]) -> Result<Vec<Complex64>, Error> {
         let masks: Vec<_> = indices.iter().map(|&index| basis_state_on_slots(&from.wires, index)).collect();
         let possible: Vec<_> = masks.iter().flatten().copied().collect();
-        let (mut stored, phase) = (self.executor.amplitudes(&mut self.state, &possible)?.into_iter(), from.wires.global());
+        let (mut stored, phase) =
+            (self.executor.amplitudes(&mut self.state, &possible)?.into_iter(), from.wires.global());
         Ok(masks.iter().map(|mask| mask.and_then(|_| stored.next()).map_or(Complex64::ZERO, |x| x * phase)).collect())
     }
 

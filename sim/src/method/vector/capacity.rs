@@ -25,7 +25,12 @@ pub(super) struct Capacity<'a> {
 
 impl<'a> Capacity<'a> {
     /// It is collective. Each rank keeps `sampling` bytes of its host's memory free for drawing shots.
-    pub fn measure(settings: &'a StateVector, comm: &Communicator, hardware: &'a Hardware, sampling: u64) -> Result<Self, Error> {
+    pub fn measure(
+        settings: &'a StateVector,
+        comm: &Communicator,
+        hardware: &'a Hardware,
+        sampling: u64,
+    ) -> Result<Self, Error> {
         let (memory_of, available) = hardware.memories(comm)?;
         let overhead = |available: u64| match settings.device {
             Device::Cpu => OVERHEAD + sampling,
@@ -45,9 +50,11 @@ impl<'a> Capacity<'a> {
     /// The partition of a state of `qubits`, if this many `states` fit, and how many more would.
     pub fn partition(&self, qubits: u32, states: u32) -> Result<(Partition, usize), TooLarge> {
         let (geometry, StateVector { precision, device, .. }) = (&self.hardware.geometry, self.settings);
-        let group_of = if self.settings.shares_memory() { &self.memory_of } else { &(0..self.memory_of.len()).collect() };
+        let group_of =
+            if self.settings.shares_memory() { &self.memory_of } else { &(0..self.memory_of.len()).collect() };
         let fit = |qubits: u32| {
-            let partition = (qubits <= MAX_SLOTS).then(|| Partition::new(qubits.max(geometry.min_width()), group_of, geometry))?;
+            let partition =
+                (qubits <= MAX_SLOTS).then(|| Partition::new(qubits.max(geometry.min_width()), group_of, geometry))?;
             let spare = self.states(|rank| partition.amplitudes(rank)).checked_sub(states as usize)?;
             Some((partition, spare))
         };

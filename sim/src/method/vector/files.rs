@@ -31,6 +31,9 @@ pub(super) struct StateFiles {
     output: Option<AtomicFile>,
 }
 
+/// Converts a file's bytes to amplitudes.
+type Decode = fn(&[u8], &mut [Complex64]);
+
 struct Input {
     path: PathBuf,
     file: File,
@@ -38,7 +41,7 @@ struct Input {
     start: u64,
     qubits: u32,
     amplitude_bytes: usize,
-    decode: fn(&[u8], &mut [Complex64]),
+    decode: Decode,
     norm_tolerance: f64,
 }
 
@@ -58,9 +61,10 @@ impl StateFiles {
         let loaded = executor.load(state, input.qubits, input.norm_tolerance, &read)?;
         fail_together(executor, &input.path, loaded)?;
         executor.normalise(state).map_err(|error| match error {
-            Error::BrokenState { squared_norm: sum, .. } => {
-                Error::state_file(&input.path, format!("the state is not normalised: its probabilities add up to {sum}"))
-            }
+            Error::BrokenState { squared_norm: sum, .. } => Error::state_file(
+                &input.path,
+                format!("the state is not normalised: its probabilities add up to {sum}"),
+            ),
             error => error,
         })
     }
@@ -77,7 +81,8 @@ impl StateFiles {
             return Ok(None);
         };
         let amplitude_bytes = executor.env().precision.amplitude_bytes() as u64;
-        let write = |first, bytes: &[u8]| output.file.write_all_at(bytes, HEADER_BYTES as u64 + first * amplitude_bytes);
+        let write =
+            |first, bytes: &[u8]| output.file.write_all_at(bytes, HEADER_BYTES as u64 + first * amplitude_bytes);
         let (stage, stored) = executor.store(state, wires, &write)?;
         fail_together(executor, &output.path, stored.and_then(|()| output.file.sync_data()))?;
         Ok(stage)
@@ -121,7 +126,7 @@ impl Input {
             NpyHeader::from_reader(&mut reader).map_err(|cause| format!("this is not a .npy file: {cause}"))?;
         let (start, file) = (reader.stream_position()?, reader.into_inner());
         let element = header.dtype().descr();
-        let (amplitude_bytes, decode): (_, fn(&[u8], &mut [Complex64])) = match element.trim_matches('\'') {
+        let (amplitude_bytes, decode): (_, Decode) = match element.trim_matches('\'') {
             "<c16" => (16, |from, to| decode(from, to, |[re, im]: [f64; 2]| Complex64::new(re, im))),
             "<c8" => (8, |from, to| decode(from, to, |[re, im]: [f32; 2]| Complex64::new(re.into(), im.into()))),
             "<f8" => (8, |from, to| decode(from, to, |re: f64| re.into())),

@@ -9,7 +9,7 @@ use crate::Error;
 use crate::lower::{Batch, Lowering, MAX_SLOTS};
 use crate::method::{WeightedString, Workload};
 use crate::plan::{Layout, Planner, Stage, reverse};
-use crate::state::{Partition, Environment, Team, share};
+use crate::state::{Environment, Partition, Team, share};
 
 /// The memory and the data movement of a run. Of a circuit that branches, the passes, exchanges and bytes are those of
 /// the branch in which every measurement gives 0, and the memory is for the wider of that and the one of all 1s.
@@ -45,7 +45,8 @@ impl StateVector {
     ) -> Result<Forecast, Error> {
         let slots = branches.iter().map(|(_, lowering)| lowering.wires.slots()).max().unwrap_or(0);
         if slots > MAX_SLOTS {
-            let message = format!("the circuit needs a state of {slots} qubits, and none can have more than {MAX_SLOTS}");
+            let message =
+                format!("the circuit needs a state of {slots} qubits, and none can have more than {MAX_SLOTS}");
             return Err(Error::Request(message));
         }
         let geometry = self.geometry(self.own_limits(), gradient);
@@ -53,9 +54,11 @@ impl StateVector {
         let groups = if self.shares_memory() { hosts } else { ranks };
         let group_of = (0..groups).flat_map(|group| share(ranks as u64, group, groups).map(move |_| group));
         let group_of: Vec<_> = if partitioned { group_of.collect() } else { vec![0] };
-        let (partition, planner) = (Partition::new(slots.max(geometry.min_width()), &group_of, &geometry), Planner::default());
+        let (partition, planner) =
+            (Partition::new(slots.max(geometry.min_width()), &group_of, &geometry), Planner::default());
         // Nothing is sent, so it does not matter that `comm` has other ranks than the partition is for.
-        let env = Environment::new(comm, self.precision, geometry, &planner, Some(Team { comm, partition: &partition }));
+        let env =
+            Environment::new(comm, self.precision, geometry, &planner, Some(Team { comm, partition: &partition }));
 
         let (batches, Lowering { wires, .. }) = branches[0];
         let (mut layout, mut stages) = (Layout::new(partition.width, &geometry), Vec::new());

@@ -5,7 +5,7 @@ use allhands::{Communicator, Op};
 use super::backend::{Room, VectorBackend};
 use super::files::StateFiles;
 use super::settings::StateVector;
-use crate::cpu::{Cpu, ThreadPool, Kernels};
+use crate::cpu::{Cpu, Kernels, ThreadPool};
 use crate::lower::Lowering;
 use crate::method::{Halt, Share, Task};
 use crate::plan::Geometry;

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use allhands::Communicator;
 
 use super::duplicate::Duplicate;
-use crate::cpu::{ThreadPool, Kernels};
+use crate::cpu::{Kernels, ThreadPool};
 use crate::lower::{Lowering, Wires};
 use crate::plan::{GPU_TILE_BYTES, Geometry};
 use crate::{Device, Precision};
@@ -96,7 +96,8 @@ impl StateVector {
 
     /// The widest SIMD register, in bits, and the largest tile, in bytes, on this host or on a GPU like an H100.
     pub(super) fn own_limits(&self) -> (u32, usize) {
-        let tile_bytes = self.tuning.tile_bytes.min(if self.device == Device::Gpu { GPU_TILE_BYTES } else { usize::MAX });
+        let tile_bytes =
+            self.tuning.tile_bytes.min(if self.device == Device::Gpu { GPU_TILE_BYTES } else { usize::MAX });
         (Kernels::new(self.precision, self.tuning.register_width).register_width(), tile_bytes)
     }
 

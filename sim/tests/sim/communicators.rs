@@ -1,5 +1,6 @@
-//! A run leaves its caller's messages alone.
+//! A simulator borrows or owns its communicator, and leaves the caller's messages on it alone.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use allhands::Builder;
@@ -30,4 +31,28 @@ fn the_callers_messages_pass_through_a_run() {
         receive.wait().unwrap()
     });
     assert_eq!(ranks.unwrap(), [[1], [0]]);
+}
+
+#[test]
+fn a_simulator_can_own_its_communicator_and_outlive_the_code_that_made_it() {
+    let mut bell = Circuit::new(2);
+    bell.h(0).cx(0, 1);
+    let ranks = Builder::new().timeout(Duration::from_secs(60)).spawn(2, |comm| {
+        let borrowed = Simulator::new(&comm).seed(1).run(&bell).unwrap();
+        let owner: Simulator<'static> = Simulator::owning(comm).seed(1);
+        let (clone, bell) = (owner.clone(), bell.clone());
+        drop(owner);
+        let on_another_thread = std::thread::spawn(move || (clone.run(&bell).unwrap(), clone.communicator().size()));
+        assert_eq!(on_another_thread.join().unwrap(), (borrowed, 2));
+    });
+    ranks.unwrap();
+}
+
+#[test]
+fn simulators_can_share_a_communicator_with_their_caller() {
+    let comm = Arc::new(allhands::init().unwrap());
+    let simulator = Simulator::owning(Arc::clone(&comm));
+    assert_eq!(simulator.run(Circuit::new(1).x(0)).unwrap().counts.get("1"), Simulator::DEFAULT_SHOTS);
+    drop(simulator);
+    assert!(Arc::into_inner(comm).is_some());
 }
