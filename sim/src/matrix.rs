@@ -81,8 +81,8 @@ pub(crate) fn nearest_unitary(matrix: &Matrix2) -> Matrix2 {
     tabulate(|row, column| matrix[row][column] + (matrix[row][column] - cubed[row][column]) * 0.5)
 }
 
-/// Multiplies `pair` from the left by `gate` on its qubit `side`, 0 or 1. With a `control`, the gate acts only where the
-/// other qubit has that value.
+/// Multiplies `pair` from the left by `gate` on its qubit `side`, 0 or 1. With a `control`, the gate acts only where
+/// the other qubit has that value.
 pub(crate) fn apply(pair: &mut Matrix4, side: usize, gate: &Matrix2, control: Option<bool>) {
     for other in (0..2).filter(|&other| control.is_none_or(|value| usize::from(value) == other)) {
         let top = other << (1 - side);

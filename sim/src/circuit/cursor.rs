@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use super::classical::{Real, Value, select};
+use super::expansion::Expansion;
 use super::limits::{self, Budget};
-use super::noise_sites::NoiseSite;
 use super::program::{Instruction, Program, Routine, Slot};
-use super::{Bit, CircuitError, Fault, Gate, Step, invalid};
+use super::{Bit, CircuitError, Fault, Step, invalid, plural};
 
 /// A position along one path through a [`Circuit`](super::Circuit). Clone it to follow both outcomes of a measurement.
 ///
 /// A measurement leaves a [`Bit::Measured`]. Copying that bit does not stop the cursor; only computing with it does.
 #[derive(Clone, Debug)]
 pub(crate) struct Cursor<'a> {
+    /// The steps so far, for the caller to take.
+    pub steps: Vec<Step>,
     pub(super) program: &'a Program,
     /// The next instruction. One that fails leaves this and its operands alone, so that it can be run again.
     pub(super) address: usize,
@@ -28,13 +30,11 @@ pub(crate) struct Cursor<'a> {
     outcomes: Vec<Option<bool>>,
     pub(super) budget: Budget,
     /// The gates that the outermost running gate call has become so far. Modifiers rewrite them before they are steps.
-    pub(super) expansion: Vec<Gate>,
+    pub(super) expansion: Expansion,
     /// How many bodies of defined gates are running.
     pub(super) gate_depth: usize,
     /// The highest power that a gate of the innermost call has been raised to so far.
     pub(super) exponent: f64,
-    /// The noise sites of the expansion, in the order of their ends.
-    pub(super) sites: Vec<NoiseSite>,
     /// The gates that the noise model names. `None` without noise, and inside a call that is a noise site as a whole.
     pub(super) noisy_gates: Option<&'a [String]>,
     /// The qubits of the control modifiers around the running call, outermost first.
@@ -42,14 +42,29 @@ pub(crate) struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    pub(super) fn new(
+    /// A cursor at the start of a circuit, with one value for each of its parameters. With `derivatives`, its gates
+    /// carry those. With `noisy_gates`, the names that a noise model mentions, it hands out noise sites too.
+    pub fn new(
         program: &'a Program,
         values: &[f64],
         derivatives: bool,
         noisy_gates: Option<&'a [String]>,
-    ) -> Self {
+    ) -> Result<Self, CircuitError> {
+        program.mistake.clone().map_or(Ok(()), Err)?;
+        let names = &program.parameters;
+        if let Some(name) = names.get(values.len()) {
+            return Err(CircuitError::new(format!("parameter `{name}` has no value")));
+        }
+        if values.len() > names.len() {
+            let (has, given) = (plural(names.len(), "parameter"), plural(values.len(), "value"));
+            return Err(CircuitError::new(format!("the circuit has {has}, but got {given}")));
+        }
+        if let Some((name, value)) = names.iter().zip(values).find(|(_, value)| !value.is_finite()) {
+            return Err(CircuitError::new(format!("parameter `{name}` is {value}, not a finite number")));
+        }
         let parameter = |(index, &value)| if derivatives { Real::parameter(index, value) } else { value.into() };
-        Self {
+        Ok(Self {
+            steps: Vec::new(),
             program,
             address: 0,
             stack: Vec::new(),
@@ -59,19 +74,19 @@ impl<'a> Cursor<'a> {
             parameters: values.iter().enumerate().map(parameter).collect(),
             outcomes: Vec::new(),
             budget: Budget::default(),
-            expansion: Vec::new(),
+            expansion: Expansion::default(),
             gate_depth: 0,
             exponent: 1.0,
-            sites: Vec::new(),
             noisy_gates,
             controls: Vec::new(),
-        }
+        })
     }
 
-    /// Appends steps until the circuit ends, or until it needs the outcome of a measurement, whose id it then returns.
-    pub fn advance(&mut self, steps: &mut Vec<Step>) -> Result<Option<usize>, CircuitError> {
+    /// Adds to `steps` until the circuit ends, or until it needs the outcome of a measurement, whose id it then
+    /// returns.
+    pub fn advance(&mut self) -> Result<Option<usize>, CircuitError> {
         while self.address < self.program.code.len() {
-            match self.execute(steps) {
+            match self.execute() {
                 Ok(()) => {}
                 // Outcomes are filled in lazily, so that resolving one does not search all variables.
                 Err(Fault::Needs(id)) if self.outcomes[id].is_some() => {
@@ -102,19 +117,19 @@ impl<'a> Cursor<'a> {
     }
 
     /// Runs one instruction.
-    pub(super) fn execute(&mut self, steps: &mut Vec<Step>) -> Result<(), Fault> {
+    pub(super) fn execute(&mut self) -> Result<(), Fault> {
         self.budget.work(1)?;
         let mut next = self.address + 1;
         match self.program.code[self.address] {
-            Instruction::FixedGate { gate, angles, qubits } => self.call_fixed_gate(gate, angles, qubits, steps)?,
-            Instruction::Gate { gate, ref modifiers, operands } => self.call_gate(gate, modifiers, operands, steps)?,
-            Instruction::Measure => self.measure(steps)?,
+            Instruction::FixedGate { gate, angles, qubits } => self.call_fixed_gate(gate, angles, qubits)?,
+            Instruction::Gate { gate, ref modifiers, operands } => self.call_gate(gate, modifiers, operands)?,
+            Instruction::Measure => self.measure()?,
             Instruction::Reset => {
                 // In the body of a gate, the expansion so far goes first. The parser allows such a gate no modifiers.
-                self.flush(steps);
+                self.expansion.flush(&mut self.steps);
                 for qubit in self.pop().as_slice() {
                     self.budget.steps(1)?;
-                    steps.push(Step::Reset { qubit: qubit.qubit()? });
+                    self.steps.push(Step::Reset { qubit: qubit.qubit()? });
                 }
             }
             Instruction::Push(ref value) => self.stack.push(value.clone()),
@@ -218,12 +233,12 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    fn measure(&mut self, steps: &mut Vec<Step>) -> Result<(), Fault> {
+    fn measure(&mut self) -> Result<(), Fault> {
         let operand = self.pop();
         self.budget.steps(operand.as_slice().len())?;
         let mut measure = |qubit: &Value| {
             let id = self.outcomes.len();
-            steps.push(Step::Measure { qubit: qubit.qubit()?, id });
+            self.steps.push(Step::Measure { qubit: qubit.qubit()?, id });
             self.outcomes.push(None);
             Ok(Value::Bit(Bit::Measured(id)))
         };

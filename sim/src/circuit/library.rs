@@ -53,14 +53,11 @@ const Z: Shape = Fixed(&matrix::Z);
 const H: Shape = Fixed(&[[complex(ROOT_HALF, 0.0); 2], [complex(ROOT_HALF, 0.0), complex(-ROOT_HALF, 0.0)]]);
 const S: Shape = Fixed(&diagonal(ONE, I));
 const SDG: Shape = Fixed(&diagonal(ONE, MINUS_I));
-const T: Shape = Fixed(&diagonal(ONE, complex(ROOT_HALF, ROOT_HALF)));
-const TDG: Shape = Fixed(&diagonal(ONE, complex(ROOT_HALF, -ROOT_HALF)));
 const SX: Shape = Fixed(&[[complex(0.5, 0.5), complex(0.5, -0.5)], [complex(0.5, -0.5), complex(0.5, 0.5)]]);
 const SXDG: Shape = Fixed(&[[complex(0.5, -0.5), complex(0.5, 0.5)], [complex(0.5, 0.5), complex(0.5, -0.5)]]);
 const IX: Shape = Fixed(&[[ZERO, I], [I, ZERO]]);
 const IZ: Shape = Fixed(&diagonal(I, MINUS_I));
 const P: Shape = Phases(|a| diagonal(ONE, Complex64::cis(a[0])));
-const GPHASE: Shape = Phases(|a| diagonal(Complex64::cis(a[0]), Complex64::cis(a[0])));
 const RX: Shape = Rotation(|a| rotation(a[0], MINUS_I));
 const RY: Shape = Rotation(|a| rotation(a[0], ONE));
 const RZ: Shape = Rotation(|a| {
@@ -68,10 +65,7 @@ const RZ: Shape = Rotation(|a| {
     diagonal(phase.conj(), phase)
 });
 const R: Shape = Rotation(|a| rotation(a[0], MINUS_I * Complex64::cis(a[1])));
-const GPI: Shape = Phases(|a| [[ZERO, Complex64::cis(-a[0])], [Complex64::cis(a[0]), ZERO]]);
-const GPI2: Shape = Phases(|a| rotation(FRAC_PI_2, MINUS_I * Complex64::cis(a[0])));
 const U: Shape = Rotation(|a| euler(a[0], a[1], a[2]));
-const U2: Shape = Phases(|a| euler(FRAC_PI_2, a[0], a[1]));
 const PHASED_U: Shape = Rotation(|a| euler(a[0], a[1], a[2]).map(|row| row.map(|entry| entry * Complex64::cis(a[3]))));
 
 /// A rotation about an axis on the equator, whose lower left entry has the phase `direction`.
@@ -95,7 +89,7 @@ const fn composite(names: &'static str, angles: usize, qubits: usize, parts: fn(
 
 #[rustfmt::skip]
 static GATES: &[LibraryGate] = &[
-    row("gphase global_phase", 1, 0, GPHASE),
+    row("gphase global_phase", 1, 0, Phases(|a| diagonal(Complex64::cis(a[0]), Complex64::cis(a[0])))),
     row("id", 0, 1, ID),
     row("u0", 1, 1, ID),
     row("x", 0, 1, X),
@@ -104,8 +98,8 @@ static GATES: &[LibraryGate] = &[
     row("h", 0, 1, H),
     row("s", 0, 1, S),
     row("sdg", 0, 1, SDG),
-    row("t", 0, 1, T),
-    row("tdg", 0, 1, TDG),
+    row("t", 0, 1, Fixed(&diagonal(ONE, complex(ROOT_HALF, ROOT_HALF)))),
+    row("tdg", 0, 1, Fixed(&diagonal(ONE, complex(ROOT_HALF, -ROOT_HALF)))),
     row("sx", 0, 1, SX),
     row("sxdg", 0, 1, SXDG),
     row("rx", 1, 1, RX),
@@ -113,7 +107,7 @@ static GATES: &[LibraryGate] = &[
     row("rz", 1, 1, RZ),
     row("r", 2, 1, R),
     row("p phase u1", 1, 1, P),
-    row("u2", 2, 1, U2),
+    row("u2", 2, 1, Phases(|a| euler(FRAC_PI_2, a[0], a[1]))),
     row("u u3 U", 3, 1, U),
     row("cx CX cnot", 0, 2, X),
     row("cy", 0, 2, Y),
@@ -148,7 +142,8 @@ static GATES: &[LibraryGate] = &[
     composite("rc3x rcccx", 0, 4, |g, _| { g.add(IZ, &[], &[0, 1, 3]).add(IX, &[], &[0, 1, 2, 3]); }),
 ];
 
-/// Braket's names for some of those gates. It writes these, and its own gates, with neither a definition nor an include.
+/// Braket's names for some of those gates. It writes these, and its own gates, with neither a definition nor an
+/// include.
 #[rustfmt::skip]
 static BRAKET_NAMES: &[(&str, &str)] = &[
     ("i", "id"), ("si", "sdg"), ("ti", "tdg"), ("v", "sx"), ("vi", "sxdg"), ("phaseshift", "p"), ("prx", "r"),
@@ -157,8 +152,8 @@ static BRAKET_NAMES: &[(&str, &str)] = &[
 
 #[rustfmt::skip]
 static BRAKET_GATES: &[LibraryGate] = &[
-    row("gpi", 1, 1, GPI),
-    row("gpi2", 1, 1, GPI2),
+    row("gpi", 1, 1, Phases(|a| [[ZERO, Complex64::cis(-a[0])], [Complex64::cis(a[0]), ZERO]])),
+    row("gpi2", 1, 1, Phases(|a| rotation(FRAC_PI_2, MINUS_I * Complex64::cis(a[0])))),
     composite("cphaseshift00", 1, 2, |g, a| { g.on(X, 0).on(X, 1).add(P, a, &[0, 1]).on(X, 0).on(X, 1); }),
     composite("cphaseshift01", 1, 2, |g, a| { g.on(X, 0).add(P, a, &[0, 1]).on(X, 0); }),
     composite("cphaseshift10", 1, 2, |g, a| { g.on(X, 1).add(P, a, &[0, 1]).on(X, 1); }),

@@ -1,20 +1,19 @@
 //! Circuits, built in code or read from OpenQASM.
 
-// A circuit is a `program` for a small stack machine, so that it can hold loops, subroutines and decisions on measurement
-// outcomes. The `builder` and the OpenQASM parser both write such programs. A `cursor` runs one: it does all the
-// classical work, and hands out the quantum work as `step`s. On the way it `expand`s each gate into controlled 2×2
-// unitaries, from the gate's row in the `library` or from its definition.
+// A circuit is a `program` for a small stack machine, so that it can hold loops, subroutines and decisions on
+// measurement outcomes. The `builder` and the OpenQASM parser both write such programs. A `cursor` runs one: it does
+// all the classical work, and hands out the quantum work as `step`s. Each `call` of a gate becomes an `expansion` into
+// controlled 2×2 unitaries, from the gate's row in the `library` or from its definition.
 
 mod angle;
 mod builder;
+mod call;
 pub(crate) mod classical;
 mod cursor;
 mod error;
-mod expand;
+mod expansion;
 pub(crate) mod library;
 pub mod limits;
-mod modifier;
-mod noise_sites;
 mod power;
 pub(crate) mod program;
 mod step;
@@ -68,28 +67,5 @@ impl Circuit {
     /// Returns the first mistake made while building, if there was one.
     pub fn check(&self) -> Result<(), CircuitError> {
         self.program.mistake.clone().map_or(Ok(()), Err)
-    }
-
-    /// A cursor at the start of the circuit, with one value for each of its parameters. With `derivatives`, its gates
-    /// carry those. With `noisy_gates`, the names that a noise model mentions, it hands out noise sites too.
-    pub(crate) fn cursor<'a>(
-        &'a self,
-        values: &[f64],
-        derivatives: bool,
-        noisy_gates: Option<&'a [String]>,
-    ) -> Result<Cursor<'a>, CircuitError> {
-        self.check()?;
-        let names = self.parameters();
-        if let Some(name) = names.get(values.len()) {
-            return Err(CircuitError::new(format!("parameter `{name}` has no value")));
-        }
-        if values.len() > names.len() {
-            let (has, given) = (plural(names.len(), "parameter"), plural(values.len(), "value"));
-            return Err(CircuitError::new(format!("the circuit has {has}, but got {given}")));
-        }
-        if let Some((name, value)) = names.iter().zip(values).find(|(_, value)| !value.is_finite()) {
-            return Err(CircuitError::new(format!("parameter `{name}` is {value}, not a finite number")));
-        }
-        Ok(Cursor::new(&self.program, values, derivatives, noisy_gates))
     }
 }

@@ -18,15 +18,16 @@ const CUT_ROUNDING: f64 = 1e-12;
 /// Jacobi's method converges quadratically, in about ten sweeps at the widest.
 const MAX_SWEEPS: usize = 100;
 
-pub(super) fn raise(gates: &mut Vec<Gate>, exponent: &Real, budget: &mut Budget) -> Result<(), Fault> {
-    let whole = exponent.value.fract() == 0.0 && exponent.slopes().is_empty();
+/// Replaces the gates by the power of their product. Returns false, having done nothing, for an integer power that is
+/// better made by repeating them.
+pub(super) fn raise_as_matrix(gates: &mut Vec<Gate>, exponent: &Real, budget: &mut Budget) -> Result<bool, Fault> {
+    let whole = exponent.is_constant_integer();
     if gates.is_empty() || (whole && exponent.value.abs() <= 1.0) {
-        return repeat(gates, exponent.value, budget);
+        return Ok(gates.is_empty());
     }
     if let Some(gate) = merge(gates) {
-        budget.elements(8)?;
         *gates = vec![raise_single(gate, exponent)?];
-        return Ok(());
+        return budget.elements(8).map(|()| true);
     }
     let mut qubits: Vec<u32> = gates.iter().flat_map(Gate::qubits).filter(|&qubit| qubit != NO_TARGET).collect();
     qubits.sort_unstable();
@@ -36,7 +37,7 @@ pub(super) fn raise(gates: &mut Vec<Gate>, exponent: &Real, budget: &mut Budget)
     // Repeating keeps the gates' structure, so the matrix serves a whole power only where it is far shorter.
     let far_shorter = || exponent.value.abs() * gates.len() as f64 > (64 << (2 * qubits.len())) as f64;
     if whole && !(constant && narrow && far_shorter()) {
-        return repeat(gates, exponent.value, budget);
+        return Ok(false);
     }
     if !narrow {
         let width = qubits.len();
@@ -48,21 +49,7 @@ pub(super) fn raise(gates: &mut Vec<Gate>, exponent: &Real, budget: &mut Budget)
     let size = 1 << qubits.len();
     budget.work((gates.len() + 16 * size) * size * size)?;
     *gates = Spectrum::of(Square::of(gates, &qubits))?.power(exponent.value).into_gates(&qubits);
-    budget.steps(gates.len())
-}
-
-/// An integer power, by repeating the gates or their inverse.
-pub(super) fn repeat(gates: &mut Vec<Gate>, exponent: f64, budget: &mut Budget) -> Result<(), Fault> {
-    if exponent < 0.0 {
-        invert(gates);
-    }
-    let total = gates.len().saturating_mul(exponent.abs() as usize);
-    budget.steps(total.saturating_sub(gates.len()))?;
-    // Controls and derivatives are copied too, and take memory.
-    let attached: usize = gates.iter().map(|gate| gate.controls.len() + 16 * gate.derivatives.len()).sum();
-    budget.work(attached.saturating_mul(exponent.abs() as usize))?;
-    *gates = gates.iter().cycle().take(total).cloned().collect();
-    Ok(())
+    budget.steps(gates.len()).map(|()| true)
 }
 
 /// The product of the gates, if they share their target and controls.

@@ -133,9 +133,13 @@ impl Definition {
         Self { name: name.into(), angles, qubits, body, noise_names }
     }
 
-    /// A controlled form that has no name of its own goes by that of the gate.
-    pub(super) fn noise_name(&self, controls: usize) -> &Arc<str> {
-        self.noise_names.get(controls).unwrap_or(&self.noise_names[0])
+    /// The name under which a call with so many control modifiers is a noise site. A defined gate is one only if the
+    /// noise model has `named` it; otherwise the calls in its body are. A controlled form without a name of its own has
+    /// that of the gate.
+    pub(super) fn noise_site(&self, controls: usize, named: &[String]) -> Option<&Arc<str>> {
+        let name = self.noise_names.get(controls).unwrap_or(&self.noise_names[0]);
+        let is_named = || named.iter().any(|named| named.eq_ignore_ascii_case(name));
+        (!matches!(self.body, Body::Defined(_)) || is_named()).then_some(name)
     }
 }
 

@@ -16,8 +16,8 @@ use crate::matrix::{IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, 
 /// With fewer slots, a rotation takes less time than it takes `reversible` to find out that it is not needed.
 const RECOVERY_SLOTS: u32 = 14;
 
-/// The gates on a pair of qubits since either last met a third.
-#[derive(Clone)]
+/// The gates on a pair of qubits since either was last in a gate with a third.
+#[derive(Clone, Default)]
 struct Block {
     /// The control, then the target, of the first gate.
     qubits: [u32; 2],
@@ -88,6 +88,7 @@ impl Lowering {
                 self.wires.controlled(target, &gate.controls, &gate.matrix, false);
             }
         }
+        // For a gradient, the gate's generators go wherever the gate went.
         match (self.block(target), &gate.controls[..]) {
             _ if generators.is_empty() => {}
             (Some(block), [control]) => block.probe(block.side(target), Some(control.value), generators),
@@ -176,14 +177,7 @@ impl Lowering {
             self.close_block(qubit);
             self.open[qubit as usize] = Some(control.qubit);
         }
-        let block = Block {
-            qubits,
-            first: (*gate, control.value),
-            matrix: None,
-            tails: [None; 2],
-            generators: Generators::default(),
-            tail_generators: Default::default(),
-        };
+        let block = Block { qubits, first: (*gate, control.value), ..Block::default() };
         self.blocks[control.qubit as usize] = Some(Box::new(block));
     }
 
@@ -196,12 +190,14 @@ impl Lowering {
         let rotates_next = tails.map(|tail| tail.is_some_and(|tail| rotates(&tail)));
         let thorough = !self.wires.is_narrow();
         match matrix.as_ref().map(|matrix| (matrix, recognise(matrix, thorough, &mut self.wires.tolerance))) {
+            // The block has only one two-qubit gate.
             None => {
                 let control = QubitValue { qubit: qubits[0], value: first.1 };
                 self.wires.controlled(qubits[1], &[control], &first.0, rotates_next[1]);
             }
             Some((matrix, None)) => self.wires.dense(qubits, matrix),
             Some((_, Some(parts))) => {
+                // The two cases are a controlled `difference`, and then the first case without a control.
                 let (selector, other) = (qubits[parts.side], qubits[1 - parts.side]);
                 let difference = product(&adjoint(&parts.cases[0]), &parts.cases[1]);
                 let after = tails[(1 - parts.side) ^ usize::from(parts.swap)].unwrap_or(IDENTITY);

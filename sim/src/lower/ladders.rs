@@ -1,7 +1,7 @@
 //! Folds ladders of CX into the diagonal gates that they enclose.
 //!
-//! The exponential of a Pauli string is written as CX gates that add its qubits onto one, a phase there, and the same CX
-//! gates undone. That is a phase on the parity of those qubits, which moves no amplitude and needs no qubit near.
+//! The exponential of a Pauli string is written as CX gates that add its qubits onto one, a phase there, and the same
+//! CX gates undone. That is a phase on the parity of those qubits, which moves no amplitude and needs no qubit near.
 
 use smallvec::SmallVec;
 
@@ -16,7 +16,8 @@ const LOOKBACK: usize = 256;
 enum Use {
     /// As the target of a CX.
     Flip(usize),
-    /// As the target of a CX that follows one in the other direction. It is never folded, as a whole swap costs nothing.
+    /// As the target of a CX that follows one in the other direction. It is never folded, as a whole swap costs
+    /// nothing.
     Swap(usize),
     /// In a diagonal gate on this qubit alone, or on a parity that includes it.
     Diagonal(usize),

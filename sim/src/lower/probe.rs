@@ -14,7 +14,7 @@ use crate::matrix::{Matrix, Matrix2, ZERO, add_scaled, adjoint, product};
 
 /// The generators on one or two wires, by parameter.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Generators<const N: usize>(Vec<(usize, Matrix<N>)>);
+pub(super) struct Generators<const N: usize>(pub Vec<(usize, Matrix<N>)>);
 
 /// One entry of the generators: `Σ conj(λ[i]) · ψ[i ^ flip]` over the `i` that meet `when` and `parity`, and its
 /// weight in the derivative by each parameter.
@@ -50,10 +50,6 @@ impl Generators<2> {
 impl<const N: usize> Generators<N> {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.len()
     }
 
     /// A parameter may be listed twice, so only the latest few are searched for one to merge with.

@@ -1,8 +1,9 @@
 //! Finds reversible logic that was decomposed into rotations, as a Toffoli gate is by a transpiler.
 //!
-//! A *stretch* is the operations on one slot from a rotation to a later one, while the few other slots that they involve,
-//! its *selectors*, are only read. For each value of the selectors, a *case*, it is one 2×2 matrix. If all of those are
-//! diagonal or antidiagonal, perhaps but for one common gate at the end, flips and phases can replace the stretch.
+//! A *stretch* is the operations on one slot from a rotation to a later one, while the few other slots that they
+//! involve, its *selectors*, are only read. For each value of the selectors, a *case*, it is one 2×2 matrix. If all of
+//! those are diagonal or antidiagonal, perhaps but for one common gate at the end, flips and phases can replace the
+//! stretch.
 
 use num_complex::Complex64;
 use smallvec::SmallVec;
@@ -27,7 +28,7 @@ enum Item {
     Replaced,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Stretch {
     selectors: SmallVec<u32, MAX_FLIP_CONTROLS>,
     /// The matrix for each value of the selectors, the first being the lowest bit.
@@ -37,6 +38,15 @@ struct Stretch {
     deadline: usize,
     /// The common gate at its end, if it needs one.
     left_over: Option<Matrix2>,
+}
+
+/// What the search for the stretches of one slot looks at.
+struct Search<'a> {
+    slot: u32,
+    items: &'a [Item],
+    /// For each slot, the indices of the items that mix it.
+    mixes: &'a [Vec<usize>],
+    tolerance: &'a Tolerance,
 }
 
 /// Replaces all such stretches. Also returns the global phase that the new operations lack.
@@ -56,7 +66,7 @@ pub(super) fn recover(ops: Vec<Op>, tolerance: &mut Tolerance) -> (Vec<Op>, Comp
             let wire = &touches[slot as usize];
             let mut ahead = &wire[wire.partition_point(|&index| index < start)..];
             let mut last = None;
-            for (stretch, length) in stretches(&items, slot, ahead, &mixes, tolerance) {
+            for (stretch, length) in stretches(&Search { slot, items: &items, mixes: &mixes, tolerance }, ahead) {
                 let covered;
                 (covered, ahead) = ahead.split_at(length);
                 covered.iter().for_each(|&index| items[index] = Item::Replaced);
@@ -85,31 +95,19 @@ pub(super) fn recover(ops: Vec<Op>, tolerance: &mut Tolerance) -> (Vec<Op>, Comp
 }
 
 /// The best chain of stretches over `ahead`, the indices of the next items on `slot`, each with how many it covers.
-fn stretches(
-    items: &[Item],
-    slot: u32,
-    mut ahead: &[usize],
-    mixes: &[Vec<usize>],
-    tolerance: &Tolerance,
-) -> Vec<(Stretch, usize)> {
-    let mut reach = grow(Stretch::new(ahead[0], IDENTITY), items, slot, ahead, mixes, tolerance);
+fn stretches(search: &Search, mut ahead: &[usize]) -> Vec<(Stretch, usize)> {
+    let mut reach = grow(search, Stretch::new(ahead[0], IDENTITY), ahead);
     let (partial, mut chain) = (reach.partial.take(), Vec::new());
-    loop {
-        match reach {
-            Reach { whole: Some(last), .. } => {
-                chain.push(last);
-                return chain;
-            }
-            // A cut saves no rotation, so it pays only if the last stretch leaves nothing over.
-            Reach { cut: Some((cut, length)), .. } if chain.len() < MAX_CUTS => {
-                let next = Stretch::new(ahead[length - 1], cut.left_over.unwrap_or(IDENTITY));
-                chain.push((cut, length));
-                ahead = &ahead[length..];
-                reach = grow(next, items, slot, ahead, mixes, tolerance);
-            }
-            _ => return Vec::from_iter(partial),
-        }
+    // A cut saves no rotation, so a chain is worth it only if its last stretch leaves nothing over.
+    while reach.whole.is_none() {
+        let Some((cut, length)) = reach.cut.filter(|_| chain.len() < MAX_CUTS) else { return Vec::from_iter(partial) };
+        let next = Stretch::new(ahead[length - 1], cut.left_over.unwrap_or(IDENTITY));
+        chain.push((cut, length));
+        ahead = &ahead[length..];
+        reach = grow(search, next, ahead);
     }
+    chain.extend(reach.whole);
+    chain
 }
 
 /// Where a stretch can end, each with how many items it then covers.
@@ -124,14 +122,7 @@ struct Reach {
 }
 
 /// Extends `stretch` over the items `ahead` for as long as that is possible, and notes where it could end.
-fn grow(
-    mut stretch: Stretch,
-    items: &[Item],
-    slot: u32,
-    ahead: &[usize],
-    mixes: &[Vec<usize>],
-    tolerance: &Tolerance,
-) -> Reach {
+fn grow(&Search { slot, items, mixes, tolerance }: &Search, mut stretch: Stretch, ahead: &[usize]) -> Reach {
     let permutes = |gate: &Matrix2| tolerance.allows(gate[1][0]) || tolerance.allows(gate[0][0]);
     let mut reach = Reach::default();
     for (length, &index) in (1..).zip(ahead.iter().take(MAX_STRETCH)) {
@@ -144,10 +135,8 @@ fn grow(
             Item::Op(Op::Flip { slot: target, when }) if *target == slot => (*when, NOT),
             Item::Op(Op::Phase(phase)) if phase.is_unitary() => {
                 let Phase { when, factor } = *phase;
-                (
-                    when.within(!bit(slot)),
-                    if when.value & bit(slot) == 0 { diagonal(factor, ONE) } else { diagonal(ONE, factor) },
-                )
+                let gate = if when.value & bit(slot) == 0 { diagonal(factor, ONE) } else { diagonal(ONE, factor) };
+                (when.within(!bit(slot)), gate)
             }
             _ => break,
         };
@@ -174,13 +163,7 @@ fn grow(
 
 impl Stretch {
     fn new(start: usize, gate: Matrix2) -> Self {
-        Self {
-            selectors: SmallVec::new(),
-            cases: SmallVec::from([gate]),
-            earliest: start,
-            deadline: usize::MAX,
-            left_over: None,
-        }
+        Self { cases: SmallVec::from([gate]), earliest: start, deadline: usize::MAX, ..Self::default() }
     }
 
     /// The values of the selectors in one case.

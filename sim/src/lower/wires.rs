@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::decompose::{Euler, eigenbasis};
 use super::op::{Batch, MAX_FLIP_CONTROLS, Op, Phase};
-use super::probe::Generators;
+use super::probe::{Generators, Overlap};
 use super::tolerance::{Tolerance, rotates};
 use crate::bits::{Condition, Parity, bit, ones};
 use crate::circuit::QubitValue;
@@ -54,7 +54,7 @@ impl Wire {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Wires {
     wires: Vec<Wire>,
     ops: Vec<Op>,
@@ -76,17 +76,7 @@ impl Wires {
     /// The wires of |0…0>, or else of a state that is `loaded` from a file, in which qubit `q` has slot `q`.
     pub fn new(qubits: usize, loaded: bool, needs_plan: bool) -> Self {
         let wire = Wire { pending: IDENTITY, slot: None, dense: None, generators: Generators::default() };
-        let mut wires = Self {
-            wires: vec![wire; qubits],
-            ops: Vec::new(),
-            slots: 0,
-            idle: 0,
-            restart: false,
-            global: ONE,
-            needs_plan,
-            tolerance: Tolerance::default(),
-            norm: [1.0; 2],
-        };
+        let mut wires = Self { wires: vec![wire; qubits], global: ONE, needs_plan, norm: [1.0; 2], ..Self::default() };
         (0..qubits as u32).filter(|_| loaded).for_each(|qubit| _ = wires.use_slot(qubit));
         wires
     }
@@ -139,7 +129,7 @@ impl Wires {
 
     pub fn one_qubit(&mut self, qubit: u32, gate: &Matrix2) {
         // Each gate conjugates all waiting generators, so a long list of them is turned into a probe first.
-        if self.wires[qubit as usize].generators.len() > MAX_WAITING_GENERATORS {
+        if self.wires[qubit as usize].generators.0.len() > MAX_WAITING_GENERATORS {
             self.emit_mixing(qubit);
         }
         let Wire { pending, generators, .. } = &mut self.wires[qubit as usize];
@@ -158,7 +148,7 @@ impl Wires {
             Some([]) => self.wires[target as usize].generators.add(generators),
             Some(controls) => {
                 let (when, slot) = (self.condition(controls), self.join(target));
-                self.push_probe(&generators.before(&self.wires[target as usize].pending), &[slot], when);
+                self.push_probe(generators.before(&self.wires[target as usize].pending).overlaps(&[slot], when));
             }
         }
     }
@@ -168,7 +158,7 @@ impl Wires {
         if !generators.is_empty() {
             let slots = qubits.map(|qubit| self.join(qubit));
             let [first, second] = qubits.map(|qubit| &self.wires[qubit as usize].pending);
-            self.push_probe(&generators.before(&side_by_side(first, second)), &slots, Condition::default());
+            self.push_probe(generators.before(&side_by_side(first, second)).overlaps(&slots, Condition::default()));
         }
     }
 
@@ -185,7 +175,8 @@ impl Wires {
         let (pending, mut gate) = (self.wires[target as usize].pending, *gate);
         self.tolerance.snap(&mut gate);
         // A controlled NOT is either a flip, or a controlled Z between two rotations of the target. Such a rotation is
-        // free where the target is rotated anyway. With a plan, one free rotation makes Z cheaper; without, it takes two.
+        // free where the target is rotated anyway. With a plan, one free rotation makes Z cheaper; without, it takes
+        // two.
         let free_rotations = usize::from(rotates(&pending)) + usize::from(rotates_next);
         let as_flip = free_rotations <= usize::from(self.is_unplanned()) && controls.len() <= MAX_FLIP_CONTROLS;
         match flips(&gate) {
@@ -241,8 +232,9 @@ impl Wires {
             Some(Op::Parity(same, earlier)) if *same == parity => *earlier = unit(*earlier * factor),
             _ => self.ops.extend((!self.tolerance.discards_phase(factor)).then_some(Op::Parity(parity, factor))),
         }
-        let overlaps = if generators.is_empty() { Vec::new() } else { generators.on_parity(parity) };
-        self.ops.extend((!overlaps.is_empty()).then_some(Op::Probe(overlaps)));
+        if !generators.is_empty() {
+            self.push_probe(generators.on_parity(parity));
+        }
     }
 
     /// Applies a general two-qubit matrix, into which the pending matrices of both qubits are multiplied.
@@ -421,8 +413,7 @@ impl Wires {
         slot
     }
 
-    fn push_probe<const N: usize>(&mut self, generators: &Generators<N>, slots: &[u32], controls: Condition) {
-        let overlaps = generators.overlaps(slots, controls);
+    fn push_probe(&mut self, overlaps: Vec<Overlap>) {
         self.ops.extend((!overlaps.is_empty()).then_some(Op::Probe(overlaps)));
     }
 
@@ -442,7 +433,8 @@ impl Wires {
         let generators = std::mem::take(&mut self.wires[qubit as usize].generators);
         if !generators.is_empty() {
             let slot = self.join(qubit);
-            self.push_probe(&generators.before(&self.wires[qubit as usize].pending), &[slot], Condition::default());
+            let generators = generators.before(&self.wires[qubit as usize].pending);
+            self.push_probe(generators.overlaps(&[slot], Condition::default()));
         }
         flips(&self.wires[qubit as usize].pending) == Some(true)
     }

@@ -17,8 +17,8 @@ pub(crate) const DEPENDS_ON_STATE: u64 = u64::MAX;
 /// An outcome has two bits per qubit, and must be far below [`DEPENDS_ON_STATE`].
 pub(crate) const MAX_QUBITS: usize = 16;
 
-/// The *outcome* of a channel is what it does in one shot. For Kraus operators that is an operator's index. Otherwise it
-/// is a Pauli string, as one base-4 digit per qubit, the first qubit's the lowest. Any outcome but 0 is an *error*.
+/// The *outcome* of a channel is what it does in one shot. For Kraus operators that is an operator's index. Otherwise
+/// it is a Pauli string, as one base-4 digit per qubit, the first qubit's the lowest. Any outcome but 0 is an *error*.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Channel {
     /// With this probability, the qubits are replaced by the maximally mixed state.

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::channel::{Channel, Kraus, MAX_QUBITS};
-use super::{GateName, Noise, NoiseError, Qubits, Rule};
+use super::{Noise, NoiseError, Qubits, Rule, spellings};
 use crate::matrix::{IDENTITY, Matrix4, side_by_side, tabulate};
 
 #[derive(Deserialize)]
@@ -87,8 +87,9 @@ fn read(text: &str) -> Result<Noise, String> {
         let entry = entry.into_inner();
         let channel =
             channel(&entry).map_err(|cause| format!("line {}: {cause}", text[..start].matches('\n').count() + 1))?;
-        let gates = entry.gates.map(|gates| gates.iter().map(|gate| GateName::new(gate.trim())).collect());
-        Ok(Rule { channel, gates, qubits: Qubits(entry.qubits) })
+        let gates: Option<Vec<String>> = entry.gates.map(|gates| gates.iter().map(|gate| gate.trim().into()).collect());
+        let names = gates.iter().flatten().flat_map(|gate| spellings(gate)).map(String::from).collect();
+        Ok(Rule { channel, gates, names, qubits: Qubits(entry.qubits) })
     });
     let readout =
         file.readout.into_iter().map(|entry| (Qubits(entry.qubits), [entry.zero_to_one.0, entry.one_to_zero.0]));

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 pub(crate) use channel::{Channel, DEPENDS_ON_STATE, Kraus, PAULIS, pick};
 
-use crate::circuit::{Circuit, Step, library};
+use crate::circuit::{Circuit, Cursor, Step, library};
 
 /// Up to this many rules are quicker to try than to look up.
 const FEW_RULES: usize = 4;
@@ -58,38 +58,25 @@ impl Qubits {
     }
 }
 
-/// An entry of `gates`. The name as written counts too, since a program's own gate may have it.
-#[derive(Clone, Debug, PartialEq)]
-struct GateName {
-    written: String,
-    standard: Option<&'static str>,
-}
-
-impl GateName {
-    fn new(written: &str) -> Self {
-        Self { written: written.into(), standard: library::noise_name(written) }
-    }
-
-    fn spellings(&self) -> impl Iterator<Item = &str> {
-        [&self.written[..]].into_iter().chain(self.standard)
-    }
-
-    fn matches(&self, gate: &str) -> bool {
-        self.spellings().any(|name| name.eq_ignore_ascii_case(gate))
-    }
+/// The names that an entry of `gates` stands for: the standard one, and the one written, which a program's own gate may
+/// have.
+fn spellings(written: &str) -> impl Iterator<Item = &str> {
+    [written].into_iter().chain(library::noise_name(written))
 }
 
 /// A channel, and the gates and qubits that it follows. Without `gates` it follows all.
 #[derive(Clone, Debug, PartialEq)]
 struct Rule {
     channel: Channel,
-    gates: Option<Vec<GateName>>,
+    gates: Option<Vec<String>>,
+    /// The [`spellings`] of all its gates.
+    names: Vec<String>,
     qubits: Qubits,
 }
 
 impl Rule {
     fn follows(&self, gate: &str) -> bool {
-        self.gates.as_ref().is_none_or(|gates| gates.iter().any(|name| name.matches(gate)))
+        self.gates.is_none() || self.names.iter().any(|name| name.eq_ignore_ascii_case(gate))
     }
 
     /// Each set of a gate's qubits that the channel acts on.
@@ -107,8 +94,7 @@ impl Noise {
             let keys = rule.qubits.0.as_ref().map_or(vec![None], |qubits| qubits.iter().copied().map(Some).collect());
             keys.into_iter().for_each(|key| index.entry(key).or_default().push(number));
         }
-        let names = rules.iter().flat_map(|rule| rule.gates.iter().flatten()).flat_map(GateName::spellings);
-        let named_gates = names.collect::<BTreeSet<_>>().into_iter().map(String::from).collect();
+        let named_gates = BTreeSet::from_iter(rules.iter().flat_map(|rule| &rule.names)).into_iter().cloned().collect();
         Self { rules, index, named_gates, readout }
     }
 
@@ -128,13 +114,16 @@ impl Noise {
     pub fn warnings(&self, circuit: &Circuit, parameters: &[f64]) -> Vec<String> {
         const MAX_OUTCOMES: usize = 1000;
         let (mut steps, mut caveat) = (Vec::new(), "");
-        for outcome in [false, true].into_iter().filter(|_| self.has_channels()) {
-            let Ok(mut cursor) = circuit.cursor(parameters, false, self.named_gates()) else { return Vec::new() };
+        for outcome in [false, true].into_iter().filter(|_| !self.rules.is_empty()) {
+            let Ok(mut cursor) = Cursor::new(&circuit.program, parameters, false, self.named_gates()) else {
+                return Vec::new();
+            };
             for _ in 0..MAX_OUTCOMES {
-                let Ok(Some(id)) = cursor.advance(&mut steps) else { break };
+                let Ok(Some(id)) = cursor.advance() else { break };
                 cursor.resolve(id, outcome);
                 caveat = " (on the paths where all measurements give 0, or all give 1)";
             }
+            steps.append(&mut cursor.steps);
         }
         let mut followed = vec![FxHashSet::<&str>::default(); self.rules.len()];
         for step in &steps {
@@ -151,8 +140,9 @@ impl Noise {
                 warnings.push(format!("noise channel {number} never acts: {cause}{caveat}"));
                 continue;
             }
-            for gate in rule.gates.iter().flatten().filter(|gate| !names.iter().any(|name| gate.matches(name))) {
-                warnings.push(format!("noise channel {number} follows no `{}` of the circuit{caveat}", gate.written));
+            let is_followed = |spelling: &str| names.iter().any(|name| name.eq_ignore_ascii_case(spelling));
+            for gate in rule.gates.iter().flatten().filter(|gate| !spellings(gate).any(is_followed)) {
+                warnings.push(format!("noise channel {number} follows no `{gate}` of the circuit{caveat}"));
             }
         }
         let absent = |qubits: &Qubits| !(0..circuit.qubits() as u32).any(|qubit| qubits.contains(qubit));
@@ -164,11 +154,7 @@ impl Noise {
 
     /// The gates that channels name, unless there are no channels.
     pub(crate) fn named_gates(&self) -> Option<&[String]> {
-        self.has_channels().then_some(&self.named_gates)
-    }
-
-    pub(crate) fn has_channels(&self) -> bool {
-        !self.rules.is_empty()
+        (!self.rules.is_empty()).then_some(&self.named_gates)
     }
 
     /// Visits the channels that follow a gate, in order, each with the qubits that it acts on.

@@ -5,7 +5,8 @@ use logos::Logos;
 use super::reader::{COEFFICIENT_NAMES, STRING_NAMES, Token, count_items};
 use crate::table::{Row, RowError, Table};
 
-/// The names of *margins*, the columns that are no part of the terms. Any other, such as `imag`, might change their meaning.
+/// The names of *margins*, the columns that are no part of the terms. Any other, such as `imag`, might change their
+/// meaning.
 const MARGIN_NAMES: &[&str] = &["index", "remark", "remarks", "note", "notes", "comment", "comments"];
 
 /// If `text` is a table, its terms alone, with decimal points and each on the line where it was.

@@ -17,14 +17,11 @@ pub enum Pauli {
 }
 
 impl Pauli {
+    const ALL: [Self; 3] = [Self::X, Self::Y, Self::Z];
+
     /// `None` for anything but X, Y and Z, in either case.
     pub(super) fn from_letter(letter: char) -> Option<Self> {
-        match letter.to_ascii_uppercase() {
-            'X' => Some(Self::X),
-            'Y' => Some(Self::Y),
-            'Z' => Some(Self::Z),
-            _ => None,
-        }
+        "XYZ".find(letter.to_ascii_uppercase()).map(|index| Self::ALL[index])
     }
 }
 
@@ -57,10 +54,10 @@ impl PauliString {
         Ok(Self { factors: factors.into_iter().filter_map(|(qubit, pauli)| Some((qubit, pauli?))).collect() })
     }
 
-    /// The string with one base-4 digit of `number` on each of these distinct qubits, the first's the lowest. The digits
-    /// stand for I, X, Y and Z.
+    /// The string with one base-4 digit of `number` on each of these distinct qubits, the first's the lowest. The
+    /// digits stand for I, X, Y and Z.
     pub(crate) fn numbered(number: usize, qubits: &[u32]) -> Self {
-        let pauli = |digit: usize| [None, Some(Pauli::X), Some(Pauli::Y), Some(Pauli::Z)][number >> (2 * digit) & 3];
+        let pauli = |digit: usize| (number >> (2 * digit) & 3).checked_sub(1).map(|index| Pauli::ALL[index]);
         let factors = qubits.iter().enumerate().map(|(digit, &qubit)| (qubit as usize, pauli(digit)));
         Self::with_identities(factors.collect()).expect("the qubits are distinct")
     }

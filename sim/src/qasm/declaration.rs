@@ -12,7 +12,7 @@ const MAX_DIMENSIONS: usize = 7;
 /// The width of `int`, `uint` and `angle` without a size.
 const DEFAULT_WIDTH: usize = 64;
 
-impl Parser<'_> {
+impl<'a> Parser<'a> {
     /// A constant that counts something, of which there must be at least `least`.
     pub(super) fn size(&mut self, least: usize) -> Parsed<usize> {
         let start = self.span;
@@ -264,13 +264,18 @@ impl Parser<'_> {
         Ok(Routine { entry, arguments, slots: self.unit.scopes.local_slots })
     }
 
-    pub(super) fn subroutine_definition(&mut self, start: Span) -> Parsed {
-        self.at_top_level("`def`", start)?;
+    /// The name of a new gate or subroutine. It may be that of a library gate, which it then hides.
+    pub(super) fn routine_name(&mut self) -> Parsed<&'a str> {
         let (name, span) = self.name()?;
-        if self.unit.subroutines.contains_key(name) || self.is_defined_gate(name) {
+        if self.unit.subroutines.contains_key(name) || self.unit.gates.get(name).is_some_and(|gate| gate.depth > 0) {
             return Err(self.error(span, format!("`{name}` is already defined")));
         }
-        // From here on it hides a library gate of the same name.
+        Ok(name)
+    }
+
+    pub(super) fn subroutine_definition(&mut self, start: Span) -> Parsed {
+        self.at_top_level("`def`", start)?;
+        let name = self.routine_name()?;
         self.unit.gates.remove(name);
         self.open_routine(Context::Subroutine(None));
         let mut arguments = Vec::new();
@@ -321,11 +326,12 @@ impl Parser<'_> {
         if statement && count < signature.arguments.len() {
             count += self.separated(Punct(';'), argument)?;
         }
-        if count != signature.arguments.len() {
-            let wanted = plural(signature.arguments.len(), "argument");
-            return Err(self.error(self.since(start), format!("`{name}` takes {wanted}, but got {count}")));
-        }
         self.emit(Instruction::Call(signature.index), start);
-        Ok(())
+        self.check_arguments(name, signature.arguments.len(), count, start)
+    }
+
+    pub(super) fn check_arguments(&self, name: &str, wanted: usize, given: usize, start: Span) -> Parsed {
+        let message = || format!("`{name}` takes {}, but got {given}", plural(wanted, "argument"));
+        if given == wanted { Ok(()) } else { Err(self.error(self.since(start), message())) }
     }
 }

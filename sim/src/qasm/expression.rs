@@ -3,14 +3,15 @@
 use std::borrow::Cow;
 use std::f64::consts::{E, PI, TAU};
 
+use num_bigint::BigUint;
 use num_complex::Complex64;
 
 use super::lexer::Token::{self, Punct};
 use super::parser::{Parsed, Parser};
 use super::scope::{Symbol, Variable};
+use crate::circuit::Span;
 use crate::circuit::classical::{Binary, Compute, Function, Int, Value};
 use crate::circuit::program::Instruction;
-use crate::circuit::{Span, plural};
 
 /// Binds tighter than multiplication and looser than a power.
 const UNARY: u8 = 12;
@@ -223,10 +224,7 @@ impl Parser<'_> {
             self.push(Value::int(0), start);
             count += 1;
         }
-        if count != function.arguments {
-            let wanted = plural(function.arguments, "argument");
-            return Err(self.error(self.since(start), format!("`{name}` takes {wanted}, but got {count}")));
-        }
+        self.check_arguments(name, function.arguments, count, start)?;
         self.compute(Compute::Function(function), start)
     }
 
@@ -285,19 +283,8 @@ fn integer(text: &str) -> Option<Value> {
     if let Ok(value) = i128::from_str_radix(digits, radix) {
         return Some(Value::int(value));
     }
-    if digits.len() > MAX_DIGITS {
-        return None;
-    }
-    let mut bits: Vec<u32> = Vec::new();
-    for digit in digits.chars() {
-        let mut carry = digit.to_digit(radix)?;
-        for bit in &mut bits {
-            carry += *bit * radix;
-            (*bit, carry) = (carry & 1, carry >> 1);
-        }
-        bits.extend((0..u32::BITS - carry.leading_zeros()).map(|bit| carry >> bit & 1));
-    }
-    Some(bits.into_iter().map(|bit| (bit == 1).into()).collect())
+    let number = (digits.len() <= MAX_DIGITS).then(|| BigUint::parse_bytes(digits.as_bytes(), radix))??;
+    Some((0..number.bits()).map(|bit| number.bit(bit).into()).collect())
 }
 
 fn bit_string(text: &str) -> Option<Value> {

@@ -20,16 +20,9 @@ impl<'a> Parser<'a> {
         Ok(gate)
     }
 
-    pub(super) fn is_defined_gate(&self, name: &str) -> bool {
-        self.unit.gates.get(name).is_some_and(|gate| gate.depth > 0)
-    }
-
     /// `name(angles) qubits`, up to `close`. Opens a scope that holds the arguments, and returns their numbers.
     fn gate_header(&mut self, close: Token) -> Parsed<(&'a str, usize, usize)> {
-        let (name, span) = self.name()?;
-        if self.is_defined_gate(name) || self.unit.subroutines.contains_key(name) {
-            return Err(self.error(span, format!("`{name}` is already defined")));
-        }
+        let name = self.routine_name()?;
         self.open_routine(Context::Gate(KnownGate { depth: 1, size: 1, ..KnownGate::default() }));
         let argument = |parser: &mut Self, kind, prototype| {
             let (name, span) = parser.name()?;

@@ -4,7 +4,8 @@
 //! its shots may get different outcomes. The steps between two forks are a *segment*, and become one batch.
 //!
 //! A measurement commutes with gates that only read its qubit, as a control or through a phase. So it is *deferred*,
-//! and causes no fork, until the program needs its outcome, a gate or noise may change the qubit, or the qubit is reset.
+//! and causes no fork, until the program needs its outcome, a gate or noise may change the qubit, or the qubit is
+//! reset.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -89,7 +90,12 @@ impl<'a, C: Compiler> Branch<'a, C> {
         settings.check(circuit)?;
         let mut root = Self {
             settings,
-            cursor: circuit.cursor(&settings.parameters, settings.gradient, settings.noise.named_gates())?,
+            cursor: Cursor::new(
+                &circuit.program,
+                &settings.parameters,
+                settings.gradient,
+                settings.noise.named_gates(),
+            )?,
             compiler,
             steps: Arc::default(),
             needed: None,
@@ -110,8 +116,9 @@ impl<'a, C: Compiler> Branch<'a, C> {
 
     fn fetch_steps(&mut self) -> Result<(), CircuitError> {
         // The runs of steps between measurements tend to be equally long.
-        let mut steps = Vec::with_capacity(self.steps.len().min(MAX_WAITING));
-        self.needed = self.cursor.advance(&mut steps)?;
+        self.cursor.steps.reserve(self.steps.len().min(MAX_WAITING));
+        self.needed = self.cursor.advance()?;
+        let mut steps = std::mem::take(&mut self.cursor.steps);
         self.compiler.simplify(&mut steps);
         (self.steps, self.next) = (Arc::new(steps), 0);
         Ok(())

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use allhands::Communicator;
 
 use super::branch::{Branch, Fork, Segment};
-use super::readout::{Results, divide_shots};
+use super::readout::Results;
 use crate::Error;
 use crate::method::{Backend, Compiler, Halt, Sample, Share, Task};
 
@@ -51,7 +51,7 @@ impl<C: Compiler> Task<C> for Tree<'_, C> {
                 backend.apply(&batch, &|_| progress(done))?;
                 log.extend(keeps_log.then_some(batch));
                 let span = self.comm.span("measurement").with("shots", branch.shots);
-                let outcomes = divide_shots(&mut backend, &branch, &fork)?.into_iter().filter_map(|sample| {
+                let outcomes = branch.divide_shots(&mut backend, &fork)?.into_iter().filter_map(|sample| {
                     let is_piece = !alone && sample.shots <= share.few_shots;
                     (!is_piece || next_is_own.next() == Some(true)).then_some((sample, alone || is_piece))
                 });
@@ -90,7 +90,7 @@ impl<C: Compiler> Task<C> for Tree<'_, C> {
     }
 
     fn combine(&self, outputs: Vec<Results>) -> Result<Results, Error> {
-        Results::new(self.root.settings).combine(self.comm, &outputs)
+        Results::combine(self.comm, outputs)
     }
 }
 

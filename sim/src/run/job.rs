@@ -4,12 +4,11 @@ use std::hash::{BuildHasher, RandomState};
 
 use allhands::Communicator;
 
-use super::Outcome;
 use super::branch::{Branch, Deferred, Fork};
 use super::explore::Tree;
 use super::random::Stream;
-use super::readout::terms;
 use super::settings::{Settings, refuse};
+use super::{Outcome, Simulator};
 use crate::agree::all_succeed;
 use crate::method::{Compiler, Forecast, Sample, Workload};
 use crate::{Circuit, Error};
@@ -18,53 +17,57 @@ use crate::{Circuit, Error};
 const MAX_FORKS: usize = 1000;
 const MAX_RANKS: usize = 1 << 16;
 
-/// Fails on all ranks unless all were given the same circuit and settings. It is collective.
-pub(super) fn run(
-    comm: &Communicator,
-    settings: &Settings,
-    circuit: &Circuit,
-    progress: &(dyn Fn(f64) + Sync),
-) -> Result<Outcome, Error> {
-    let compiler = settings.method.compiler(circuit.qubits(), settings.gradient);
-    let root = all_succeed(comm, Branch::root(settings, circuit, compiler))?;
-    let all = comm.all_gather_one([
-        if comm.size() > 1 { settings.fingerprint(circuit.qubits(), &root.steps) } else { 0 },
-        // Fresh seeds stay below 2^53, so that any JSON reader returns them whole.
-        settings.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 11),
-    ])?;
-    let [fingerprint, seed] = all[0];
-    if let Some(rank) = all.iter().position(|other| other[0] != fingerprint) {
-        return Err(Error::DifferentJobs { rank });
+impl Simulator<'_> {
+    /// Simulates `circuit`. This is a collective call, whose messages cannot meet the caller's. It fails on all ranks
+    /// unless all were given the same circuit and settings.
+    pub fn run(&self, circuit: &Circuit) -> Result<Outcome, Error> {
+        self.run_with_progress(circuit, &|_| {})
     }
-    let (tree, workload) = all_succeed(comm, start(comm, root, seed, progress))?;
-    let (results, bytes_exchanged) = settings.method.run(comm, workload, &tree.root.compiler, &tree)?;
-    Ok(Outcome { seed, bytes_exchanged, ..results.into_outcome(settings, workload.forks || workload.noisy) })
-}
 
-pub(super) fn forecast(
-    comm: &Communicator,
-    settings: &Settings,
-    circuit: &Circuit,
-    [ranks, hosts]: [usize; 2],
-) -> Result<Forecast, Error> {
-    if !(1..=ranks).contains(&hosts) || ranks > MAX_RANKS {
-        return refuse(format!("a plan takes 1 to {MAX_RANKS} ranks on 1 to as many hosts, not {ranks} on {hosts}"));
+    /// As [`run`](Self::run), calling `progress` now and then with the fraction that is done.
+    pub fn run_with_progress(&self, circuit: &Circuit, progress: &(dyn Fn(f64) + Sync)) -> Result<Outcome, Error> {
+        let (comm, settings) = (self.communicator(), &self.settings);
+        let compiler = settings.method.compiler(circuit.qubits(), settings.gradient);
+        let root = all_succeed(comm, Branch::root(settings, circuit, compiler))?;
+        let all = comm.all_gather_one([
+            if comm.size() > 1 { settings.fingerprint(circuit.qubits(), &root.steps) } else { 0 },
+            // Fresh seeds stay below 2^53, so that any JSON reader returns them whole.
+            settings.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 11),
+        ])?;
+        let [fingerprint, seed] = all[0];
+        if let Some(rank) = all.iter().position(|other| other[0] != fingerprint) {
+            return Err(Error::DifferentJobs { rank });
+        }
+        let (tree, workload) = all_succeed(comm, start(comm, root, seed, progress))?;
+        let (results, bytes_exchanged) = settings.method.run(comm, workload, &tree.root.compiler, &tree)?;
+        Ok(Outcome { seed, bytes_exchanged, ..results.into_outcome(settings, workload.forks || workload.noisy) })
     }
-    let root = Branch::root(settings, circuit, settings.method.compiler(circuit.qubits(), settings.gradient))?;
-    let (tree, workload) = start(comm, root, settings.seed.unwrap_or(0), &|_| {})?;
-    let zeros = follow(&tree, false)?;
-    // The branch in which every measurement gives 1 may be wider. It may also be impossible, and so fail.
-    let ones = workload.forks.then(|| follow(&tree, true).ok()).flatten();
-    let branches =
-        Vec::from_iter([&zeros].into_iter().chain(&ones).map(|(batches, end)| (&batches[..], &end.compiler)));
-    let terms = terms(&zeros.1);
-    settings.method.forecast(
-        comm,
-        workload,
-        &branches,
-        [&terms, &terms[settings.first_differentiated()..]],
-        [ranks, hosts],
-    )
+
+    /// What [`run`](Self::run) would take on `ranks` ranks spread evenly over `hosts` hosts like this one. This
+    /// allocates no state and involves no other rank.
+    pub fn forecast(&self, circuit: &Circuit, ranks: usize, hosts: usize) -> Result<Forecast, Error> {
+        let (comm, settings) = (self.communicator(), &self.settings);
+        if !(1..=ranks).contains(&hosts) || ranks > MAX_RANKS {
+            return refuse(format!(
+                "a plan takes 1 to {MAX_RANKS} ranks on 1 to as many hosts, not {ranks} on {hosts}"
+            ));
+        }
+        let root = Branch::root(settings, circuit, settings.method.compiler(circuit.qubits(), settings.gradient))?;
+        let (tree, workload) = start(comm, root, settings.seed.unwrap_or(0), &|_| {})?;
+        let zeros = follow(&tree, false)?;
+        // The branch in which every measurement gives 1 may be wider. It may also be impossible, and so fail.
+        let ones = workload.forks.then(|| follow(&tree, true).ok()).flatten();
+        let branches =
+            Vec::from_iter([&zeros].into_iter().chain(&ones).map(|(batches, end)| (&batches[..], &end.compiler)));
+        let terms = zeros.1.terms();
+        settings.method.forecast(
+            comm,
+            workload,
+            &branches,
+            [&terms, &terms[settings.first_differentiated()..]],
+            [ranks, hosts],
+        )
+    }
 }
 
 /// Compiles the first segment, which shows whether the circuit has the single final state that some requests need.
@@ -76,7 +79,7 @@ fn start<'a, C: Compiler>(
 ) -> Result<(Tree<'a, C>, Workload), Error> {
     root.stream = Stream::new(seed);
     let (first, settings @ &Settings { shots, gradient, .. }) = (root.next_segment()?, root.settings);
-    let (forks, noisy) = (first.fork.is_some(), settings.noise.has_channels());
+    let (forks, noisy) = (first.fork.is_some(), settings.noise.named_gates().is_some());
     let cause = if noisy { "the run is noisy" } else { "the circuit measures or resets a qubit before its end" };
     let is_random = forks || noisy;
     if is_random && shots == 0 {

@@ -41,7 +41,7 @@ impl Results {
             means[index] += weight * value;
             squares[index] += weight * value * value;
         };
-        let (terms, observables) = (terms(branch), settings.observables.len());
+        let (terms, observables) = (branch.terms(), settings.observables.len());
         if !terms.is_empty() {
             let (values, _) = backend.expectations(compiler, &terms)?;
             (0..observables).for_each(|index| add(index, values[index]));
@@ -63,7 +63,7 @@ impl Results {
             format.append_key(value, &mut key);
             outcome.most_likely.push((String::from_utf8_lossy(&key).into_owned(), probability));
         }
-        let samples = sample(backend, branch, &format.qubits)?;
+        let samples = branch.sample(backend, &format.qubits)?;
         format.count(&samples, &mut NoiseRng::new(branch.stream.child(0)), &mut outcome.counts);
         // These come last: they need the norm, which any other reading finds on the way.
         if !settings.amplitudes.is_empty() {
@@ -77,17 +77,18 @@ impl Results {
         Ok(())
     }
 
-    /// Adds the `parts` of all ranks, which come from different branches, to empty results. It is collective.
-    pub fn combine(mut self, comm: &Communicator, parts: &[Self]) -> Result<Self, Error> {
-        let Counts { keys, shots } = &mut self.outcome.counts;
+    /// Adds up the `parts` of all ranks, which come from different branches. It is collective.
+    pub fn combine(comm: &Communicator, mut parts: Vec<Self>) -> Result<Self, Error> {
+        let mut total = parts.pop().expect("every rank has a worker");
+        let Counts { keys, shots } = &mut total.outcome.counts;
         for part in parts {
             keys.push_str(&part.outcome.counts.keys);
             shots.extend(&part.outcome.counts.shots);
-            self.moments.iter_mut().flatten().zip(part.moments.iter().flatten()).for_each(|(sum, part)| *sum += part);
+            total.moments.iter_mut().flatten().zip(part.moments.iter().flatten()).for_each(|(sum, part)| *sum += part);
         }
         (*keys, *shots) = (concatenate(comm, keys)?, comm.all_gather_vec(shots)?);
-        self.moments.iter_mut().try_for_each(|sums| comm.all_reduce_in_place(sums, Op::Sum))?;
-        Ok(self)
+        total.moments.iter_mut().try_for_each(|sums| comm.all_reduce_in_place(sums, Op::Sum))?;
+        Ok(total)
     }
 
     /// `is_random` says that the final state depends on the shot, so that the means are estimates.
@@ -108,50 +109,45 @@ impl Results {
     }
 }
 
-/// The [terms](Settings::terms) to measure at the end of a branch. A deferred measurement has not been made on the
-/// state, so the terms that it would have averaged to zero get the coefficient 0.
-pub(super) fn terms<'a, C>(branch: &Branch<'a, C>) -> Vec<WeightedString<'a>> {
-    let vanishes = |&(qubit, pauli): &(usize, Pauli)| pauli != Pauli::Z && branch.deferred[qubit] == Deferred::ThenRead;
-    let terms = branch.settings.terms();
-    terms.map(|term| if term.1.factors().iter().any(vanishes) { (0.0, term.1) } else { term }).collect()
-}
-
-/// Measures uncertain `qubits` in each of the branch's shots.
-fn sample<C: Compiler>(
-    backend: &mut impl Backend<C>,
-    branch: &Branch<C>,
-    qubits: &[u32],
-) -> Result<Vec<Sample>, Error> {
-    match branch.shots {
-        0 => Ok(Vec::new()),
-        shots if qubits.is_empty() => Ok(vec![Sample { outcome: 0, shots, weight: 1.0 }]),
-        shots => backend.sample(&branch.compiler, qubits, shots, branch.stream.generator()),
+impl<'a, C: Compiler> Branch<'a, C> {
+    /// The [terms](Settings::terms) to measure at the end of the branch. A deferred measurement has not been made on
+    /// the state, so the terms that it would have averaged to zero get the coefficient 0.
+    pub fn terms(&self) -> Vec<WeightedString<'a>> {
+        let vanishes =
+            |&(qubit, pauli): &(usize, Pauli)| pauli != Pauli::Z && self.deferred[qubit] == Deferred::ThenRead;
+        let terms = self.settings.terms();
+        terms.map(|term| if term.1.factors().iter().any(vanishes) { (0.0, term.1) } else { term }).collect()
     }
-}
 
-/// Divides a branch's shots among the outcomes of its fork.
-pub(super) fn divide_shots<C: Compiler>(
-    backend: &mut impl Backend<C>,
-    branch: &Branch<C>,
-    fork: &Fork,
-) -> Result<Vec<Sample>, Error> {
-    match fork {
-        Fork::Collapse(qubits) => sample(backend, branch, &branch.uncertain(qubits)),
-        Fork::Noise(outcomes) => Ok(outcomes.clone()),
-        Fork::Kraus(kraus, qubits) => {
-            // The expectations of all Pauli strings on the qubits make up their density matrix.
-            let strings: Vec<_> =
-                (0..1 << (2 * qubits.len())).map(|number| PauliString::numbered(number, qubits)).collect();
-            let terms: Vec<_> = strings.iter().map(|string| (1.0, string)).collect();
-            let (expectations, squared_norm) = backend.expectations(&branch.compiler, &terms)?;
-            let probabilities = kraus.probabilities(&expectations);
-            let mut rng = NoiseRng::new(branch.stream.child(DEPENDS_ON_STATE));
-            let above_floors = probabilities.iter().map(|&(_, above_floor)| above_floor);
-            let mut samples = histogram((0..branch.shots).map(|_| pick(above_floors.clone(), rng.uniform()) as u64));
-            samples
-                .iter_mut()
-                .for_each(|sample| sample.weight = squared_norm * probabilities[sample.outcome as usize].0);
-            Ok(samples)
+    /// Measures uncertain `qubits` in each of the branch's shots.
+    fn sample(&self, backend: &mut impl Backend<C>, qubits: &[u32]) -> Result<Vec<Sample>, Error> {
+        match self.shots {
+            0 => Ok(Vec::new()),
+            shots if qubits.is_empty() => Ok(vec![Sample { outcome: 0, shots, weight: 1.0 }]),
+            shots => backend.sample(&self.compiler, qubits, shots, self.stream.generator()),
+        }
+    }
+
+    /// Divides the branch's shots among the outcomes of its fork.
+    pub fn divide_shots(&self, backend: &mut impl Backend<C>, fork: &Fork) -> Result<Vec<Sample>, Error> {
+        match fork {
+            Fork::Collapse(qubits) => self.sample(backend, &self.uncertain(qubits)),
+            Fork::Noise(outcomes) => Ok(outcomes.clone()),
+            Fork::Kraus(kraus, qubits) => {
+                // The expectations of all Pauli strings on the qubits make up their density matrix.
+                let strings: Vec<_> =
+                    (0..1 << (2 * qubits.len())).map(|number| PauliString::numbered(number, qubits)).collect();
+                let terms: Vec<_> = strings.iter().map(|string| (1.0, string)).collect();
+                let (expectations, squared_norm) = backend.expectations(&self.compiler, &terms)?;
+                let probabilities = kraus.probabilities(&expectations);
+                let mut rng = NoiseRng::new(self.stream.child(DEPENDS_ON_STATE));
+                let above_floors = probabilities.iter().map(|&(_, above_floor)| above_floor);
+                let mut samples = histogram((0..self.shots).map(|_| pick(above_floors.clone(), rng.uniform()) as u64));
+                samples
+                    .iter_mut()
+                    .for_each(|sample| sample.weight = squared_norm * probabilities[sample.outcome as usize].0);
+                Ok(samples)
+            }
         }
     }
 }

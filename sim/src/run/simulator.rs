@@ -1,4 +1,4 @@
-//! The simulator's public interface.
+//! The simulator's public interface, which collects settings. `job` has the methods that use them.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,10 +6,9 @@ use std::sync::Arc;
 use allhands::Communicator;
 
 use super::settings::Settings;
-use super::{Outcome, job};
-use crate::{Circuit, Device, Error, Forecast, Hamiltonian, Noise, PauliString, Precision, Tuning};
+use crate::{Device, Hamiltonian, Noise, PauliString, Precision, Tuning};
 
-/// Runs circuits on the ranks of a communicator. Every rank makes the same calls and gets the same [`Outcome`].
+/// Runs circuits on the ranks of a communicator. Every rank makes the same calls and gets the same outcome.
 ///
 /// ```
 /// use allhands_sim::{Circuit, Simulator};
@@ -25,13 +24,24 @@ use crate::{Circuit, Device, Error, Forecast, Hamiltonian, Noise, PauliString, P
 #[derive(Clone)]
 pub struct Simulator<'a> {
     comm: Handle<'a>,
-    settings: Settings,
+    pub(super) settings: Settings,
 }
 
 #[derive(Clone)]
 enum Handle<'a> {
     Borrowed(&'a Communicator),
     Owned(Arc<Communicator>),
+}
+
+/// Defines methods that each assign to one field of the settings.
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident($argument:ident: $type:ty) => $($field:ident).+ = $value:expr;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $argument: $type) -> Self {
+            self.settings.$($field).+ = $value;
+            self
+        }
+    )*};
 }
 
 impl<'a> Simulator<'a> {
@@ -57,40 +67,44 @@ impl<'a> Simulator<'a> {
         }
     }
 
-    /// Sets the type of the amplitudes.
-    pub fn precision(mut self, precision: Precision) -> Self {
-        self.settings.method.precision = precision;
-        self
-    }
-
-    /// Sets where the state is kept. With [`Device::Gpu`], the ranks of a host take its GPUs in turn.
-    pub fn device(mut self, device: Device) -> Self {
-        self.settings.method.device = device;
-        self
-    }
-
-    /// Sets how often the circuit is sampled. Only a circuit that branches needs any shots.
-    pub fn shots(mut self, shots: u64) -> Self {
-        self.settings.shots = shots;
-        self
-    }
-
-    /// Fixes the random numbers. In `f64`, one seed gives the same counts at any number of ranks and threads.
-    pub fn seed(mut self, seed: u64) -> Self {
-        self.settings.seed = Some(seed);
-        self
+    setters! {
+        /// Sets the type of the amplitudes.
+        precision(precision: Precision) => method.precision = precision;
+        /// Sets where the state is kept. With [`Device::Gpu`], the ranks of a host take its GPUs in turn.
+        device(device: Device) => method.device = device;
+        /// Sets how often the circuit is sampled. Only a circuit that branches needs any shots.
+        shots(shots: u64) => shots = shots;
+        /// Fixes the random numbers. In `f64`, one seed gives the same counts at any number of ranks and threads.
+        seed(seed: u64) => seed = Some(seed);
+        /// Gives a value to each of [`Circuit::parameters`](crate::Circuit::parameters), in that order.
+        parameters(values: &[f64]) => parameters = values.to_vec();
+        /// Asks for the energy under `hamiltonian`.
+        hamiltonian(hamiltonian: Hamiltonian) => hamiltonian = Some(hamiltonian);
+        /// Asks for the derivatives of the energy or, without a Hamiltonian, of the sum of the observed strings. That
+        /// takes a second state.
+        gradient(wanted: bool) => gradient = wanted;
+        /// Asks for the probability of every value of up to 20 qubits.
+        marginal(qubits: impl IntoIterator<Item = usize>) => marginal = qubits.into_iter().collect();
+        /// Asks for the `count` most likely outcomes.
+        most_likely(count: usize) => most_likely = count;
+        /// Runs each shot as a trajectory under `noise`.
+        noise(noise: Noise) => noise = noise;
+        /// Starts from the state in a `.npy` file, which every rank must be able to read.
+        initial_state(path: impl Into<PathBuf>) => method.initial_state = Some(path.into());
+        /// Saves the state before the final measurements as a `.npy` file, in a folder that every rank can write to. An
+        /// existing file is replaced only by a complete one.
+        ///
+        /// On one host, a run that is killed leaves nothing behind. On several, or on a file system without
+        /// `O_TMPFILE`, it leaves a hidden file unless the program calls [`abandon_saves`](crate::abandon_saves).
+        save_state(path: impl Into<PathBuf>) => method.save_state = Some(path.into());
+        /// Overrides how the work is laid out.
+        tuning(tuning: Tuning) => method.tuning = tuning;
     }
 
     /// Sets this rank's threads. The default is its share of the host's cores.
     pub fn threads(mut self, threads: usize) -> Self {
         self.settings.method.threads = Some(threads);
         self.settings.method.thread_pool = Arc::default();
-        self
-    }
-
-    /// Gives a value to each of [`Circuit::parameters`], in that order.
-    pub fn parameters(mut self, values: &[f64]) -> Self {
-        self.settings.parameters = values.to_vec();
         self
     }
 
@@ -104,74 +118,5 @@ impl<'a> Simulator<'a> {
     pub fn amplitudes(mut self, indices: impl IntoIterator<Item = u64>) -> Self {
         self.settings.amplitudes.extend(indices);
         self
-    }
-
-    /// Asks for the energy under `hamiltonian`.
-    pub fn hamiltonian(mut self, hamiltonian: Hamiltonian) -> Self {
-        self.settings.hamiltonian = Some(hamiltonian);
-        self
-    }
-
-    /// Asks for the derivatives of the energy or, without a Hamiltonian, of the sum of the observed strings. That takes
-    /// a second state.
-    pub fn gradient(mut self, wanted: bool) -> Self {
-        self.settings.gradient = wanted;
-        self
-    }
-
-    /// Asks for the probability of every value of up to 20 qubits.
-    pub fn marginal(mut self, qubits: impl IntoIterator<Item = usize>) -> Self {
-        self.settings.marginal = qubits.into_iter().collect();
-        self
-    }
-
-    /// Asks for the `count` most likely outcomes.
-    pub fn most_likely(mut self, count: usize) -> Self {
-        self.settings.most_likely = count;
-        self
-    }
-
-    /// Runs each shot as a trajectory under `noise`.
-    pub fn noise(mut self, noise: Noise) -> Self {
-        self.settings.noise = noise;
-        self
-    }
-
-    /// Starts from the state in a `.npy` file, which every rank must be able to read.
-    pub fn initial_state(mut self, path: impl Into<PathBuf>) -> Self {
-        self.settings.method.initial_state = Some(path.into());
-        self
-    }
-
-    /// Saves the state before the final measurements as a `.npy` file, in a folder that every rank can write to. An
-    /// existing file is replaced only by a complete one.
-    ///
-    /// On one host, a run that is killed leaves nothing behind. On several, or on a file system without `O_TMPFILE`, it
-    /// leaves a hidden file unless the program calls [`abandon_saves`](crate::abandon_saves).
-    pub fn save_state(mut self, path: impl Into<PathBuf>) -> Self {
-        self.settings.method.save_state = Some(path.into());
-        self
-    }
-
-    /// Overrides how the work is laid out.
-    pub fn tuning(mut self, tuning: Tuning) -> Self {
-        self.settings.method.tuning = tuning;
-        self
-    }
-
-    /// Simulates `circuit`. This is a collective call, whose messages cannot meet the caller's.
-    pub fn run(&self, circuit: &Circuit) -> Result<Outcome, Error> {
-        self.run_with_progress(circuit, &|_| {})
-    }
-
-    /// As [`run`](Self::run), calling `progress` now and then with the fraction that is done.
-    pub fn run_with_progress(&self, circuit: &Circuit, progress: &(dyn Fn(f64) + Sync)) -> Result<Outcome, Error> {
-        job::run(self.communicator(), &self.settings, circuit, progress)
-    }
-
-    /// What [`run`](Self::run) would take on `ranks` ranks spread evenly over `hosts` hosts like this one. This
-    /// allocates no state and involves no other rank.
-    pub fn forecast(&self, circuit: &Circuit, ranks: usize, hosts: usize) -> Result<Forecast, Error> {
-        job::forecast(self.communicator(), &self.settings, circuit, [ranks, hosts])
     }
 }

@@ -202,7 +202,8 @@ fn noisy_circuits_match_the_density_matrix() {
     });
 }
 
-/// The result of a circuit on `a`, `b` and `c` in which these gates are followed by a certain X on each of their qubits.
+/// The result of a circuit on `a`, `b` and `c` in which these gates are followed by a certain X on each of their
+/// qubits.
 fn with_flips_after(gates: &str, body: &str) -> String {
     let circuit = Circuit::from_qasm(&format!("qubit a; qubit b; qubit c; {body}")).unwrap();
     let noise: Noise = format!("[[channel]]\ntype = \"pauli\"\nerrors = {{ X = 1 }}\ngates = {gates}").parse().unwrap();

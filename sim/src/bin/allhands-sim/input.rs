@@ -24,7 +24,8 @@ pub fn circuit(comm: &Communicator, path: &Path) -> Result<Circuit> {
 /// The simulator for a job, and the noise model that it was given.
 pub fn simulator<'a>(comm: &'a Communicator, job: &Job) -> Result<(Simulator<'a>, Noise)> {
     let noise: Noise = job.noise.as_deref().map_or(Ok(Noise::default()), |path| parse(comm, path))?;
-    let mut simulator = Simulator::new(comm)
+    let hamiltonian = job.hamiltonian.as_deref().map(|path| parse(comm, path)).transpose()?;
+    let simulator = Simulator::new(comm)
         .precision(job.precision)
         .device(job.device)
         .shots(job.shots)
@@ -34,21 +35,12 @@ pub fn simulator<'a>(comm: &'a Communicator, job: &Job) -> Result<(Simulator<'a>
         .amplitudes(job.amplitude.iter().map(|&(_, index)| index))
         .most_likely(job.most_likely)
         .noise(noise.clone());
-    if let Some(path) = &job.hamiltonian {
-        simulator = simulator.hamiltonian(parse(comm, path)?);
-    }
-    if let Some(seed) = job.seed {
-        simulator = simulator.seed(seed);
-    }
-    if let Some(threads) = job.threads {
-        simulator = simulator.threads(threads.get());
-    }
-    if let Some(path) = &job.initial_state {
-        simulator = simulator.initial_state(path);
-    }
-    if let Some(path) = &job.save_state {
-        simulator = simulator.save_state(path);
-    }
+    // Each of these is set only if its option was given.
+    let simulator = hamiltonian.into_iter().fold(simulator, Simulator::hamiltonian);
+    let simulator = job.seed.into_iter().fold(simulator, Simulator::seed);
+    let simulator = job.threads.map(usize::from).into_iter().fold(simulator, Simulator::threads);
+    let simulator = job.initial_state.iter().fold(simulator, Simulator::initial_state);
+    let simulator = job.save_state.iter().fold(simulator, Simulator::save_state);
     Ok((simulator, noise))
 }
 

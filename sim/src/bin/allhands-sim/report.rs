@@ -18,16 +18,12 @@ type Named<T> = IndexMap<String, T>;
 pub struct Report {
     pub qubits: usize,
     pub ranks: usize,
+    /// The results without a sweep, which stand at the top level, and those with one.
     #[serde(flatten)]
-    pub results: Results,
+    pub only: Option<Run>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub runs: Vec<Run>,
     pub seconds: f64,
-}
-
-#[derive(Serialize)]
-#[serde(untagged)]
-pub enum Results {
-    One(Box<Run>),
-    Sweep { runs: Vec<Run> },
 }
 
 #[derive(Serialize)]
@@ -72,12 +68,8 @@ impl Report {
     /// On a terminal the counts are a short chart; elsewhere they are all listed, for other programs to read.
     pub fn write_text(&self, out: &mut dyn Write, terminal: bool) -> io::Result<()> {
         writeln!(out, "{} on {}, {:.3} s", plural(self.qubits, "qubit"), plural(self.ranks, "rank"), self.seconds)?;
-        match &self.results {
-            Results::One(run) => run.write_text(out, terminal),
-            Results::Sweep { runs } => {
-                runs.iter().try_for_each(|run| writeln!(out).and_then(|()| run.write_text(out, terminal)))
-            }
-        }
+        self.only.iter().try_for_each(|run| run.write_text(out, terminal))?;
+        self.runs.iter().try_for_each(|run| writeln!(out).and_then(|()| run.write_text(out, terminal)))
     }
 }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::options::Job;
-use crate::report::{Report, Results, Run, print};
+use crate::report::{Report, Run, print};
 use crate::{input, signals, sweep};
 
 /// Runs shorter than this show no progress bar.
@@ -62,13 +62,11 @@ pub fn run(comm: &Communicator, job: &Job, sweep: Option<&Path>) -> Result<()> {
     }
     drop(bar);
 
-    let results = match sweep {
-        _ if !reports => return Ok(()),
-        Some(_) => Results::Sweep { runs },
-        None => Results::One(Box::new(runs.remove(0))),
-    };
-    let report =
-        Report { qubits: circuit.qubits(), ranks: comm.size(), results, seconds: started.elapsed().as_secs_f64() };
+    if !reports {
+        return Ok(());
+    }
+    let (only, seconds) = (runs.pop_if(|_| sweep.is_none()), started.elapsed().as_secs_f64());
+    let report = Report { qubits: circuit.qubits(), ranks: comm.size(), only, runs, seconds };
     Ok(print(&report, job.json, |out| report.write_text(out, io::stdout().is_terminal()))?)
 }
 

@@ -13,38 +13,28 @@ use crate::circuit::{Fault, invalid, limits};
 /// An expression that holds such a `~`. Its operands are complements, and integers without a width.
 #[derive(Debug)]
 pub(crate) struct Complement {
-    operation: Operation,
+    /// With two operands; or else it is the `~` of one.
+    operator: Option<Binary>,
+    operands: Vec<Value>,
     /// The operations in it, which bound the time and the stack that evaluating it takes.
     size: usize,
-}
-
-#[derive(Debug)]
-enum Operation {
-    Invert(Value),
-    Binary(Binary, Value, Value),
 }
 
 fn has_no_width(value: &Value) -> bool {
     matches!(value, Value::Complement(_) | Value::Int(Int { width: 0, operand_width: 0, .. }))
 }
 
-fn defer(operation: Operation) -> Result<Value, Fault> {
+fn defer(operator: Option<Binary>, operands: Vec<Value>) -> Result<Value, Fault> {
     let size = |value: &Value| if let Value::Complement(inner) = value { inner.size } else { 0 };
-    let size = 1 + match &operation {
-        Operation::Invert(operand) => size(operand),
-        Operation::Binary(_, left, right) => size(left) + size(right),
-    };
+    let size = 1 + operands.iter().map(size).sum::<usize>();
     if size > limits::NESTING {
         return Err(invalid!("a `~` without a width is in more operations than the limit of {}", limits::NESTING));
     }
-    Ok(Value::Complement(Arc::new(Complement { operation, size })))
+    Ok(Value::Complement(Arc::new(Complement { operator, operands, size })))
 }
 
 pub(super) fn invert(value: &Value) -> Result<Value, Fault> {
-    if has_no_width(value) {
-        return defer(Operation::Invert(value.clone()));
-    }
-    invert_at(value, value.unsigned_width())
+    if has_no_width(value) { defer(None, vec![value.clone()]) } else { invert_at(value, value.unsigned_width()) }
 }
 
 fn invert_at(value: &Value, width: Option<usize>) -> Result<Value, Fault> {
@@ -66,9 +56,9 @@ pub(super) fn apply(operator: Binary, left: &Value, right: &Value) -> Result<Val
         return at(width_beside(left).or(width_beside(right)));
     }
     if !operator.compares() {
-        return defer(Operation::Binary(operator, left.clone(), right.clone()));
+        return defer(Some(operator), vec![left.clone(), right.clone()]);
     }
-    unambiguous(&[left, right], None, at)
+    unambiguous(least_width([left, right]), None, at)
 }
 
 /// The width that a complement takes beside this value, or when it is converted to its type.
@@ -79,29 +69,30 @@ pub(super) fn width_beside(value: &Value) -> Option<usize> {
 /// The value with each `~` taken at this width. Anything but a complement stays as it is.
 pub(super) fn evaluate(value: &Value, width: Option<usize>) -> Result<Value, Fault> {
     let Value::Complement(complement) = value else { return Ok(value.clone()) };
-    match &complement.operation {
-        Operation::Invert(operand) => invert_at(&evaluate(operand, width)?, width),
-        Operation::Binary(operator, left, right) => operator.apply(&evaluate(left, width)?, &evaluate(right, width)?),
+    let operand = |index: usize| evaluate(&complement.operands[index], width);
+    match complement.operator {
+        None => invert_at(&operand(0)?, width),
+        Some(operator) => operator.apply(&operand(0)?, &operand(1)?),
     }
 }
 
 pub(super) fn truth(value: &Value) -> Result<bool, Fault> {
-    unambiguous(&[value], None, |width| Ok(evaluate(value, width)?.truth()?.into()))?.truth()
+    unambiguous(least_width([value]), None, |width| Ok(evaluate(value, width)?.truth()?.into()))?.truth()
 }
 
 /// Qiskit writes `uint[3](~1)` to widen a complement of one bit, which is 0. Anyone else means 6.
 pub(super) fn cast_to_unsigned(value: &Value, prototype: &Value) -> Result<Value, Fault> {
-    unambiguous(&[value], prototype.unsigned_width(), |width| evaluate(value, width)?.convert(prototype))
+    unambiguous(least_width([value]), prototype.unsigned_width(), |width| evaluate(value, width)?.convert(prototype))
 }
 
-/// The result at `width`, unless it is another one at a width that Qiskit may have given these operands.
+/// The result at `width`, unless it is another one at a width that Qiskit may have meant, from the `least` on.
 fn unambiguous(
-    operands: &[&Value],
+    least: Option<usize>,
     width: Option<usize>,
     at: impl Fn(Option<usize>) -> Result<Value, Fault>,
 ) -> Result<Value, Fault> {
     let result = at(width)?;
-    for other in least_width(operands).into_iter().flat_map(|least| [least, least + 1, least.max(64)]) {
+    for other in least.into_iter().flat_map(|least| [least, least + 1, least.max(64)]) {
         if at(Some(other))?.integer()? != result.integer()? {
             return Err(invalid!(
                 "this result depends on the width of a `~` whose operand has none; give it one, as in `~uint[3](5)`"
@@ -112,15 +103,12 @@ fn unambiguous(
 }
 
 /// The fewest bits that hold every integer in the operands, if none is negative.
-fn least_width(operands: &[&Value]) -> Option<usize> {
+fn least_width<'a>(operands: impl IntoIterator<Item = &'a Value>) -> Option<usize> {
     let width = |value: &Value| match value {
-        Value::Complement(complement) => match &complement.operation {
-            Operation::Invert(operand) => least_width(&[operand]),
-            Operation::Binary(operator, left, _) if operator.shifts() => least_width(&[left]),
-            Operation::Binary(_, left, right) => least_width(&[left, right]),
-        },
+        Value::Complement(inner) if inner.operator.is_some_and(Binary::shifts) => least_width(&inner.operands[..1]),
+        Value::Complement(inner) => least_width(&inner.operands[..]),
         Value::Int(int) if int.value >= 0 => Some(int.value.max(1).ilog2() as usize + 1),
         _ => None,
     };
-    operands.iter().try_fold(1, |most, operand| Some(width(operand)?.max(most)))
+    operands.into_iter().try_fold(1, |most, operand| Some(width(operand)?.max(most)))
 }

@@ -28,6 +28,10 @@ impl Real {
         self.slopes.as_ref().map_or(&[], |slopes| slopes)
     }
 
+    pub fn is_constant_integer(&self) -> bool {
+        self.value.fract() == 0.0 && self.slopes().is_empty()
+    }
+
     /// A function of `self` that has this value and this derivative here.
     pub fn chain(&self, value: f64, derivative: f64) -> Self {
         Self::chain_many(value, &[(self, derivative)])
@@ -38,19 +42,13 @@ impl Real {
         if inputs.iter().all(|(input, _)| input.slopes.is_none()) {
             return value.into();
         }
-        let mut slopes: Vec<_> = inputs
-            .iter()
-            .flat_map(|(input, partial)| input.slopes().iter().map(move |&(index, slope)| (index, slope * partial)))
-            .collect();
-        slopes.sort_by_key(|&(index, _)| index);
-        slopes.dedup_by(|next, kept| {
-            let same = next.0 == kept.0;
-            if same {
-                kept.1 += next.1;
-            }
-            same
-        });
-        Self { value, slopes: Some(Arc::new(slopes)) }
+        let mut terms = Vec::new();
+        for (input, partial) in inputs {
+            terms.extend(input.slopes().iter().map(|&(index, slope)| (index, slope * partial)));
+        }
+        terms.sort_by_key(|&(index, _)| index);
+        let sums = terms.chunk_by(|a, b| a.0 == b.0).map(|same| (same[0].0, same.iter().map(|term| term.1).sum()));
+        Self { value, slopes: Some(Arc::new(sums.collect())) }
     }
 
     pub fn scaled(&self, factor: f64) -> Self {

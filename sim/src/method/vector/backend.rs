@@ -2,15 +2,19 @@
 
 use num_complex::Complex64;
 use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::Rng;
 
 use super::files::StateFiles;
-use super::sampling::sample;
+use super::sampling::{MAX_DRAWS, sorted_draws, uniform};
 use crate::bits::bit;
 use crate::lower::{Batch, Lowering, Place, Wires};
 use crate::method::{Backend, Halt, WeightedString};
 use crate::plan::Stage;
 use crate::state::{Engine, Executor, Sample, State, Term};
 use crate::{Error, Pauli};
+
+/// A table of the outcomes of this many slots stays in cache. Where the shots outnumber it, that beats sorting them.
+const TABULATED_SLOTS: usize = 13;
 
 /// How much memory a backend may take.
 #[derive(Clone, Copy)]
@@ -79,7 +83,20 @@ impl<E: Engine> Backend<Lowering> for VectorBackend<'_, E> {
     }
 
     fn sample(&mut self, from: &Lowering, qubits: &[u32], shots: u64, rng: ChaCha8Rng) -> Result<Vec<Sample>, Error> {
-        sample(&self.executor, &mut self.state, &from.wires.slots_of(qubits), shots, rng)
+        let (slots, mut rng, mut samples) = (from.wires.slots_of(qubits), rng, Vec::new());
+        if slots.len() <= TABULATED_SLOTS && shots >> slots.len() >= 4 {
+            return self.executor.sample_unsorted(&mut self.state, &slots, (0..shots).map(|_| uniform(rng.next_u64())));
+        }
+        for first in (0..shots).step_by(MAX_DRAWS as usize) {
+            let draws = sorted_draws(&mut rng, MAX_DRAWS.min(shots - first) as usize);
+            samples.extend(self.executor.sample(&mut self.state, &slots, &draws)?);
+            samples.sort_by_key(|sample| sample.outcome);
+            samples.dedup_by(|later, kept| {
+                kept.shots += if later.outcome == kept.outcome { later.shots } else { 0 };
+                later.outcome == kept.outcome
+            });
+        }
+        Ok(samples)
     }
 
     fn probabilities(&mut self, from: &Lowering, qubits: &[u32]) -> Result<Vec<f64>, Error> {

@@ -18,8 +18,9 @@ const GPU_PEERS: usize = 8;
 pub(super) struct Capacity<'a> {
     settings: &'a StateVector,
     hardware: &'a Hardware,
-    /// The number of the memory that each rank's states are in, and the bytes that states may take in each memory.
+    /// For each rank, the number of the memory that its states are in: a host's, or the rank's own share of a GPU's.
     memory_of: Vec<usize>,
+    /// The bytes that states may take in each memory.
     budgets: Vec<u64>,
 }
 
@@ -31,7 +32,12 @@ impl<'a> Capacity<'a> {
         hardware: &'a Hardware,
         sampling: u64,
     ) -> Result<Self, Error> {
-        let (memory_of, available) = hardware.memories(comm)?;
+        let hosts = Vec::from_iter((0..comm.size()).map(|rank| comm.host_of(rank)));
+        let (memory_of, available) = match hardware {
+            #[cfg(feature = "cuda")]
+            Hardware { gpu: Some(gpu), .. } => ((0..comm.size()).collect(), gpu.available(comm)?),
+            _ => (hosts, allhands::available_memory()),
+        };
         let overhead = |available: u64| match settings.device {
             Device::Cpu => OVERHEAD + sampling,
             // A small GPU holds only a small state, whose buffers are small too.

@@ -2,14 +2,8 @@
 
 use allhands::{Communicator, Op};
 
-use super::backend::{Room, VectorBackend};
-use super::files::StateFiles;
 use super::settings::StateVector;
-use crate::cpu::{Cpu, Kernels, ThreadPool};
-use crate::lower::Lowering;
-use crate::method::{Halt, Share, Task};
 use crate::plan::Geometry;
-use crate::state::Environment;
 use crate::{Device, Error};
 
 pub(super) struct Hardware {
@@ -18,7 +12,7 @@ pub(super) struct Hardware {
     pub threads: u64,
     /// This rank's GPU, unless the run is on CPUs.
     #[cfg(feature = "cuda")]
-    gpu: Option<std::sync::Arc<crate::gpu::Card>>,
+    pub gpu: Option<std::sync::Arc<crate::gpu::Card>>,
 }
 
 impl Hardware {
@@ -42,34 +36,5 @@ impl Hardware {
             #[cfg(feature = "cuda")]
             gpu,
         })
-    }
-
-    /// For each rank, the number of the memory that its states are in: a host's, or the rank's own share of a GPU's.
-    /// Then the bytes that this rank finds free in its own.
-    pub fn memories(&self, comm: &Communicator) -> Result<(Vec<usize>, u64), Error> {
-        #[cfg(feature = "cuda")]
-        if let Some(gpu) = &self.gpu {
-            return Ok(((0..comm.size()).collect(), gpu.available(comm)?));
-        }
-        Ok(((0..comm.size()).map(|rank| comm.host_of(rank)).collect(), allhands::available_memory()))
-    }
-
-    /// Runs `task` on a backend for this device.
-    pub fn run<T: Task<Lowering>>(
-        &self,
-        task: &T,
-        share: Share,
-        env: &Environment,
-        thread_pool: &ThreadPool,
-        files: &StateFiles,
-        room: Room,
-    ) -> Result<T::Output, Halt> {
-        #[cfg(feature = "cuda")]
-        if let Some(gpu) = &self.gpu {
-            return task.run(VectorBackend::new(crate::gpu::Gpu::new(env, gpu)?, files, room)?, share);
-        }
-        let register_width = (4 * env.precision.amplitude_bytes() as u32) << env.geometry.lane_bits;
-        let engine = Cpu { env, kernels: Kernels::new(env.precision, register_width), thread_pool };
-        task.run(VectorBackend::new(engine, files, room)?, share)
     }
 }

@@ -2,7 +2,7 @@
 
 use allhands::{Communicator, Op};
 
-use super::backend::Room;
+use super::backend::{Room, VectorBackend};
 use super::capacity::Capacity;
 use super::files::StateFiles;
 use super::hardware::Hardware;
@@ -10,7 +10,7 @@ use super::sampling::sampling_bytes;
 use super::settings::StateVector;
 use crate::Error;
 use crate::agree::all_succeed;
-use crate::cpu::ThreadPool;
+use crate::cpu::{Cpu, Kernels, ThreadPool};
 use crate::lower::Lowering;
 use crate::method::{Halt, Share, Task, Workload};
 use crate::state::{Environment, Team};
@@ -88,7 +88,7 @@ impl<T: Task<Lowering>> Run<'_, T> {
         let (pool, team) = (settings.thread_pool(self.comm), Some(Team { comm, partition: &partition }));
         let env = Environment::new(comm, settings.precision, hardware.geometry, &pool.planner, team);
         let room = Room { slots: partition.width, checkpoints };
-        let output = hardware.run(self.task, Share::ALL, &env, pool, &self.files, room)?;
+        let output = self.on_device(&env, pool, room, Share::ALL)?;
         Ok((output, comm.all_reduce_one(env.bytes_sent.get(), Op::Sum)?))
     }
 
@@ -97,7 +97,7 @@ impl<T: Task<Lowering>> Run<'_, T> {
         let Self { settings, comm, ref hardware, workload: Workload { shots, forks, .. }, .. } = *self;
         let run = |pool: &ThreadPool, share| {
             let env = Environment::new(comm, settings.precision, hardware.geometry, &pool.planner, None);
-            hardware.run(self.task, share, &env, pool, &self.files, room)
+            self.on_device(&env, pool, room, share)
         };
         let (pool, rank, ranks) = (settings.thread_pool(comm), comm.rank() as u64, comm.size() as u64);
         let few_shots = (shots / (BRANCHES_PER_THREAD * hardware.threads * ranks)).max(1);
@@ -124,5 +124,15 @@ impl<T: Task<Lowering>> Run<'_, T> {
             0 => Ok(outputs.remove(0)),
             slots => Err(Halt::TooNarrow(slots)),
         }
+    }
+
+    fn on_device(&self, env: &Environment, pool: &ThreadPool, room: Room, share: Share) -> Result<T::Output, Halt> {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &self.hardware.gpu {
+            return self.task.run(VectorBackend::new(crate::gpu::Gpu::new(env, gpu)?, &self.files, room)?, share);
+        }
+        let register_width = (4 * env.precision.amplitude_bytes() as u32) << env.geometry.lane_bits;
+        let engine = Cpu { env, kernels: Kernels::new(env.precision, register_width), thread_pool: pool };
+        self.task.run(VectorBackend::new(engine, &self.files, room)?, share)
     }
 }

@@ -3,44 +3,16 @@
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::Rng;
 
-use crate::Error;
 use crate::bits::low;
-use crate::state::{Engine, Executor, Sample, State};
 
 /// Shots are drawn this many at a time, which bounds their memory.
-const MAX_DRAWS: u64 = 1 << 22;
-/// A table of the outcomes of this many slots stays in cache. Where the shots outnumber it, that beats sorting them.
-const TABULATED_SLOTS: usize = 13;
+pub(super) const MAX_DRAWS: u64 = 1 << 22;
 
 /// The peak memory of sampling `qubits` qubits: two arrays of draws, and for each distinct outcome its nodes in the
 /// search, its sample and two copies of its count key.
 pub(super) fn sampling_bytes(shots: u64, qubits: u32) -> u64 {
     let outcomes = shots.min(1 << qubits.min(48));
     16 * shots.min(MAX_DRAWS) + 96 * outcomes.min(MAX_DRAWS) + outcomes * (48 + 2 * u64::from(qubits))
-}
-
-/// Measures `slots` in each of `shots`. The outcomes are distinct and ascending.
-pub(super) fn sample<E: Engine>(
-    executor: &Executor<E>,
-    state: &mut State<E>,
-    slots: &[u32],
-    shots: u64,
-    mut generator: ChaCha8Rng,
-) -> Result<Vec<Sample>, Error> {
-    if slots.len() <= TABULATED_SLOTS && shots >> slots.len() >= 4 {
-        return executor.sample_unsorted(state, slots, (0..shots).map(|_| uniform(generator.next_u64())));
-    }
-    let mut samples = Vec::new();
-    for first in (0..shots).step_by(MAX_DRAWS as usize) {
-        let draws = sorted_draws(&mut generator, MAX_DRAWS.min(shots - first) as usize);
-        samples.extend(executor.sample(state, slots, &draws)?);
-        samples.sort_by_key(|sample| sample.outcome);
-        samples.dedup_by(|later, kept| {
-            kept.shots += if later.outcome == kept.outcome { later.shots } else { 0 };
-            later.outcome == kept.outcome
-        });
-    }
-    Ok(samples)
 }
 
 /// A random word as a uniform number in [0, 1).
@@ -50,7 +22,7 @@ pub(crate) fn uniform(word: u64) -> f64 {
 
 /// Uniform numbers in [0, 1), ascending. A radix sort on their leading bits leaves them nearly in order, so an
 /// insertion sort finishes in linear time.
-fn sorted_draws(generator: &mut ChaCha8Rng, count: usize) -> Vec<f64> {
+pub(super) fn sorted_draws(generator: &mut ChaCha8Rng, count: usize) -> Vec<f64> {
     const MAX_DIGIT_BITS: u32 = 12;
     let (mut draws, mut moved) = (vec![0_u64; count], vec![0_u64; count]);
     generator.fill_bytes(bytemuck::cast_slice_mut(&mut draws));

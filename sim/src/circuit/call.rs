@@ -1,42 +1,26 @@
-//! Turns a call of a gate into its *expansion*, a sequence of controlled 2×2 unitaries, and that into steps.
-
-use std::ops::Range;
+//! How a cursor runs a call of a gate.
 
 use smallvec::SmallVec;
 
 use super::classical::{Real, Value};
 use super::limits::EXPONENT;
-use super::noise_sites::{NoiseSite, site_name};
 use super::program::{Body, Definition, Instruction, Modifier, check_distinct};
-use super::step::NO_TARGET;
-use super::{Cursor, Fault, Gate, Step, invalid, modifier};
+use super::{Cursor, Fault, Gate, Step, invalid};
 
 type Angles = SmallVec<Real, 4>;
 
 impl Cursor<'_> {
     /// Calls a gate whose arguments start at these offsets of the program's pools.
-    pub(super) fn call_fixed_gate(
-        &mut self,
-        gate: usize,
-        angles: usize,
-        qubits: usize,
-        steps: &mut Vec<Step>,
-    ) -> Result<(), Fault> {
+    pub(super) fn call_fixed_gate(&mut self, gate: usize, angles: usize, qubits: usize) -> Result<(), Fault> {
         let program = self.program;
         let definition = &program.gates[gate];
         let angles: Angles = program.angle_pool[angles..][..definition.angles].iter().map(|&x| x.into()).collect();
         let qubits = &program.qubit_pool[qubits..][..definition.qubits];
-        self.call(definition, &[], &angles, qubits, steps)
+        self.call(definition, &[], &angles, qubits)
     }
 
     /// Calls a gate once, or once for each position of the registers among its operands.
-    pub(super) fn call_gate(
-        &mut self,
-        gate: usize,
-        modifiers: &[Modifier],
-        operands: usize,
-        steps: &mut Vec<Step>,
-    ) -> Result<(), Fault> {
+    pub(super) fn call_gate(&mut self, gate: usize, modifiers: &[Modifier], operands: usize) -> Result<(), Fault> {
         let definition = &self.program.gates[gate];
         let powers = modifiers.iter().filter(|modifier| matches!(modifier, Modifier::Power)).count();
         let controls: usize = modifiers.iter().map(Modifier::controls).sum();
@@ -55,7 +39,7 @@ impl Cursor<'_> {
                 qubits.push(choices[position.min(choices.len() - 1)].qubit()?);
             }
             check_distinct(&definition.name, &qubits)?;
-            self.call(definition, modifiers, &numbers, &qubits, steps)?;
+            self.call(definition, modifiers, &numbers, &qubits)?;
         }
         self.stack.truncate(first_number);
         Ok(())
@@ -68,88 +52,65 @@ impl Cursor<'_> {
         modifiers: &[Modifier],
         numbers: &[Real],
         qubits: &[u32],
-        steps: &mut Vec<Step>,
     ) -> Result<(), Fault> {
         let (exponents, angles) = numbers.split_at(numbers.len() - definition.angles);
         let (controls, targets) = qubits.split_at(qubits.len() - definition.qubits);
-        let (start, first_site, outer_controls) = (self.expansion.len(), self.sites.len(), self.controls.len());
+        let (start, outer_controls, noisy_gates) = (self.expansion.gates.len(), self.controls.len(), self.noisy_gates);
         self.controls.extend(controls);
-        let noisy_gates = self.noisy_gates;
-        let site = noisy_gates.and_then(|named| site_name(definition, self.controls.len(), named));
+        let site = noisy_gates.and_then(|named| definition.noise_site(self.controls.len(), named));
         self.noisy_gates = noisy_gates.filter(|_| site.is_none());
         let outer_exponent = std::mem::replace(&mut self.exponent, 1.0);
-        self.expand(definition, angles, targets, steps)?;
-        if !modifiers.is_empty() {
+        // Modifiers rewrite only this call's gates, so the earlier ones are set aside.
+        let earlier = (!modifiers.is_empty()).then(|| std::mem::take(&mut self.expansion));
+        self.expand(definition, angles, targets)?;
+        if let Some(earlier) = earlier {
             self.exponent *= exponents.iter().map(|exponent| exponent.value.abs().max(1.0)).product::<f64>();
             if self.exponent > EXPONENT as f64 {
-                let power = self.exponent;
-                return Err(invalid!(
-                    "a power of {power:e} is past the limit of {EXPONENT}; rounding would decide its result"
-                ));
+                let reason = "rounding would decide its result";
+                return Err(invalid!("a power of {:e} is past the limit of {EXPONENT}; {reason}", self.exponent));
             }
-            let mut gates = self.expansion.split_off(start);
-            let mut sites = self.sites.drain(first_site..).map(|site| site.moved(start, 0)).collect();
-            modifier::apply(&mut gates, &mut sites, modifiers, exponents, controls, &mut self.budget)?;
-            self.expansion.append(&mut gates);
-            self.sites.extend(sites.iter().map(|site| site.moved(0, start)));
+            let mut own = std::mem::replace(&mut self.expansion, earlier);
+            own.modify(modifiers, exponents, controls, &mut self.budget)?;
+            self.expansion.append(own);
         }
         self.exponent = self.exponent.max(outer_exponent);
         if let Some(name) = site.filter(|_| !(self.controls.is_empty() && targets.is_empty())) {
             let qubits: SmallVec<_, _> = self.controls.iter().chain(targets).copied().collect();
             self.budget.work(qubits.len())?;
-            self.sites.push(NoiseSite { gates: start..self.expansion.len(), name: name.clone(), qubits });
+            self.expansion
+                .sites
+                .push((start..self.expansion.gates.len(), Step::NoiseSite { gate: name.clone(), qubits }));
         }
         self.noisy_gates = noisy_gates;
         self.controls.truncate(outer_controls);
         // Until the outermost gate ends, its modifiers may still rewrite the expansion.
         if self.gate_depth == 0 {
-            self.flush(steps);
+            self.expansion.flush(&mut self.steps);
         }
         Ok(())
     }
 
     /// Appends the gate, without its modifiers, to the expansion. It recurses as deep as gate definitions nest, which
     /// the parser has bounded. Gate bodies cannot read measured bits, so they never stop half way.
-    fn expand(
-        &mut self,
-        definition: &Definition,
-        angles: &[Real],
-        qubits: &[u32],
-        steps: &mut Vec<Step>,
-    ) -> Result<(), Fault> {
+    fn expand(&mut self, definition: &Definition, angles: &[Real], qubits: &[u32]) -> Result<(), Fault> {
         self.budget.elements(angles.iter().map(|angle| angle.slopes().len()).sum())?;
-        let start = self.expansion.len();
+        let start = self.expansion.gates.len();
         match &definition.body {
-            Body::Library(gate) => gate.expand(angles, qubits, &mut self.expansion),
-            Body::Matrix(matrix) => self.expansion.push(Gate::uncontrolled(**matrix, qubits[0])),
+            Body::Library(gate) => gate.expand(angles, qubits, &mut self.expansion.gates),
+            Body::Matrix(matrix) => self.expansion.gates.push(Gate::uncontrolled(**matrix, qubits[0])),
             Body::Defined(routine) => {
                 self.stack.extend(angles.iter().cloned().map(Value::Real));
                 self.stack.extend(qubits.iter().copied().map(Value::Qubit));
                 self.enter(*routine, self.address)?;
                 self.gate_depth += 1;
                 while !matches!(self.program.code[self.address], Instruction::Return) {
-                    self.execute(steps)?;
+                    self.execute()?;
                 }
                 self.gate_depth -= 1;
-                return self.execute(steps);
+                return self.execute();
             }
         }
-        self.budget.steps(self.expansion.len() - start)
-    }
-
-    /// Moves the expansion and its noise sites to `steps`.
-    pub(super) fn flush(&mut self, steps: &mut Vec<Step>) {
-        let mut gates = self.expansion.drain(..).map(|gate| match gate.target {
-            NO_TARGET => Step::GlobalPhase(gate.matrix[0][0].arg()),
-            _ => Step::Gate(gate),
-        });
-        let mut done = 0;
-        for NoiseSite { gates: Range { end, .. }, name, qubits } in self.sites.drain(..) {
-            steps.extend(gates.by_ref().take(end - done));
-            steps.push(Step::NoiseSite { gate: name, qubits });
-            done = end;
-        }
-        steps.extend(gates);
+        self.budget.steps(self.expansion.gates.len() - start)
     }
 }
 
