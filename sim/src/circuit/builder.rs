@@ -2,7 +2,7 @@
 
 use super::classical::{Binary, Compute, Value};
 use super::program::{Body, Definition, Instruction, Modifier, Program, Slot};
-use super::{Angle, Circuit, CircuitError, Fault, Matrix2, Parameter, Span, invalid, plural};
+use super::{Angle, Circuit, CircuitError, Fallible, Matrix2, Parameter, Span, invalid, plural};
 use crate::matrix::{IDENTITY, adjoint, distance, nearest_unitary, product};
 
 /// How far `M†M` may be from the identity: enough for entries typed with ten digits.
@@ -223,7 +223,7 @@ impl Circuit {
     }
 
     /// Makes a change unless an earlier one failed, and keeps the first failure.
-    fn build(&mut self, change: impl FnOnce(&mut Program) -> Result<(), Fault>) -> &mut Self {
+    fn build(&mut self, change: impl FnOnce(&mut Program) -> Fallible) -> &mut Self {
         if self.program.mistake.is_none() {
             self.program.mistake = change(&mut self.program).err().map(|fault| CircuitError::new(fault.into_message()));
         }
@@ -238,7 +238,7 @@ fn call(
     controls: &[(usize, bool)],
     angles: &[Angle],
     qubits: &[usize],
-) -> Result<(), Fault> {
+) -> Fallible {
     emit(program, angles.iter().flat_map(|angle| &angle.code).cloned())?;
     for &qubit in controls.iter().map(|(qubit, _)| qubit).chain(qubits) {
         program.emit(push_qubit(program, qubit)?, Span::NOWHERE);
@@ -248,7 +248,7 @@ fn call(
 }
 
 /// Appends instructions, and folds their constants.
-fn emit(program: &mut Program, instructions: impl IntoIterator<Item = Instruction>) -> Result<(), Fault> {
+fn emit(program: &mut Program, instructions: impl IntoIterator<Item = Instruction>) -> Fallible {
     instructions.into_iter().try_for_each(|instruction| match instruction {
         Instruction::Compute(compute) => program.compute(compute, Span::NOWHERE),
         Instruction::Parameter(index) if index >= program.parameters.len() => {
@@ -258,14 +258,14 @@ fn emit(program: &mut Program, instructions: impl IntoIterator<Item = Instructio
     })
 }
 
-fn push_qubit(program: &Program, qubit: usize) -> Result<Instruction, Fault> {
+fn push_qubit(program: &Program, qubit: usize) -> Fallible<Instruction> {
     if qubit >= program.qubits {
         return Err(invalid!("qubit {qubit} is out of range for a circuit of {}", plural(program.qubits, "qubit")));
     }
     Ok(Instruction::Push(Value::Qubit(qubit as u32)))
 }
 
-fn checked_slot(program: &Program, bit: RegisterBit) -> Result<Slot, Fault> {
+fn checked_slot(program: &Program, bit: RegisterBit) -> Fallible<Slot> {
     let bits = program.globals.get(bit.register.slot).and_then(Value::register);
     let bits = bits.ok_or_else(|| invalid!("a register of another circuit is used"))?;
     if bit.index >= bits.len() {

@@ -5,13 +5,13 @@ use smallvec::SmallVec;
 use super::classical::{Real, Value};
 use super::limits::EXPONENT;
 use super::program::{Body, Definition, Instruction, Modifier, check_distinct};
-use super::{Cursor, Fault, Gate, Step, invalid};
+use super::{Cursor, Fallible, Gate, Step, invalid};
 
 type Angles = SmallVec<Real, 4>;
 
 impl Cursor<'_> {
     /// Calls a gate whose arguments start at these offsets of the program's pools.
-    pub(super) fn call_fixed_gate(&mut self, gate: usize, angles: usize, qubits: usize) -> Result<(), Fault> {
+    pub(super) fn call_fixed_gate(&mut self, gate: usize, angles: usize, qubits: usize) -> Fallible {
         let program = self.program;
         let definition = &program.gates[gate];
         let angles: Angles = program.angle_pool[angles..][..definition.angles].iter().map(|&x| x.into()).collect();
@@ -20,7 +20,7 @@ impl Cursor<'_> {
     }
 
     /// Calls a gate once, or once for each position of the registers among its operands.
-    pub(super) fn call_gate(&mut self, gate: usize, modifiers: &[Modifier], operands: usize) -> Result<(), Fault> {
+    pub(super) fn call_gate(&mut self, gate: usize, modifiers: &[Modifier], operands: usize) -> Fallible {
         let definition = &self.program.gates[gate];
         let powers = modifiers.iter().filter(|modifier| matches!(modifier, Modifier::Power)).count();
         let controls: usize = modifiers.iter().map(Modifier::controls).sum();
@@ -46,13 +46,7 @@ impl Cursor<'_> {
     }
 
     /// One call on single qubits. The modifiers' exponents come before the angles, and their controls before the rest.
-    fn call(
-        &mut self,
-        definition: &Definition,
-        modifiers: &[Modifier],
-        numbers: &[Real],
-        qubits: &[u32],
-    ) -> Result<(), Fault> {
+    fn call(&mut self, definition: &Definition, modifiers: &[Modifier], numbers: &[Real], qubits: &[u32]) -> Fallible {
         let (exponents, angles) = numbers.split_at(numbers.len() - definition.angles);
         let (controls, targets) = qubits.split_at(qubits.len() - definition.qubits);
         let (start, outer_controls, noisy_gates) = (self.expansion.gates.len(), self.controls.len(), self.noisy_gates);
@@ -92,7 +86,7 @@ impl Cursor<'_> {
 
     /// Appends the gate, without its modifiers, to the expansion. It recurses as deep as gate definitions nest, which
     /// the parser has bounded. Gate bodies cannot read measured bits, so they never stop half way.
-    fn expand(&mut self, definition: &Definition, angles: &[Real], qubits: &[u32]) -> Result<(), Fault> {
+    fn expand(&mut self, definition: &Definition, angles: &[Real], qubits: &[u32]) -> Fallible {
         self.budget.elements(angles.iter().map(|angle| angle.slopes().len()).sum())?;
         let start = self.expansion.gates.len();
         match &definition.body {
@@ -115,7 +109,7 @@ impl Cursor<'_> {
 }
 
 /// The common size of the registers among `operands`. A register of one qubit counts as that qubit.
-fn broadcast_width(operands: &[Value]) -> Result<usize, Fault> {
+fn broadcast_width(operands: &[Value]) -> Fallible<usize> {
     operands.iter().map(|operand| operand.as_slice().len()).try_fold(1, |width, size| match (width, size) {
         (1, other) | (other, 1) => Ok(other),
         _ if width == size => Ok(width),

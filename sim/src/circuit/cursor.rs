@@ -6,7 +6,7 @@ use super::classical::{Real, Value, select};
 use super::expansion::Expansion;
 use super::limits::{self, Budget};
 use super::program::{Instruction, Program, Routine, Slot};
-use super::{Bit, CircuitError, Fault, Step, invalid, plural};
+use super::{Bit, CircuitError, Fallible, Fault, Step, invalid, plural};
 
 /// A position along one path through a [`Circuit`](super::Circuit). Clone it to follow both outcomes of a measurement.
 ///
@@ -117,7 +117,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Runs one instruction.
-    pub(super) fn execute(&mut self) -> Result<(), Fault> {
+    pub(super) fn execute(&mut self) -> Fallible {
         self.budget.work(1)?;
         let mut next = self.address + 1;
         match self.program.code[self.address] {
@@ -212,7 +212,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Opens a frame for a routine whose arguments are on the stack, and goes to its first instruction.
-    pub(super) fn enter(&mut self, routine: Routine, return_address: usize) -> Result<(), Fault> {
+    pub(super) fn enter(&mut self, routine: Routine, return_address: usize) -> Fallible {
         self.budget.work(routine.slots)?;
         self.callers.push((return_address, self.frame));
         self.frame = self.variables.len();
@@ -233,7 +233,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    fn measure(&mut self) -> Result<(), Fault> {
+    fn measure(&mut self) -> Fallible {
         let operand = self.pop();
         self.budget.steps(operand.as_slice().len())?;
         let mut measure = |qubit: &Value| {
@@ -250,7 +250,7 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    fn store(&mut self, position: usize, selectors: usize) -> Result<(), Fault> {
+    fn store(&mut self, position: usize, selectors: usize) -> Fallible {
         let top = self.stack.len() - 1;
         let (selectors, value) = (&self.stack[top - selectors..top], &self.stack[top]);
         let target = &mut self.variables[position];
@@ -276,12 +276,12 @@ fn cells(value: &Value, path: &[usize]) -> Value {
     }
 }
 
-fn cell_mut<'v>(variables: &'v mut [Value], cell: &Value) -> Result<&'v mut Value, Fault> {
+fn cell_mut<'v>(variables: &'v mut [Value], cell: &Value) -> Fallible<&'v mut Value> {
     let Value::Cell(path) = cell else { return Err(cell.expected("a classical variable")) };
     path[1..].iter().try_fold(&mut variables[path[0]], |list, &index| select::element_mut(list, index))
 }
 
-fn load_cells(variables: &mut [Value], cells: &Value) -> Result<Value, Fault> {
+fn load_cells(variables: &mut [Value], cells: &Value) -> Fallible<Value> {
     match cells.items() {
         Some(items) => items.iter().map(|item| load_cells(variables, item)).collect(),
         None => cell_mut(variables, cells).cloned(),
@@ -289,7 +289,7 @@ fn load_cells(variables: &mut [Value], cells: &Value) -> Result<Value, Fault> {
 }
 
 /// `value` has the shape of `cells`.
-fn store_cells(variables: &mut [Value], cells: &Value, value: &Value) -> Result<(), Fault> {
+fn store_cells(variables: &mut [Value], cells: &Value, value: &Value) -> Fallible {
     match cells.items() {
         Some(items) => items.iter().zip(value.as_slice()).try_for_each(|(to, part)| store_cells(variables, to, part)),
         None => cell_mut(variables, cells).map(|target| *target = value.clone()),

@@ -105,6 +105,8 @@ pub(crate) enum Fault {
     Invalid(Box<str>),
 }
 
+pub(crate) type Fallible<T = ()> = Result<T, Fault>;
+
 impl Fault {
     pub fn into_message(self) -> String {
         match self {

@@ -7,7 +7,7 @@ use super::classical::Real;
 use super::limits::Budget;
 use super::program::Modifier;
 use super::step::{NO_TARGET, invert};
-use super::{Fault, Gate, QubitValue, Step, power};
+use super::{Fallible, Gate, QubitValue, Step, power};
 use crate::matrix::{ONE, ZERO, diagonal};
 
 #[derive(Clone, Debug, Default)]
@@ -46,7 +46,7 @@ impl Expansion {
         powers: &[Real],
         controls: &[u32],
         budget: &mut Budget,
-    ) -> Result<(), Fault> {
+    ) -> Fallible {
         let (mut powers, mut controls) = (powers.iter().rev(), controls.iter().rev());
         for modifier in modifiers.iter().rev() {
             budget.work(self.gates.len().max(self.sites.len()).saturating_mul(modifier.controls().max(1)))?;
@@ -70,7 +70,7 @@ impl Expansion {
         self.sites.iter_mut().for_each(|(range, _)| *range = length - range.end..length - range.start);
     }
 
-    fn raise(&mut self, exponent: &Real, budget: &mut Budget) -> Result<(), Fault> {
+    fn raise(&mut self, exponent: &Real, budget: &mut Budget) -> Fallible {
         // Noise comes between the gates of an integer power, so they cannot be multiplied together.
         let must_repeat = !self.sites.is_empty() && exponent.is_constant_integer();
         if !must_repeat && power::raise_as_matrix(&mut self.gates, exponent, budget)? {

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use super::{Fault, invalid};
+use super::{Fallible, invalid};
 
 /// Qubits in a circuit, and elements in one register or array.
 pub const ELEMENTS: usize = 1 << 16;
@@ -37,25 +37,25 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub fn steps(&mut self, count: usize) -> Result<(), Fault> {
+    pub fn steps(&mut self, count: usize) -> Fallible {
         spend(&mut self.steps, count, STEPS, "the circuit expands to more than", "gates")
     }
 
-    pub fn iteration(&mut self) -> Result<(), Fault> {
+    pub fn iteration(&mut self) -> Fallible {
         spend(&mut self.iterations, 1, TURNS, "the program exceeds", "loop turns and subroutine calls")
     }
 
-    pub fn work(&mut self, amount: usize) -> Result<(), Fault> {
+    pub fn work(&mut self, amount: usize) -> Fallible {
         spend(&mut self.work, amount, WORK, "the program exceeds", "classical operations")
     }
 
-    pub fn elements(&mut self, count: usize) -> Result<(), Fault> {
+    pub fn elements(&mut self, count: usize) -> Fallible {
         self.work(count.saturating_mul(WORK_PER_ELEMENT))
     }
 }
 
 #[inline]
-fn spend(used: &mut usize, amount: usize, limit: usize, subject: &str, unit: &str) -> Result<(), Fault> {
+fn spend(used: &mut usize, amount: usize, limit: usize, subject: &str, unit: &str) -> Fallible {
     *used = used.saturating_add(amount);
     if *used <= limit { Ok(()) } else { Err(invalid!("{subject} the limit of {limit} {unit}")) }
 }

@@ -22,7 +22,7 @@ pub use angle::{Angle, Parameter};
 pub use builder::{Register, RegisterBit};
 pub(crate) use cursor::Cursor;
 pub use error::{CircuitError, Location};
-pub(crate) use error::{Fault, Source, Span, invalid, plural};
+pub(crate) use error::{Fallible, Fault, Source, Span, invalid, plural};
 use program::Program;
 pub(crate) use step::{Bit, Gate, QubitValue, Step};
 

@@ -7,7 +7,7 @@ use num_complex::Complex64;
 use super::classical::Real;
 use super::limits::{Budget, POWER_QUBITS};
 use super::step::{NO_TARGET, invert};
-use super::{Fault, Gate, Matrix2, QubitValue, invalid};
+use super::{Fallible, Gate, Matrix2, QubitValue, invalid};
 use crate::matrix::{IDENTITY, adjoint, basis_along, diagonal, distance, product, tabulate};
 
 /// The rounding in a matrix, as a fraction of its distance from the identity, so that a tiny angle is never taken for
@@ -20,7 +20,7 @@ const MAX_SWEEPS: usize = 100;
 
 /// Replaces the gates by the power of their product. Returns false, having done nothing, for an integer power that is
 /// better made by repeating them.
-pub(super) fn raise_as_matrix(gates: &mut Vec<Gate>, exponent: &Real, budget: &mut Budget) -> Result<bool, Fault> {
+pub(super) fn raise_as_matrix(gates: &mut Vec<Gate>, exponent: &Real, budget: &mut Budget) -> Fallible<bool> {
     let whole = exponent.is_constant_integer();
     if gates.is_empty() || (whole && exponent.value.abs() <= 1.0) {
         return Ok(gates.is_empty());
@@ -69,7 +69,7 @@ fn merge(gates: &[Gate]) -> Option<Gate> {
     Some(merged)
 }
 
-fn raise_single(mut gate: Gate, exponent: &Real) -> Result<Gate, Fault> {
+fn raise_single(mut gate: Gate, exponent: &Real) -> Fallible<Gate> {
     let k = exponent.value;
     let spectrum = Spectrum::of(Square(gate.matrix.iter().map(|row| row.to_vec()).collect()))?;
     let (basis, phases) = (spectrum.vectors.block(0, 1), [0, 1].map(|index| TAU * spectrum.turns[index]));
@@ -193,7 +193,7 @@ struct Spectrum {
 
 impl Spectrum {
     /// Jacobi's method for normal matrices.
-    fn of(mut unitary: Square) -> Result<Self, Fault> {
+    fn of(mut unitary: Square) -> Fallible<Self> {
         let (size, rounding) = (unitary.0.len(), unitary.rounding());
         // Subtracting the identity changes no eigenvector, and keeps its rounding from swamping a small angle.
         (0..size).for_each(|index| unitary.0[index][index] -= 1.0);

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::classical::{Compute, Value};
 use super::library::{self, LibraryGate};
 use super::limits::{self, Budget};
-use super::{CircuitError, Fault, Matrix2, Source, Span, invalid, plural};
+use super::{CircuitError, Fallible, Matrix2, Source, Span, invalid, plural};
 
 /// Where a variable lives.
 #[derive(Clone, Copy, Debug)]
@@ -174,7 +174,7 @@ pub(crate) struct Program {
 
 impl Program {
     /// Makes sure that the circuit has at least this many qubits.
-    pub fn widen(&mut self, qubits: usize) -> Result<(), Fault> {
+    pub fn widen(&mut self, qubits: usize) -> Fallible {
         if qubits > limits::ELEMENTS {
             return Err(invalid!("{qubits} qubits are more than the limit of {}", limits::ELEMENTS));
         }
@@ -238,7 +238,7 @@ impl Program {
     }
 
     /// Appends a computation or, if its operands are constants, its result.
-    pub fn compute(&mut self, compute: Compute, span: Span) -> Result<(), Fault> {
+    pub fn compute(&mut self, compute: Compute, span: Span) -> Fallible {
         let count = compute.operands();
         let Some(operands) = self.constants(count).map(|values| values.cloned().collect::<SmallVec<_, 2>>()) else {
             self.emit(Instruction::Compute(compute), span);
@@ -258,7 +258,7 @@ impl Program {
         angles: usize,
         operands: usize,
         span: Span,
-    ) -> Result<(), Fault> {
+    ) -> Fallible {
         let definition = &self.gates[gate];
         let name = &definition.name;
         if angles != definition.angles {
@@ -278,7 +278,7 @@ impl Program {
     }
 
     /// Moves constant arguments from the code to the pools. Returns false if there are others.
-    fn call_fixed_gate(&mut self, gate: usize, span: Span) -> Result<bool, Fault> {
+    fn call_fixed_gate(&mut self, gate: usize, span: Span) -> Fallible<bool> {
         let Definition { angles, qubits, .. } = self.gates[gate];
         let Some(arguments) = self.constants(angles + qubits) else { return Ok(false) };
         let (mut numbers, mut targets) = (SmallVec::<f64, 4>::new(), SmallVec::<u32, 4>::new());
@@ -298,7 +298,7 @@ impl Program {
     }
 }
 
-pub(super) fn check_distinct(gate: &str, qubits: &[u32]) -> Result<(), Fault> {
+pub(super) fn check_distinct(gate: &str, qubits: &[u32]) -> Fallible {
     let mut sorted = SmallVec::<u32, 8>::from(qubits);
     sorted.sort_unstable();
     match sorted.windows(2).find(|pair| pair[0] == pair[1]) {

@@ -112,7 +112,7 @@ impl Lowering {
             _ => {
                 gate.qubits().for_each(|qubit| self.close_block(qubit));
                 self.wires.tolerance.credit(&gate.matrix);
-                self.wires.parity(gate.qubits(), [gate.matrix[0][0], gate.matrix[1][1]], &Generators::of(gate));
+                self.wires.parity(gate);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Folds ladders of CX into the diagonal gates that they enclose.
 //!
 //! The exponential of a Pauli string is written as CX gates that add its qubits onto one, a phase there, and the same
-//! CX gates undone. That is a phase on the parity of those qubits, which moves no amplitude and needs no qubit near.
+//! CX gates undone. That is a phase on the parity of those qubits, which moves no amplitude and needs no qubit local.
 
 use smallvec::SmallVec;
 

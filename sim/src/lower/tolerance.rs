@@ -27,7 +27,7 @@ pub(crate) struct Tolerance {
 }
 
 impl Tolerance {
-    /// Adds a gate's share to the allowance. A NOT causes no rounding, and a tiny rotation must not pay for its own
+    /// Adds a gate's share to the allowance. A NOT causes no rounding, and a tiny rotation must not allow its own
     /// removal, so neither has one.
     pub(super) fn credit(&mut self, gate: &Matrix2) {
         let is_tiny = is_small(gate[1][0]) && is_small(gate[0][0] - ONE) && is_small(gate[1][1] - ONE);

@@ -14,7 +14,7 @@ use super::op::{Batch, MAX_FLIP_CONTROLS, Op, Phase};
 use super::probe::{Generators, Overlap};
 use super::tolerance::{Tolerance, rotates};
 use crate::bits::{Condition, Parity, bit, ones};
-use crate::circuit::QubitValue;
+use crate::circuit::{Gate, QubitValue};
 use crate::matrix::{
     IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, flips, product, side_by_side, unit,
 };
@@ -210,15 +210,11 @@ impl Wires {
         }
     }
 
-    /// Applies a diagonal gate, which has these generators, to the parity of `qubits`.
-    pub(super) fn parity(
-        &mut self,
-        qubits: impl Iterator<Item = u32>,
-        [even, odd]: [Complex64; 2],
-        generators: &Generators<2>,
-    ) {
+    /// Applies a diagonal gate to the parity of its qubits.
+    pub(super) fn parity(&mut self, gate: &Gate) {
+        let ([[even, _], [_, odd]], generators) = (gate.matrix, Generators::of(gate));
         let mut parity = Parity { mask: 0, is_odd: true };
-        for qubit in qubits {
+        for qubit in gate.qubits() {
             parity.is_odd ^= self.classical(qubit).unwrap_or_else(|| {
                 let zero = self.condition(&[QubitValue { qubit, value: false }]);
                 parity.mask |= zero.mask;

@@ -42,7 +42,10 @@ impl Circuit {
     pub fn from_qasm_named(source: &str, name: &str, include_folder: impl AsRef<Path>) -> Result<Self, CircuitError> {
         let mut unit = CompilationUnit::default();
         unit.compile(source, name, include_folder.as_ref())?;
-        let program = unit.finish();
+        let CompilationUnit { mut program, outputs, .. } = unit;
+        if !outputs.is_empty() {
+            program.registers = outputs;
+        }
         if program.qubits == 0 && program.registers.iter().all(|&slot| program.globals[slot].as_slice().is_empty()) {
             return Err(CircuitError::new(format!("{name}: the program is empty; it has neither qubits nor bits")));
         }

@@ -10,7 +10,7 @@ use super::lexer::Token::{self, Punct};
 use super::scope::{KnownGate, Loop, Scopes, Signature};
 use crate::circuit::classical::{Compute, Value};
 use crate::circuit::program::{Instruction, Program};
-use crate::circuit::{CircuitError, Fault, Source, Span, limits};
+use crate::circuit::{CircuitError, Fallible, Source, Span, limits};
 
 pub(super) type Parsed<T = ()> = Result<T, CircuitError>;
 
@@ -83,13 +83,6 @@ impl CompilationUnit {
         let mut parser = Parser { unit: self, folder, lexer, offset, token: Token::End, span, previous_end: offset };
         parser.advance();
         Ok(parser)
-    }
-
-    pub fn finish(mut self) -> Program {
-        if !self.outputs.is_empty() {
-            self.program.registers = self.outputs;
-        }
-        self.program
     }
 }
 
@@ -259,7 +252,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Places a fault at the source from `start` on.
-    pub fn locate<T>(&self, start: Span, result: Result<T, Fault>) -> Parsed<T> {
+    pub fn locate<T>(&self, start: Span, result: Fallible<T>) -> Parsed<T> {
         result.map_err(|fault| self.error(self.since(start), fault.into_message()))
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::value::low_bits;
 use super::{Binary, Int, Value, operator};
-use crate::circuit::{Fault, invalid, limits};
+use crate::circuit::{Fallible, invalid, limits};
 
 /// An expression that holds such a `~`. Its operands are complements, and integers without a width.
 #[derive(Debug)]
@@ -24,7 +24,7 @@ fn has_no_width(value: &Value) -> bool {
     matches!(value, Value::Complement(_) | Value::Int(Int { width: 0, operand_width: 0, .. }))
 }
 
-fn defer(operator: Option<Binary>, operands: Vec<Value>) -> Result<Value, Fault> {
+fn defer(operator: Option<Binary>, operands: Vec<Value>) -> Fallible<Value> {
     let size = |value: &Value| if let Value::Complement(inner) = value { inner.size } else { 0 };
     let size = 1 + operands.iter().map(size).sum::<usize>();
     if size > limits::NESTING {
@@ -33,11 +33,11 @@ fn defer(operator: Option<Binary>, operands: Vec<Value>) -> Result<Value, Fault>
     Ok(Value::Complement(Arc::new(Complement { operator, operands, size })))
 }
 
-pub(super) fn invert(value: &Value) -> Result<Value, Fault> {
+pub(super) fn invert(value: &Value) -> Fallible<Value> {
     if has_no_width(value) { defer(None, vec![value.clone()]) } else { invert_at(value, value.unsigned_width()) }
 }
 
-fn invert_at(value: &Value, width: Option<usize>) -> Result<Value, Fault> {
+fn invert_at(value: &Value, width: Option<usize>) -> Fallible<Value> {
     match (value, width) {
         (Value::Int(_), Some(width @ 1..Int::MAX_WIDTH)) => {
             operator::invert(&value.convert(&Value::Int(Int::zero(width as u8, false)))?)
@@ -48,7 +48,7 @@ fn invert_at(value: &Value, width: Option<usize>) -> Result<Value, Fault> {
 }
 
 /// An operator with a complement among its operands.
-pub(super) fn apply(operator: Binary, left: &Value, right: &Value) -> Result<Value, Fault> {
+pub(super) fn apply(operator: Binary, left: &Value, right: &Value) -> Fallible<Value> {
     // The width of a shift's distance has nothing to do with that of the other operand.
     let right = &if operator.shifts() { Value::int(right.integer()?) } else { right.clone() };
     let at = |width| operator.apply(&evaluate(left, width)?, &evaluate(right, width)?);
@@ -67,7 +67,7 @@ pub(super) fn width_beside(value: &Value) -> Option<usize> {
 }
 
 /// The value with each `~` taken at this width. Anything but a complement stays as it is.
-pub(super) fn evaluate(value: &Value, width: Option<usize>) -> Result<Value, Fault> {
+pub(super) fn evaluate(value: &Value, width: Option<usize>) -> Fallible<Value> {
     let Value::Complement(complement) = value else { return Ok(value.clone()) };
     let operand = |index: usize| evaluate(&complement.operands[index], width);
     match complement.operator {
@@ -76,12 +76,12 @@ pub(super) fn evaluate(value: &Value, width: Option<usize>) -> Result<Value, Fau
     }
 }
 
-pub(super) fn truth(value: &Value) -> Result<bool, Fault> {
+pub(super) fn truth(value: &Value) -> Fallible<bool> {
     unambiguous(least_width([value]), None, |width| Ok(evaluate(value, width)?.truth()?.into()))?.truth()
 }
 
 /// Qiskit writes `uint[3](~1)` to widen a complement of one bit, which is 0. Anyone else means 6.
-pub(super) fn cast_to_unsigned(value: &Value, prototype: &Value) -> Result<Value, Fault> {
+pub(super) fn cast_to_unsigned(value: &Value, prototype: &Value) -> Fallible<Value> {
     unambiguous(least_width([value]), prototype.unsigned_width(), |width| evaluate(value, width)?.convert(prototype))
 }
 
@@ -89,8 +89,8 @@ pub(super) fn cast_to_unsigned(value: &Value, prototype: &Value) -> Result<Value
 fn unambiguous(
     least: Option<usize>,
     width: Option<usize>,
-    at: impl Fn(Option<usize>) -> Result<Value, Fault>,
-) -> Result<Value, Fault> {
+    at: impl Fn(Option<usize>) -> Fallible<Value>,
+) -> Fallible<Value> {
     let result = at(width)?;
     for other in least.into_iter().flat_map(|least| [least, least + 1, least.max(64)]) {
         if at(Some(other))?.integer()? != result.integer()? {

@@ -3,17 +3,17 @@
 use num_complex::Complex64;
 
 use super::{Binary, Int, LikelyMistake, Value};
-use crate::circuit::{Fault, invalid};
+use crate::circuit::{Fallible, invalid};
 
 #[derive(Debug)]
 pub(crate) struct Function {
     /// Separated by spaces.
     pub names: &'static str,
     pub arguments: usize,
-    pub apply: fn(&[Value]) -> Result<Value, Fault>,
+    pub apply: fn(&[Value]) -> Fallible<Value>,
 }
 
-const fn row(names: &'static str, arguments: usize, apply: fn(&[Value]) -> Result<Value, Fault>) -> Function {
+const fn row(names: &'static str, arguments: usize, apply: fn(&[Value]) -> Fallible<Value>) -> Function {
     Function { names, arguments, apply }
 }
 
@@ -24,9 +24,9 @@ static FUNCTIONS: &[Function] = &[
     row("arcsin asin", 1, |x| real(x, f64::asin, |x| (1.0 - x * x).sqrt().recip())),
     row("arccos acos", 1, |x| real(x, f64::acos, |x| -(1.0 - x * x).sqrt().recip())),
     row("arctan atan", 1, |x| real(x, f64::atan, |x| (1.0 + x * x).recip())),
-    row("exp", 1, |x| complex(x, Complex64::exp).map_or_else(|| real(x, f64::exp, f64::exp), Ok)),
+    row("exp", 1, |x| complex_or_real(x, Complex64::exp, f64::exp, f64::exp)),
     row("log ln", 1, |x| real(x, f64::ln, f64::recip)),
-    row("sqrt", 1, |x| complex(x, Complex64::sqrt).map_or_else(|| real(x, f64::sqrt, |x| 0.5 / x.sqrt()), Ok)),
+    row("sqrt", 1, |x| complex_or_real(x, Complex64::sqrt, f64::sqrt, |x| 0.5 / x.sqrt())),
     row("floor", 1, |x| match x {
         // `floor(n / 2)` asks for the rounding, so its integer division is no mistake.
         [Value::Int(int)] if int.value >= 0 && int.mistake != Some(LikelyMistake::Xor) => Ok((int.value as f64).into()),
@@ -47,7 +47,7 @@ static FUNCTIONS: &[Function] = &[
     // These are not in the specification, but Qiskit exports them.
     row("abs", 1, |x| real(x, f64::abs, f64::signum)),
     row("sign", 1, |x| real(x, |x| if x == 0.0 { 0.0 } else { x.signum() }, |_| 0.0)),
-    row("conj", 1, |x| complex(x, |z| z.conj()).map_or_else(|| x[0].real().map(Value::Real), Ok)),
+    row("conj", 1, |x| complex_or_real(x, |z| z.conj(), |x| x, |_| 1.0)),
 ];
 
 impl Function {
@@ -56,17 +56,18 @@ impl Function {
     }
 }
 
-fn real(arguments: &[Value], function: fn(f64) -> f64, derivative: fn(f64) -> f64) -> Result<Value, Fault> {
+type OfReal = fn(f64) -> f64;
+
+fn real(arguments: &[Value], function: OfReal, derivative: OfReal) -> Fallible<Value> {
     let x = arguments[0].real()?;
     Ok(Value::Real(x.chain(function(x.value), derivative(x.value))))
 }
 
-/// The result, if the argument has a complex type.
-fn complex(arguments: &[Value], function: fn(Complex64) -> Complex64) -> Option<Value> {
-    if let [Value::Complex(z)] = arguments { Some(Value::Complex(function(*z))) } else { None }
+fn complex_or_real(x: &[Value], complex: fn(Complex64) -> Complex64, f: OfReal, derivative: OfReal) -> Fallible<Value> {
+    if let [Value::Complex(z)] = x { Ok(Value::Complex(complex(*z))) } else { real(x, f, derivative) }
 }
 
-fn rotate(arguments: &[Value], direction: fn(&mut [Value], usize)) -> Result<Value, Fault> {
+fn rotate(arguments: &[Value], direction: fn(&mut [Value], usize)) -> Fallible<Value> {
     let mut bits = arguments[0].to_register()?.as_slice().to_vec();
     let distance = arguments[1].integer()?.rem_euclid(bits.len().max(1) as i128);
     if let Value::Int(Int { signed: true, width: 0, .. }) = arguments[0] {
@@ -76,7 +77,7 @@ fn rotate(arguments: &[Value], direction: fn(&mut [Value], usize)) -> Result<Val
     Value::from_iter(bits).convert(&arguments[0])
 }
 
-fn length(array: &Value, dimension: i128) -> Result<Value, Fault> {
+fn length(array: &Value, dimension: i128) -> Fallible<Value> {
     let mut dimensions = std::iter::successors(array.items(), |items| items.first()?.items());
     let items = usize::try_from(dimension).ok().and_then(|dimension| dimensions.nth(dimension));
     let items = items.ok_or_else(|| invalid!("{} has no dimension {dimension}", array.describe()))?;

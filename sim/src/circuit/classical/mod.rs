@@ -15,7 +15,7 @@ pub(crate) use operator::Binary;
 pub(crate) use value::Value;
 
 use super::limits::Budget;
-use super::{Fault, invalid};
+use super::{Fallible, invalid};
 
 /// An operation that replaces its operands on the stack by one result, and has no other effect.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +52,7 @@ impl Compute {
         }
     }
 
-    pub fn evaluate(self, operands: &[Value], budget: &mut Budget) -> Result<Value, Fault> {
+    pub fn evaluate(self, operands: &[Value], budget: &mut Budget) -> Fallible<Value> {
         // Work is charged by the size of the operands, except for picking one element and for `sizeof`.
         let picks = matches!((self, operands), (Self::Index, [_, selector]) if select::is_single(selector));
         if !picks && !matches!(self, Self::Function(Function { names: "sizeof", .. })) {

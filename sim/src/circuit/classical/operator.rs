@@ -6,7 +6,7 @@ use num_complex::Complex64;
 
 use super::value::low_bits;
 use super::{FixedAngle, Int, LikelyMistake, Real, Value, complement};
-use crate::circuit::{Bit, Fault, invalid};
+use crate::circuit::{Bit, Fallible, Fault, invalid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Binary {
@@ -43,7 +43,7 @@ impl Binary {
         matches!(self, Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual)
     }
 
-    pub fn apply(self, left: &Value, right: &Value) -> Result<Value, Fault> {
+    pub fn apply(self, left: &Value, right: &Value) -> Fallible<Value> {
         let operands = [left, right];
         let takes_lists = matches!(self, Self::In | Self::Concatenate);
         if !takes_lists && operands.iter().any(|operand| matches!(operand, Value::Complement(_))) {
@@ -61,7 +61,7 @@ impl Binary {
         Ok(result)
     }
 
-    fn evaluate(self, left: &Value, right: &Value) -> Result<Value, Fault> {
+    fn evaluate(self, left: &Value, right: &Value) -> Fallible<Value> {
         let ordered = |test: fn(Ordering) -> bool| Ok(compare(left, right)?.is_some_and(test).into());
         match self {
             Self::Equal => Ok(equal(left, right)?.into()),
@@ -81,7 +81,7 @@ impl Binary {
         }
     }
 
-    fn arithmetic(self, left: &Value, right: &Value) -> Result<Value, Fault> {
+    fn arithmetic(self, left: &Value, right: &Value) -> Fallible<Value> {
         use Value::{Angle, Complex};
         match (self, left, right) {
             (_, Complex(_), _) | (_, _, Complex(_)) => self.on_complex(left.complex()?, right.complex()?),
@@ -104,7 +104,7 @@ impl Binary {
         }
     }
 
-    fn on_integers(self, left: &Value, right: &Value) -> Result<Value, Fault> {
+    fn on_integers(self, left: &Value, right: &Value) -> Fallible<Value> {
         let (a, b) = (left.integer()?, right.integer()?);
         let value = match self {
             Self::Add => a.checked_add(b),
@@ -125,7 +125,7 @@ impl Binary {
         Ok(Value::Int(Int { value, mistake: truncated.then_some(LikelyMistake::Division), ..Int::zero(0, true) }))
     }
 
-    fn on_reals(self, left: &Real, right: &Real) -> Result<Real, Fault> {
+    fn on_reals(self, left: &Real, right: &Real) -> Fallible<Real> {
         let (a, b) = (left.value, right.value);
         let (value, by_left, by_right) = match self {
             Self::Add => (a + b, 1.0, 1.0),
@@ -140,12 +140,12 @@ impl Binary {
     }
 
     /// Angles compute on their bits, like unsigned integers. `real` is the right operand again, for the derivatives.
-    fn on_angle(self, angle: &FixedAngle, right: i128, real: &Real) -> Result<Value, Fault> {
+    fn on_angle(self, angle: &FixedAngle, right: i128, real: &Real) -> Fallible<Value> {
         let bits = self.on_integers(&Value::int(angle.bits.into()), &Value::int(right))?.integer()?;
         Ok(Value::Angle(angle.with(bits).with_slopes_of(&self.on_reals(&angle.radians(), real)?)))
     }
 
-    fn on_complex(self, a: Complex64, b: Complex64) -> Result<Value, Fault> {
+    fn on_complex(self, a: Complex64, b: Complex64) -> Fallible<Value> {
         Ok(Value::Complex(match self {
             Self::Add => a + b,
             Self::Subtract => a - b,
@@ -156,7 +156,7 @@ impl Binary {
         }))
     }
 
-    fn bitwise(self, left: &Value, right: &Value) -> Result<Value, Fault> {
+    fn bitwise(self, left: &Value, right: &Value) -> Fallible<Value> {
         let combine = |a: i128, b: i128| match self {
             Self::And => a & b,
             Self::Or => a | b,
@@ -191,7 +191,7 @@ impl Binary {
         }
     }
 
-    fn shift(self, value: &Value, by: i128) -> Result<Value, Fault> {
+    fn shift(self, value: &Value, by: i128) -> Fallible<Value> {
         if by < 0 {
             return Err(invalid!("cannot shift by {by}, which is negative"));
         }
@@ -217,14 +217,14 @@ impl Binary {
     }
 }
 
-pub(super) fn negate(value: &Value) -> Result<Value, Fault> {
+pub(super) fn negate(value: &Value) -> Fallible<Value> {
     match value {
         Value::Real(real) => Ok(Value::Real(real.scaled(-1.0))),
         _ => Binary::Multiply.apply(value, &Value::int(-1)),
     }
 }
 
-pub(super) fn invert(value: &Value) -> Result<Value, Fault> {
+pub(super) fn invert(value: &Value) -> Fallible<Value> {
     match value {
         Value::Bit(_) => Ok((!value.truth()?).into()),
         Value::Int(int) => Ok(Value::Int(int.with(!int.value))),
@@ -268,7 +268,7 @@ fn bit_pairs<'a>(left: &'a Value, right: &'a Value) -> Option<impl Iterator<Item
     Some((0..width(left)?.max(width(right)?)).rev().map(move |index| [bit(left, index), bit(right, index)]))
 }
 
-fn equal(left: &Value, right: &Value) -> Result<bool, Fault> {
+fn equal(left: &Value, right: &Value) -> Fallible<bool> {
     let known_to_differ = |pair: [Bit; 2]| matches!(pair, [Bit::Known(a), Bit::Known(b)] if a != b);
     if bit_pairs(left, right).is_some_and(|mut pairs| pairs.any(known_to_differ)) {
         return Ok(false);
@@ -279,7 +279,7 @@ fn equal(left: &Value, right: &Value) -> Result<bool, Fault> {
     Ok(compare(left, right)? == Some(Ordering::Equal))
 }
 
-fn compare(left: &Value, right: &Value) -> Result<Option<Ordering>, Fault> {
+fn compare(left: &Value, right: &Value) -> Fallible<Option<Ordering>> {
     if let Some(mut pairs) = bit_pairs(left, right) {
         let Some([a, b]) = pairs.find(|[a, b]| a != b) else { return Ok(Some(Ordering::Equal)) };
         return Ok(Some(Value::Bit(a).truth()?.cmp(&Value::Bit(b).truth()?)));

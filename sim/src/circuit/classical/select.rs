@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::{Int, LikelyMistake, Value};
-use crate::circuit::{Fault, invalid};
+use crate::circuit::{Fallible, invalid};
 
 /// `start:step:stop`, with both ends included. The step is not 0.
 #[derive(Debug)]
@@ -18,7 +18,7 @@ pub(crate) struct Range {
 }
 
 /// The element that a `for` loop over `values` takes in this iteration, if there is one.
-pub(crate) fn nth(values: &Value, iteration: usize) -> Result<Option<Value>, Fault> {
+pub(crate) fn nth(values: &Value, iteration: usize) -> Fallible<Option<Value>> {
     match values {
         Value::List(items) => Ok(items.get(iteration).cloned()),
         Value::Range(range) => {
@@ -34,7 +34,7 @@ pub(crate) fn nth(values: &Value, iteration: usize) -> Result<Option<Value>, Fau
 }
 
 /// Negative indices count from the end.
-fn position(index: i128, of: &Value) -> Result<usize, Fault> {
+fn position(index: i128, of: &Value) -> Fallible<usize> {
     let length = of.as_slice().len() as i128;
     let position = if index < 0 { index + length } else { index };
     if (0..length).contains(&position) {
@@ -45,7 +45,7 @@ fn position(index: i128, of: &Value) -> Result<usize, Fault> {
 }
 
 /// The positions that a range or set selects, or `None` for a single index.
-fn positions(selector: &Value, of: &Value) -> Result<Option<Vec<usize>>, Fault> {
+fn positions(selector: &Value, of: &Value) -> Fallible<Option<Vec<usize>>> {
     match selector {
         Value::Range(range) => {
             let (first, last) = if range.step > 0 { (0, -1) } else { (-1, 0) };
@@ -82,11 +82,11 @@ pub(crate) fn is_single(selector: &Value) -> bool {
     axes(selector).iter().all(|axis| matches!(axis, Value::Int(_)))
 }
 
-pub(crate) fn read(value: &Value, selector: &Value) -> Result<Value, Fault> {
+pub(crate) fn read(value: &Value, selector: &Value) -> Fallible<Value> {
     read_axes(value, axes(selector))
 }
 
-fn read_axes(value: &Value, axes: &[Value]) -> Result<Value, Fault> {
+fn read_axes(value: &Value, axes: &[Value]) -> Fallible<Value> {
     let Some((selector, inner)) = axes.split_first() else { return Ok(value.clone()) };
     match value {
         Value::List(items) => match positions(selector, value)? {
@@ -105,7 +105,7 @@ fn read_axes(value: &Value, axes: &[Value]) -> Result<Value, Fault> {
 /// Carries out `target[selectors[0]][selectors[1]]… = value`, keeping the target's type.
 ///
 /// It may be repeated after a [`Fault::Needs`]: whatever it has written by then is written again.
-pub(crate) fn write(target: &mut Value, selectors: &[Value], value: &Value) -> Result<(), Fault> {
+pub(crate) fn write(target: &mut Value, selectors: &[Value], value: &Value) -> Fallible {
     match selectors {
         [] => write_axes(target, &[], value),
         [selector] => write_axes(target, axes(selector), value),
@@ -117,7 +117,7 @@ pub(crate) fn write(target: &mut Value, selectors: &[Value], value: &Value) -> R
     }
 }
 
-fn write_axes(target: &mut Value, axes: &[Value], value: &Value) -> Result<(), Fault> {
+fn write_axes(target: &mut Value, axes: &[Value], value: &Value) -> Fallible {
     let Some((selector, inner)) = axes.split_first() else {
         *target = value.convert(target)?;
         return Ok(());
@@ -141,7 +141,7 @@ fn write_axes(target: &mut Value, axes: &[Value], value: &Value) -> Result<(), F
     }
 }
 
-pub(crate) fn element_mut(list: &mut Value, position: usize) -> Result<&mut Value, Fault> {
+pub(crate) fn element_mut(list: &mut Value, position: usize) -> Fallible<&mut Value> {
     match list {
         Value::List(items) => Arc::make_mut(items).get_mut(position).ok_or_else(|| invalid!("no element {position}")),
         _ => Err(list.expected("a register or array")),

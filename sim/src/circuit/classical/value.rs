@@ -7,7 +7,7 @@ use num_complex::Complex64;
 use super::complement::{self, Complement};
 use super::select::Range;
 use super::{FixedAngle, Int, LikelyMistake, Real};
-use crate::circuit::{Bit, Fault, invalid, limits, plural};
+use crate::circuit::{Bit, Fallible, Fault, invalid, limits, plural};
 
 /// A value, which carries its type. A type by itself is represented by its zero, called a prototype.
 #[derive(Clone, Debug)]
@@ -57,12 +57,12 @@ impl Value {
     }
 
     /// `count` copies of `self`.
-    pub fn repeat(&self, count: usize) -> Result<Self, Fault> {
+    pub fn repeat(&self, count: usize) -> Fallible<Self> {
         check_size(count.saturating_mul(self.elements().max(1)))?;
         Ok(std::iter::repeat_n(self.clone(), count).collect())
     }
 
-    pub fn checked_list(items: Vec<Self>) -> Result<Self, Fault> {
+    pub fn checked_list(items: Vec<Self>) -> Fallible<Self> {
         check_size(items.iter().map(|item| item.elements().max(1)).sum())?;
         if items.iter().any(|item| item.elements() != items[0].elements()) {
             return Err(invalid!("the elements of this list differ in size"));
@@ -135,12 +135,12 @@ impl Value {
         invalid!("expected {wanted}, found {}", self.describe())
     }
 
-    pub fn qubit(&self) -> Result<u32, Fault> {
+    pub fn qubit(&self) -> Fallible<u32> {
         if let Self::Qubit(qubit) = self { Ok(*qubit) } else { Err(self.expected("a qubit")) }
     }
 
     /// Whether the value is other than zero. A register with a known 1 needs none of its other bits.
-    pub fn truth(&self) -> Result<bool, Fault> {
+    pub fn truth(&self) -> Fallible<bool> {
         match self {
             Self::Bit(Bit::Known(value)) => Ok(*value),
             Self::Bit(Bit::Measured(id)) => Err(Fault::Needs(*id)),
@@ -159,7 +159,7 @@ impl Value {
     }
 
     /// The value of an integer, a bit, a register or a whole float.
-    pub fn integer(&self) -> Result<i128, Fault> {
+    pub fn integer(&self) -> Fallible<i128> {
         match self {
             Self::Int(int) => Ok(int.value),
             Self::Complement(_) => complement::evaluate(self, None)?.integer(),
@@ -177,7 +177,7 @@ impl Value {
         }
     }
 
-    pub fn real(&self) -> Result<Real, Fault> {
+    pub fn real(&self) -> Fallible<Real> {
         match self {
             Self::Real(real) => Ok(real.clone()),
             Self::Angle(angle) => Ok(angle.radians()),
@@ -200,7 +200,7 @@ impl Value {
     }
 
     /// A real number that is fit to be an argument of a gate.
-    pub fn finite(&self) -> Result<Real, Fault> {
+    pub fn finite(&self) -> Fallible<Real> {
         let real = self.real()?;
         if !real.value.is_finite() {
             return Err(invalid!("expected a finite number, found {}", real.value));
@@ -211,7 +211,7 @@ impl Value {
         Ok(real)
     }
 
-    pub fn complex(&self) -> Result<Complex64, Fault> {
+    pub fn complex(&self) -> Fallible<Complex64> {
         if let Self::Complex(value) = self {
             return Ok(*value);
         }
@@ -223,7 +223,7 @@ impl Value {
     }
 
     /// The bits of a register, integer or angle, as a register.
-    pub fn to_register(&self) -> Result<Self, Fault> {
+    pub fn to_register(&self) -> Fallible<Self> {
         match self {
             Self::Int(int) => Ok(low_bits(int.value, if int.width == 0 { 64 } else { int.width.into() })),
             Self::Complement(_) => complement::evaluate(self, None)?.to_register(),
@@ -234,7 +234,7 @@ impl Value {
     }
 
     /// The value in the type of `prototype`. Unresolved bits stay so where they are only copied.
-    pub fn convert(&self, prototype: &Self) -> Result<Self, Fault> {
+    pub fn convert(&self, prototype: &Self) -> Fallible<Self> {
         Ok(match (self, prototype) {
             (Self::Void, _) => return Err(self.expected("a value")),
             (_, Self::Void) | (Self::Bit(_), Self::Bit(_)) | (Self::Qubit(_), Self::Qubit(_)) => self.clone(),
@@ -275,7 +275,7 @@ impl Value {
     }
 
     /// Like [`Self::convert`], but a bit or register keeps the low bits of a number that does not fit in it.
-    pub fn wrap(&self, prototype: &Self) -> Result<Self, Fault> {
+    pub fn wrap(&self, prototype: &Self) -> Fallible<Self> {
         let (target, source) = (prototype.as_slice(), self.as_slice());
         match (target, source) {
             ([Self::Bit(_), ..], [Self::Bit(_), ..]) => {
@@ -306,7 +306,7 @@ pub(super) fn low_bits(value: i128, count: usize) -> Value {
     (0..count).map(|bit| (value >> bit.min(127) & 1 == 1).into()).collect()
 }
 
-fn check_size(elements: usize) -> Result<(), Fault> {
+fn check_size(elements: usize) -> Fallible {
     if elements > limits::ELEMENTS {
         return Err(invalid!("{elements} elements are more than the limit of {}", limits::ELEMENTS));
     }

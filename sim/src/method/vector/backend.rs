@@ -1,11 +1,16 @@
 //! The state vector's backend. It restates questions about qubits in terms of the slots in which they are stored.
 
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
 use num_complex::Complex64;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::Rng;
 
-use super::files::StateFiles;
+use super::files::{HEADER_BYTES, StateFiles};
 use super::sampling::{MAX_DRAWS, sorted_draws, uniform};
+use crate::agree::all_succeed;
 use crate::bits::bit;
 use crate::lower::{Batch, Lowering, Place, Wires};
 use crate::method::{Backend, Halt, WeightedString};
@@ -40,9 +45,27 @@ pub(super) struct VectorBackend<'a, E: Engine> {
 impl<'a, E: Engine> VectorBackend<'a, E> {
     pub fn new(engine: E, files: &'a StateFiles, room: Room) -> Result<Self, Error> {
         let executor = Executor { engine };
-        let mut state = executor.allocate()?;
-        files.load(&executor, &mut state)?;
-        Ok(Self { executor, files, room, state, allocated: 0, free: Vec::new(), plan: Vec::new() })
+        let state = executor.allocate()?;
+        let mut backend = Self { executor, files, room, state, allocated: 0, free: Vec::new(), plan: Vec::new() };
+        backend.load().map(|()| backend)
+    }
+
+    /// Replaces |0…0> by the state in the input file, if there is one.
+    fn load(&mut self) -> Result<(), Error> {
+        let Some(input) = &self.files.input else { return Ok(()) };
+        let read = |first, amplitudes: &mut [_], bytes: &mut _| input.read(first, amplitudes, bytes);
+        let loaded = self.executor.load(&mut self.state, input.qubits, input.norm_tolerance, &read)?;
+        self.fail_together(&input.path, loaded)?;
+        self.executor.normalise(&mut self.state).map_err(|error| {
+            let Error::BrokenState { squared_norm: sum, .. } = error else { return error };
+            Error::state_file(&input.path, format!("the state is not normalised: its probabilities add up to {sum}"))
+        })
+    }
+
+    /// Fails on all ranks that share the state, if `result` is a failure on any.
+    fn fail_together(&self, path: &Path, result: io::Result<()>) -> Result<(), Error> {
+        let result = result.map_err(|cause| Error::state_file(path, cause));
+        if let Some(comm) = self.executor.comm() { all_succeed(comm, result) } else { result }
     }
 }
 
@@ -51,7 +74,7 @@ impl<E: Engine> Backend<Lowering> for VectorBackend<'_, E> {
 
     fn reset(&mut self) -> Result<(), Error> {
         self.executor.reset(&mut self.state)?;
-        self.files.load(&self.executor, &mut self.state)
+        self.load()
     }
 
     fn apply(&mut self, batch: &Batch, progress: &dyn Fn(f64)) -> Result<(), Halt> {
@@ -122,8 +145,14 @@ impl<E: Engine> Backend<Lowering> for VectorBackend<'_, E> {
     }
 
     fn save(&mut self, from: &Lowering) -> Result<(), Error> {
-        self.plan.extend(self.files.save(&self.executor, &mut self.state, &from.wires)?);
-        Ok(())
+        // Where every rank has the whole state, rank 0 writes it.
+        let is_shared = self.executor.comm().is_some();
+        let Some(output) = self.files.output.as_ref().filter(|file| is_shared || file.is_owner) else { return Ok(()) };
+        let size = self.executor.env().precision.amplitude_bytes() as u64;
+        let write = |first, bytes: &[u8]| output.file.write_all_at(bytes, HEADER_BYTES as u64 + first * size);
+        let (exchange, stored) = self.executor.store(&mut self.state, &from.wires, &write)?;
+        self.plan.extend(exchange);
+        self.fail_together(&output.path, stored.and_then(|()| output.file.sync_data()))
     }
 
     fn gradient(&mut self, from: &Lowering, terms: &[WeightedString], parameters: usize) -> Result<Vec<f64>, Error> {

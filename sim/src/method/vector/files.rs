@@ -12,13 +12,11 @@ use num_complex::Complex64;
 use super::atomic_file::AtomicFile;
 use super::settings::StateVector;
 use crate::agree::all_succeed;
-use crate::lower::{MAX_SLOTS, Wires};
-use crate::plan::Stage;
-use crate::state::{Engine, Executor, State};
+use crate::lower::MAX_SLOTS;
 use crate::{Error, Precision};
 
 /// NumPy pads its header to a multiple of 64 bytes, and any that is written here fits in this.
-const HEADER_BYTES: usize = 128;
+pub(super) const HEADER_BYTES: usize = 128;
 
 /// How far the squared length of a loaded state may be from 1.
 const NORM_TOLERANCE: f64 = 1e-3;
@@ -27,22 +25,22 @@ const F32_NORM_TOLERANCE: f64 = 1e-2;
 
 /// The file that a run starts from, and the one that it saves to.
 pub(super) struct StateFiles {
-    input: Option<Input>,
-    output: Option<AtomicFile>,
+    pub input: Option<Input>,
+    pub output: Option<AtomicFile>,
 }
 
 /// Converts a file's bytes to amplitudes.
 type Decode = fn(&[u8], &mut [Complex64]);
 
-struct Input {
-    path: PathBuf,
+pub(super) struct Input {
+    pub path: PathBuf,
+    pub qubits: u32,
+    pub norm_tolerance: f64,
     file: File,
     /// The offset of the first amplitude.
     start: u64,
-    qubits: u32,
     amplitude_bytes: usize,
     decode: Decode,
-    norm_tolerance: f64,
 }
 
 impl StateFiles {
@@ -54,50 +52,10 @@ impl StateFiles {
         Ok(Self { input, output: settings.save_state.as_deref().map(create).transpose()? })
     }
 
-    /// Replaces a fresh state by the initial one, if there is one.
-    pub fn load<E: Engine>(&self, executor: &Executor<E>, state: &mut State<E>) -> Result<(), Error> {
-        let Some(input) = &self.input else { return Ok(()) };
-        let read = |first, amplitudes: &mut [_], bytes: &mut _| input.read(first, amplitudes, bytes);
-        let loaded = executor.load(state, input.qubits, input.norm_tolerance, &read)?;
-        fail_together(executor, &input.path, loaded)?;
-        executor.normalise(state).map_err(|error| match error {
-            Error::BrokenState { squared_norm: sum, .. } => Error::state_file(
-                &input.path,
-                format!("the state is not normalised: its probabilities add up to {sum}"),
-            ),
-            error => error,
-        })
-    }
-
-    /// Writes this rank's part, if the state is to be saved. Returns the exchange that this took, if any.
-    pub fn save<E: Engine>(
-        &self,
-        executor: &Executor<E>,
-        state: &mut State<E>,
-        wires: &Wires,
-    ) -> Result<Option<Stage>, Error> {
-        // Where every rank has the whole state, rank 0 writes it.
-        let Some(output) = self.output.as_ref().filter(|output| executor.comm().is_some() || output.is_owner) else {
-            return Ok(None);
-        };
-        let amplitude_bytes = executor.env().precision.amplitude_bytes() as u64;
-        let write =
-            |first, bytes: &[u8]| output.file.write_all_at(bytes, HEADER_BYTES as u64 + first * amplitude_bytes);
-        let (stage, stored) = executor.store(state, wires, &write)?;
-        fail_together(executor, &output.path, stored.and_then(|()| output.file.sync_data()))?;
-        Ok(stage)
-    }
-
     /// Puts the saved state in place, after a run that succeeded.
     pub fn commit(self, comm: &Communicator) -> Result<(), Error> {
         self.output.map_or(Ok(()), |output| output.commit(comm))
     }
-}
-
-/// Fails on all ranks that share the state, if `result` is a failure on any.
-fn fail_together<E: Engine>(executor: &Executor<E>, path: &Path, result: io::Result<()>) -> Result<(), Error> {
-    let result = result.map_err(|cause| Error::state_file(path, cause));
-    if let Some(comm) = executor.comm() { all_succeed(comm, result) } else { result }
 }
 
 fn write_header(mut file: &File, qubits: usize, precision: Precision) -> io::Result<()> {
@@ -155,7 +113,7 @@ impl Input {
     }
 
     /// Fills `amplitudes` from the index `first` on. `bytes` is a buffer to read into.
-    fn read(&self, first: u64, amplitudes: &mut [Complex64], bytes: &mut Vec<u8>) -> io::Result<()> {
+    pub fn read(&self, first: u64, amplitudes: &mut [Complex64], bytes: &mut Vec<u8>) -> io::Result<()> {
         bytes.resize(amplitudes.len() * self.amplitude_bytes, 0);
         self.file.read_exact_at(bytes, self.start + first * self.amplitude_bytes as u64)?;
         (self.decode)(bytes, amplitudes);
