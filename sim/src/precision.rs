@@ -1,4 +1,5 @@
-//! The two precisions, and the conversion of amplitudes to and from vectors in memory.
+//! The two precisions, and how amplitudes lie in memory: in *vectors* of some lanes, all real parts and then all
+//! imaginary parts. With one lane that is the usual pair of numbers.
 
 use num_complex::Complex64;
 
@@ -35,6 +36,19 @@ impl Precision {
     /// How many lines hold `amplitudes`.
     pub(crate) const fn lines(self, amplitudes: u64) -> usize {
         (amplitudes as usize * self.amplitude_bytes()).div_ceil(Line::BYTES)
+    }
+
+    /// The log2 of the most amplitudes that fit in `bytes`, rounded down.
+    pub(crate) fn bits_within(self, bytes: usize) -> u32 {
+        (bytes / self.amplitude_bytes()).max(1).ilog2()
+    }
+
+    /// Appends `numbers` to `lines` as [`Self::write`] stores them, and returns their offset in bytes.
+    pub(crate) fn append(self, numbers: &[Complex64], lane_bits: u32, lines: &mut Vec<Line>) -> usize {
+        let first = lines.len();
+        lines.resize(first + self.lines(numbers.len() as u64), Line::ZERO);
+        self.write(numbers, lane_bits, &mut lines[first..]);
+        first * Line::BYTES
     }
 
     /// Stores `amplitudes` at the start of `lines`, as vectors of 2^`lane_bits` lanes.

@@ -1,97 +1,90 @@
 //! Marginal probabilities of a few positions, given the values at others.
+//!
+//! Conditions that differ only in lanes form a *family*, which reads the same vectors. A *job* is one family and one
+//! value of some of the free positions. It sums over the rest into bins, which it then adds up by outcome.
 
 use super::kernels::{Kernels, Operands, ProductLoop};
 use super::view::View;
 use super::{THREADED_BITS, ThreadPool};
 use crate::bits::{bit, deposit, extract, low, lowest, mask_of, subsets};
-use crate::state::Question;
+use crate::state::Marginals;
 
-/// A job keeps sums for at most this many positions above the lanes, so that they stay in the first-level cache.
+/// A job has bins for at most this many measured positions, so that its sums stay in the first-level cache.
 const BIN_BITS: u32 = 5;
-/// With this many jobs or more, a fixed split among the workers is even.
+/// With 2^this jobs or more, fixed shares load the workers evenly.
 const JOB_BITS: u32 = 9;
 
-/// This rank's part of the weight of each answer in each case, the answers varying fastest.
-pub(super) fn marginals(
+/// See [`Engine::probabilities`](crate::state::Engine::probabilities).
+pub(super) fn probabilities(
     kernels: &Kernels,
-    thread_pool: &ThreadPool,
+    pool: &ThreadPool,
     view: &View,
     stored: u64,
-    question: &Question,
+    query: &Marginals,
 ) -> Vec<f64> {
-    let Question { given, cases, asked } = *question;
+    let Marginals { given, conditions, measured } = *query;
     let (lanes, lane_count) = (low(kernels.lane_bits), 1 << kernels.lane_bits);
-    let answer = |index: u64| question.answer(index);
+    let (in_block, global) = (low(view.blocks.block_bits), stored & !view.region.local());
 
-    // Cases that differ only in lanes read the same vectors, and those that are near in memory are read together.
-    let mut order: Vec<usize> = (0..cases.len()).filter(|&case| cases[case] & !stored == 0).collect();
-    order.sort_unstable_by_key(|&case| cases[case]);
-    let families: Vec<_> = order.chunk_by(|&a, &b| cases[a] & !lanes == cases[b] & !lanes).collect();
+    // Sorting also puts together the families that are close in memory.
+    let mut order: Vec<usize> = (0..conditions.len()).filter(|&number| conditions[number] & !stored == 0).collect();
+    order.sort_unstable_by_key(|&number| conditions[number]);
+    let families: Vec<_> = order.chunk_by(|&a, &b| conditions[a] & !lanes == conditions[b] & !lanes).collect();
 
-    let free = stored & !(given | lanes);
-    let asked_mask = mask_of(asked.iter().copied());
-    let in_block = low(view.blocks.block_bits);
-    // In long sums the lowest two positions get bins in any case, so that consecutive additions do not wait.
-    let mut binned = lowest(free & in_block, if (free & !asked_mask).count_ones() > 4 { 2 } else { 0 });
-    binned |= lowest(free & in_block & asked_mask & !binned, BIN_BITS);
-    let mut split = free & (asked_mask | view.far()) & !binned;
+    let (free, measured_mask) = (stored & !(given | lanes), mask_of(measured.iter().copied()));
+    // In long sums the two lowest positions always get bins, so that consecutive additions go to different sums.
+    let mut binned = lowest(free & in_block, if (free & !measured_mask).count_ones() > 4 { 2 } else { 0 });
+    binned |= lowest(free & in_block & measured_mask & !binned, BIN_BITS);
+    // The positions that select a job: the global ones, the measured ones without bins, and more if jobs are few.
+    let mut outer = free & (measured_mask | global) & !binned;
     for position in (0..64).rev().filter(|&position| free & !binned & bit(position) != 0) {
-        let large = (free & !split).count_ones() > BIN_BITS + 4;
-        split |= if large && families.len() << split.count_ones() < 1 << JOB_BITS { bit(position) } else { 0 };
+        let large = (free & !outer).count_ones() > BIN_BITS + 4;
+        outer |= if large && families.len() << outer.count_ones() < 1 << JOB_BITS { bit(position) } else { 0 };
     }
-    let inner = free & !split;
-    let tally =
-        ProductLoop::new(kernels, inner & in_block, |position| extract(bit(position), binned) as usize, 0, false);
+    let inner = free & !outer;
+    let products = ProductLoop::new(kernels, inner & in_block, |position| extract(position, binned) as usize, 0, false);
 
-    // A job's sums are folded into the few answers that they can tell apart.
-    let local = (binned | lanes) & asked_mask;
-    let answers: Vec<_> = subsets(local).map(answer).collect();
-    let bin_answers: Vec<_> = subsets(binned).map(|index| extract(index, local) as usize).collect();
-    let lane_answers: Vec<_> = subsets(lanes).map(|lane| extract(lane, local) as usize).collect();
+    // A job's bins and lanes are added up into the few outcomes that they can tell apart.
+    let in_job = (binned | lanes) & measured_mask;
+    let outcomes: Vec<_> = subsets(in_job).map(|index| query.outcome(index)).collect();
+    let [bin_outcomes, lane_outcomes] =
+        [binned, lanes].map(|mask| subsets(mask).map(|index| extract(index, in_job) as usize).collect::<Vec<_>>());
     let free_lanes: Vec<_> = subsets(lanes & !given).collect();
 
-    let jobs = (families.len() as u64) << split.count_ones();
-    let worthwhile = (families.len() as u64) << (free | lanes).count_ones() >> THREADED_BITS != 0;
-    let parts = thread_pool.run(worthwhile, |worker| {
-        let (mut sums, mut folded) = (vec![0.0; lane_count << binned.count_ones()], vec![0.0; answers.len()]);
-        let mut found = Vec::with_capacity(answers.len() * cases.len());
-        // Only the group's own jobs are shared out.
-        let index = |job: u64| cases[families[(job >> split.count_ones()) as usize][0]] & !lanes | deposit(job, split);
-        let own: Vec<_> = if view.far() & stored == 0 {
-            Vec::new()
-        } else {
-            (0..jobs).filter(|&job| view.holds(index(job))).collect()
-        };
-        let count = if view.far() & stored != 0 {
-            own.len() as u64
-        } else if view.holds(0) {
-            jobs
-        } else {
-            0
-        };
-        for job in view.share(count, &worker).map(|number| own.get(number as usize).copied().unwrap_or(number)) {
-            let start = index(job);
+    let family = |job: u64| families[(job >> outer.count_ones()) as usize];
+    let first_index = |job: u64| conditions[family(job)[0]] & !lanes | deposit(job, outer);
+    // If no global position is stored, one group has all the jobs, and they need not be listed.
+    let jobs = (families.len() as u64) << outer.count_ones();
+    let listed =
+        (global != 0).then(|| (0..jobs).filter(|&job| view.region.holds(first_index(job))).collect::<Vec<_>>());
+    let count = listed.as_ref().map_or(if view.region.holds(0) { jobs } else { 0 }, |listed| listed.len() as u64);
+    let parts = pool.run((families.len() as u64) << (free | lanes).count_ones() >> THREADED_BITS != 0, |worker| {
+        let (mut sums, mut totals) = (vec![0.0; lane_count << binned.count_ones()], vec![0.0; outcomes.len()]);
+        let mut found = Vec::with_capacity(outcomes.len() * conditions.len());
+        for job in view.share(count, &worker).map(|nth| listed.as_ref().map_or(nth, |listed| listed[nth as usize])) {
+            let first = first_index(job);
             sums.fill(0.0);
             for block in subsets(inner & !in_block) {
-                let amplitudes = view.blocks.address(start | block).cast_const();
-                // SAFETY: the amplitudes are stored and in this group, nobody writes during a reading visit, and the
+                let amplitudes = view.blocks.address(first | block).cast_const();
+                let from = Operands { amplitudes, partners: amplitudes, bin: 0 };
+                // SAFETY: the amplitudes are stored and in this group, nobody writes while the group reads, and the
                 // bins are those of `binned`.
-                unsafe { kernels.tally(&tally, Operands { amplitudes, partners: amplitudes, bin: 0 }, &mut sums) };
+                unsafe { kernels.sum_products(&products, from, &mut sums) };
             }
-            let base = answer(start);
-            for &case in families[(job >> split.count_ones()) as usize] {
-                for (bin, bin_answer) in sums.chunks(lane_count).zip(&bin_answers) {
-                    for lane in free_lanes.iter().map(|lane| (lane | cases[case] & lanes) as usize) {
-                        folded[bin_answer | lane_answers[lane]] += bin[lane];
+            let base = query.outcome(first);
+            for &number in family(job) {
+                for (bin, bin_outcome) in sums.chunks(lane_count).zip(&bin_outcomes) {
+                    for lane in free_lanes.iter().map(|lane| (lane | conditions[number] & lanes) as usize) {
+                        totals[bin_outcome | lane_outcomes[lane]] += bin[lane];
                     }
                 }
-                let entries = answers.iter().map(|answer| case << asked.len() | base | answer);
-                found.extend(entries.zip(folded.iter_mut().map(std::mem::take)));
+                let entries = outcomes.iter().map(|outcome| number << measured.len() | base | outcome);
+                found.extend(entries.zip(totals.iter_mut().map(std::mem::take)));
             }
         }
         found
     });
-    let mut weights = vec![0.0; cases.len() << asked.len()];
+    let mut weights = vec![0.0; conditions.len() << measured.len()];
     parts.into_iter().flatten().for_each(|(entry, weight)| weights[entry] += weight);
     weights
 }

@@ -1,4 +1,4 @@
-//! States in the hosts' memory, worked on by their cores.
+//! States in the hosts' memory, worked on by their cores. The ranks of a group work directly in each other's blocks.
 
 mod exchange;
 mod kernels;
@@ -26,17 +26,17 @@ use crate::bits::Condition;
 use crate::lower::Op;
 use crate::plan::{Exchange, Layout, Pass};
 use crate::precision::Line;
-use crate::state::{Engine, Environment, Order, Partition, Question, Read, Team, Term, Write};
+use crate::state::{Engine, Environment, FileOrder, Marginals, Partition, Read, Team, Traversal, Write};
 
-/// Waking threads pays from about this many positions.
+/// Waking the threads pays for work on about 2^this amplitudes or more.
 const THREADED_BITS: u32 = 18;
 /// In a state of up to 2^this vectors, an operation takes less time than planning it would save.
-const DIRECT_VECTOR_BITS: u32 = 8;
+const UNPLANNED_VECTOR_BITS: u32 = 8;
 
 pub(crate) enum Memory {
     /// The whole state, which grows as qubits join.
     Private(Vec<Line>),
-    /// This rank's blocks, and then a line for [`View::claims`]; and the value of that between passes.
+    /// This rank's blocks followed by a line for [`View::tile_counter`], and that counter's value between passes.
     Partitioned(Shared<Line>, u64),
 }
 
@@ -72,27 +72,39 @@ impl Cpu<'_> {
         self.lines(partition.amplitudes(rank)) + 1
     }
 
-    /// Lends `work` the group's memory. No rank of the group is in an earlier or later visit meanwhile.
-    fn visit<R>(&self, memory: &mut Memory, work: impl FnOnce(&View) -> R) -> Result<R, Error> {
+    /// Lends `work` the group's memory. The ranks synchronise before and after, so none is in another call meanwhile.
+    fn with_view<R>(&self, memory: &mut Memory, work: impl FnOnce(&View) -> R) -> Result<R, Error> {
         let bytes = self.kernels.precision.amplitude_bytes();
         let (Memory::Partitioned(shared, _), Some(Team { comm, partition })) = (&mut *memory, self.env.team) else {
             return Ok(work(&View::whole(memory.lines_mut().as_mut_ptr().cast(), bytes, &AtomicU64::new(0))));
         };
         comm.window_raw(shared, |window| {
             // All addresses are computed from this rank's partition, while each peer sized its buffer by its own.
-            let group = &partition.group(comm.rank()).0;
-            let has_expected_length =
-                |&rank: &usize| window.part(rank).is_some_and(|part| part.len() == self.part_lines(partition, rank));
-            if !group.iter().all(has_expected_length) {
+            let group = partition.group(comm.rank());
+            let length = |rank| window.part(rank).map(|part| part.len());
+            if group.iter().any(|&rank| length(rank) != Some(self.part_lines(partition, rank))) {
                 return Err(Error::DifferentPlans);
             }
             let part = |rank| window.part(rank).expect("the group's parts were checked").cast::<Line>();
-            let leader = group[0];
-            // SAFETY: the leader's part ends in a line that the group uses only as this atomic while the window is open.
-            let claims =
-                unsafe { part(leader).add(self.lines(partition.amplitudes(leader))).cast::<AtomicU64>().as_ref() };
-            Ok(work(&View::partitioned(partition, comm.rank(), |rank| part(rank).as_ptr().cast(), bytes, claims)))
+            let last_line = self.part_lines(partition, group[0]) - 1;
+            // SAFETY: the first part ends in a line that the group uses only as this atomic while the window is open.
+            let counter = unsafe { part(group[0]).add(last_line).cast::<AtomicU64>().as_ref() };
+            Ok(work(&View::partitioned(partition, comm.rank(), |rank| part(rank).as_ptr().cast(), bytes, counter)))
         })?
+    }
+
+    /// As [`Self::with_view`], for `work` that takes the tile counter's value and returns how far it advanced.
+    fn with_tiles(
+        &self,
+        memory: &mut Memory,
+        work: impl FnOnce(&View, u64) -> Result<u64, Error>,
+    ) -> Result<(), Error> {
+        let first = if let Memory::Partitioned(_, counter) = memory { *counter } else { 0 };
+        let count = self.with_view(memory, |view| work(view, first))??;
+        if let Memory::Partitioned(_, counter) = memory {
+            *counter += count;
+        }
+        Ok(())
     }
 }
 
@@ -103,7 +115,8 @@ impl Engine for Cpu<'_> {
         self.env
     }
 
-    fn allocate(&self, width: u32) -> Result<Memory, Error> {
+    /// Fresh memory is zeroed in any case.
+    fn allocate(&self, width: u32, _zeroed: bool) -> Result<Memory, Error> {
         Ok(match self.env.team {
             Some(Team { comm, partition }) => {
                 Memory::Partitioned(comm.alloc(self.part_lines(partition, comm.rank()))?, 0)
@@ -120,15 +133,17 @@ impl Engine for Cpu<'_> {
     }
 
     fn write_ground_state(&self, memory: &mut Memory) -> Result<(), Error> {
-        self.kernels.write_ground_state(&mut memory.lines_mut()[..self.lines(1 << self.env.geometry.run_bits)]);
+        let run = &mut memory.lines_mut()[..self.lines(1 << self.env.geometry.run_bits)];
+        run.fill(Line::ZERO);
+        self.kernels.precision.write(&[Complex64::ONE], 0, run);
         Ok(())
     }
 
     fn copy(&self, from: &Memory, to: &mut Memory) -> Result<(), Error> {
         match (from, to) {
-            (Memory::Partitioned(source, known), Memory::Partitioned(lines, claimed)) => {
+            (Memory::Partitioned(source, source_counter), Memory::Partitioned(lines, counter)) => {
                 lines.copy_from_slice(source);
-                *claimed = *known;
+                *counter = *source_counter;
             }
             (_, Memory::Private(lines)) => from.lines().clone_into(lines),
             _ => unreachable!("an engine's states are all partitioned or all private"),
@@ -136,69 +151,54 @@ impl Engine for Cpu<'_> {
         Ok(())
     }
 
-    fn interpret(&self, memory: &mut Memory, ops: &[Op], layout: &mut Layout, gain: &mut f64) -> bool {
-        let is_small = layout.width <= self.env.geometry.tile_bits.min(self.kernels.lane_bits + DIRECT_VECTOR_BITS);
+    fn apply_unplanned(&self, memory: &mut Memory, ops: &[Op], layout: &mut Layout, gain: &mut f64) -> bool {
+        let is_small = layout.width <= self.env.geometry.tile_bits.min(self.kernels.lane_bits + UNPLANNED_VECTOR_BITS);
         let (Memory::Private(lines), true) = (memory, is_small) else { return false };
-        self.kernels.interpret(lines, ops, layout, gain);
+        self.kernels.apply_unplanned(lines, ops, layout, gain);
         true
     }
 
     fn pass(&self, memory: &mut Memory, pass: &Pass) -> Result<(), Error> {
-        let sweeping = self.sweeping(pass);
-        self.claim(memory, |view, first| Ok(sweeping.run(view, Condition::default(), first)))
+        let pass = self.compile(pass);
+        self.with_tiles(memory, |view, first| Ok(pass.run(view, Condition::default(), first)))
     }
 
-    fn exchange(&self, memory: &mut Memory, exchange: &Exchange) -> Result<(), Error> {
-        self.visit(memory, |view| self.swap(view, exchange, Condition::default()))?
+    fn exchange(&self, memory: &mut Memory, exchange: &Exchange, next: Option<(&Pass, u64)>) -> Result<(), Error> {
+        let next = next.map(|(pass, slicing)| (self.compile(pass), slicing));
+        self.with_tiles(memory, |view, first| match &next {
+            Some((pass, slicing)) => self.exchange_beside(view, exchange, pass, *slicing, first),
+            None => self.exchange_slice(view, exchange, Condition::default()).map(|()| 0),
+        })
     }
 
-    fn exchange_beside_pass(
-        &self,
-        memory: &mut Memory,
-        exchange: &Exchange,
-        pass: &Pass,
-        slicing: u64,
-    ) -> Result<(), Error> {
-        let sweeping = self.sweeping(pass);
-        self.claim(memory, |view, first| self.swap_beside(view, exchange, &sweeping, slicing, first))
+    fn adjoint_pass(&self, [state, adjoint]: [&mut Memory; 2], pass: &Pass, gradient: &mut [f64]) -> Result<(), Error> {
+        let pass = self.compile(pass);
+        self.with_view(adjoint, |adjoint| self.with_view(state, |view| pass.run_adjoint(view, adjoint, gradient)))?
     }
 
-    fn weigh(&self, memory: &mut Memory, stored: u64, question: &Question) -> Result<Vec<f64>, Error> {
-        self.visit(memory, |view| marginals::marginals(&self.kernels, self.thread_pool, view, stored, question))
+    fn probabilities(&self, memory: &mut Memory, stored: u64, query: &Marginals) -> Result<Vec<f64>, Error> {
+        self.with_view(memory, |view| marginals::probabilities(&self.kernels, self.thread_pool, view, stored, query))
     }
 
-    fn expect(&self, memory: &mut Memory, layout: &Layout, terms: &[Term]) -> Result<Vec<f64>, Error> {
-        self.sum_terms(memory, layout, terms)
+    fn traverse(&self, state: &mut Memory, terms: &Traversal, product: Option<&mut Memory>) -> Result<Vec<f64>, Error> {
+        self.with_view(state, |view| match product {
+            Some(product) => {
+                self.with_view(product, |product| self.run_traversal(view, terms, Some(&product.blocks)))?
+            }
+            None => self.run_traversal(view, terms, None),
+        })?
     }
 
-    fn image(
-        &self,
-        memory: &mut Memory,
-        layout: &Layout,
-        terms: &[Term],
-        coefficients: &[f64],
-    ) -> Result<Memory, Error> {
-        // Fresh memory holds zeros.
-        let mut image = self.allocate(layout.width)?;
-        self.visit(&mut image, |view| self.add_terms(memory, layout, terms, coefficients, view))??;
-        Ok(image)
-    }
-
-    fn undo(&self, [state, image]: [&mut Memory; 2], pass: &Pass, gradient: &mut [f64]) -> Result<(), Error> {
-        let sweeping = self.sweeping(pass);
-        self.visit(image, |second| self.visit(state, |view| sweeping.undo(view, second, gradient)))?
-    }
-
-    fn pick(&self, memory: &Memory, offsets: &[u64]) -> Result<Vec<Complex64>, Error> {
+    fn amplitudes(&self, memory: &Memory, offsets: &[u64]) -> Result<Vec<Complex64>, Error> {
         let Kernels { precision, lane_bits, .. } = self.kernels;
         Ok(offsets.iter().map(|&offset| precision.read(memory.lines(), lane_bits, offset as usize)).collect())
     }
 
     fn load(&self, memory: &mut Memory, stored: u64, qubits: u32, read: Read) -> Result<io::Result<()>, Error> {
-        self.visit(memory, |view| self.read_spans(view, stored, qubits, read))
+        self.with_view(memory, |view| self.read_spans(view, stored, qubits, read))
     }
 
-    fn store(&self, memory: &mut Memory, order: &Order, write: Write) -> Result<io::Result<()>, Error> {
-        self.visit(memory, |view| self.write_spans(view, order, write))
+    fn store(&self, memory: &mut Memory, order: &FileOrder, write: Write) -> Result<io::Result<()>, Error> {
+        self.with_view(memory, |view| self.write_spans(view, order, write))
     }
 }

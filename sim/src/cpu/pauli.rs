@@ -1,238 +1,135 @@
-//! Walks through a state for many Pauli strings at once, to sum them or to apply them.
+//! Runs a [`Traversal`] of Pauli strings, a stretch of contiguous amplitudes at a time.
 
 use num_complex::Complex64;
 
 use super::kernels::{Blocks, Kernels, Operands, ProductLoop};
 use super::view::View;
-use super::{Cpu, Memory, THREADED_BITS, ThreadPool};
+use super::{Cpu, THREADED_BITS};
 use crate::Error;
-use crate::bits::{bit, extract, low, subsets};
-use crate::plan::Layout;
+use crate::bits::{bit, extract, low, subset_sums, subsets};
 use crate::precision::Line;
-use crate::state::{Basis, Group, TRIP_GROUPS, TRIP_WINDOW, Term};
+use crate::state::{Member, TermGroup, Traversal};
 
-/// A trip takes 2^this chunks at a time, which stay in the second-level cache.
-const TRIP_BITS: usize = 4;
-
-impl Group {
-    /// The number of bins times the number of lanes.
-    fn entries(&self, kernels: &Kernels) -> usize {
-        1 << (self.parities.0.len() + kernels.lane_bits as usize)
-    }
-
-    /// Each term's number, and its sign at each entry.
-    fn signs(&self, kernels: &Kernels) -> impl Iterator<Item = (usize, impl Fn(usize) -> f64)> {
-        let (lanes, lane_bits) = (low(kernels.lane_bits), kernels.lane_bits);
-        self.terms.iter().map(move |&(term, number)| {
-            let odd = self.parities.reduce(term.z & !lanes).1 << lane_bits | (term.z & lanes) as usize;
-            let base = u32::from(term.is_negated());
-            (number, move |entry: usize| 1.0 - 2.0 * f64::from(((entry & odd).count_ones() + base) % 2))
-        })
-    }
-
-    fn tally(&self, kernels: &Kernels, chunk: u64, walked: u64) -> ProductLoop {
-        ProductLoop::new(
-            kernels,
-            walked,
-            |position| self.parities.parities(bit(position)),
-            self.x & chunk,
-            self.imaginary,
-        )
-    }
+/// One thread's work on one group. It has an *entry* for each lane of each bin: a sum, or with a product, a factor.
+struct GroupLoop<'a> {
+    kernels: &'a Kernels,
+    group: &'a TermGroup,
+    /// A flipped position, if any, that is visited only where it is 0: an index and its partner add the same to a sum.
+    halved: u64,
+    products: ProductLoop,
+    /// The state that the terms' products are added to, unless they are summed.
+    product: Option<&'a Blocks>,
+    sums: Vec<f64>,
+    factors: Vec<Line>,
 }
 
-/// What is done with each chunk and its partner.
-trait Visitor: Sync {
-    /// What one thread keeps for one group.
-    type Work: Send;
+impl<'a> GroupLoop<'a> {
+    fn new(
+        kernels: &'a Kernels,
+        group: &'a TermGroup,
+        stretch: u64,
+        may_halve: bool,
+        product: Option<&'a Blocks>,
+    ) -> Self {
+        let (lanes, entries) = (low(kernels.lane_bits), 1 << (group.parities.0.len() + kernels.lane_bits as usize));
+        let halved = (group.x & !lanes).checked_ilog2().filter(|_| may_halve).map_or(0, bit);
+        let bin = |position| group.parities.parities(position);
+        let products = ProductLoop::new(kernels, stretch & !lanes & !halved, bin, group.x & stretch, group.imaginary);
+        let mut work = Self { kernels, group, halved, products, product, sums: Vec::new(), factors: Vec::new() };
+        if product.is_some() {
+            let unit = if group.imaginary { Complex64::I } else { Complex64::ONE };
+            let mut factors = vec![Complex64::ZERO; entries];
+            for member in &group.members {
+                factors
+                    .iter_mut()
+                    .zip(work.signs(member))
+                    .for_each(|(sum, sign)| *sum += unit * (member.factor * sign));
+            }
+            kernels.precision.append(&factors, kernels.lane_bits, &mut work.factors);
+        } else {
+            work.sums = vec![0.0; entries];
+        }
+        work
+    }
 
-    /// Whether an index and its partner contribute equally, so that only one of them need be visited.
-    const SYMMETRIC: bool;
-
-    fn prepare(&self, group: &Group) -> Self::Work;
+    /// The sign of `member` at each entry.
+    fn signs(&self, member: &Member) -> impl Iterator<Item = f64> {
+        let (lanes, lane_bits) = (low(self.kernels.lane_bits), self.kernels.lane_bits);
+        let odd = self.group.parities.reduce(member.z & !lanes).1 << lane_bits | (member.z & lanes) as usize;
+        let entries = 0..1_usize << (self.group.parities.0.len() + lane_bits as usize);
+        entries.map(move |entry| 1.0 - 2.0 * f64::from((entry & odd).count_ones() % 2))
+    }
 
     /// # Safety
-    /// `work` and `tally` must be made for the same group, and the operands be the chunk at `index` and its partner,
-    /// which nobody writes meanwhile.
-    unsafe fn visit(&self, work: &mut Self::Work, tally: &ProductLoop, index: u64, operands: Operands);
-}
-
-struct Expecting<'a>(&'a Kernels);
-
-impl Visitor for Expecting<'_> {
-    /// One sum per lane for each bin.
-    type Work = Vec<f64>;
-
-    const SYMMETRIC: bool = true;
-
-    fn prepare(&self, group: &Group) -> Vec<f64> {
-        vec![0.0; group.entries(self.0)]
-    }
-
-    unsafe fn visit(&self, sums: &mut Vec<f64>, tally: &ProductLoop, _: u64, operands: Operands) {
-        // SAFETY: the caller's promise is passed on, and `sums` has all the group's bins.
-        unsafe { self.0.tally(tally, operands, sums) }
-    }
-}
-
-/// Adds the terms, times the state, to `image`.
-struct Acting<'a> {
-    kernels: &'a Kernels,
-    coefficients: &'a [f64],
-    image: &'a Blocks,
-}
-
-impl Visitor for Acting<'_> {
-    /// One vector of factors for each bin.
-    type Work = Vec<Line>;
-
-    const SYMMETRIC: bool = false;
-
-    fn prepare(&self, group: &Group) -> Vec<Line> {
-        let mut factors = vec![Complex64::ZERO; group.entries(self.kernels)];
-        let unit = if group.imaginary { Complex64::I } else { Complex64::ONE };
-        for (term, sign) in group.signs(self.kernels) {
-            factors
-                .iter_mut()
-                .enumerate()
-                .for_each(|(entry, factor)| *factor += unit * (self.coefficients[term] * sign(entry)));
+    /// The stretch at `index` must be stored in `state`, and `partners` must be the whole stretch with its partners.
+    /// Nothing may write either meanwhile, nor use the product's stretch at `index`.
+    unsafe fn visit(&mut self, state: &Blocks, index: u64, partners: *const u8) {
+        let from = Operands { amplitudes: state.address(index), partners, bin: self.group.parities.parities(index) };
+        // SAFETY: the caller's promise is passed on. The product is laid out like the state, and all bins have entries.
+        unsafe {
+            match self.product {
+                Some(product) => self.kernels.add_products(&self.products, from, &self.factors, product.address(index)),
+                None => self.kernels.sum_products(&self.products, from, &mut self.sums),
+            }
         }
-        let mut lines = vec![Line::ZERO; self.kernels.precision.lines(factors.len() as u64)];
-        self.kernels.precision.write(&factors, self.kernels.lane_bits, &mut lines);
-        lines
     }
 
-    unsafe fn visit(&self, factors: &mut Vec<Line>, tally: &ProductLoop, index: u64, operands: Operands) {
-        // SAFETY: the caller's promise is passed on. The image is laid out like the state, and only this thread visits
-        // the chunk at `index` during a trip.
-        unsafe { self.kernels.act(tally, operands, factors, self.image.address(index)) }
+    /// Each member's sum over what was visited, which is 0 with a product.
+    fn member_sums(&self) -> impl Iterator<Item = f64> {
+        let times = if self.halved == 0 { 1.0 } else { 2.0 };
+        let sum = |member| self.sums.iter().zip(self.signs(member)).map(|(sum, sign)| sum * sign).sum::<f64>();
+        self.group.members.iter().map(move |member| times * sum(member))
     }
 }
 
 impl Cpu<'_> {
-    pub(super) fn sum_terms(&self, memory: &mut Memory, layout: &Layout, terms: &[Term]) -> Result<Vec<f64>, Error> {
-        let mut results = vec![0.0; terms.len()];
-        self.traverse(memory, layout, terms, &Expecting(&self.kernels), |group, sums, factor| {
-            for (term, sign) in group.signs(&self.kernels) {
-                results[term] += factor * sums.iter().enumerate().map(|(entry, sum)| sum * sign(entry)).sum::<f64>();
-            }
-        })?;
-        Ok(results)
-    }
-
-    pub(super) fn add_terms(
+    /// See [`Engine::traverse`](crate::state::Engine::traverse).
+    pub(super) fn run_traversal(
         &self,
-        memory: &mut Memory,
-        layout: &Layout,
-        terms: &[Term],
-        coefficients: &[f64],
-        image: &View,
-    ) -> Result<(), Error> {
-        let acting = Acting { kernels: &self.kernels, coefficients, image: &image.blocks };
-        self.traverse(memory, layout, terms, &acting, |_, _, _| {})
-    }
+        view: &View,
+        traversal: &Traversal,
+        product: Option<&Blocks>,
+    ) -> Result<Vec<f64>, Error> {
+        let (kernels, &Traversal { varying, stretch, .. }) = (&self.kernels, traversal);
+        let loops = |stretch, may_halve| -> Vec<_> {
+            traversal.groups().map(|group| GroupLoop::new(kernels, group, stretch, may_halve, product)).collect()
+        };
+        let sums = |loops: Vec<GroupLoop>| loops.iter().flat_map(GroupLoop::member_sums).collect::<Vec<_>>();
 
-    /// Shows `visitor` this rank's share of the state for each group of `terms`. `finish` gets each thread's work, and
-    /// how many indices each visited one stands for.
-    fn traverse<V: Visitor>(
-        &self,
-        memory: &mut Memory,
-        layout: &Layout,
-        terms: &[Term],
-        visitor: &V,
-        mut finish: impl FnMut(&Group, V::Work, f64),
-    ) -> Result<(), Error> {
-        let (kernels, lanes, stored) = (&self.kernels, low(self.kernels.lane_bits), layout.stored);
-        let chunk = self.env.chunk(stored);
-        let (mut near, far) = self.env.groups(layout, terms);
-        while !near.is_empty() {
-            let mut flips = Basis::default();
-            let groups: Vec<_> = near
-                .extract_if(near.len().saturating_sub(TRIP_WINDOW).., |group| flips.admit(group.x & !chunk, TRIP_BITS))
-                .take(TRIP_GROUPS)
-                .collect();
-            let trip = Trip { kernels, stored, chunk, flips, groups: &groups };
-            let parts = self.visit(memory, |view| trip.make(self.thread_pool, view, visitor))?;
-            for (group, work) in parts.into_iter().flat_map(|works| groups.iter().zip(works)) {
-                finish(group, work, if trip.skipped::<V>(group) == 0 { 1.0 } else { 2.0 });
-            }
-        }
-
-        for (groups, trade) in self.env.trades(stored, &far) {
-            // The partner is packed, but the chunk itself has gaps where qubits have left the state.
-            let stretch = low(trade.inside.trailing_ones());
-            let work = |group| (group, Group::tally(group, kernels, stretch, stretch & !lanes), visitor.prepare(group));
-            let mut works: Vec<_> = groups.iter().map(work).collect();
-            self.visit(memory, |view| {
-                self.trade(view, &trade, |first, partner| {
-                    for index in subsets(trade.inside & !stretch).map(|part| first | part) {
-                        for (group, tally, work) in &mut works {
-                            let offset = self.lines(extract((index ^ group.x) & !stretch, trade.inside));
-                            let (amplitudes, partners) =
-                                (view.blocks.address(index).cast_const(), partner[offset..].as_ptr().cast());
-                            let operands = Operands { amplitudes, partners, bin: group.parities.parities(index) };
-                            // SAFETY: both operands are whole stretches, and nobody writes the state during this visit.
-                            unsafe { visitor.visit(work, tally, index, operands) };
-                        }
-                    }
-                })
-            })??;
-            works.into_iter().for_each(|(group, _, work)| finish(group, work, 1.0));
-        }
-        Ok(())
-    }
-}
-
-/// One reading of the memory, for groups whose flips above the chunk are combinations of `flips`.
-struct Trip<'a> {
-    kernels: &'a Kernels,
-    stored: u64,
-    chunk: u64,
-    flips: Basis,
-    groups: &'a [Group],
-}
-
-impl Trip<'_> {
-    /// The position, if any, that need only be visited where it is 0.
-    fn skipped<V: Visitor>(&self, group: &Group) -> u64 {
-        (group.x & !low(self.kernels.lane_bits)).checked_ilog2().filter(|_| V::SYMMETRIC).map_or(0, bit)
-    }
-
-    /// For each thread, its work on each group.
-    fn make<V: Visitor>(&self, thread_pool: &ThreadPool, view: &View, visitor: &V) -> Vec<Vec<V::Work>> {
-        let Self { kernels, stored, chunk, ref flips, groups } = *self;
-        let starts = view.indices(flips.0.iter().fold(stored & !chunk, |mask, flip| mask & !bit(flip.ilog2())));
-        let members =
-            flips.0.iter().fold(vec![0], |members, flip| members.iter().flat_map(|m| [*m, m ^ flip]).collect());
-        let walked = |group| chunk & !low(kernels.lane_bits) & !self.skipped::<V>(group);
-        let tallies: Vec<_> = groups.iter().map(|group| group.tally(kernels, chunk, walked(group))).collect();
-        thread_pool.run(
-            starts.count() > 1 && (groups.len() as u64) << stored.count_ones() >> THREADED_BITS != 0,
-            |worker| {
-                let mut works: Vec<_> = groups.iter().map(|group| visitor.prepare(group)).collect();
-                for start in view.share(starts.count(), &worker).map(|number| starts.get(number)) {
-                    for ((group, tally), work) in groups.iter().zip(&tallies).zip(&mut works) {
-                        for index in members
-                            .iter()
-                            .map(|member| start ^ member)
-                            .filter(|index| index & self.skipped::<V>(group) == 0)
-                        {
-                            let [amplitudes, partners] =
-                                [index, index ^ group.x & !chunk].map(|at| view.blocks.address(at).cast_const());
-                            // SAFETY: both chunks are stored and within reach, and nobody writes the state during a trip.
-                            unsafe {
-                                visitor.visit(
-                                    work,
-                                    tally,
-                                    index,
-                                    Operands { amplitudes, partners, bin: group.parities.parities(index) },
-                                )
-                            };
-                        }
+        if let Some(schedule) = &traversal.exchange {
+            // The partner arrives packed, but the chunk itself has gaps at positions that are not stored.
+            let stretch = low(varying.trailing_ones());
+            let mut loops = loops(stretch, false);
+            self.run_schedule(view, schedule, |first, partner| {
+                for index in subsets(varying & !stretch).map(|part| first | part) {
+                    for work in &mut loops {
+                        let partners = &partner[self.lines(extract((index ^ work.group.x) & !stretch, varying))..];
+                        // SAFETY: both are whole stretches of this rank's, and nobody writes the state in a traversal.
+                        unsafe { work.visit(&view.blocks, index, partners.as_ptr().cast()) };
                     }
                 }
-                works
-            },
-        )
+            })?;
+            return Ok(sums(loops));
+        }
+
+        // A job is a stretch with all its XORs by the scan's flips. It contains its own partners, and stays in cache.
+        let flips = &traversal.scans[0].flips;
+        let (jobs, nth) = view.region.indices(varying & !stretch & !flips.pivots());
+        let in_job = subset_sums(0, flips.0.iter().copied(), |sum, flip| sum ^ flip);
+        let is_large = (traversal.groups().count() as u64) << varying.count_ones() >> THREADED_BITS != 0;
+        let parts = self.thread_pool.run(jobs > 1 && is_large, |worker| {
+            let mut loops = loops(stretch, product.is_none());
+            for first in view.share(jobs, &worker).map(&nth) {
+                for work in &mut loops {
+                    let (halved, flip) = (work.halved, work.group.x & !stretch);
+                    for index in in_job.iter().map(|other| first ^ other).filter(|index| index & halved == 0) {
+                        // SAFETY: both stretches are in this thread's job, and nobody writes the state in a traversal.
+                        unsafe { work.visit(&view.blocks, index, view.blocks.address(index ^ flip)) };
+                    }
+                }
+            }
+            sums(loops)
+        });
+        Ok((0..parts[0].len()).map(|member| parts.iter().map(|part| part[member]).sum()).collect())
     }
 }

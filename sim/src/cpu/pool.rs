@@ -7,16 +7,16 @@ use rayon::ThreadPoolBuilder;
 use crate::plan::Planner;
 use crate::precision::Line;
 
-/// Starts its threads when they are first needed, since that takes longer than a small circuit does.
+/// Its threads start when they are first needed, since starting them takes longer than a small circuit does.
 pub(crate) struct ThreadPool {
-    /// Schedules last as long as the threads that use them.
+    /// Its cache of schedules is kept here so that it lasts from one run to the next, as the threads do.
     pub planner: Planner,
     threads: usize,
     pool: OnceLock<Option<rayon::ThreadPool>>,
     scratch: Vec<Mutex<Vec<Line>>>,
 }
 
-/// One of the threads at work on a job.
+/// One of the `count` threads that run a job, with memory of its own for tiles.
 pub(crate) struct Worker<'a> {
     pub index: usize,
     pub count: usize,
@@ -37,18 +37,15 @@ impl ThreadPool {
         self.threads
     }
 
-    /// Runs `job` on every thread if it is `worthwhile`, and otherwise on the caller's. The results are in order.
-    pub fn run<R: Send>(&self, worthwhile: bool, job: impl Fn(Worker) -> R + Sync) -> Vec<R> {
+    /// Runs `job` on every thread if `in_parallel`, and otherwise on the caller's alone. The results are in order.
+    pub fn run<R: Send>(&self, in_parallel: bool, job: impl Fn(Worker) -> R + Sync) -> Vec<R> {
         let work = |index: usize, count| {
-            job(Worker {
-                index,
-                count,
-                scratch: &mut self.scratch[index].lock().unwrap_or_else(PoisonError::into_inner),
-            })
+            let scratch = &mut self.scratch[index].lock().unwrap_or_else(PoisonError::into_inner);
+            job(Worker { index, count, scratch })
         };
         // The caller is one of the workers. If the system refuses more threads, it is the only one.
         let start = || ThreadPoolBuilder::new().num_threads(self.threads - 1).build().ok();
-        let Some(pool) = (worthwhile && self.threads > 1).then(|| self.pool.get_or_init(start).as_ref()).flatten()
+        let Some(pool) = (in_parallel && self.threads > 1).then(|| self.pool.get_or_init(start).as_ref()).flatten()
         else {
             return vec![work(0, 1)];
         };

@@ -21,12 +21,12 @@ pub(crate) struct Card {
     /// The largest tile of which two fit a multiprocessor.
     pub tile_bytes: usize,
     pub(super) pass: CudaFunction,
-    pub(super) expect: CudaFunction,
-    pub(super) act: CudaFunction,
-    pub(super) weigh: CudaFunction,
-    pub(super) fold: CudaFunction,
+    pub(super) sum_terms: CudaFunction,
+    pub(super) apply_terms: CudaFunction,
+    pub(super) probabilities: CudaFunction,
+    pub(super) sum_rows: CudaFunction,
     pub(super) copy: CudaFunction,
-    pub(super) pick: CudaFunction,
+    pub(super) read_amplitudes: CudaFunction,
 }
 
 /// A rank's card for each precision, which lasts from one run to the next.
@@ -34,7 +34,7 @@ pub(crate) struct Card {
 pub(crate) struct Cards([OnceLock<allhands::Result<Arc<Card>>>; 2]);
 
 impl Cards {
-    /// It is collective, and fails on all ranks if it fails on one.
+    /// Loads the kernels on first use. It is collective, and fails on all ranks if it fails on one.
     pub fn open(&self, comm: &Communicator, precision: Precision) -> Result<Arc<Card>, Error> {
         let load = || Card::load(allhands::gpu::context(comm)?, precision).map(Arc::new);
         let card = self.0[precision as usize].get_or_init(load).clone();
@@ -47,22 +47,23 @@ impl Card {
         let multiprocessors = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let shared = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?;
         let tile_bytes = GPU_TILE_BYTES.min(1 << (shared as usize / 2 - RESERVED_BYTES - SELECTED_BYTES).ilog2());
-        let module = allhands::gpu::load_kernels(&context, abi::SOURCE, &abi::options(precision))?;
+        let (source, options) = abi::module(precision);
+        let module = allhands::gpu::load_kernels(&context, &source, &options)?;
         let with_shared_memory = |name, bytes: usize| {
             let function = module.load_function(name)?;
             function
                 .set_attribute(CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as i32)?;
             Ok::<_, allhands::Error>(function)
         };
-        let trip_bytes = precision.amplitude_bytes() << abi::PLAIN_DIGITS;
+        let scan_bytes = precision.amplitude_bytes() << abi::BLOCK_DIGITS;
         Ok(Self {
             pass: with_shared_memory("pass", tile_bytes + SELECTED_BYTES)?,
-            expect: with_shared_memory("expect", trip_bytes)?,
-            act: with_shared_memory("act", trip_bytes)?,
-            weigh: module.load_function("weigh")?,
-            fold: module.load_function("fold")?,
+            sum_terms: with_shared_memory("sum_terms", scan_bytes)?,
+            apply_terms: with_shared_memory("apply_terms", scan_bytes)?,
+            probabilities: module.load_function("probabilities")?,
+            sum_rows: module.load_function("sum_rows")?,
             copy: module.load_function("copy")?,
-            pick: module.load_function("pick")?,
+            read_amplitudes: module.load_function("read_amplitudes")?,
             resident_blocks: 2 * multiprocessors as u64,
             context,
             tile_bytes,

@@ -1,79 +1,79 @@
-//! Carries out trades, on a queue of their own so that passes can run beside them.
+//! Carries out exchange schedules, on a queue of their own so that passes can run beside them.
 
 use num_complex::Complex64;
 
 use super::Gpu;
-use super::moves::Digits;
 use super::queue::{Buffer, Queue};
+use super::transfer::Digits;
 use crate::Error;
 use crate::bits::{Condition, bit, ones, subsets};
-use crate::plan::Exchange;
+use crate::plan::{Exchange, Pass};
 use crate::state::{ExchangeSchedule, Step};
 
-/// Lower numbers come first. Messages then get multiprocessors as a pass's blocks end, and not after the last of them.
+/// A higher priority than the passes'. Messages then get multiprocessors as soon as some blocks of a pass have ended.
 const PRIORITY: i32 = -1;
 /// The host waits after this many messages. With a full queue it would block in the driver, where no timeout reaches.
 const MESSAGES_AHEAD: usize = 16;
 
-/// The second queue. It starts after all that is in the first, and the first goes on after all that is in it.
-pub(super) struct Courier<'a> {
+/// A second queue, with two buffers. It starts after the engine's queue, which in turn waits for it once it is dropped.
+pub(super) struct Exchanger<'a> {
     gpu: &'a Gpu<'a>,
     pub queue: Queue,
     buffers: [Buffer; 2],
-    unconfirmed: usize,
+    in_flight: usize,
 }
 
-impl Drop for Courier<'_> {
+impl Drop for Exchanger<'_> {
     fn drop(&mut self) {
         self.gpu.card.context.record_err(self.gpu.queue.stream.join(&self.queue.stream));
     }
 }
 
-impl<'a> Courier<'a> {
+impl<'a> Exchanger<'a> {
     /// For chunks with the positions `inside`.
     pub fn new(gpu: &'a Gpu<'a>, inside: u64) -> Result<Self, Error> {
         let queue = Queue::new(gpu.card.context.new_stream_with_priority(PRIORITY)?);
         let bytes = gpu.bytes(1 << inside.count_ones());
         let buffers = [queue.allocate(bytes)?, queue.allocate(bytes)?];
         queue.stream.join(&gpu.queue.stream)?;
-        Ok(Self { gpu, queue, buffers, unconfirmed: 0 })
+        Ok(Self { gpu, queue, buffers, in_flight: 0 })
     }
 
-    /// Calls `receive` with the queue, the index of each of this rank's chunks, and the address of its partner as that
+    /// Calls `deliver` with the queue, the index of each of this rank's chunks, and the address of its partner as that
     /// was before any call.
-    pub fn trade(
+    pub fn run_schedule(
         &mut self,
         memory: &Buffer,
-        trade: &ExchangeSchedule<impl Fn(u64) -> u64>,
-        mut receive: impl FnMut(&Queue, u64, u64) -> Result<(), Error>,
+        schedule: &ExchangeSchedule,
+        mut deliver: impl FnMut(&Queue, u64, u64) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (gpu, packing) = (self.gpu, packing(trade.inside));
+        let (gpu, packing) = (self.gpu, packing(schedule.inside));
         let Some(team) = gpu.env.team else { return Ok(()) };
-        for step in gpu.env.steps(trade) {
+        for step in gpu.env.steps(schedule) {
             match step {
                 Step::Pack { index, buffer } => {
                     let ends = [gpu.address(memory, index), self.buffers[buffer].address];
                     // SAFETY: the chunk is within a slab and fills the buffer. Passes meanwhile are at other slices.
-                    unsafe { gpu.gather(&self.queue, &packing, ends, Complex64::ONE) }?;
+                    unsafe { gpu.copy_permuted(&self.queue, &packing, ends, Complex64::ONE) }?;
                 }
-                Step::Swap { peer, sent, received } => {
+                Step::SendRecv { peer, sent, received } => {
                     let [outgoing, incoming] = &mut self.buffers;
                     let mut incoming = incoming.bytes.slice_mut(..gpu.bytes(received));
                     team.comm.send_recv(&outgoing.bytes.slice(..gpu.bytes(sent)), peer, &mut incoming, peer)?;
-                    self.unconfirmed += 1;
-                    if self.unconfirmed == MESSAGES_AHEAD {
-                        self.confirm()?;
+                    self.in_flight += 1;
+                    if self.in_flight == MESSAGES_AHEAD {
+                        self.wait()?;
                     }
                 }
-                Step::Deliver { index, buffer } => receive(&self.queue, index, self.buffers[buffer].address)?,
+                Step::Deliver { index, buffer } => deliver(&self.queue, index, self.buffers[buffer].address)?,
             }
         }
         Ok(())
     }
 
-    /// Waits for the messages so far, or for a peer's death or the timeout. Other waits then cannot hang.
-    pub fn confirm(&mut self) -> Result<(), Error> {
-        self.unconfirmed = 0;
+    /// Waits for the messages so far, unless a peer dies or times out. A later wait for the GPU then cannot hang.
+    pub fn wait(&mut self) -> Result<(), Error> {
+        self.in_flight = 0;
         Ok(self.gpu.env.team.map_or(Ok(()), |team| allhands::gpu::wait(team.comm, &self.queue.stream))?)
     }
 }
@@ -84,25 +84,25 @@ fn packing(inside: u64) -> Digits {
 }
 
 impl Gpu<'_> {
-    /// Exchanges a slice at a time, and lets `arrived` queue work on each that runs while the next is in flight.
-    pub(super) fn swap(
+    /// See [`Engine::exchange`](crate::state::Engine::exchange).
+    pub(super) fn exchange_slices(
         &self,
-        memory: &mut Buffer,
+        memory: &Buffer,
         exchange: &Exchange,
-        mask: u64,
-        arrived: impl Fn(&mut Buffer, Condition) -> Result<(), Error>,
+        next: Option<(&Pass, u64)>,
     ) -> Result<(), Error> {
-        let inside = self.env.swapping(exchange, Condition { mask, value: 0 }).inside;
-        let (mut courier, mut unpacking) = (Courier::new(self, inside)?, packing(inside));
+        let (pass, mask) = (next.map(|next| self.compile(next.0)).transpose()?, next.map_or(0, |next| next.1));
+        let inside = self.env.exchange_schedule(exchange, Condition { mask, value: 0 }).inside;
+        let (mut exchanger, mut unpacking) = (Exchanger::new(self, inside)?, packing(inside));
         unpacking.reverse();
         for slice in subsets(mask).map(|value| Condition { mask, value }) {
-            courier.trade(memory, &self.env.swapping(exchange, slice), |queue, index, chunk| {
+            exchanger.run_schedule(memory, &self.env.exchange_schedule(exchange, slice), |queue, index, partner| {
                 // SAFETY: the chunk is within a slab and fills the buffer. Passes meanwhile are at other slices.
-                unsafe { self.gather(queue, &unpacking, [chunk, self.address(memory, index)], Complex64::ONE) }
+                unsafe { self.copy_permuted(queue, &unpacking, [partner, self.address(memory, index)], Complex64::ONE) }
             })?;
-            self.queue.stream.join(&courier.queue.stream)?;
-            arrived(memory, slice)?;
+            self.queue.stream.join(&exchanger.queue.stream)?;
+            pass.iter().try_for_each(|pass| self.run_pass(pass, [memory; 2], slice, &mut []))?;
         }
-        courier.confirm()
+        exchanger.wait()
     }
 }

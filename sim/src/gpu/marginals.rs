@@ -1,13 +1,15 @@
 //! Marginal probabilities of a few positions, given the values at others.
+//!
+//! Each thread sums for one outcome under one condition. If those are too few to keep the GPU busy, each value of some
+//! *parallel* positions gets threads of its own, and a row of sums. The rows are added last.
 
 use bytemuck::Zeroable;
 
-use super::Gpu;
-use super::abi::Weighing;
 use super::queue::{Buffer, Grid};
+use super::{Gpu, abi};
 use crate::Error;
 use crate::bits::{bit, extract, low, lowest, mask_of, ones};
-use crate::state::Question;
+use crate::state::Marginals;
 
 /// 2^this threads keep any GPU's memory busy.
 const THREAD_BITS: u32 = 19;
@@ -19,44 +21,34 @@ const SECTOR_BITS: u32 = 3;
 const SUM_BITS: u32 = 23;
 
 impl Gpu<'_> {
-    /// Each thread adds up one answer of one case over some positions. The *split* positions are added afterwards.
-    pub(super) fn marginals(&self, memory: &Buffer, stored: u64, question: &Question) -> Result<Vec<f64>, Error> {
-        let Question { given, cases, asked } = *question;
-        let (free, columns) = (stored & self.near() & !given, cases.len() << asked.len());
-        let answering = free & mask_of(asked.iter().copied());
-        let summed = free & !answering;
-        let wanted = THREAD_BITS.saturating_sub(cases.len().ilog2() + answering.count_ones());
+    pub(super) fn marginals(&self, memory: &Buffer, stored: u64, query: &Marginals) -> Result<Vec<f64>, Error> {
+        let (&Marginals { given, conditions, measured }, local) = (query, self.region.local());
+        let (free, columns) = (stored & local & !given, conditions.len() << measured.len());
+        let summed = free & !mask_of(measured.iter().copied());
+        let wanted = THREAD_BITS.saturating_sub(conditions.len().ilog2() + (free & !summed).count_ones());
         let wanted =
             wanted.min(summed.count_ones().saturating_sub(WORK_BITS)).max((summed & low(SECTOR_BITS)).count_ones());
-        let split = lowest(summed, wanted.min(SUM_BITS.saturating_sub(columns.next_power_of_two().ilog2())));
+        let parallel = lowest(summed, wanted.min(SUM_BITS.saturating_sub(columns.next_power_of_two().ilog2())));
 
-        let mut weighing = Weighing { inner: summed & !split, ..Weighing::zeroed() };
-        for (digit, position) in ones(answering | split).map(bit).enumerate() {
-            weighing.positions[digit] = position;
-            weighing.strides[digit] = question.answer(position) as u64 + extract(position, split) * columns as u64;
-            weighing.digit_count += 1;
+        let mut described = abi::Marginals { inner: summed & !parallel, ..Zeroable::zeroed() };
+        for (digit, position) in ones(free & !described.inner).map(bit).enumerate() {
+            described.positions[digit] = position;
+            described.strides[digit] = query.outcome(position) as u64 + extract(position, parallel) * columns as u64;
+            described.digit_count += 1;
         }
-        let sums = self.queue.zeros((columns * size_of::<f64>()) << split.count_ones())?;
-        for slab in self.slabs(stored) {
-            let held = cases
-                .iter()
-                .enumerate()
-                .filter(|&(_, &case)| case & !stored == 0 && case & !self.near() == slab & given);
-            let held: Vec<_> = held
-                .map(|(number, case)| [case & self.near(), (number << asked.len() | question.answer(slab)) as u64])
+        let sums = self.queue.zeros((columns * size_of::<f64>()) << parallel.count_ones())?;
+        for slab in self.region.slabs(stored) {
+            let starts: Vec<_> = (0..)
+                .zip(conditions)
+                .filter(|&(_, index)| index & !stored == 0 && index & !local == slab & given)
+                .map(|(number, index)| [index & local, number << measured.len() | query.outcome(slab) as u64])
                 .collect();
-            if !held.is_empty() {
-                let (count, held) = (held.len() as u64, self.queue.upload(&held)?);
-                let words = [self.address(memory, slab), held.address, count, sums.address];
-                // SAFETY: the cases and the free positions are within the slab, and each thread has its own sum.
-                unsafe {
-                    self.queue.launch(
-                        &self.card.weigh,
-                        Grid::covering(count << weighing.digit_count),
-                        &weighing,
-                        &words,
-                    )
-                }?;
+            if !starts.is_empty() {
+                let (count, starts) = (starts.len() as u64, self.queue.upload(&starts)?);
+                let words = [self.address(memory, slab), starts.address, count, sums.address];
+                let grid = Grid::covering(count << described.digit_count);
+                // SAFETY: the conditions and the free positions are within the slab, and each thread has its own sum.
+                unsafe { self.queue.launch(&self.card.probabilities, grid, &described, &words) }?;
             }
         }
         self.totals(sums, columns)

@@ -7,13 +7,13 @@ mod abi;
 mod card;
 mod exchange;
 mod marginals;
-mod moves;
 mod pass;
 mod pauli;
 mod program;
 mod queue;
 mod registers;
 mod tasks;
+mod transfer;
 
 use std::io;
 
@@ -26,15 +26,15 @@ use queue::{Buffer, Grid, Queue};
 
 use crate::Error;
 use crate::agree::all_succeed;
-use crate::bits::{Condition, low};
-use crate::plan::{Exchange, Layout, Pass};
+use crate::bits::Condition;
+use crate::plan::{Exchange, Pass};
 use crate::precision::Line;
-use crate::state::{Engine, Environment, Order, Question, Read, Team, Term, Write};
+use crate::state::{Engine, Environment, FileOrder, Marginals, Read, Region, Traversal, Write};
 
 /// From this many positions the host waits for a pass before it queues the next, so that progress is reported truly.
 const PACED_BITS: u32 = 27;
 /// One launch adds up at most this many rows of sums.
-const FOLDED_ROWS: u64 = 64;
+const ROWS_PER_SUM: u64 = 64;
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
@@ -45,27 +45,17 @@ impl From<DriverError> for Error {
 pub(crate) struct Gpu<'a> {
     env: &'a Environment<'a>,
     card: &'a Card,
+    region: Region,
     queue: Queue,
 }
 
 impl<'a> Gpu<'a> {
     pub fn new(env: &'a Environment<'a>, card: &'a Card) -> Result<Self, Error> {
-        Ok(Self { env, card, queue: Queue::new(card.context.new_stream()?) })
+        Ok(Self { env, card, region: env.region(), queue: Queue::new(card.context.new_stream()?) })
     }
 
     fn bytes(&self, amplitudes: u64) -> usize {
         amplitudes as usize * self.env.precision.amplitude_bytes()
-    }
-
-    /// The positions within a slab.
-    fn near(&self) -> u64 {
-        low(self.env.block_bits())
-    }
-
-    /// The first index of each of this rank's slabs that has no bit outside `mask`.
-    fn slabs(&self, mask: u64) -> impl Iterator<Item = u64> {
-        let slabs = self.env.team.map_or(0..1, |Team { comm, partition }| partition.blocks[comm.rank()].clone());
-        slabs.map(|slab| slab << self.env.block_bits()).filter(move |slab| slab & !mask == 0)
     }
 
     /// How many bytes into its memory this rank holds the amplitude at `index`.
@@ -88,9 +78,9 @@ impl<'a> Gpu<'a> {
         let (width, mut totals) = (columns as u64, vec![0.0; columns]);
         let mut rows = (sums.bytes.len() / size_of_val(&totals[..])) as u64;
         while rows > 1 {
-            let (count, kept) = (rows * width, rows.div_ceil(FOLDED_ROWS) * width);
+            let (count, kept) = (rows * width, rows.div_ceil(ROWS_PER_SUM) * width);
             // SAFETY: the kernel reads the `count` numbers that the buffer starts with, and writes fewer.
-            unsafe { self.queue.launch(&self.card.fold, Grid::covering(kept), &sums.address, &[count, kept]) }?;
+            unsafe { self.queue.launch(&self.card.sum_rows, Grid::covering(kept), &sums.address, &[count, kept]) }?;
             rows = kept / width;
         }
         self.queue.read(&sums, &mut totals)?;
@@ -112,19 +102,16 @@ impl Engine for Gpu<'_> {
         self.env
     }
 
-    fn allocate(&self, width: u32) -> Result<Buffer, Error> {
-        match self.env.team {
-            // Another program may have taken the memory since it was counted.
-            Some(Team { comm, partition }) => {
-                all_succeed(comm, self.queue.allocate(self.bytes(partition.amplitudes(comm.rank()))))
-            }
-            None => self.queue.allocate(self.bytes(1 << width)),
-        }
+    fn allocate(&self, width: u32, zeroed: bool) -> Result<Buffer, Error> {
+        let amplitudes = self.env.team.map_or(1 << width, |team| team.partition.amplitudes(team.comm.rank()));
+        let memory = (if zeroed { Queue::zeros } else { Queue::allocate })(&self.queue, self.bytes(amplitudes));
+        // Another program may have taken one rank's memory since it was counted.
+        if let Some(team) = self.env.team { all_succeed(team.comm, memory) } else { memory }
     }
 
     fn widen(&self, memory: &mut Buffer, width: u32) -> Result<(), Error> {
         if memory.bytes.len() < self.bytes(1 << width) {
-            let narrow = std::mem::replace(memory, self.allocate(width)?);
+            let narrow = std::mem::replace(memory, self.allocate(width, false)?);
             self.copy(&narrow, memory)?;
         }
         Ok(())
@@ -144,61 +131,37 @@ impl Engine for Gpu<'_> {
     }
 
     fn pass(&self, memory: &mut Buffer, pass: &Pass) -> Result<(), Error> {
-        let launches = self.prepare(pass)?;
-        if (pass.stored | pass.tile).count_ones() >= PACED_BITS {
+        let compiled = self.compile(pass)?;
+        if pass.qubits() >= PACED_BITS {
             self.queue.wait()?;
         }
-        self.sweep(memory, pass, &launches, Condition::default())
+        self.run_pass(&compiled, [memory; 2], Condition::default(), &mut [])
     }
 
-    fn exchange(&self, memory: &mut Buffer, exchange: &Exchange) -> Result<(), Error> {
-        self.swap(memory, exchange, 0, |_, _| Ok(()))
+    fn exchange(&self, memory: &mut Buffer, exchange: &Exchange, next: Option<(&Pass, u64)>) -> Result<(), Error> {
+        self.exchange_slices(memory, exchange, next)
     }
 
-    fn exchange_beside_pass(
-        &self,
-        memory: &mut Buffer,
-        exchange: &Exchange,
-        pass: &Pass,
-        slicing: u64,
-    ) -> Result<(), Error> {
-        let launches = self.prepare(pass)?;
-        self.swap(memory, exchange, slicing, |memory, slice| self.sweep(memory, pass, &launches, slice))
+    fn adjoint_pass(&self, [state, adjoint]: [&mut Buffer; 2], pass: &Pass, gradient: &mut [f64]) -> Result<(), Error> {
+        self.run_pass(&self.compile(pass)?, [state, adjoint], Condition::default(), gradient)
     }
 
-    fn weigh(&self, memory: &mut Buffer, stored: u64, question: &Question) -> Result<Vec<f64>, Error> {
-        self.marginals(memory, stored, question)
+    fn probabilities(&self, memory: &mut Buffer, stored: u64, query: &Marginals) -> Result<Vec<f64>, Error> {
+        self.marginals(memory, stored, query)
     }
 
-    fn expect(&self, memory: &mut Buffer, layout: &Layout, terms: &[Term]) -> Result<Vec<f64>, Error> {
-        self.sum_terms(memory, layout, terms)
+    fn traverse(&self, state: &mut Buffer, terms: &Traversal, product: Option<&mut Buffer>) -> Result<Vec<f64>, Error> {
+        self.run_traversal(state, terms, product.as_deref())
     }
 
-    fn image(
-        &self,
-        memory: &mut Buffer,
-        layout: &Layout,
-        terms: &[Term],
-        coefficients: &[f64],
-    ) -> Result<Buffer, Error> {
-        let mut image = self.allocate(layout.width)?;
-        self.queue.stream.memset_zeros(&mut image.bytes)?;
-        self.add_terms(memory, layout, terms, coefficients, &mut image)?;
-        Ok(image)
-    }
-
-    fn undo(&self, [state, image]: [&mut Buffer; 2], pass: &Pass, gradient: &mut [f64]) -> Result<(), Error> {
-        self.sweep_back(state, image, pass, gradient)
-    }
-
-    fn pick(&self, memory: &Buffer, offsets: &[u64]) -> Result<Vec<Complex64>, Error> {
+    fn amplitudes(&self, memory: &Buffer, offsets: &[u64]) -> Result<Vec<Complex64>, Error> {
         let mut parts = vec![[0.0; 2]; offsets.len()];
         if !offsets.is_empty() {
             let (count, indices) = (offsets.len() as u64, self.queue.upload(offsets)?);
             let found = self.queue.allocate(size_of_val(&parts[..]))?;
             let words = [indices.address, count, found.address];
             // SAFETY: the offsets are into `memory`, and there is room for two numbers for each.
-            unsafe { self.queue.launch(&self.card.pick, Grid::covering(count), &memory.address, &words) }?;
+            unsafe { self.queue.launch(&self.card.read_amplitudes, Grid::covering(count), &memory.address, &words) }?;
             self.queue.read(&found, &mut parts)?;
         }
         Ok(parts.into_iter().map(|[re, im]| Complex64::new(re, im)).collect())
@@ -208,7 +171,7 @@ impl Engine for Gpu<'_> {
         self.read_spans(memory, stored, qubits, read)
     }
 
-    fn store(&self, memory: &mut Buffer, order: &Order, write: Write) -> Result<io::Result<()>, Error> {
+    fn store(&self, memory: &mut Buffer, order: &FileOrder, write: Write) -> Result<io::Result<()>, Error> {
         self.write_spans(memory, order, write)
     }
 }

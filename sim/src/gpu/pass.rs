@@ -1,4 +1,4 @@
-//! Runs passes, forwards and backwards.
+//! Launches the programs of a pass, forwards or backwards.
 
 use num_complex::Complex64;
 
@@ -13,70 +13,48 @@ use crate::plan::Pass;
 /// A grid has at most this many blocks, each of which then takes several tiles.
 const MAX_BLOCKS: u64 = 1 << 30;
 
-/// A program whose data is on the GPU.
-pub(super) struct Launch<'a> {
-    compiled: Compiled<'a>,
-    data: Buffer,
+pub(super) struct CompiledPass<'a> {
+    pass: &'a Pass,
+    /// Each with a copy of its data on the GPU.
+    programs: Vec<(Buffer, Compiled<'a>)>,
 }
 
 impl Gpu<'_> {
-    pub(super) fn prepare<'a>(&self, pass: &'a Pass) -> Result<Vec<Launch<'a>>, Error> {
-        let upload = |mut compiled: Compiled<'a>| {
-            Ok(Launch { data: self.queue.upload(&std::mem::take(&mut compiled.data))?, compiled })
-        };
-        compile(pass, self.env.precision).into_iter().map(upload).collect()
+    pub(super) fn compile<'a>(&self, pass: &'a Pass) -> Result<CompiledPass<'a>, Error> {
+        let programs = compile(pass, self.env.precision).into_iter();
+        let uploaded = programs.map(|compiled| Ok((self.queue.upload(&compiled.data)?, compiled)));
+        Ok(CompiledPass { pass, programs: uploaded.collect::<Result<_, Error>>()? })
     }
 
-    /// Updates this rank's tiles that meet `slice`.
-    pub(super) fn sweep(
+    /// Runs on this rank's tiles that meet `slice`. Only a backward pass uses the second of `states`, and `gradient`.
+    pub(super) fn run_pass(
         &self,
-        memory: &mut Buffer,
-        pass: &Pass,
-        launches: &[Launch],
+        CompiledPass { pass, programs }: &CompiledPass,
+        states: [&Buffer; 2],
         slice: Condition,
-    ) -> Result<(), Error> {
-        launches.iter().try_for_each(|launch| self.run(launch, [memory; 2], None, pass, slice))
-    }
-
-    pub(super) fn sweep_back(
-        &self,
-        state: &mut Buffer,
-        image: &mut Buffer,
-        pass: &Pass,
         gradient: &mut [f64],
     ) -> Result<(), Error> {
-        for launch in self.prepare(pass)? {
-            let Compiled { threads, ref overlaps, .. } = launch.compiled;
+        let (local, outer) = (self.region.local(), pass.outer() & self.region.local() & !slice.mask);
+        for &(ref data, Compiled { ref program, threads, ref overlaps, .. }) in programs {
             let sums = (!overlaps.is_empty()).then(|| self.warp_sums(threads, 2 * overlaps.len())).transpose()?;
-            self.run(&launch, [state, image], sums.as_ref(), pass, Condition::default())?;
+            let (most, sums_at) =
+                sums.as_ref().map_or((MAX_BLOCKS, 0), |sums| (self.card.resident_blocks, sums.address));
+            let (blocks, shared_bytes) =
+                (most.min(1 << outer.count_ones()), program.selected as usize + SELECTED_BYTES);
+            for slab in self.region.slabs(pass.outer()) {
+                let [state, adjoint] = states.map(|memory| self.address(memory, slab));
+                let words = [data.address, state, adjoint, sums_at, outer, slab | slice.value, local];
+                // SAFETY: tiles are within the slab, the program made the data, and a program with probes has a row of
+                // sums for each warp. An exchange that runs meanwhile is at another slice.
+                unsafe {
+                    self.queue.launch(&self.card.pass, Grid { blocks, threads, shared_bytes }, &**program, &words)
+                }?;
+            }
             if let Some(sums) = sums {
                 for (overlap, sum) in overlaps.iter().zip(self.totals(sums, 2 * overlaps.len())?.chunks(2)) {
                     overlap.add_derivatives(Complex64::new(sum[0], sum[1]), gradient);
                 }
             }
-        }
-        Ok(())
-    }
-
-    fn run(
-        &self,
-        launch: &Launch,
-        memories: [&Buffer; 2],
-        sums: Option<&Buffer>,
-        pass: &Pass,
-        slice: Condition,
-    ) -> Result<(), Error> {
-        let Compiled { ref program, threads, .. } = launch.compiled;
-        let outer = pass.outer() & self.near() & !slice.mask;
-        let blocks = u64::min(1 << outer.count_ones(), sums.map_or(MAX_BLOCKS, |_| self.card.resident_blocks));
-        for slab in self.slabs(pass.outer()) {
-            let grid = Grid { blocks, threads, shared_bytes: program.selected as usize + SELECTED_BYTES };
-            let [state, image] = memories.map(|memory| self.address(memory, slab));
-            let sums = sums.map_or(0, |sums| sums.address);
-            let words = [launch.data.address, state, image, sums, outer, slab | slice.value, self.near()];
-            // SAFETY: tiles are within the slab, the program made the data, and a program with probes has a row of sums
-            // for each warp. An exchange that runs meanwhile is at another slice.
-            unsafe { self.queue.launch(&self.card.pass, grid, &**program, &words) }?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use allhands::cudarc::driver::{
 };
 use bytemuck::Pod;
 
-use super::abi::PLAIN_THREADS;
+use super::abi::BLOCK_THREADS;
 use crate::Error;
 
 /// Memory on the GPU. It is freed in the order of the queue that made it; another that uses it must be joined first.
@@ -27,16 +27,18 @@ pub(super) struct Grid {
 impl Grid {
     /// At least `threads` threads.
     pub fn covering(threads: u64) -> Self {
-        Self { blocks: threads.div_ceil(PLAIN_THREADS.into()), threads: PLAIN_THREADS, shared_bytes: 0 }
+        Self { blocks: threads.div_ceil(BLOCK_THREADS.into()), threads: BLOCK_THREADS, shared_bytes: 0 }
     }
 }
 
 /// The host waits for the queue when the copies that it has kept reach this size.
 const KEPT_BYTES: usize = 16 << 20;
 
+/// A CUDA stream. Work is done in the order in which it is queued, while the host goes on.
 pub(super) struct Queue {
     pub stream: Arc<CudaStream>,
-    /// The sources of the copies that may still be queued, since the driver may read them that late, and their size.
+    /// The sources of the copies that may still be queued, which the driver may read as late as that, and their total
+    /// size.
     kept: RefCell<(Vec<Box<[u8]>>, usize)>,
 }
 
@@ -50,7 +52,7 @@ impl Queue {
         self.stream.synchronize().map(|()| drop(self.kept.take()))
     }
 
-    /// Memory that holds nothing yet.
+    /// Memory with arbitrary contents.
     pub fn allocate(&self, bytes: usize) -> Result<Buffer, Error> {
         // SAFETY: any bytes are valid, and the kernels use none that was not written.
         let bytes = unsafe { self.stream.alloc(bytes.max(1)) }?;

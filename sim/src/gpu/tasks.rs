@@ -1,4 +1,4 @@
-//! A pass's sweeps, taken apart into the pieces that the kernel has steps for.
+//! Takes a pass's sweeps apart into *tasks*, each of which the kernel does with an instruction or a few.
 
 use num_complex::Complex64;
 
@@ -9,9 +9,9 @@ use crate::plan::{Action, Mixing, Pass, Table};
 
 #[derive(Clone, Copy)]
 pub(super) enum Task<'a> {
-    /// A table, times a scale, by the positions that its phases read.
+    /// A table, the scale to multiply it by, and the positions that its phases read.
     Table(&'a Table, f64, u64),
-    /// A factor where both hold. One of them always does.
+    /// A factor for the amplitudes that meet both the condition and the parity. One of the two is always trivial.
     Phase(Condition, Parity, Complex64),
     Rotate(u32, f64),
     Dense([u32; 2], &'a Matrix4),
@@ -30,7 +30,7 @@ impl Task<'_> {
     }
 }
 
-/// Spans are ignored, since a thread that skipped its zeros would only wait for the others.
+/// A sweep's `occupied` is ignored, since a thread that skipped its zeros would only wait for the others.
 pub(super) fn tasks(pass: &Pass) -> Vec<Task<'_>> {
     let mut tasks = Vec::new();
     for sweep in &pass.sweeps {

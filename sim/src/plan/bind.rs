@@ -1,29 +1,26 @@
-//! Fills a schedule with the numbers of its operations.
+//! Turns a schedule into a plan: fills in the operations' numbers, replaces slots by positions, and tracks the gain.
 
-use super::schedule::{Draft, OpList, Task};
-use super::{Action, Mixing, Pass, Stage, Sweep, Table};
+use super::schedule::{OpList, ScheduledAction, ScheduledSweep};
+use super::stage::{Action, Mixing, Pass, Stage, Sweep, Table};
 use crate::bits::{Condition, bit, mask_of};
 use crate::lower::{Op, Phase};
 
-/// Stored amplitudes are rescaled before they outgrow the true ones by this much, far inside the range of f32.
+/// Amplitudes are rescaled once the gain exceeds this, which keeps them well inside the range of `f32`.
 pub(crate) const MAX_GAIN: f64 = 65536.0;
 
-/// `gain` is how many times the stored amplitudes exceed the true ones, before the stage and then after it.
-pub(super) fn bind(stage: &Stage<Draft>, ops: &[Op], gain: &mut f64, lanes: u64) -> Stage {
+/// `gain` is updated from its value before the stage to that after it. `lanes` is the mask of the lane positions.
+pub(super) fn bind(stage: &Stage<ScheduledSweep>, ops: &[Op], gain: &mut f64, lanes: u64) -> Stage {
     match stage {
         Stage::Exchange(exchange) => Stage::Exchange(exchange.clone()),
         &Stage::Pass(Pass { tile, stored, ref sweeps, ref destinations, backward }) => {
-            let sweeps = sweeps
-                .iter()
-                .map(|draft| Sweep { span: draft.span, action: action(draft, ops, gain, lanes) })
-                .collect();
+            let sweeps = sweeps.iter().map(|sweep| bind_sweep(sweep, ops, gain, lanes)).collect();
             Stage::Pass(Pass { tile, stored, sweeps, destinations: destinations.clone(), backward })
         }
     }
 }
 
-fn action(draft: &Draft, ops: &[Op], gain: &mut f64, lanes: u64) -> Action {
-    let placed = |&index: &u32| ops[index as usize].clone().map(|slots| draft.positions.of(slots));
+fn bind_sweep(sweep: &ScheduledSweep, ops: &[Op], gain: &mut f64, lanes: u64) -> Sweep {
+    let placed = |&index: &u32| ops[index as usize].clone().map(|slots| sweep.positions.of(slots));
     let table = |(keys, phases): &(u64, OpList)| {
         let mut table = Table { keys: *keys, phases: Vec::with_capacity(phases.len()), parities: Vec::new() };
         for op in phases.iter().map(placed) {
@@ -35,8 +32,8 @@ fn action(draft: &Draft, ops: &[Op], gain: &mut f64, lanes: u64) -> Action {
         }
         table
     };
-    match &draft.task {
-        Task::Mix(tables, mixed) => {
+    let action = match &sweep.action {
+        ScheduledAction::Mix(tables, mixed) => {
             let mut tables: Vec<_> = tables.iter().map(table).collect();
             let mut mixing = Mixing::Rotations(Default::default());
             let mut positions = 0;
@@ -53,15 +50,17 @@ fn action(draft: &Draft, ops: &[Op], gain: &mut f64, lanes: u64) -> Action {
                     _ => unreachable!("the schedule is for operations of this shape"),
                 }
             }
+            // Any table cancels the gain at no cost. One is added for that alone only if the gain is too large.
             if tables.is_empty() && *gain > MAX_GAIN {
                 tables.push(Table { keys: positions & !lanes, ..Table::default() });
             }
             let scale = if tables.is_empty() { 1.0 } else { std::mem::replace(gain, 1.0).recip() };
             Action::Mix { when: Condition::default(), scale, tables, mixing }
         }
-        Task::Permute(indices) => Action::Permute(indices.iter().map(placed).collect()),
-        Task::Transpose(pairs) => Action::Transpose(pairs.clone()),
-        Task::Sparse(index) | Task::Probe(index) => match placed(index) {
+        ScheduledAction::Permute(indices) => Action::Permute(indices.iter().map(placed).collect()),
+        ScheduledAction::Transpose(pairs) => Action::Transpose(pairs.clone()),
+        ScheduledAction::WidePhase(index) | ScheduledAction::Probe(index) => match placed(index) {
+            // The condition above the lanes selects the vectors to visit, and a table of one vector selects the lanes.
             Op::Phase(Phase { when, factor }) => {
                 let phases = vec![Phase { when: when.within(lanes), factor }];
                 Action::Mix {
@@ -75,5 +74,6 @@ fn action(draft: &Draft, ops: &[Op], gain: &mut f64, lanes: u64) -> Action {
             Op::Probe(overlaps) => Action::Probe(overlaps),
             _ => unreachable!("the schedule is for operations of this shape"),
         },
-    }
+    };
+    Sweep { occupied: sweep.occupied, action }
 }

@@ -1,14 +1,15 @@
-//! How long the stages of a schedule take.
+//! The cost model by which `search` compares schedules.
 
-use super::schedule::{Draft, Kind, Node, Task};
-use super::{Geometry, Stage};
+use super::geometry::Geometry;
+use super::schedule::{Kind, ScheduledAction, ScheduledSweep, Shape};
+use super::stage::Stage;
 use crate::Device;
 
 /// Times for each vector of the state, in units of one multiply-add on it.
 pub(super) struct Costs {
-    /// The least that a pass takes.
+    /// Reading and writing main memory, which is the least that a pass takes.
     memory: f64,
-    /// What a pass takes beside its sweeps.
+    /// Gathering and scattering tiles, which a pass does in addition to its sweeps.
     copies: f64,
     messages: f64,
     /// The least that a sweep takes.
@@ -51,7 +52,8 @@ impl Costs {
         }
     }
 
-    pub fn stage(&self, stage: &Stage<Draft>, ops: &[Node], geometry: &Geometry) -> f64 {
+    /// The estimated time of `stage`. An exchange of k pairs sends all but 2^-k of the state.
+    pub fn stage(&self, stage: &Stage<ScheduledSweep>, ops: &[Shape], geometry: &Geometry) -> f64 {
         let vectors = |positions: u64| (1_u64 << (positions & !geometry.lanes()).count_ones()) as f64;
         match stage {
             Stage::Exchange(exchange) => {
@@ -59,17 +61,19 @@ impl Costs {
             }
             Stage::Pass(pass) => {
                 let sweeps = pass.sweeps.iter().map(|sweep| {
-                    let arithmetic = match &sweep.task {
-                        Task::Mix(tables, mixed) => {
+                    let arithmetic = match &sweep.action {
+                        ScheduledAction::Mix(tables, mixed) => {
                             let mixing = mixed.iter().map(|&op| {
                                 if ops[op as usize].kind == Kind::Dense { self.dense } else { self.rotation }
                             });
                             self.table * tables.len() as f64 + mixing.sum::<f64>()
                         }
-                        Task::Permute(_) => self.permutation,
-                        Task::Sparse(_) | Task::Transpose(_) | Task::Probe(_) => 0.0,
+                        ScheduledAction::Permute(_) => self.permutation,
+                        ScheduledAction::WidePhase(_) | ScheduledAction::Transpose(_) | ScheduledAction::Probe(_) => {
+                            0.0
+                        }
                     };
-                    vectors(sweep.span | pass.outer()) * arithmetic.max(self.load_and_store)
+                    vectors(sweep.occupied | pass.outer()) * arithmetic.max(self.load_and_store)
                 });
                 let size = vectors(pass.stored | pass.tile);
                 f64::max(size * self.memory, size * self.copies + sweeps.sum::<f64>())

@@ -1,4 +1,4 @@
-//! The sizes of the levels that a plan is made for.
+//! The sizes of vectors, runs, tiles and messages that a plan is made for.
 
 use crate::bits::low;
 use crate::{Device, Precision};
@@ -12,11 +12,11 @@ pub(crate) const GPU_TILE_BYTES: usize = 64 << 10;
 /// A sweep looks up at most this many tables of phases.
 pub(crate) const MAX_TABLES: usize = 3;
 
-/// Each size is a number of positions. Those of runs and tiles include the lanes.
+/// Each size is a number of positions, and so the log2 of a number of amplitudes. Runs and tiles include the lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Geometry {
     pub lane_bits: u32,
-    /// Rotations that a sweep makes between registers, beside any number within lanes.
+    /// The most positions above the lanes that one sweep rotates. It holds 2^this vectors in registers.
     pub register_bits: u32,
     /// At least `lane_bits`.
     pub run_bits: u32,
@@ -24,7 +24,7 @@ pub(crate) struct Geometry {
     pub tile_bits: u32,
     /// The highest positions, which select the host or the GPU.
     pub global_bits: u32,
-    /// The most that one message has.
+    /// The size of a chunk, the most that one message of an exchange holds.
     pub chunk_bits: u32,
     /// Whose costs the plan is made for.
     pub device: Device,
@@ -37,14 +37,13 @@ impl Geometry {
         const RUN_BYTES: usize = 256;
         /// At 400 GB/s this takes four times as long as the three launches that go with it.
         const CHUNK_BYTES: usize = 32 << 20;
-        let bits = |bytes: usize| (bytes / precision.amplitude_bytes()).max(1).ilog2();
         let geometry = Self {
             lane_bits: 0,
             register_bits: GPU_REGISTER_BITS,
-            run_bits: bits(RUN_BYTES),
-            tile_bits: bits(tile_bytes),
+            run_bits: precision.bits_within(RUN_BYTES),
+            tile_bits: precision.bits_within(tile_bytes),
             global_bits: 0,
-            chunk_bits: bits(CHUNK_BYTES),
+            chunk_bits: precision.bits_within(CHUNK_BYTES),
             device: Device::Gpu,
         };
         Self { tile_bits: geometry.tile_bits.max(geometry.min_width()), ..geometry }
@@ -59,10 +58,12 @@ impl Geometry {
         }
     }
 
+    /// The mask of the positions within a vector.
     pub fn lanes(&self) -> u64 {
         low(self.lane_bits)
     }
 
+    /// The mask of the positions within a run.
     pub fn run(&self) -> u64 {
         low(self.run_bits)
     }

@@ -2,7 +2,8 @@
 
 use std::array::from_fn;
 
-use super::Geometry;
+use super::geometry::Geometry;
+use super::stage::Exchange;
 use crate::bits::{bit, low, mask_of, ones};
 
 /// The position of each slot.
@@ -21,15 +22,15 @@ pub(crate) struct Layout {
     slot_at: [u8; 64],
     /// The number of positions.
     pub width: u32,
-    /// Amplitudes whose index has a bit outside this mask are zero, and their memory holds nothing. So a qubit costs
-    /// no time until its first gate.
+    /// The *stored* positions. An amplitude whose index has a 1 at any other is zero, and its memory is not kept valid.
+    /// So a qubit costs no time until its first gate.
     pub stored: u64,
     /// The slots that an operation has acted on. The others are all |0> and can trade places freely.
     pub used: u64,
 }
 
 impl Layout {
-    /// The layout of a state that is one run with a 1 at the front.
+    /// The layout of |0…0>, of which only the first run is stored.
     pub fn new(width: u32, geometry: &Geometry) -> Self {
         let identity = from_fn(|index| index as u8);
         Self { position_of: Positions(identity), slot_at: identity, width, stored: geometry.run(), used: 0 }
@@ -59,20 +60,28 @@ impl Layout {
         self.position_of.of(slots)
     }
 
+    pub fn positions_in_order(&self, slots: &[u32]) -> Vec<u32> {
+        slots.iter().map(|&slot| self.position(slot)).collect()
+    }
+
     pub fn slots(&self, positions: u64) -> u64 {
         mask_of(ones(positions).map(|position| self.slot(position)))
     }
 
-    /// Records that two positions have traded their data.
-    pub fn swap(&mut self, first: u32, second: u32) {
+    /// Swaps the slots at two positions, and leaves `stored` as it is.
+    pub(super) fn swap_slots(&mut self, first: u32, second: u32) {
         self.slot_at.swap(first as usize, second as usize);
         for position in [first, second] {
             self.position_of.0[self.slot(position) as usize] = position as u8;
         }
-        let both = bit(first) | bit(second);
-        if (self.stored & both).count_ones() == 1 {
-            self.stored ^= both;
-        }
+    }
+
+    /// The exchange of these local and global positions. The layout becomes the one after it.
+    pub fn exchange(&mut self, pairs: Vec<(u32, u32)>) -> Exchange {
+        pairs.iter().for_each(|&(local, global)| self.swap_slots(local, global));
+        let exchange = Exchange { pairs, stored: self.stored };
+        self.stored = exchange.swapped(self.stored);
+        exchange
     }
 
     /// Gives the slots in `order` the idle positions in turn, stored ones first and then the lowest.
@@ -80,9 +89,8 @@ impl Layout {
         let stored = self.stored;
         let idle = low(self.width) & !self.positions(self.used);
         for (&slot, position) in order.iter().zip(ones(idle & stored).chain(ones(idle & !stored))) {
-            self.swap(self.position(slot), position);
+            self.swap_slots(self.position(slot), position);
             self.used |= bit(slot);
         }
-        self.stored = stored;
     }
 }

@@ -1,43 +1,50 @@
-//! Divides operations into passes and exchanges.
+//! Divides operations into passes and exchanges, greedily: it picks the tile in which the most can run, plans that pass
+//! and repeats. When nothing can run on the local slots, it plans an exchange.
+//!
+//! Every tile includes the lowest positions, those of a run. So as a pass writes its tiles back, it reorders them to
+//! put slots of the next tile there.
 
+use super::geometry::Geometry;
 use super::growth::joining_order;
-use super::placement::{Blocked, Level, cones, dispensable, gain, wanted};
-use super::schedule::{Draft, Node};
-use super::sweeps::Sweeper;
-use super::{Exchange, Geometry, Layout, Pass, Stage};
+use super::layout::Layout;
+use super::placement::{Level, Skipped, cones, least_needed_set, runnable_weight, slots_needed};
+use super::schedule::{Schedule, ScheduledSweep, Shape};
+use super::stage::{Pass, Stage};
+use super::sweeps::SweepPlanner;
 use crate::bits::{bit, low, lowest, ones};
 
 /// Decisions look this many operations ahead, which keeps planning linear in the length of the circuit.
 const LOOKAHEAD: usize = 4096;
-/// States of up to this many vectors take less time to update than to plan carefully for.
+/// A state of up to 2^this vectors gets a quick plan, since a *thorough* one would take longer than it saves.
 const TRIVIAL_VECTOR_BITS: u32 = 6;
 
-/// The stages that apply `ops` to a state in `layout`, which becomes the layout after them.
-pub(super) fn schedule(ops: &[Node], layout: &mut Layout, geometry: &Geometry) -> Vec<Stage<Draft>> {
-    let careful = layout.width > geometry.lane_bits + TRIVIAL_VECTOR_BITS;
-    layout.place(&joining_order(ops, layout.used, careful));
+/// The schedule that applies `ops` to a state in `layout`.
+pub(super) fn schedule(ops: &[Shape], mut layout: Layout, geometry: &Geometry) -> Schedule {
+    let thorough = layout.width > geometry.lane_bits + TRIVIAL_VECTOR_BITS;
+    layout.place(&joining_order(ops, layout.used, thorough));
     let queue = ops.iter().rev().copied().collect();
-    let mut divider = Divider { queue, layout, geometry, careful, open: None, stages: Vec::new() };
-    while !divider.queue.is_empty() {
-        divider.step();
+    let mut planner = PassPlanner { queue, layout, geometry, thorough, open: None, stages: Vec::new() };
+    while !planner.queue.is_empty() {
+        planner.step();
     }
-    divider.close(0, &[]);
-    divider.stages
+    planner.close_pass(0, &[]);
+    Schedule { stages: planner.stages, layout: planner.layout }
 }
 
-struct Divider<'a> {
+struct PassPlanner<'a> {
     /// The operations still to plan, the next one last.
-    queue: Vec<Node>,
-    layout: &'a mut Layout,
+    queue: Vec<Shape>,
+    layout: Layout,
     geometry: &'a Geometry,
-    careful: bool,
+    thorough: bool,
     /// The latest pass. How it writes its tiles back depends on the pass after it.
-    open: Option<Pass<Draft>>,
-    stages: Vec<Stage<Draft>>,
+    open: Option<Pass<ScheduledSweep>>,
+    stages: Vec<Stage<ScheduledSweep>>,
 }
 
-impl Divider<'_> {
-    fn ahead(&self) -> impl Iterator<Item = &Node> + Clone {
+impl PassPlanner<'_> {
+    /// The next operations, in order.
+    fn ahead(&self) -> impl Iterator<Item = &Shape> + Clone {
         self.queue.iter().rev().take(LOOKAHEAD)
     }
 
@@ -45,48 +52,51 @@ impl Divider<'_> {
         low(self.layout.width - self.geometry.global_bits)
     }
 
+    /// Plans the next pass or exchange. Unlike a pass's, the `tile` here is a mask of slots.
     fn step(&mut self) {
         let Geometry { run_bits, tile_bits, .. } = *self.geometry;
-        let near = self.layout.slots(self.local_positions());
+        let local = self.layout.slots(self.local_positions());
         let mixed = self.ahead().fold(0, |slots, op| slots | op.mixes);
         let stored = self.layout.slots(self.layout.stored);
         // The slots that will be in the runs come from the open pass, if there is one.
         let resident = self.layout.slots(self.open.as_ref().map_or(self.geometry.run(), |pass| pass.tile));
-        let room = Level { size: tile_bits, fixed: 0, resident, arrivals: tile_bits - run_bits };
-        let mut tile = if (mixed | stored) & !near == 0 && room.holds(mixed | stored) {
+        let level = Level { size: tile_bits, fixed: 0, resident, arrivals: tile_bits - run_bits };
+        let mut tile = if (mixed | stored) & !local == 0 && level.holds(mixed | stored) {
             mixed
         } else {
-            self.choose_tile(&room, near & stored, near)
+            self.choose_tile(&level, local & stored, local)
         };
         if tile == 0 && mixed != 0 {
             return self.exchange();
         }
-        // Spare room goes to the runs first, then to whatever else makes the fewest and longest copies.
+        // Pad the tile: first with enough resident slots to form a run, then with those that lengthen its copies.
         let lanes = self.layout.slots(self.geometry.lanes());
         for spare in [lanes, resident] {
             tile |= lowest(spare & !tile, run_bits.saturating_sub((tile & resident).count_ones()));
         }
         let least = self.geometry.min_width();
-        for (spare, size) in [(lanes, tile_bits), (resident, tile_bits), (stored & near, tile_bits), (near, least)] {
+        for (spare, size) in [(lanes, tile_bits), (resident, tile_bits), (stored & local, tile_bits), (local, least)] {
             let positions = self.layout.positions(spare & !tile);
             tile |= self.layout.slots(lowest(positions, size.saturating_sub(tile.count_ones())));
         }
         let ops = self.take(tile);
-        self.close(tile, &ops);
-        self.sweep(tile, ops);
+        self.close_pass(tile, &ops);
+        self.open_pass(tile, ops);
     }
 
-    /// The slots for the next tile. Qubits join the state only when those in it have nothing more to do.
-    fn choose_tile(&self, room: &Level, mut allowed: u64, near: u64) -> u64 {
-        let cones = cones(self.ahead(), room.size, |op| op.mixes);
-        let mut joining = ones(self.layout.positions(wanted(&cones, near) & !allowed));
+    /// The slots for the next tile, starting from the `allowed` ones that are stored. Further qubits join one by one,
+    /// for as long as all that can then run fits the tile.
+    fn choose_tile(&self, level: &Level, mut allowed: u64, local: u64) -> u64 {
+        let cones = cones(self.ahead(), level.size, |op| op.mixes);
+        let mut joining = ones(self.layout.positions(slots_needed(&cones, local) & !allowed));
         let mut finished = 0;
         loop {
-            let everything = wanted(&cones, allowed);
-            if !room.holds(everything) {
-                let most = room.choose(&cones, allowed);
-                // Twice the amplitudes should buy twice the work.
-                return if gain(&cones, most) >= 2 * gain(&cones, finished) { most } else { finished };
+            let everything = slots_needed(&cones, allowed);
+            if !level.holds(everything) {
+                let most = level.choose(&cones, allowed);
+                // The last qubit to join doubles the state, so it must at least double the work that the pass does.
+                let is_worth_it = runnable_weight(&cones, most) >= 2 * runnable_weight(&cones, finished);
+                return if is_worth_it { most } else { finished };
             }
             finished = everything;
             let Some(position) = joining.next() else { return finished };
@@ -94,20 +104,20 @@ impl Divider<'_> {
         }
     }
 
-    /// Removes from the queue, in order, what can run with `tile` near.
-    fn take(&mut self, tile: u64) -> Vec<Node> {
-        let mut blocked = Blocked::default();
+    /// Removes from the queue, in order, what can run in a tile of these slots.
+    fn take(&mut self, tile: u64) -> Vec<Shape> {
+        let mut skipped = Skipped::default();
         let ahead = self.queue.split_off(self.queue.len().saturating_sub(LOOKAHEAD));
         let (taken, passed): (Vec<_>, Vec<_>) =
-            ahead.into_iter().rev().partition(|op| blocked.admits(op, op.mixes & !tile == 0));
+            ahead.into_iter().rev().partition(|op| skipped.admits(op, op.mixes & !tile == 0));
         self.queue.extend(passed.into_iter().rev());
         taken
     }
 
-    /// Opens a pass that runs `ops`. Phases that nothing waits for yet go back to the queue.
-    fn sweep(&mut self, tile: u64, ops: Vec<Node>) {
+    /// Opens a pass that runs `ops`. Phases that need not be applied yet go back to the queue, to share a later table.
+    fn open_pass(&mut self, tile: u64, ops: Vec<Shape>) {
         let (tile, stored) = (self.layout.positions(tile), self.layout.stored);
-        let mut sweeper = Sweeper::new(self.layout, self.geometry, tile, self.careful);
+        let mut sweeper = SweepPlanner::new(&mut self.layout, self.geometry, tile, self.thorough);
         let mut phases = sweeper.run(ops, self.queue.is_empty());
         if phases.len() > LOOKAHEAD / 4 {
             phases = sweeper.run(phases, true);
@@ -119,33 +129,33 @@ impl Divider<'_> {
     }
 
     /// Ends the open pass so that the runs hold only slots of `next`, the tile in which `ops` will run.
-    fn close(&mut self, next: u64, ops: &[Node]) {
+    fn close_pass(&mut self, next: u64, ops: &[Shape]) {
         let Some(mut pass) = self.open.take() else { return };
         if next != 0 {
             let lanes = self.layout.slots(self.geometry.lanes());
             let shared = self.layout.slots(pass.tile) & next;
             if lanes & !next != 0 {
-                let cones = cones(ops.iter(), 64, Node::above_lanes);
-                let parked = dispensable(&cones, shared, self.geometry.lane_bits, !lanes);
-                let mut sweeper = Sweeper::new(self.layout, self.geometry, pass.tile, self.careful);
-                sweeper.park(parked);
+                let cones = cones(ops.iter(), 64, Shape::above_lanes);
+                let for_lanes = least_needed_set(&cones, shared, self.geometry.lane_bits, !lanes);
+                let mut sweeper = SweepPlanner::new(&mut self.layout, self.geometry, pass.tile, self.thorough);
+                sweeper.move_into_lanes(for_lanes);
                 pass.sweeps.extend(sweeper.finish());
             }
-            // The lower the shared slots go, the longer the stretches that the next pass reads.
+            // The slots that both tiles share go to the lowest positions, so that the next pass reads long stretches.
             let before = self.layout.clone();
             let bottom = lowest(pass.tile, shared.count_ones());
             let held = self.layout.positions(shared);
-            for (vacated, rising) in ones(held & !bottom).zip(ones(bottom & !held)) {
-                self.layout.swap(vacated, rising);
+            for (from, to) in ones(held & !bottom).zip(ones(bottom & !held)) {
+                self.layout.swap_slots(from, to);
             }
             pass.destinations = ones(pass.tile).map(|position| self.layout.position(before.slot(position))).collect();
         }
         self.stages.push(Stage::Pass(pass));
     }
 
-    /// Brings near the far slots that let the most run, in place of those that can best be spared.
+    /// Makes local the global slots that let the most run, in place of those that are needed least.
     fn exchange(&mut self) {
-        self.close(0, &[]);
+        self.close_pass(0, &[]);
         let local_positions = self.local_positions();
         let (size, resident) = (local_positions.count_ones(), self.layout.slots(local_positions));
         let fixed = self.layout.slots(self.geometry.run());
@@ -153,10 +163,8 @@ impl Divider<'_> {
         let chosen = Level { size, fixed, resident, arrivals: size }.choose(&now, !0);
         let arriving = chosen & !resident;
         let later = cones(self.ahead(), 64, |op| op.mixes & !chosen);
-        let leaving = dispensable(&later, resident & !(chosen | fixed), arriving.count_ones(), 0);
-        let pairs: Vec<_> = ones(self.layout.positions(leaving)).zip(ones(self.layout.positions(arriving))).collect();
-        let stored = self.layout.stored;
-        pairs.iter().for_each(|&(near, far)| self.layout.swap(near, far));
-        self.stages.push(Stage::Exchange(Exchange { pairs, stored }));
+        let leaving = least_needed_set(&later, resident & !(chosen | fixed), arriving.count_ones(), 0);
+        let pairs = ones(self.layout.positions(leaving)).zip(ones(self.layout.positions(arriving))).collect();
+        self.stages.push(Stage::Exchange(self.layout.exchange(pairs)));
     }
 }

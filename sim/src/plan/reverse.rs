@@ -1,18 +1,17 @@
-//! Turns a plan round, for the adjoint method. Qubits then leave the state where they joined it.
+//! Inverts a plan, for the adjoint method of taking gradients. Qubits then leave the state where they joined it.
 
-use super::{Action, Exchange, Mixing, Pass, Stage, Sweep, Table};
+use super::stage::{Action, Exchange, Mixing, Pass, Stage, Sweep, Table};
 use crate::lower::Op;
 use crate::matrix::adjoint;
 
-/// The stages that undo `stages` as far back as the first probe, given the gain after them. Probes are scaled to cancel the
-/// gain at their place.
+/// The stages that undo `stages` as far back as the first probe. `gain` is the state's after `stages`.
 pub(crate) fn reverse(stages: Vec<Stage>, mut gain: f64) -> impl Iterator<Item = Stage> {
-    let first = stages.iter().position(Stage::probes).unwrap_or(stages.len());
+    let first = stages.iter().position(Stage::has_probe).unwrap_or(stages.len());
     stages.into_iter().skip(first).rev().map(move |stage| match stage {
         Stage::Pass(pass) => {
             let mut sweeps = Vec::with_capacity(pass.sweeps.len());
-            for Sweep { span, action } in pass.sweeps.into_iter().rev() {
-                sweeps.extend(undo(action, &mut gain).into_iter().flatten().map(|action| Sweep { span, action }));
+            for Sweep { occupied, action } in pass.sweeps.into_iter().rev() {
+                sweeps.extend(invert(action, &mut gain).into_iter().flatten().map(|action| Sweep { occupied, action }));
             }
             Stage::Pass(Pass { sweeps, backward: true, ..pass })
         }
@@ -22,19 +21,20 @@ pub(crate) fn reverse(stages: Vec<Stage>, mut gain: f64) -> impl Iterator<Item =
     })
 }
 
-fn undo(mut action: Action, gain: &mut f64) -> [Option<Action>; 2] {
+/// The actions that undo `action`, in order. Inverse rotations add to the gain too, and the next table cancels it.
+fn invert(mut action: Action, gain: &mut f64) -> [Option<Action>; 2] {
     let mut dense = None;
     match &mut action {
         Action::Mix { when, scale, tables, mixing } => {
-            match std::mem::replace(mixing, Mixing::Rotations(Default::default())) {
+            match mixing {
                 Mixing::Rotations(rotations) => {
                     *gain *= rotations.iter().map(|(_, tan)| (1.0 + tan * tan).sqrt()).product::<f64>();
-                    *mixing =
-                        Mixing::Rotations(rotations.into_iter().map(|(position, tan)| (position, -tan)).collect());
+                    rotations.iter_mut().for_each(|(_, tan)| *tan = -*tan);
                 }
-                // The dense kernel has no registers left for tables after it.
-                Mixing::Dense(positions, matrix) => {
-                    let mixing = Mixing::Dense(positions, Box::new(adjoint(&matrix)));
+                // The dense kernel has no registers left to apply tables after the gate, so it gets a sweep of its own.
+                Mixing::Dense(_, matrix) => {
+                    **matrix = adjoint(matrix);
+                    let mixing = std::mem::replace(mixing, Mixing::Rotations(Default::default()));
                     dense = Some(Action::Mix { when: *when, scale: 1.0, tables: Vec::new(), mixing });
                     if tables.is_empty() {
                         return [dense, None];
@@ -58,11 +58,10 @@ fn undo(mut action: Action, gain: &mut f64) -> [Option<Action>; 2] {
                 }
             }
         }
+        // A probe multiplies two states, each of which carries the gain.
         Action::Probe(overlaps) => {
-            overlaps
-                .iter_mut()
-                .flat_map(|overlap| &mut overlap.weights)
-                .for_each(|(_, weight)| *weight /= *gain * *gain);
+            let weights = overlaps.iter_mut().flat_map(|overlap| &mut overlap.weights);
+            weights.for_each(|(_, weight)| *weight /= *gain * *gain);
         }
         Action::Transpose(_) => {}
     }

@@ -1,18 +1,17 @@
 //! Packs phases into the lookup tables of a sweep.
 //!
-//! A table costs one complex product per amplitude however many phases it holds, but its size doubles with each
-//! position that it depends on. One that depends on a lane holds whole vectors.
+//! A table costs one complex product per amplitude however many phases it holds, but its size doubles with each *key*,
+//! a position that it depends on. One that depends on any lane position holds whole vectors, and so counts them all.
 
 use smallvec::SmallVec;
 
-use super::MAX_TABLES;
+use super::geometry::MAX_TABLES;
 use super::schedule::OpList;
 
-/// How many keys a table may have above the lanes.
+/// How many keys a table may have.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Budget {
+pub(super) struct TableLimits {
     pub lanes: u64,
-    pub lane_bits: u32,
     pub tile: u64,
     /// log2 of the entries that one tile may look at, which compete with it for the cache.
     pub per_tile: u32,
@@ -20,7 +19,7 @@ pub(super) struct Budget {
     pub total: u32,
 }
 
-impl Budget {
+impl TableLimits {
     pub fn holds(&self, keys: u64) -> bool {
         let keys = if keys & self.lanes == 0 { keys } else { keys | self.lanes };
         (keys & self.tile).count_ones() <= self.per_tile && keys.count_ones() <= self.total
@@ -29,7 +28,7 @@ impl Budget {
 
 /// The tables of one sweep.
 pub(super) struct Packing {
-    budget: Budget,
+    limits: TableLimits,
     /// The positions held in registers, on which every table depends.
     registers: u64,
     /// The keys and the phases of each.
@@ -37,22 +36,22 @@ pub(super) struct Packing {
 }
 
 impl Packing {
-    pub fn new(budget: Budget, registers: u64) -> Self {
-        Self { budget, registers, tables: Vec::new() }
+    pub fn new(limits: TableLimits, registers: u64) -> Self {
+        Self { limits, registers, tables: Vec::new() }
     }
 
     /// Adds the phase `op`, which reads the positions `keys`, to the table that it enlarges least, or to a new one if
     /// `may_open`. Says whether it found room.
     pub fn add(&mut self, op: u32, keys: u64, may_open: bool) -> bool {
-        let Budget { lanes, lane_bits, .. } = self.budget;
-        let size = |keys: u64| (keys & !lanes).count_ones() + if keys & lanes == 0 { 0 } else { lane_bits };
-        let roomy = self.tables.iter_mut().filter(|table| self.budget.holds(table.0 | keys));
+        let lanes = self.limits.lanes;
+        let size = |keys: u64| if keys & lanes == 0 { keys } else { keys | lanes }.count_ones();
+        let roomy = self.tables.iter_mut().filter(|table| self.limits.holds(table.0 | keys));
         if let Some(table) = roomy.min_by_key(|table| size(table.0 | keys) - size(table.0)) {
             table.0 |= keys;
             table.1.push(op);
             return true;
         }
-        let opens = may_open && self.tables.len() < MAX_TABLES && self.budget.holds(self.registers | keys);
+        let opens = may_open && self.tables.len() < MAX_TABLES && self.limits.holds(self.registers | keys);
         if opens {
             self.tables.push((self.registers | keys, SmallVec::from([op])));
         }

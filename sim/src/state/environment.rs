@@ -1,16 +1,16 @@
-//! What is settled about a run's states before any exists. Plans and byte counts need no more than this.
+//! What is fixed for a run's states before any exists. Plans and forecasts need no more than this.
 
 use std::cell::Cell;
 
 use allhands::Communicator;
 
-use super::Partition;
+use super::partition::{Partition, Region};
 use crate::bits::{low, lowest};
 use crate::lower::Batch;
 use crate::plan::{Exchange, Geometry, Layout, Pass, Planner, Stage};
 use crate::{Device, Precision};
 
-/// An exchange and the pass after it are cut into at most 2^this slices, of which all but one overlap.
+/// An exchange and the pass after it are cut into at most 2^this *slices*, so that messages overlap computing.
 const SLICE_BITS: u32 = 3;
 /// A slice keeps at least 2^this tiles.
 const SLICE_TILE_BITS: u32 = 2;
@@ -23,7 +23,7 @@ pub(crate) struct Team<'a> {
 }
 
 pub(crate) struct Environment<'a> {
-    /// The job, whether or not its ranks share the states.
+    /// All ranks of the run, whether or not they share the states. Traces are recorded on it.
     pub job: &'a Communicator,
     pub precision: Precision,
     pub geometry: Geometry,
@@ -44,6 +44,11 @@ impl<'a> Environment<'a> {
     ) -> Self {
         let global_bits = team.map_or(0, |team| team.partition.global_bits);
         Self { job, precision, geometry: Geometry { global_bits, ..geometry }, planner, team, bytes_sent: Cell::new(0) }
+    }
+
+    /// The part of a state that this rank's group holds.
+    pub fn region(&self) -> Region {
+        self.team.map_or(Region::WHOLE, |team| team.partition.region(team.comm.rank()))
     }
 
     /// The memory of a rank's tiles and chunks. A GPU keeps its tiles on the chip.
@@ -72,13 +77,14 @@ impl<'a> Environment<'a> {
         Some(partition.locate(index)).filter(|at| at.0 == comm.rank()).map(|at| at.1)
     }
 
+    /// The stages that apply `batch`. `layout` and `gain` are updated to what they leave.
     pub fn plan(&self, batch: &Batch, layout: &mut Layout, gain: &mut f64) -> Vec<Stage> {
         let stages = self.planner.plan(&batch.ops, layout, gain, &self.geometry);
         layout.release(batch.idle, &self.geometry);
         stages
     }
 
-    /// The positions that neither stage moves anything across, by which both can be cut into slices.
+    /// The positions whose values select a slice: a few across which neither stage moves any amplitude.
     pub fn slicing(&self, exchange: &Exchange, pass: &Pass) -> u64 {
         let idle = pass.outer() & exchange.stored & !exchange.moved() & low(self.block_bits());
         idle & !lowest(idle, idle.count_ones().saturating_sub(SLICE_BITS).max(SLICE_TILE_BITS))

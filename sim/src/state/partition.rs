@@ -1,19 +1,20 @@
-//! How the state is partitioned among the ranks.
+//! How a state is partitioned among the ranks.
 //!
-//! Ranks that work on each other's memory form a *group*, normally a host. The far positions cut the state into
-//! *slabs*, which are partitioned to the groups in proportion to their ranks. The positions below them cut each slab into
-//! *blocks*, which are partitioned to the group's ranks. Each cut is as coarse as a fair partition allows.
+//! Ranks that work on each other's memory form a *group*, normally a host. The global positions cut the state into
+//! *slabs*, which go to the groups in proportion to their ranks. The highest local positions cut each slab into
+//! *blocks*, which go to the group's ranks. Each cut is as coarse as an even load allows.
 
 use std::ops::Range;
 
-use crate::bits::low;
+use crate::bits::{deposit, low};
 use crate::plan::Geometry;
 
-/// With 2^5 parts or more for each taker, any partition is fair to within a few per cent.
+/// With 2^this blocks or more for each rank, loads are even to within a few per cent.
 const FAIR_BITS: u32 = 5;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Partition {
+    /// The number of positions.
     pub width: u32,
     pub global_bits: u32,
     /// The positions below this are within a block.
@@ -40,7 +41,7 @@ impl Partition {
         let mut members = vec![Vec::new(); group_of.iter().max().map_or(0, |last| last + 1)];
         group_of.iter().enumerate().for_each(|(rank, &group)| members[group].push(rank));
 
-        // Every far position means more exchanges, so a group may get up to an eighth more than is due to it.
+        // Every global position means more exchanges, so a group may get up to an eighth more than its share.
         let slabs = |bits: u32| {
             members.iter().scan(0, move |before, group| {
                 let start = share(1 << bits, *before, ranks).start;
@@ -84,9 +85,15 @@ impl Partition {
         }
     }
 
-    /// The ranks, ascending, and the slabs of the group that `rank` is in.
-    pub fn group(&self, rank: usize) -> &(Vec<usize>, Range<u64>) {
-        &self.groups[self.group_of[rank]]
+    /// The ranks, ascending, of the group that `rank` is in.
+    pub fn group(&self, rank: usize) -> &[usize] {
+        &self.groups[self.group_of[rank]].0
+    }
+
+    pub fn region(&self, rank: usize) -> Region {
+        let (ranks, slabs) = &self.groups[self.group_of[rank]];
+        let member = ranks.partition_point(|&other| other < rank);
+        Region { slabs: slabs.clone(), local_bits: self.width - self.global_bits, member, members: ranks.len() }
     }
 
     /// How many amplitudes a rank holds.
@@ -99,5 +106,40 @@ impl Partition {
         let block = index >> self.block_bits;
         let rank = self.owners[self.owners.partition_point(|&rank| self.blocks[rank].end <= block)];
         (rank, (block - self.blocks[rank].start) << self.block_bits | index & low(self.block_bits))
+    }
+}
+
+/// The slabs that a rank's group holds.
+pub(crate) struct Region {
+    slabs: Range<u64>,
+    local_bits: u32,
+    /// The rank's number within the group, and the size of the group.
+    pub member: usize,
+    pub members: usize,
+}
+
+impl Region {
+    /// That of a rank that holds its states whole.
+    pub const WHOLE: Self = Self { slabs: 0..1, local_bits: 63, member: 0, members: 1 };
+
+    /// The positions within a slab.
+    pub fn local(&self) -> u64 {
+        low(self.local_bits)
+    }
+
+    pub fn holds(&self, index: u64) -> bool {
+        self.slabs.contains(&(index >> self.local_bits))
+    }
+
+    /// The first index of each slab that has no bit outside `mask`.
+    pub fn slabs(&self, mask: u64) -> impl Iterator<Item = u64> {
+        self.slabs.clone().map(|slab| slab << self.local_bits).filter(move |slab| slab & !mask == 0)
+    }
+
+    /// How many of the region's indices have no bit outside `mask`, and a function that gives the nth, ascending.
+    pub fn indices(&self, mask: u64) -> (u64, impl Fn(u64) -> u64 + use<>) {
+        let (slabs, local) = (self.slabs(mask).collect::<Vec<_>>(), mask & self.local());
+        let bits = local.count_ones();
+        ((slabs.len() as u64) << bits, move |number: u64| slabs[(number >> bits) as usize] | deposit(number, local))
     }
 }

@@ -1,23 +1,26 @@
-//! Groups Pauli strings so that many share one walk through a state.
+//! Arranges many Pauli strings, the *terms*, so that they share readings of a state `a`.
 //!
-//! A string that flips the bits `x` and takes signs from the bits `z` has the expectation
-//! `i^|x & z| · Σ (-1)^|z & n| · conj(a[n ^ x]) · a[n]`. Strings with the same `x` share those products, summed into
-//! bins by the parities that their signs depend on. Strings whose `x` differ in few ways share a trip through memory.
+//! A term that flips the bits `x` and takes signs from the bits `z` has the expectation `i^|x & z|` times its *sum*,
+//! `Σ (-1)^|z & n| · conj(a[n ^ x]) · a[n]`, where `a[n ^ x]` is the *partner* of `a[n]`. Terms share at three levels:
+//!
+//! - A *group* has one `x`, so its products are formed once. They are added up in *bins*, one for each value of the
+//!   parities that the terms' signs depend on.
+//! - A *scan* reads the memory once, for groups whose `x` are XORs of a few masks, so that partners fit the cache.
+//! - A *traversal* is one scan whose partners are local, or several whose partners arrive in the same messages.
 
-use super::{Environment, ExchangeSchedule};
+use super::environment::Environment;
+use super::exchange::ExchangeSchedule;
 use crate::Device;
-use crate::bits::{bit, low, lowest, ones};
-use crate::plan::Layout;
+use crate::bits::{Basis, Condition, bit, lowest, ones};
+use crate::plan::{Exchange, Layout};
 
-/// A *chunk*, the lowest positions, has this many above the lanes.
-const CHUNK_BITS: u32 = 7;
-/// The most parities that one set of bins tells apart.
+/// A scan on a GPU holds 2^this amplitudes at a time in shared memory, and has at most so many terms.
+pub(crate) const GPU_SCAN_BITS: usize = 12;
+pub(crate) const GPU_SCAN_TERMS: usize = 128;
+/// A group has at most 2^this bins.
 const BIN_BITS: usize = 7;
-/// The most sets of bins in one trip, which bounds their memory.
-pub(crate) const TRIP_GROUPS: usize = 64;
-
-/// A trip is filled from the last this many groups or terms that are left, which keeps the search linear.
-pub(crate) const TRIP_WINDOW: usize = 4096;
+/// A scan is filled from the last this many groups that are left, which keeps the search linear.
+const SCAN_WINDOW: usize = 4096;
 
 /// A Pauli string on slots. Y is in both masks.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,130 +29,128 @@ pub(crate) struct Term {
     pub z: u64,
 }
 
-impl Term {
-    fn y_count(self) -> u32 {
-        (self.x & self.z).count_ones()
-    }
-
-    /// Whether the number of Y is odd.
-    pub fn is_imaginary(self) -> bool {
-        self.y_count() % 2 == 1
-    }
-
-    /// Whether `i^y_count` turns the real part of the sum, or the imaginary one for an odd count, into its negative.
-    pub fn is_negated(self) -> bool {
-        self.y_count().div_ceil(2) % 2 == 1
-    }
+/// A term of a group, on positions.
+pub(crate) struct Member {
+    pub z: u64,
+    /// The term's coefficient, with the sign that `i^|x & z|` gives.
+    pub factor: f64,
+    /// The term's index in the caller's list.
+    pub(super) number: usize,
 }
 
-/// Masks that are independent under XOR. Each has a *pivot*, its highest bit, which the later ones lack.
-#[derive(Clone, Default)]
-pub(crate) struct Basis(pub Vec<u64>);
-
-impl Basis {
-    /// What is left of `mask` without the members, and which members were taken out.
-    pub fn reduce(&self, mask: u64) -> (u64, usize) {
-        self.0.iter().enumerate().fold((mask, 0), |(left, taken), (number, member)| {
-            if left >> member.ilog2() & 1 == 0 { (left, taken) } else { (left ^ member, taken | 1 << number) }
-        })
-    }
-
-    /// Makes `mask` a combination of members, unless that takes more than `limit`.
-    pub fn admit(&mut self, mask: u64, limit: usize) -> bool {
-        let left = self.reduce(mask).0;
-        let fits = left == 0 || self.0.len() < limit;
-        self.0.extend((fits && left != 0).then_some(left));
-        fits
-    }
-
-    /// The parity of `index` under each member.
-    pub fn parities(&self, index: u64) -> usize {
-        self.0.iter().rev().fold(0, |bin, member| bin << 1 | (member & index).count_ones() as usize & 1)
-    }
-}
-
-/// Terms that share their products and their bins.
-pub(crate) struct Group {
+pub(crate) struct TermGroup {
     pub x: u64,
-    /// Whether the number of Y is odd.
+    /// Whether the terms have an odd number of Y, so that the imaginary part of their sums counts and not the real one.
     pub imaginary: bool,
+    /// An amplitude's bin is the parities of its index under these masks, which leave out the lanes.
     pub parities: Basis,
-    /// The terms, with their numbers.
-    pub terms: Vec<(Term, usize)>,
+    pub members: Vec<Member>,
 }
 
-impl Group {
-    /// Takes the term if it fits.
-    fn admit(&mut self, term: Term, number: usize, lanes: u64) -> bool {
-        let fits = self.parities.admit(term.z & !lanes, BIN_BITS);
-        self.terms.extend(fits.then_some((term, number)));
-        fits
+pub(crate) struct Scan {
+    /// Each group's `x`, within the traversal's `varying` and above its `stretch`, is an XOR of these.
+    pub flips: Basis,
+    pub groups: Vec<TermGroup>,
+}
+
+pub(crate) struct Traversal {
+    /// The positions that a scan runs over: all that are stored, or those within a chunk of the exchange.
+    pub varying: u64,
+    /// The lowest of them, which are contiguous in memory and always read together.
+    pub stretch: u64,
+    pub scans: Vec<Scan>,
+    /// What brings the partners, if they are not local.
+    pub exchange: Option<ExchangeSchedule>,
+}
+
+impl Traversal {
+    pub fn groups(&self) -> impl Iterator<Item = &TermGroup> {
+        self.scans.iter().flat_map(|scan| &scan.groups)
     }
 }
 
-/// `terms` must be placed, and flip only stored positions.
-fn groups(mut terms: Vec<(Term, usize)>, lanes: u64, chunk: u64) -> Vec<Group> {
-    terms.sort_unstable_by_key(|(term, _)| (term.x, term.is_imaginary(), term.z));
-    let mut groups: Vec<Group> = Vec::new();
-    for (term, number) in terms {
-        let imaginary = term.is_imaginary();
-        let mut alike = groups.iter_mut().rev().take_while(|group| (group.x, group.imaginary) == (term.x, imaginary));
-        if !alike.any(|group| group.admit(term, number, lanes)) {
-            // The lowest two positions get bins in any case, so that consecutive additions do not wait.
-            let parities = Basis(ones(lowest(chunk & !lanes, 2)).map(bit).collect());
-            let mut group = Group { x: term.x, imaginary, parities, terms: Vec::new() };
-            group.admit(term, number, lanes);
-            groups.push(group);
-        }
-    }
-    groups
+/// The sizes that suit a device.
+struct Limits {
+    stretch_bits: u32,
+    flips_per_scan: usize,
+    /// These two bound the memory for sums.
+    groups_per_scan: usize,
+    groups_per_traversal: usize,
 }
 
 impl Environment<'_> {
-    /// The positions within a chunk.
-    pub fn chunk(&self, stored: u64) -> u64 {
-        self.contiguous(stored, self.geometry.lane_bits + CHUNK_BITS)
+    fn limits(&self) -> Limits {
+        let (lane_bits, run_bits) = (self.geometry.lane_bits, self.geometry.run_bits);
+        let (stretch_bits, flips_per_scan, groups_per_scan, groups_per_traversal) = match self.geometry.device {
+            // 2^4 stretches of 2^7 vectors stay in the second-level cache.
+            Device::Cpu => (lane_bits + 7, 4, 64, 64),
+            Device::Gpu => (run_bits, GPU_SCAN_BITS - run_bits as usize, GPU_SCAN_TERMS, 4096),
+        };
+        Limits { stretch_bits, flips_per_scan, groups_per_scan, groups_per_traversal }
     }
 
-    /// The groups whose partners are near, and those whose partners are far. Their terms are on positions.
-    pub fn groups(&self, layout: &Layout, terms: &[Term]) -> (Vec<Group>, Vec<Group>) {
-        let (stored, far) = (layout.stored, !low(layout.width - self.geometry.global_bits));
-        let placed =
-            terms.iter().map(|term| Term { x: layout.positions(term.x), z: layout.positions(term.z) & stored });
-        let placed = placed.zip(0..).filter(|(term, _)| term.x & !stored == 0).collect();
-        groups(placed, self.geometry.lanes(), self.chunk(stored)).into_iter().partition(|group| group.x & far == 0)
+    /// The traversals that together cover `terms`, each of which comes with its coefficient.
+    pub(super) fn traversals(&self, layout: &Layout, terms: &[(Term, f64)]) -> impl Iterator<Item = Traversal> {
+        let (stored, local_bits, limits) = (layout.stored, layout.width - self.geometry.global_bits, self.limits());
+        let stretch = self.contiguous(stored, limits.stretch_bits);
+        let next_scan = move |groups: &mut Vec<TermGroup>, varying: u64| {
+            let (mut flips, window) = (Basis::default(), groups.len().saturating_sub(SCAN_WINDOW)..);
+            let fits = |group: &mut TermGroup| flips.admit(group.x & varying & !stretch, limits.flips_per_scan);
+            let groups: Vec<_> = groups.extract_if(window, fits).take(limits.groups_per_scan).collect();
+            (!groups.is_empty()).then_some(Scan { flips, groups })
+        };
+
+        // The groups are in order of `x`, so those with global partners come last.
+        let mut local = self.groups(layout, terms, stretch);
+        let global = local.split_off(local.partition_point(|group| group.x >> local_bits == 0));
+        let scans = std::iter::from_fn(move || next_scan(&mut local, stored));
+        let local = scans.map(move |scan| Traversal { varying: stored, stretch, scans: vec![scan], exchange: None });
+
+        // One message serves all the groups that flip the same positions above a chunk.
+        let chunks = self.exchange_schedule(&Exchange { pairs: Vec::new(), stored }, Condition::default());
+        let (varying, mut global) = (chunks.inside, global.into_iter().peekable());
+        local.chain(std::iter::from_fn(move || {
+            let flips = global.peek()?.x & !varying;
+            let alike = std::iter::from_fn(|| global.next_if(|group| group.x & !varying == flips));
+            let mut groups = alike.take(limits.groups_per_traversal).collect();
+            let scans = std::iter::from_fn(|| next_scan(&mut groups, varying)).collect();
+            Some(Traversal { varying, stretch, scans, exchange: Some(ExchangeSchedule { flips, ..chunks.clone() }) })
+        }))
     }
 
-    /// A far partner arrives in a message, which serves all the groups that flip the same positions above it.
-    pub fn trades<'g>(
-        &self,
-        stored: u64,
-        far: &'g [Group],
-    ) -> impl Iterator<Item = (&'g [Group], ExchangeSchedule<impl Fn(u64) -> u64>)> {
-        let inside = lowest(stored & low(self.block_bits()), self.geometry.chunk_bits);
-        // A GPU has no bins, only a few KiB of sums for each term.
-        let most = if self.geometry.device == Device::Gpu { 64 * TRIP_GROUPS } else { TRIP_GROUPS };
-        let batches =
-            far.chunk_by(move |a, b| a.x & !inside == b.x & !inside).flat_map(move |groups| groups.chunks(most));
-        batches.map(move |groups| {
-            let moved = groups[0].x & !inside;
-            (
-                groups,
-                ExchangeSchedule {
-                    inside,
-                    outside: stored & !inside,
-                    common: 0,
-                    stored,
-                    partner: move |index| index ^ moved,
-                    moved,
-                },
-            )
-        })
+    /// Groups the terms in order of `x`. A term that flips a position that is not stored has no overlap with the state,
+    /// and is left out. A GPU keeps no bins, so there each term is a group of its own.
+    fn groups(&self, layout: &Layout, terms: &[(Term, f64)], stretch: u64) -> Vec<TermGroup> {
+        let placed = terms.iter().enumerate().filter_map(|(number, &(term, coefficient))| {
+            let (x, z) = (layout.positions(term.x), layout.positions(term.z) & layout.stored);
+            let y_count = (x & z).count_ones();
+            let factor = if y_count.div_ceil(2) % 2 == 1 { -coefficient } else { coefficient };
+            (x & !layout.stored == 0).then_some((x, y_count % 2 == 1, Member { z, factor, number }))
+        });
+        let mut placed: Vec<_> = placed.collect();
+        placed.sort_unstable_by_key(|(x, imaginary, member)| (*x, *imaginary, member.z));
+        let (lanes, has_bins) = (self.geometry.lanes(), self.geometry.device == Device::Cpu);
+        let mut groups: Vec<TermGroup> = Vec::new();
+        for (x, imaginary, member) in placed {
+            let mut alike =
+                groups.iter_mut().rev().take_while(|group| has_bins && (group.x, group.imaginary) == (x, imaginary));
+            let admits = |parities: &mut Basis| parities.admit(member.z & !lanes, BIN_BITS);
+            if let Some(group) = alike.find_map(|group| admits(&mut group.parities).then_some(group)) {
+                group.members.push(member);
+            } else {
+                // The two lowest positions always get bins, so that consecutive additions go to different sums.
+                let mut parities = Basis(ones(lowest(stretch & !lanes, 2)).map(bit).collect());
+                admits(&mut parities);
+                groups.push(TermGroup { x, imaginary, parities, members: vec![member] });
+            }
+        }
+        groups
     }
 
-    /// What all ranks together would send to visit `terms`.
+    /// What all ranks together would send to take the expectations of `terms`, or to apply them.
     pub fn bytes_to_traverse(&self, layout: &Layout, terms: &[Term]) -> u64 {
-        let far = self.groups(layout, terms).1;
-        self.trades(layout.stored, &far).fold(0, |sum, (_, trade)| sum.saturating_add(self.bytes_to_trade(&trade)))
+        let terms: Vec<_> = terms.iter().map(|&term| (term, 1.0)).collect();
+        let exchanges = self.traversals(layout, &terms).filter_map(|traversal| traversal.exchange);
+        exchanges.fold(0, |sum, schedule| sum.saturating_add(self.bytes_to_send(&schedule)))
     }
 }

@@ -1,34 +1,21 @@
-//! Sampling. Each shot is a uniform draw against the cumulative distribution in a fixed order of the qubits, so the
-//! outcome does not depend on where amplitudes are stored. The draws descend that order a few qubits at a time, and
-//! each round sums only the parts of the state that some draw has landed in.
+//! Sampling, without gathering the state.
+//!
+//! Each shot is a uniform *draw* against the cumulative distribution in a fixed order of the qubits, so the outcome
+//! does not depend on where amplitudes are stored. Each *round* settles a few more qubits for all draws, and sums only
+//! the parts of the state that some draw has landed in.
 
 use std::ops::Range;
 
-use super::{Engine, Executor, State};
+use super::engine::{Engine, Marginals};
+use super::executor::{Executor, State};
 use crate::Error;
-use crate::bits::{mask_of, ones};
+use crate::bits::mask_of;
 
-/// The most weights that are summed over the ranks at once.
+/// At most 2^this weights are summed over the ranks at once.
 pub(super) const TABLE_BITS: u32 = 20;
-/// Later rounds ask for about this many weights in all, unless that leaves under [`MIN_STEP`] qubits a round.
+/// Later rounds ask for about 2^this weights in all, unless that leaves under [`MIN_STEP`] qubits a round.
 const ROUND_BITS: u32 = 16;
 const MIN_STEP: u32 = 6;
-
-pub(crate) struct Question<'a> {
-    /// The positions whose values are given.
-    pub given: u64,
-    /// The values that they are given, one case each.
-    pub cases: &'a [u64],
-    /// The positions asked about, most significant first.
-    pub asked: &'a [u32],
-}
-
-impl Question<'_> {
-    /// The values at the positions asked about.
-    pub fn answer(&self, index: u64) -> usize {
-        self.asked.iter().fold(0, |answer, position| answer << 1 | (index >> position & 1) as usize)
-    }
-}
 
 /// An outcome that was drawn.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,29 +23,44 @@ pub(crate) struct Sample {
     /// One bit per sampled qubit, the first the most significant.
     pub outcome: u64,
     pub shots: u64,
-    /// The squared length of the part of the state with this outcome.
+    /// The squared norm of the part of the state with this outcome.
     pub weight: f64,
 }
 
-/// The draws that agree on the qubits so far.
+/// An outcome of the first few qubits.
+#[derive(Clone, Copy)]
+pub(super) struct Prefix {
+    pub outcome: u64,
+    /// The same bits at their positions, unless the outcome is complete.
+    pub index: u64,
+    pub weight: f64,
+}
+
+impl Prefix {
+    pub const EMPTY: Self = Self { outcome: 0, index: 0, weight: 1.0 };
+
+    /// This prefix followed by an `outcome` of `query`.
+    pub fn extended(self, query: &Marginals, outcome: usize, weight: f64, is_complete: bool) -> Self {
+        let index = if is_complete { 0 } else { self.index | query.index(outcome) };
+        Self { outcome: self.outcome << query.measured.len() | outcome as u64, index, weight }
+    }
+}
+
+/// The draws that land in one prefix.
 struct Node {
-    outcome: u64,
-    /// The same values, at their positions.
-    index: u64,
+    prefix: Prefix,
     draws: Range<usize>,
     /// The weight of all earlier outcomes.
     before: f64,
-    weight: f64,
 }
 
 impl<E: Engine> Executor<E> {
     /// The outcomes, ascending, of measuring `slots`, for `draws` that are sorted and in [0, 1).
     pub fn sample(&self, state: &mut State<E>, slots: &[u32], draws: &[f64]) -> Result<Vec<Sample>, Error> {
-        let (stored, gain) = (state.layout.stored, state.gain);
-        let positions: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
+        let (positions, lane_bits) = (state.layout.positions_in_order(slots), self.env().geometry.lane_bits);
         let mut samples =
-            descend(&positions, self.env().geometry.lane_bits, stored, draws, |question| self.weigh(state, question))?;
-        samples.iter_mut().for_each(|sample| sample.weight /= gain * gain);
+            descend(&positions, lane_bits, state.layout.stored, draws, |query| self.weights(state, query))?;
+        samples.iter_mut().for_each(|sample| sample.weight /= state.gain * state.gain);
         Ok(samples)
     }
 
@@ -69,50 +71,26 @@ impl<E: Engine> Executor<E> {
         slots: &[u32],
         draws: impl Iterator<Item = f64>,
     ) -> Result<Vec<Sample>, Error> {
-        let weights = self.weigh_all(state, slots)?;
-        let mut total = 0.0;
-        let mut limits: Vec<f64> = weights
-            .iter()
-            .map(|weight| {
-                total += weight;
-                total
-            })
-            .collect();
-        limits[last_possible(&weights)..].fill(f64::INFINITY);
+        let weights = self.outcome_weights(state, slots)?;
+        let mut cumulative = weights.clone();
+        (1..weights.len()).for_each(|outcome| cumulative[outcome] += cumulative[outcome - 1]);
+        let total = cumulative[weights.len() - 1];
+        cumulative[last_possible(&weights)..].fill(f64::INFINITY);
         let search = |mut outcome: usize, draw: f64| {
-            while draw * total >= limits[outcome] {
+            while draw * total >= cumulative[outcome] {
                 outcome += 1;
             }
             outcome
         };
         // Most of the equal parts of [0, 1) lie within one outcome, so a search from the start of its part is short.
         let parts = 8 * weights.len();
-        let starts: Vec<usize> = (0..parts)
-            .scan(0, |outcome, part| {
-                *outcome = search(*outcome, part as f64 / parts as f64);
-                Some(*outcome)
-            })
-            .collect();
+        let mut starts = vec![search(0, 0.0); parts];
+        (1..parts).for_each(|part| starts[part] = search(starts[part - 1], part as f64 / parts as f64));
         let mut counts = vec![0; weights.len()];
         draws.for_each(|draw| counts[search(starts[(draw * parts as f64) as u32 as usize], draw)] += 1);
         let seen = (0..).zip(counts).zip(weights).filter(|((_, shots), _)| *shots > 0);
-        Ok(seen
-            .map(|((outcome, shots), weight)| Sample { outcome, shots, weight: weight / state.gain.powi(2) })
-            .collect())
-    }
-
-    /// The weight of each outcome of `slots`, the first of which is the most significant.
-    pub(super) fn weigh_all(&self, state: &mut State<E>, slots: &[u32]) -> Result<Vec<f64>, Error> {
-        let asked: Vec<_> = slots.iter().map(|&slot| state.layout.position(slot)).collect();
-        self.weigh(state, &Question { given: 0, cases: &[0], asked: &asked })
-    }
-
-    pub(super) fn weigh(&self, state: &mut State<E>, question: &Question) -> Result<Vec<f64>, Error> {
-        let weights = self.add_up(self.engine.weigh(&mut state.memory, state.layout.stored, question)?)?;
-        if question.given == 0 {
-            self.check_norm(state, weights.iter().sum())?;
-        }
-        Ok(weights)
+        let squared_gain = state.gain.powi(2);
+        Ok(seen.map(|((outcome, shots), weight)| Sample { outcome, shots, weight: weight / squared_gain }).collect())
     }
 }
 
@@ -121,50 +99,42 @@ fn last_possible(weights: &[f64]) -> usize {
     weights.iter().rposition(|&weight| weight > 0.0).unwrap_or(0)
 }
 
-/// The index in which the positions `asked`, most significant first, have the value `answer`.
-pub(super) fn placed(asked: &[u32], answer: usize) -> u64 {
-    mask_of(ones(answer as u64).map(|digit| asked[asked.len() - 1 - digit as usize]))
-}
-
+/// Takes sorted `draws` down the tree of outcomes of `positions`, a round at a time, with the marginals from `weights`.
 pub(crate) fn descend(
     positions: &[u32],
     lane_bits: u32,
     stored: u64,
     draws: &[f64],
-    mut weigh: impl FnMut(&Question) -> Result<Vec<f64>, Error>,
+    mut weights: impl FnMut(&Marginals) -> Result<Vec<f64>, Error>,
 ) -> Result<Vec<Sample>, Error> {
     if draws.is_empty() {
         return Ok(Vec::new());
     }
-    let mut nodes = vec![Node { outcome: 0, index: 0, draws: 0..draws.len(), before: 0.0, weight: 1.0 }];
-    let (mut done, mut total) = (0, None);
-    while done < positions.len() {
-        let step = match done {
+    let mut nodes = vec![Node { prefix: Prefix::EMPTY, draws: 0..draws.len(), before: 0.0 }];
+    let (mut given, mut remaining, mut total) = (0, positions, None);
+    while !remaining.is_empty() {
+        let step = match given {
             0 => first_step(positions, lane_bits, stored, draws.len()),
             _ => ROUND_BITS.saturating_sub(nodes.len().ilog2()).max(MIN_STEP) as usize,
         };
-        let (given, asked) =
-            (mask_of(positions[..done].iter().copied()), &positions[done..positions.len().min(done + step)]);
-        let more = done + asked.len() < positions.len();
-        let mut children = Vec::with_capacity(draws.len().min(nodes.len() << asked.len()));
-        for batch in nodes.chunks(1 << (TABLE_BITS as usize - asked.len())) {
-            let cases: Vec<_> = batch.iter().map(|node| node.index).collect();
-            let weights = weigh(&Question { given, cases: &cases, asked })?;
+        let (measured, later) = remaining.split_at(remaining.len().min(step));
+        let mut children = Vec::with_capacity(draws.len().min(nodes.len() << measured.len()));
+        for batch in nodes.chunks(1 << (TABLE_BITS as usize - measured.len())) {
+            let conditions: Vec<_> = batch.iter().map(|node| node.prefix.index).collect();
+            let query = Marginals { given, conditions: &conditions, measured };
+            let weights = weights(&query)?;
             let total: f64 = *total.get_or_insert_with(|| weights.iter().sum());
-            for (node, weights) in batch.iter().zip(weights.chunks(1 << asked.len())) {
+            for (node, weights) in batch.iter().zip(weights.chunks(1 << measured.len())) {
                 let last = last_possible(weights);
                 let (mut before, mut next) = (node.before, node.draws.start);
-                for (answer, &weight) in weights[..=last].iter().enumerate() {
-                    let (first, limit) = (next, if answer == last { f64::INFINITY } else { before + weight });
+                for (outcome, &weight) in weights[..=last].iter().enumerate() {
+                    let (first, limit) = (next, if outcome == last { f64::INFINITY } else { before + weight });
                     while next < node.draws.end && draws[next] * total < limit {
                         next += 1;
                     }
                     if next > first {
-                        let (outcome, index) = (
-                            node.outcome << asked.len() | answer as u64,
-                            node.index | if more { placed(asked, answer) } else { 0 },
-                        );
-                        children.push(Node { outcome, index, draws: first..next, before, weight });
+                        let prefix = node.prefix.extended(&query, outcome, weight, later.is_empty());
+                        children.push(Node { prefix, draws: first..next, before });
                         if next == node.draws.end {
                             break;
                         }
@@ -173,23 +143,22 @@ pub(crate) fn descend(
                 }
             }
         }
-        (nodes, done) = (children, done + asked.len());
+        (nodes, given, remaining) = (children, given | mask_of(measured.iter().copied()), later);
     }
-    Ok(nodes
-        .into_iter()
-        .map(|Node { outcome, draws, weight, .. }| Sample { outcome, shots: draws.len() as u64, weight })
-        .collect())
+    let sample = |Node { prefix, draws, .. }| Sample {
+        outcome: prefix.outcome,
+        shots: draws.len() as u64,
+        weight: prefix.weight,
+    };
+    Ok(nodes.into_iter().map(sample).collect())
 }
 
-/// How many positions the first round asks about. Each one above the lanes doubles its table and halves the vectors
-/// that the next round reads for each shot, and this balances the two.
+/// How many positions the first round measures. Each one above the lanes doubles its table and halves the vectors that
+/// the next round reads for each shot, and this balances the two.
 fn first_step(positions: &[u32], lane_bits: u32, stored: u64, shots: usize) -> usize {
     // In a small state the tables cost more than the reading, and a second round as much as 2^7 entries.
     let even_tables = ((positions.len() as u32 + shots.ilog2()) / 2).max(if positions.len() > 7 { 0 } else { 7 });
     let wanted = ((stored.count_ones() - lane_bits + shots.ilog2()) / 2).max(even_tables.min(8));
-    let above_lanes = positions.iter().scan(0, |count, &position| {
-        *count += u32::from(position >= lane_bits);
-        Some(*count)
-    });
-    above_lanes.take_while(|&count| count <= wanted).take(TABLE_BITS as usize).count()
+    let mut above_lanes = (0..positions.len()).filter(|&number| positions[number] >= lane_bits);
+    above_lanes.nth(wanted as usize).unwrap_or(positions.len()).min(TABLE_BITS as usize)
 }

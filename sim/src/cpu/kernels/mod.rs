@@ -1,29 +1,43 @@
 //! The CPU kernels: one source, generic over precision and vector width, with the instruction set picked at run time.
 //!
-//! [`Kernels`] hides both choices, so that everything above it deals in bytes and positions.
+//! [`Kernels`] hides both choices, so that everything above it deals in bytes and positions. For a pass, `program`
+//! computes offsets and tables once, `tile` copies each tile to scratch memory and back, and `sweep` has the loops.
 
-mod direct;
 mod moves;
 mod prefetch;
 mod products;
 mod program;
 mod sweep;
 mod tile;
+mod unplanned;
 mod vector;
 
 use fearless_simd::{Level, dispatch};
 
 pub(crate) use products::{Operands, ProductLoop};
 pub(crate) use program::Program;
-pub(crate) use tile::Tile;
+pub(crate) use tile::TileJob;
 
+use self::products::{add_products, sum_products};
+use self::tile::run_tile;
+use self::unplanned::apply_unplanned;
 use crate::Device;
 use crate::bits::low;
 use crate::lower::Op;
 use crate::plan::{Geometry, Layout, MAX_REGISTER_BITS};
 use crate::precision::{Line, Precision};
 
-/// Where the blocks of a state are in this process. Those out of reach are null.
+/// Calls a kernel with the instruction set and in the precision of `$kernels`.
+macro_rules! call {
+    ($kernels:ident, $kernel:ident($($argument:expr),*)) => {
+        dispatch!($kernels.level, simd => match $kernels.precision {
+            Precision::F32 => $kernel::<f32, _>(simd, $($argument),*),
+            Precision::F64 => $kernel::<f64, _>(simd, $($argument),*),
+        })
+    };
+}
+
+/// Where the blocks of a state start in this process. Those of other groups are null.
 pub(crate) struct Blocks {
     pub starts: Vec<*mut u8>,
     /// The positions below this are within a block.
@@ -78,13 +92,14 @@ impl Kernels {
         self.precision.amplitude_bytes() << self.lane_bits
     }
 
+    /// In bits. A vector is two registers.
     pub fn register_width(&self) -> u32 {
         self.vector_bytes() as u32 * 4
     }
 
     /// The sizes that suit these kernels, on one host.
     pub fn geometry(&self, tile_bytes: usize) -> Geometry {
-        let bits = |bytes: usize| (bytes / self.precision.amplitude_bytes()).max(1).ilog2();
+        let bits = |bytes| self.precision.bits_within(bytes);
         let tile_bits = bits(tile_bytes.min(MAX_TILE_BYTES)).max(self.lane_bits + 4);
         let run_bits = bits(RUN_BYTES).min(tile_bits - 4).max(bits(Line::BYTES));
         Geometry {
@@ -98,72 +113,46 @@ impl Kernels {
         }
     }
 
-    /// Updates one tile, growing `scratch` to hold it.
+    /// Runs a pass on one tile, growing `scratch` to hold it. Probes add to `sums`.
     ///
     /// # Safety
     /// The program must be compiled for these kernels and have made `sums`, and the caller must have sole use of the
     /// tile's amplitudes.
-    pub unsafe fn update(&self, tile: Tile, scratch: &mut Vec<Line>, sums: &mut [f64]) {
+    pub unsafe fn run_tile(&self, tile: TileJob, scratch: &mut Vec<Line>, sums: &mut [f64]) {
         let lines = tile.program.scratch_bytes.div_ceil(Line::BYTES);
         scratch.resize(scratch.len().max(lines * tile.states.len()), Line::ZERO);
         let first = scratch.as_mut_ptr();
         let scratches = &[first, first.wrapping_add(lines)].map(<*mut Line>::cast)[..tile.states.len()];
-        // SAFETY: there is now a scratch for each state; the rest is promised.
-        dispatch!(self.level, simd => unsafe {
-            match self.precision {
-                Precision::F32 => tile::update::<f32, _>(simd, tile, scratches, sums),
-                Precision::F64 => tile::update::<f64, _>(simd, tile, scratches, sums),
-            }
-        });
+        // SAFETY: there is now a scratch for each state, and the caller promises the rest.
+        unsafe { call!(self, run_tile(tile, scratches, sums)) }
     }
 
-    /// Applies `ops` without a plan to a whole `state` with this `layout` and `gain`, which become those after them.
-    pub fn interpret(&self, state: &mut [Line], ops: &[Op], layout: &mut Layout, gain: &mut f64) {
+    /// Applies `ops` one by one to a whole `state`, and updates its `layout` and `gain`.
+    pub fn apply_unplanned(&self, state: &mut [Line], ops: &[Op], layout: &mut Layout, gain: &mut f64) {
         let data = state[..self.precision.lines(1 << layout.width)].as_mut_ptr().cast();
         assert!(ops.iter().all(|op| op.mixes() >> layout.width == 0), "a state is widened before its batch");
         // SAFETY: the state is borrowed, and has been seen to hold the layout and the operations.
-        dispatch!(self.level, simd => unsafe {
-            match self.precision {
-                Precision::F32 => direct::interpret::<f32, _>(simd, data, ops, layout, gain),
-                Precision::F64 => direct::interpret::<f64, _>(simd, data, ops, layout, gain),
-            }
-        });
+        unsafe { call!(self, apply_unplanned(data, ops, layout, gain)) }
     }
 
-    /// Adds to each amplitude at `image` its partner, times the factor of its bin and lane.
+    /// Adds `conj(partner) · amplitude`, its real or its imaginary part, to the sum of each amplitude's bin and lane.
     ///
     /// # Safety
-    /// As for [`Self::tally`], with `factors` in place of the sums; and the caller must have sole use of `image` at all
-    /// the tally's positions.
-    pub unsafe fn act(&self, tally: &ProductLoop, operands: Operands, factors: &[Line], image: *mut u8) {
+    /// The loop must be made for these kernels. Both operands must be readable at all its positions, and nothing may
+    /// write them meanwhile. `sums` must have one number per lane for every bin that is reached.
+    pub unsafe fn sum_products(&self, products: &ProductLoop, operands: Operands, sums: &mut [f64]) {
         // SAFETY: the caller's promise is passed on.
-        dispatch!(self.level, simd => unsafe {
-            match self.precision {
-                Precision::F32 => products::act::<f32, _>(simd, tally, operands, factors.as_ptr().cast(), image),
-                Precision::F64 => products::act::<f64, _>(simd, tally, operands, factors.as_ptr().cast(), image),
-            }
-        });
+        unsafe { call!(self, sum_products(products, operands, sums)) }
     }
 
-    /// Adds to `sums`, which has one number per lane for each bin.
+    /// Adds to each amplitude at `target` its partner, times the factor of its bin and lane.
     ///
     /// # Safety
-    /// The tally must be made for these kernels, nothing may write its amplitudes meanwhile, and `sums` must have all
-    /// the bins that it reaches.
-    pub unsafe fn tally(&self, tally: &ProductLoop, operands: Operands, sums: &mut [f64]) {
+    /// As for [`Self::sum_products`], with a vector of `factors` for every bin. The caller must have sole use of
+    /// `target` at all the loop's positions.
+    pub unsafe fn add_products(&self, products: &ProductLoop, operands: Operands, factors: &[Line], target: *mut u8) {
         // SAFETY: the caller's promise is passed on.
-        dispatch!(self.level, simd => unsafe {
-            match self.precision {
-                Precision::F32 => products::tally::<f32, _>(simd, tally, operands, sums),
-                Precision::F64 => products::tally::<f64, _>(simd, tally, operands, sums),
-            }
-        });
-    }
-
-    /// Makes `run` the start of the state |0…0>.
-    pub fn write_ground_state(&self, run: &mut [Line]) {
-        run.fill(Line::ZERO);
-        self.precision.write(&[1.0.into()], 0, run);
+        unsafe { call!(self, add_products(products, operands, factors, target)) }
     }
 }
 

@@ -1,22 +1,31 @@
-//! Compiles a run of flips and phases into lists of moves, so that the whole run costs one load and store per vector.
+//! Compiles a sequence of flips and phases into lists of moves, so that all of it costs one load and store per vector.
+//!
+//! Together they are a permutation, which is followed cycle by cycle. Controls outside the tile select one of the
+//! lists.
 
 use num_complex::Complex64;
 
-use super::program::{Moves, Numbers, Work, subset_sums};
-use crate::bits::{extract, ones};
+use super::program::{Kernel, Moves, offsets};
+use crate::bits::extract;
 use crate::lower::Op;
 use crate::plan::permutation;
 
-/// `inside` holds the positions of `ops` that are in the tile, and `strides` their strides in the scratch.
-pub(super) fn moves(ops: &[Op], inside: u64, strides: &[usize; 64], numbers: &mut Numbers) -> Work {
+/// `inside` holds the positions of `ops` that are in the tile, and `strides` their strides in the scratch. `keep` adds
+/// factors to the program's constants, and returns their offset.
+pub(super) fn moves(
+    ops: &[Op],
+    inside: u64,
+    strides: &[usize; 64],
+    mut keep: impl FnMut(&[Complex64]) -> usize,
+) -> Kernel {
     let selectors = ops.iter().fold(0, |mask, op| mask | op.reads()) & !inside;
     let inside_bits = inside.count_ones();
-    let digits = |mask| extract(mask, inside) | extract(mask, selectors) << inside_bits;
-    let (sources, factors) = permutation(ops, inside_bits + selectors.count_ones(), digits);
+    let renumber = |mask| extract(mask, inside) | extract(mask, selectors) << inside_bits;
+    let (sources, factors) = permutation(ops, inside_bits + selectors.count_ones(), renumber);
     let mut targets = vec![0; sources.len()];
     sources.iter().enumerate().for_each(|(place, &source)| targets[source as usize] = place);
 
-    let offset_of = subset_sums(ones(inside).map(|position| strides[position as usize]));
+    let offset_of = offsets(strides, inside);
     let mut visited = vec![false; targets.len()];
     let lists = (0..targets.len()).step_by(offset_of.len()).map(|first| {
         let (mut offsets, mut carried) = (Vec::with_capacity(2 * offset_of.len()), Vec::new());
@@ -35,7 +44,7 @@ pub(super) fn moves(ops: &[Op], inside: u64, strides: &[usize; 64], numbers: &mu
                 offsets.push(offset_of[at - first] as u32);
             }
         }
-        Moves { offsets, factors: (!factors.is_empty()).then(|| numbers.push(&carried, 0)) }
+        Moves { offsets, factors: (!factors.is_empty()).then(|| keep(&carried)) }
     });
-    Work::Permute { selectors, lists: lists.collect() }
+    Kernel::Permute { selectors, lists: lists.collect() }
 }

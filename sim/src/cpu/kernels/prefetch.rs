@@ -20,12 +20,12 @@ impl<'a> Prefetch<'a> {
     pub fn new(program: &'a Program, states: &'a [&'a Blocks], tile: Option<u64>, vector_bytes: usize) -> Self {
         let runs = if tile.is_some() { &program.gather.runs[..] } else { &[] };
         let run_lines = (program.gather.vectors.len() * vector_bytes).div_ceil(Line::BYTES);
-        let calls: usize = program.groups.iter().map(|group| group.routines.len() << group.pieces.count_ones()).sum();
+        let calls: usize = program.groups.iter().map(|group| group.sweeps.len() << group.subtiles.count_ones()).sum();
         let lines_per_call = (runs.len() * run_lines).div_ceil(calls.max(1)).min(MAX_LINES);
         Self { runs, line: 0, states, tile: tile.unwrap_or(0), run_lines, lines_per_call }
     }
 
-    /// Called before each routine.
+    /// Requests the next few lines. It is called before each sweep over a subtile.
     #[inline(always)]
     pub fn advance(&mut self) {
         let mut left = self.lines_per_call;
@@ -45,6 +45,8 @@ impl<'a> Prefetch<'a> {
     }
 }
 
+/// Asks for the line at `address` to be fetched into the second-level cache. On other processors than x86-64 it does
+/// nothing.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub(super) fn request(address: *const u8) {

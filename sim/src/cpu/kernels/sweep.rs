@@ -1,17 +1,20 @@
-//! The loops that change amplitudes.
+//! The loops that change amplitudes. `program` defines their words.
 //!
-//! Every function here is unsafe for one reason: it follows the offsets of a [`Routine`] from a [`Cursor`]. They are
-//! sound if the routine was compiled for `T` and `S`, and the cursor points into a scratch that holds a whole tile and
-//! into the routine's own numbers.
+//! `T` is the precision and `S` the instruction set. An iteration holds `N` vectors in registers, and bit k of a
+//! vector's number among them is its value at the sweep's kth register position.
+//!
+//! Every function here is unsafe for one reason: it follows the offsets of a [`CompiledSweep`] from an [`Origin`]. That
+//! is sound if the sweep was compiled for `T` and `S`, and the origin points into a scratch that holds a whole tile and
+//! into the constants of the sweep's program.
 
 use fearless_simd::prelude::*;
 
-use super::program::{Lookup, Moves, Offsets, Program, Routine, Work};
+use super::program::{CompiledSweep, Kernel, Lookup, Moves, Offsets, Program};
 use super::vector::{Real, Vector, shuffle, splat};
 use crate::bits::extract;
 use crate::plan::MAX_TABLES;
 
-/// Expands `$body` once for each value of the constant `$step`, with `$bit` as its logarithm.
+/// Unrolls `$body` for each listed `$bit`, with the constant `$step` as 2^`$bit`, so that vectors stay in registers.
 macro_rules! for_each_bit {
     ($bit:ident, $step:ident in [$($value:literal),*] $body:block) => {$({
         const $step: usize = 1 << $value;
@@ -20,16 +23,16 @@ macro_rules! for_each_bit {
     })*};
 }
 
-/// What a routine's turns are relative to.
+/// The addresses, for one subtile, to which the offsets of a sweep's iterations are added.
 #[derive(Clone, Copy)]
-pub(super) struct Cursor {
+pub(super) struct Origin {
     data: *mut u8,
     tables: [*const u8; MAX_TABLES],
     /// Whether the tables come after the mixing.
     backward: bool,
 }
 
-/// Runs `routine` on the piece at `index` of each tile in `scratches`, or for a probe, on the first and second together.
+/// Runs a sweep on the subtile at `index` of each tile in `scratches`, or for a probe, on both tiles together.
 ///
 /// # Safety
 /// See the module. `sums` must be the program's.
@@ -37,57 +40,64 @@ pub(super) struct Cursor {
 pub(super) unsafe fn sweep<T: Real, S: Simd>(
     simd: S,
     program: &Program,
-    routine: &Routine,
+    compiled: &CompiledSweep,
     index: u64,
     scratches: &[*mut u8],
     sums: &mut [f64],
 ) {
-    if !routine.when.holds(index) {
+    if !compiled.when.holds(index) {
         return;
     }
     let mut start = Offsets::default();
-    for (position, strides) in &routine.outside {
+    for (position, strides) in &compiled.outside {
         let selected = ((index >> position & 1) as u32).wrapping_neg();
-        start = std::array::from_fn(|channel| start[channel] + (strides[channel] & selected));
+        start = std::array::from_fn(|array| start[array] + (strides[array] & selected));
     }
-    let numbers = program.numbers.lines.as_ptr().cast::<u8>();
-    let tables = std::array::from_fn(|table| numbers.wrapping_add(start[table + 1] as usize));
-    let cursor =
-        |scratch: *mut u8| Cursor { data: scratch.wrapping_add(start[0] as usize), tables, backward: program.backward };
+    let constants = program.constants.as_ptr().cast::<u8>();
+    let tables = std::array::from_fn(|table| constants.wrapping_add(start[table + 1] as usize));
+    let origin =
+        |scratch: *mut u8| Origin { data: scratch.wrapping_add(start[0] as usize), tables, backward: program.backward };
     // SAFETY: the caller's promise is passed on.
     unsafe {
-        if let Work::Probe { number, distance, flip_lanes } = routine.work {
+        if let Kernel::Probe { number, distance, flip_lanes } = compiled.kernel {
             let sums = &mut sums[2 * number * Vector::<T, S>::LANES..][..2 * Vector::<T, S>::LANES];
-            let (state, image) = (cursor(scratches[0]).data.wrapping_add(distance), cursor(scratches[1]).data);
-            let weights = matches!(routine.lookups[0], Lookup::Vectors).then_some(tables[0]);
-            return probe::<T, S>(simd, &routine.turns, [state, image], flip_lanes, weights, sums);
+            let (state, adjoint) = (origin(scratches[0]).data.wrapping_add(distance), origin(scratches[1]).data);
+            let weights = matches!(compiled.lookups[0], Lookup::Vectors).then_some(tables[0]);
+            return probe::<T, S>(simd, &compiled.iterations, [state, adjoint], flip_lanes, weights, sums);
         }
         for &scratch in scratches {
-            change::<T, S>(simd, routine, cursor(scratch), index, numbers);
+            run_kernel::<T, S>(simd, compiled, origin(scratch), index, constants);
         }
     }
 }
 
+/// Picks the instance of the sweep's kernel for its number of registers.
 #[inline(always)]
-unsafe fn change<T: Real, S: Simd>(simd: S, routine: &Routine, at: Cursor, index: u64, numbers: *const u8) {
+unsafe fn run_kernel<T: Real, S: Simd>(
+    simd: S,
+    compiled: &CompiledSweep,
+    at: Origin,
+    index: u64,
+    constants: *const u8,
+) {
     // SAFETY: the caller's promise is passed on.
     unsafe {
-        match (&routine.work, routine.register_bits) {
-            (Work::Rotate { .. }, 0) => rotate::<T, S, 1>(simd, routine, at),
-            (Work::Rotate { .. }, 1) => rotate::<T, S, 2>(simd, routine, at),
-            (Work::Rotate { .. }, 2) => rotate::<T, S, 4>(simd, routine, at),
-            (Work::Rotate { .. }, _) => rotate::<T, S, 8>(simd, routine, at),
-            (Work::Dense(matrix), _) if const { super::many_registers(Vector::<T, S>::BYTES) } => {
-                dense::<T, S, 2>(simd, routine, at, numbers.add(*matrix))
+        match (&compiled.kernel, compiled.register_bits) {
+            (Kernel::Rotate { .. }, 0) => rotate::<T, S, 1>(simd, compiled, at),
+            (Kernel::Rotate { .. }, 1) => rotate::<T, S, 2>(simd, compiled, at),
+            (Kernel::Rotate { .. }, 2) => rotate::<T, S, 4>(simd, compiled, at),
+            (Kernel::Rotate { .. }, _) => rotate::<T, S, 8>(simd, compiled, at),
+            (Kernel::Dense(matrix), _) if const { super::many_registers(Vector::<T, S>::BYTES) } => {
+                dense::<T, S, 2>(simd, compiled, at, constants.add(*matrix))
             }
-            (Work::Dense(matrix), _) => dense::<T, S, 1>(simd, routine, at, numbers.add(*matrix)),
-            (Work::Transpose(lanes), 1) => transpose::<T, S, 2>(simd, routine, at, lanes),
-            (Work::Transpose(lanes), 2) => transpose::<T, S, 4>(simd, routine, at, lanes),
-            (Work::Transpose(lanes), _) => transpose::<T, S, 8>(simd, routine, at, lanes),
-            (Work::Permute { selectors, lists }, _) => {
-                permute::<T, S>(simd, routine, at, &lists[extract(index, *selectors) as usize], numbers);
+            (Kernel::Dense(matrix), _) => dense::<T, S, 1>(simd, compiled, at, constants.add(*matrix)),
+            (Kernel::Transpose(lanes), 1) => transpose::<T, S, 2>(simd, compiled, at, lanes),
+            (Kernel::Transpose(lanes), 2) => transpose::<T, S, 4>(simd, compiled, at, lanes),
+            (Kernel::Transpose(lanes), _) => transpose::<T, S, 8>(simd, compiled, at, lanes),
+            (Kernel::Permute { selectors, lists }, _) => {
+                permute::<T, S>(simd, compiled, at, &lists[extract(index, *selectors) as usize], constants);
             }
-            (Work::Probe { .. }, _) => {}
+            (Kernel::Probe { .. }, _) => {}
         }
     }
 }
@@ -96,26 +106,26 @@ unsafe fn change<T: Real, S: Simd>(simd: S, routine: &Routine, at: Cursor, index
 unsafe fn load<T: Real, S: Simd, const N: usize>(simd: S, data: *mut u8, registers: &[usize]) -> [Vector<T, S>; N] {
     let mut vectors = [Vector::zero(simd); N];
     for (vector, offset) in vectors.iter_mut().zip(registers) {
-        // SAFETY: a turn's vectors are at `registers` from its start.
+        // SAFETY: an iteration's vectors are at `registers` from its start.
         *vector = unsafe { Vector::load(simd, data.add(*offset)) };
     }
     vectors
 }
 
-/// Multiplies the vectors of a turn by the tables.
+/// Multiplies the vectors of an iteration by their entries in each table.
 #[inline(always)]
-unsafe fn look_up<T: Real, S: Simd, const N: usize>(
+unsafe fn apply_tables<T: Real, S: Simd, const N: usize>(
     simd: S,
     vectors: &mut [Vector<T, S>; N],
     lookups: [Lookup; MAX_TABLES],
-    at: &Cursor,
-    turn: &Offsets,
+    at: &Origin,
+    iteration: &Offsets,
 ) {
     'tables: {
-        // SAFETY: each table has `N` entries for each turn.
+        // SAFETY: each table has `N` entries for each iteration.
         unsafe {
             for_each_bit!(table, _STEP in [0, 1, 2] {
-                let entries = at.tables[table].wrapping_add(turn[table + 1] as usize);
+                let entries = at.tables[table].wrapping_add(iteration[table + 1] as usize);
                 match lookups[table] {
                     Lookup::None => break 'tables,
                     Lookup::Vectors => {
@@ -134,30 +144,30 @@ unsafe fn look_up<T: Real, S: Simd, const N: usize>(
     }
 }
 
-/// At each turn, loads `N` vectors, lets `change` change them and stores them.
+/// In each iteration, loads `N` vectors, applies the tables and `change` to them, and stores them.
 #[inline(always)]
-unsafe fn update<T: Real, S: Simd, const N: usize>(
+unsafe fn for_each_iteration<T: Real, S: Simd, const N: usize>(
     simd: S,
-    routine: &Routine,
-    at: Cursor,
+    compiled: &CompiledSweep,
+    at: Origin,
     change: impl Fn(&mut [Vector<T, S>; N]),
 ) {
     simd.vectorize(
         #[inline(always)]
         move || {
-            // Copies that no store can change stay in registers.
-            let (at, registers) = (at, routine.registers);
-            for turn in &routine.turns {
-                let data = at.data.wrapping_add(turn[0] as usize);
+            // The compiler can keep local copies in registers, since no store to the tile can alias them.
+            let (at, registers) = (at, compiled.registers);
+            for iteration in &compiled.iterations {
+                let data = at.data.wrapping_add(iteration[0] as usize);
                 // SAFETY: the caller's promise is passed on.
                 unsafe {
                     let mut vectors = load::<T, S, N>(simd, data, &registers);
                     if !at.backward {
-                        look_up(simd, &mut vectors, routine.lookups, &at, turn);
+                        apply_tables(simd, &mut vectors, compiled.lookups, &at, iteration);
                     }
                     change(&mut vectors);
                     if at.backward {
-                        look_up(simd, &mut vectors, routine.lookups, &at, turn);
+                        apply_tables(simd, &mut vectors, compiled.lookups, &at, iteration);
                     }
                     for (vector, offset) in vectors.iter().zip(&registers) {
                         vector.store(data.add(*offset));
@@ -178,15 +188,17 @@ fn pairs<V: Copy, const N: usize, const STEP: usize>(vectors: &mut [V; N], combi
     }
 }
 
+/// Applies `[[1, -tan], [tan, 1]]` at each register position, between pairs of vectors, and then at each chosen lane
+/// position, between a vector and a shuffle of it.
 #[inline(never)]
-unsafe fn rotate<T: Real, S: Simd, const N: usize>(simd: S, routine: &Routine, at: Cursor) {
-    let Work::Rotate { tans, lane_tans, lanes } = routine.work else { return };
+unsafe fn rotate<T: Real, S: Simd, const N: usize>(simd: S, compiled: &CompiledSweep, at: Origin) {
+    let Kernel::Rotate { tans, lane_tans, lanes } = compiled.kernel else { return };
     let (tans, lane_tans) = (tans.map(T::narrow), lane_tans.map(T::narrow));
     // SAFETY: the caller's promise is passed on.
     unsafe {
-        update::<T, S, N>(
+        for_each_iteration::<T, S, N>(
             simd,
-            routine,
+            compiled,
             at,
             #[inline(always)]
             move |vectors| {
@@ -209,32 +221,37 @@ unsafe fn rotate<T: Real, S: Simd, const N: usize>(simd: S, routine: &Routine, a
 }
 
 /// A 4×4 matrix, with three real products for each complex one. Loading its entries takes as long as using them once,
-/// so `TURNS` turns share them where there are registers enough.
+/// so `BATCH` iterations share them where there are registers enough.
 #[inline(never)]
-unsafe fn dense<T: Real, S: Simd, const TURNS: usize>(simd: S, routine: &Routine, at: Cursor, matrix: *const u8) {
+unsafe fn dense<T: Real, S: Simd, const BATCH: usize>(
+    simd: S,
+    compiled: &CompiledSweep,
+    at: Origin,
+    matrix: *const u8,
+) {
     simd.vectorize(
         // SAFETY: the caller's promise is passed on, and `matrix` has 48 numbers.
         #[inline(always)]
         move || unsafe {
-            let (at, registers) = (at, routine.registers);
-            for turns in routine.turns.chunks(TURNS) {
-                let mut data = [at.data; TURNS];
-                let mut inputs = [[Vector::<T, S>::zero(simd); 4]; TURNS];
-                let mut sums = [[inputs[0][0].re; 4]; TURNS];
+            let (at, registers) = (at, compiled.registers);
+            for iterations in compiled.iterations.chunks(BATCH) {
+                let mut data = [at.data; BATCH];
+                let mut inputs = [[Vector::<T, S>::zero(simd); 4]; BATCH];
+                let mut sums = [[inputs[0][0].re; 4]; BATCH];
                 for_each_bit!(index, _STEP in [0, 1] {
-                    if index < TURNS {
-                        // A lone turn is done twice, with the same result.
-                        let turn = &turns[index.min(turns.len() - 1)];
-                        data[index] = at.data.add(turn[0] as usize);
+                    if index < BATCH {
+                        // An iteration that is left over is done twice, with the same result.
+                        let iteration = &iterations[index.min(iterations.len() - 1)];
+                        data[index] = at.data.add(iteration[0] as usize);
                         inputs[index] = load(simd, data[index], &registers);
-                        look_up(simd, &mut inputs[index], routine.lookups, &at, turn);
+                        apply_tables(simd, &mut inputs[index], compiled.lookups, &at, iteration);
                         for (sum, input) in sums[index].iter_mut().zip(&inputs[index]) {
                             *sum = input.re + input.im;
                         }
                     }
                 });
                 for_each_bit!(row, _STEP in [0, 1, 2, 3] {
-                    let mut outputs = [Vector::<T, S>::zero(simd); TURNS];
+                    let mut outputs = [Vector::<T, S>::zero(simd); BATCH];
                     for column in 0..4 {
                         let entry = splat::<T, S>(simd, matrix, 12 * row + 3 * column);
                         for (output, sums) in outputs.iter_mut().zip(&sums) {
@@ -259,9 +276,10 @@ unsafe fn dense<T: Real, S: Simd, const TURNS: usize>(simd: S, routine: &Routine
     );
 }
 
-/// The shuffle that takes from two vectors the lanes whose bit `step` is `value`, and lets that bit name the vector.
+/// The shuffle that takes from two vectors the lanes whose bit `step` is `value`. In the result, that bit says which of
+/// the two a lane came from.
 #[inline(always)]
-fn half<T: Real, S: Simd>(simd: S, step: usize, value: usize) -> S::u8s {
+fn transposing_shuffle<T: Real, S: Simd>(simd: S, step: usize, value: usize) -> S::u8s {
     shuffle::<T, S>(
         simd,
         #[inline(always)]
@@ -269,21 +287,23 @@ fn half<T: Real, S: Simd>(simd: S, step: usize, value: usize) -> S::u8s {
     )
 }
 
+/// Swaps each register position with its lane position in `lanes`.
 #[inline(never)]
-unsafe fn transpose<T: Real, S: Simd, const N: usize>(simd: S, routine: &Routine, at: Cursor, lanes: &[u32; 3]) {
+unsafe fn transpose<T: Real, S: Simd, const N: usize>(simd: S, compiled: &CompiledSweep, at: Origin, lanes: &[u32; 3]) {
     let lanes = *lanes;
     // SAFETY: the caller's promise is passed on.
     unsafe {
-        update::<T, S, N>(
+        for_each_iteration::<T, S, N>(
             simd,
-            routine,
+            compiled,
             at,
             #[inline(always)]
             move |vectors| {
                 for_each_bit!(bit, STEP in [0, 1, 2] {
                     for_each_bit!(lane_bit, LANE in [0, 1, 2, 3] {
                         if STEP < N && LANE < Vector::<T, S>::LANES && lanes[bit] as usize == lane_bit {
-                            let (lower, upper) = (half::<T, S>(simd, LANE, 0), half::<T, S>(simd, LANE, LANE));
+                            let lower = transposing_shuffle::<T, S>(simd, LANE, 0);
+                            let upper = transposing_shuffle::<T, S>(simd, LANE, LANE);
                             pairs::<_, N, STEP>(vectors, #[inline(always)] |a, b| (a.merged(b, lower), a.merged(b, upper)));
                         }
                     });
@@ -293,14 +313,21 @@ unsafe fn transpose<T: Real, S: Simd, const N: usize>(simd: S, routine: &Routine
     }
 }
 
+/// Moves whole vectors along the cycles of a permutation.
 #[inline(never)]
-unsafe fn permute<T: Real, S: Simd>(simd: S, routine: &Routine, at: Cursor, moves: &Moves, numbers: *const u8) {
-    let (offsets, factors) = (&moves.offsets[..], moves.factors.map(|offset| numbers.wrapping_add(offset)));
+unsafe fn permute<T: Real, S: Simd>(
+    simd: S,
+    compiled: &CompiledSweep,
+    at: Origin,
+    moves: &Moves,
+    constants: *const u8,
+) {
+    let (offsets, factors) = (&moves.offsets[..], moves.factors.map(|offset| constants.wrapping_add(offset)));
     simd.vectorize(
-        // SAFETY: the offsets are within the piece, and there is a factor for each if there are any.
+        // SAFETY: the offsets are within the subtile, and there is a factor for each if there are any.
         #[inline(always)]
         move || unsafe {
-            for data in routine.turns.iter().map(|turn| at.data.add(turn[0] as usize)) {
+            for data in compiled.iterations.iter().map(|iteration| at.data.add(iteration[0] as usize)) {
                 let mut carried = Vector::<T, S>::zero(simd);
                 for (index, &offset) in offsets.iter().enumerate() {
                     if let Some(factors) = factors {
@@ -315,32 +342,32 @@ unsafe fn permute<T: Real, S: Simd>(simd: S, routine: &Routine, at: Cursor, move
     );
 }
 
-/// Adds `conj(image) · state` over the turns to `sums`, lane by lane.
+/// Adds `conj(adjoint) · state` over the iterations to `sums`, lane by lane.
 #[inline(never)]
 unsafe fn probe<T: Real, S: Simd>(
     simd: S,
-    turns: &[Offsets],
-    [state, image]: [*const u8; 2],
+    iterations: &[Offsets],
+    [state, adjoint]: [*const u8; 2],
     flip_lanes: usize,
     weights: Option<*const u8>,
     sums: &mut [f64],
 ) {
     simd.vectorize(
-        // SAFETY: the turns are within both tiles and the table, and `sums` has two numbers per lane.
+        // SAFETY: the iterations are within both tiles and the table, and `sums` has two numbers per lane.
         #[inline(always)]
         move || unsafe {
             let flip = shuffle::<T, S>(simd, |lane| lane ^ flip_lanes);
-            // Four separate products, for two turns at a time, keep the additions from waiting for each other.
+            // Four separate products, for two iterations at a time, keep the additions from waiting for each other.
             let mut products = [[Vector::<T, S>::zero(simd); 2]; 2];
-            for pair in turns.chunks(2) {
-                for ([by_re, by_im], turn) in products.iter_mut().zip(pair) {
-                    let left = Vector::<T, S>::load(simd, image.add(turn[0] as usize));
-                    let mut right = Vector::<T, S>::load(simd, state.wrapping_add(turn[0] as usize));
+            for pair in iterations.chunks(2) {
+                for ([by_re, by_im], iteration) in products.iter_mut().zip(pair) {
+                    let left = Vector::<T, S>::load(simd, adjoint.add(iteration[0] as usize));
+                    let mut right = Vector::<T, S>::load(simd, state.wrapping_add(iteration[0] as usize));
                     if flip_lanes != 0 {
                         right = right.shuffled(flip);
                     }
                     if let Some(weights) = weights {
-                        right = right.times(Vector::load(simd, weights.add(turn[1] as usize)));
+                        right = right.times(Vector::load(simd, weights.add(iteration[1] as usize)));
                     }
                     (*by_re, *by_im) = (by_re.plus_scaled(left.re, right), by_im.plus_scaled(left.im, right));
                 }

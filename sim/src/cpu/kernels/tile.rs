@@ -1,4 +1,5 @@
-//! Runs a program on one tile: gather, sweep, scatter.
+//! Runs a program on one tile: gathers its runs into scratch memory, makes the sweeps there, and scatters the runs
+//! back.
 
 use fearless_simd::prelude::*;
 
@@ -9,12 +10,13 @@ use super::vector::{Real, Vector};
 use super::{Blocks, Line};
 use crate::bits::subsets;
 
-/// One tile to update.
+/// One tile for a thread to run a pass on.
 #[derive(Clone, Copy)]
-pub(crate) struct Tile<'a> {
+pub(crate) struct TileJob<'a> {
     pub program: &'a Program,
-    /// The state, and in a backward pass the Hamiltonian's image of it.
+    /// The state, and in a backward pass its adjoint state.
     pub states: &'a [&'a Blocks],
+    /// The index of the tile's first amplitude.
     pub index: u64,
     /// The tile that this thread will update next, to be fetched meanwhile.
     pub next: Option<u64>,
@@ -24,10 +26,10 @@ pub(crate) struct Tile<'a> {
 /// The program must be compiled for `T` and `S` and have made `sums`, there must be a scratch of its size for each
 /// state, and the caller must have sole use of the tile's amplitudes.
 #[inline(always)]
-pub(super) unsafe fn update<T: Real, S: Simd>(simd: S, tile: Tile, scratches: &[*mut u8], sums: &mut [f64]) {
-    let Tile { program, states, index, next } = tile;
+pub(super) unsafe fn run_tile<T: Real, S: Simd>(simd: S, tile: TileJob, scratches: &[*mut u8], sums: &mut [f64]) {
+    let TileJob { program, states, index, next } = tile;
     let bytes = Vector::<T, S>::BYTES;
-    // SAFETY: by the caller's promise; the copies and routines stay within the tile and its scratch.
+    // SAFETY: by the caller's promise; the copies and sweeps stay within the tile and its scratch.
     unsafe {
         for (blocks, scratch) in states.iter().zip(scratches) {
             each_vector(
@@ -38,17 +40,17 @@ pub(super) unsafe fn update<T: Real, S: Simd>(simd: S, tile: Tile, scratches: &[
                 #[inline(always)]
                 |vector, offset| {
                     vector.copy_to_nonoverlapping(scratch.add(offset), bytes);
-                    program.cleared.iter().for_each(|cleared| scratch.add(offset + cleared).write_bytes(0, bytes));
+                    program.zeroed.iter().for_each(|zeroed| scratch.add(offset + zeroed).write_bytes(0, bytes));
                 },
             );
         }
 
         let mut prefetch = Prefetch::new(program, states, next, bytes);
         for group in &program.groups {
-            for piece in subsets(group.pieces) {
-                for routine in &group.routines {
+            for subtile in subsets(group.subtiles) {
+                for compiled in &group.sweeps {
                     prefetch.advance();
-                    sweep::<T, S>(simd, program, routine, index | piece, scratches, sums);
+                    sweep::<T, S>(simd, program, compiled, index | subtile, scratches, sums);
                 }
             }
         }

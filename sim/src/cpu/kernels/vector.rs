@@ -2,15 +2,15 @@
 //!
 //! In memory a vector is one register of real parts followed by one of imaginary parts.
 
-use std::mem::size_of;
-
 use fearless_simd::prelude::*;
 use num_complex::Complex64;
 
 /// A precision of amplitudes.
 pub(super) trait Real: SimdFloatElement + Copy + Send + Sync + 'static {
+    /// One register of numbers.
     type Lanes<S: Simd>: SimdFloat<S, Element = Self, ByteVector = S::u8s>;
 
+    /// Rounds to this precision.
     fn narrow(value: f64) -> Self;
 
     /// Adds each lane to its own sum.

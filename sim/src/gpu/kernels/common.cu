@@ -1,16 +1,20 @@
-// What all kernels use. The host defines REAL, the limits, and the size that it gives each struct.
+// What all kernels use. abi.rs defines REAL, the limits, and the structs that the host fills in.
 //
-// A thread holds 16 amplitudes in registers. An amplitude's number within a tile has one *digit* for each bit of the
-// register's number and of the thread's, and every address is the XOR of one mask per digit that is 1.
+// A thread holds 16 amplitudes, each in one of its *registers*. An amplitude's number within a tile has one *digit* for
+// each bit of the register's number and of the thread's, and every address is the XOR of one mask per digit that is 1.
 
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
+typedef double f64;
 typedef REAL real;
 
 struct __align__(2 * sizeof(real)) Amplitude {
     real re, im;
 };
+
+typedef Amplitude Numbers[NUMBER_BYTES / sizeof(Amplitude)];
+SHARED_TYPES
 
 extern __shared__ __align__(16) unsigned char shared[];
 
@@ -52,33 +56,25 @@ INLINE u64 deposit(u64 value, u64 mask) {
     return spread;
 }
 
-// Where a tile's amplitudes are in memory, relative to its first.
-struct Spread {
-    u64 registers[REGISTER_BITS];
-    u64 threads[MAX_THREAD_BITS];
-    // An amplitude with one of these digits is zero, and has no memory.
-    u32 absent_registers, absent_threads;
-};
-
-INLINE bool is_present(const Spread &spread, int r) {
-    return (threadIdx.x & spread.absent_threads | r & spread.absent_registers) == 0;
+INLINE bool is_present(const TileMasks &masks, int r) {
+    return (threadIdx.x & masks.absent_threads | r & masks.absent_registers) == 0;
 }
 
 // Absent digits must have empty masks. Loading regardless keeps the warp's control flow uniform, which lets the
 // compiler keep what is the same for all threads out of their registers.
-INLINE void gather(Amplitude (&a)[REGISTERS], const Amplitude *state, u64 first, const Spread &spread) {
-    u64 own = first ^ combine<MAX_THREAD_BITS>(spread.threads, threadIdx.x);
-    FOR_REGISTERS(r) a[r] = state[own ^ combine<REGISTER_BITS>(spread.registers, r)];
-    if (spread.absent_threads | spread.absent_registers) {
-        FOR_REGISTERS(r) a[r] = is_present(spread, r) ? a[r] : Amplitude{0, 0};
+INLINE void gather(Amplitude (&a)[REGISTERS], const Amplitude *state, u64 first, const TileMasks &masks) {
+    u64 own = first ^ combine<MAX_THREAD_BITS>(masks.threads, threadIdx.x);
+    FOR_REGISTERS(r) a[r] = state[own ^ combine<REGISTER_BITS>(masks.registers, r)];
+    if (masks.absent_threads | masks.absent_registers) {
+        FOR_REGISTERS(r) a[r] = is_present(masks, r) ? a[r] : Amplitude{0, 0};
     }
 }
 
-INLINE void scatter(const Amplitude (&a)[REGISTERS], Amplitude *state, u64 first, const Spread &spread) {
-    u64 own = first ^ combine<MAX_THREAD_BITS>(spread.threads, threadIdx.x);
+INLINE void scatter(const Amplitude (&a)[REGISTERS], Amplitude *state, u64 first, const TileMasks &masks) {
+    u64 own = first ^ combine<MAX_THREAD_BITS>(masks.threads, threadIdx.x);
     FOR_REGISTERS(r) {
-        Amplitude *place = state + (own ^ combine<REGISTER_BITS>(spread.registers, r));
-        if (is_present(spread, r)) *place = a[r];
+        Amplitude *place = state + (own ^ combine<REGISTER_BITS>(masks.registers, r));
+        if (is_present(masks, r)) *place = a[r];
     }
 }
 

@@ -1,47 +1,6 @@
-// A pass. Each block takes a tile into registers, runs the program's steps on it and writes it back. Gates that mix
-// amplitudes need their positions among the register digits; the digits are dealt anew through shared memory.
-
-// A byte offset for each amplitude of a tile.
-struct Map {
-    // Where `data` has a word for each lane, and then one for each warp.
-    u32 threads;
-    u32 registers[REGISTER_BITS];
-};
-
-struct Step {
-    u32 kind;
-    // Where the amplitudes are in shared memory, and where their entries are in a table.
-    Map place, entry;
-    // The step concerns the threads whose number meets this, and a set of registers or of register digits.
-    u32 thread_mask, thread_value, registers;
-    // It concerns the other registers where these digits and the selector's `counted` have an odd number of 1s.
-    u32 counted_threads;
-    // Its first pair of numbers or, for a probe, its pair of sums.
-    u32 number;
-    // The offset in shared memory from an amplitude of the image to its partner in the state.
-    u32 partner;
-};
-
-// What a step takes from the positions outside the tile.
-struct Selector {
-    u64 mask, value, counted;
-    // The values at these positions pick a part of the table, each `stride` bytes long, from `start` on.
-    u64 keys;
-    u32 start, stride;
-};
-
-struct Program {
-    Amplitude numbers[NUMBER_BYTES / sizeof(Amplitude)];
-    Spread load, store;
-    // The thread digit that tells the image from the state, if there is an image.
-    u32 image_threads;
-    // Where `data` has a selector for each step, and where in shared memory their results go.
-    u32 selectors, selected;
-    u32 step_count, sum_count, zero[3];
-    Step steps[MAX_STEPS];
-};
-
-static_assert(sizeof(Selector) == SELECTOR_BYTES && sizeof(Program) == PROGRAM_BYTES, "the host has other layouts");
+// A pass. Each block takes a tile into registers, runs the program's instructions on it and writes it back. Gates that
+// mix amplitudes need their positions among the register digits. To change which positions those are, the tile is
+// *spilled* to shared memory, and the registers are *filled* from there in another order.
 
 constexpr u32 SKIPPED = 0xffffffff;
 
@@ -52,16 +11,17 @@ INLINE u32 select(const Selector &selector, u64 index) {
     return (index & selector.mask) == selector.value ? offset : SKIPPED;
 }
 
-INLINE u32 chosen_registers(const Step &step, u32 selected) {
-    return (__popc(threadIdx.x & step.counted_threads) + selected) & 1 ? ~step.registers : step.registers;
+INLINE u32 chosen_registers(const Instruction &instruction, u32 selected) {
+    bool is_odd = (__popc(threadIdx.x & instruction.counted_threads) + selected) & 1;
+    return is_odd ? ~instruction.registers : instruction.registers;
 }
 
-INLINE u32 own_offset(const Map &map, const unsigned char *__restrict__ data) {
+INLINE u32 own_offset(const OffsetMap &map, const unsigned char *__restrict__ data) {
     const u32 *words = (const u32 *)(data + map.threads);
     return words[threadIdx.x & 31] ^ words[32 + (threadIdx.x >> 5)];
 }
 
-INLINE u32 offset_of(const Map &map, int r) { return combine<REGISTER_BITS>(map.registers, r); }
+INLINE u32 offset_of(const OffsetMap &map, int r) { return combine<REGISTER_BITS>(map.registers, r); }
 
 // [[1, -tan], [tan, 1]]
 template <int DIGIT> INLINE void rotate(Amplitude (&a)[REGISTERS], real tan) {
@@ -101,18 +61,18 @@ template <int LOW, int HIGH> INLINE void dense(Amplitude (&a)[REGISTERS], const 
     }
 }
 
-INLINE void run_step(Amplitude (&a)[REGISTERS], const Program &program, const Step &step, u32 number,
-                     const unsigned char *__restrict__ data, double *sums) {
+INLINE void execute(Amplitude (&a)[REGISTERS], const Program &program, const Instruction &instruction, u32 number,
+                    const unsigned char *__restrict__ data, double *sums) {
     const u32 *selected = (const u32 *)(shared + program.selected) + number;
-    const Amplitude *numbers = program.numbers + step.number;
-    switch (step.kind) {
-    case ROTATE:
+    const Amplitude *numbers = program.numbers + instruction.number;
+    switch (instruction.kind) {
+    case Kind::Rotate:
         // Two rotations leave each number in the register that it came from, where one would need moves.
-        if (step.registers & 3) rotate<0>(a, numbers[0].re), rotate<1>(a, numbers[0].im);
-        if (step.registers & 12) rotate<2>(a, numbers[1].re), rotate<3>(a, numbers[1].im);
+        if (instruction.registers & 3) rotate<0>(a, numbers[0].re), rotate<1>(a, numbers[0].im);
+        if (instruction.registers & 12) rotate<2>(a, numbers[1].re), rotate<3>(a, numbers[1].im);
         break;
-    case DENSE:
-        switch (step.registers) {
+    case Kind::Dense:
+        switch (instruction.registers) {
         case 3: dense<0, 1>(a, numbers, program.zero[0]); break;
         case 5: dense<0, 2>(a, numbers, program.zero[0]); break;
         case 9: dense<0, 3>(a, numbers, program.zero[0]); break;
@@ -121,59 +81,60 @@ INLINE void run_step(Amplitude (&a)[REGISTERS], const Program &program, const St
         case 12: dense<2, 3>(a, numbers, program.zero[0]); break;
         }
         break;
-    case TABLE: {
-        u32 own = *selected + own_offset(step.entry, data);
-        FOR_REGISTERS(r) a[r] = times(a[r], *(const Amplitude *)(data + own + offset_of(step.entry, r)));
+    case Kind::Table: {
+        u32 own = *selected + own_offset(instruction.entry, data);
+        FOR_REGISTERS(r) a[r] = times(a[r], *(const Amplitude *)(data + own + offset_of(instruction.entry, r)));
         break;
     }
-    case PHASE: {
-        bool meets = *selected != SKIPPED & (threadIdx.x & step.thread_mask) == step.thread_value;
+    case Kind::Phase: {
+        bool meets = *selected != SKIPPED & (threadIdx.x & instruction.thread_mask) == instruction.thread_value;
         if (__any_sync(ALL_LANES, meets)) {
             Amplitude factor = meets ? numbers[0] : Amplitude{1, 0};
-            u32 registers = chosen_registers(step, *selected);
+            u32 registers = chosen_registers(instruction, *selected);
             FOR_REGISTERS(r) if (registers >> r & 1) a[r] = times(a[r], factor);
         }
         break;
     }
-    case BARRIER:
+    case Kind::Barrier:
         __syncthreads();
         break;
-    case SPILL: {
-        u32 own = own_offset(step.place, data);
-        FOR_REGISTERS(r) in_shared(own ^ offset_of(step.place, r)) = a[r];
+    case Kind::Spill: {
+        u32 own = own_offset(instruction.place, data);
+        FOR_REGISTERS(r) in_shared(own ^ offset_of(instruction.place, r)) = a[r];
         __syncthreads();
         break;
     }
-    case FILL: {
-        u32 own = own_offset(step.place, data);
-        FOR_REGISTERS(r) a[r] = in_shared(own ^ offset_of(step.place, r));
+    case Kind::Fill: {
+        u32 own = own_offset(instruction.place, data);
+        FOR_REGISTERS(r) a[r] = in_shared(own ^ offset_of(instruction.place, r));
         break;
     }
     // The table has the offset from each place to the amplitude that moves there.
-    case FILL_MOVED: {
-        u32 own = own_offset(step.place, data), own_entry = *selected + own_offset(step.entry, data);
+    case Kind::FillMoved: {
+        u32 own = own_offset(instruction.place, data), own_entry = *selected + own_offset(instruction.entry, data);
         FOR_REGISTERS(r) {
-            u32 move = *(const u16 *)(data + own_entry + offset_of(step.entry, r));
-            a[r] = in_shared(own ^ offset_of(step.place, r) ^ move);
+            u32 move = *(const u16 *)(data + own_entry + offset_of(instruction.entry, r));
+            a[r] = in_shared(own ^ offset_of(instruction.place, r) ^ move);
         }
         break;
     }
-    // Adds conj(image) times its partner, which was spilled.
-    case PROBE: {
-        bool meets = *selected != SKIPPED & (threadIdx.x & step.thread_mask) == step.thread_value;
+    // Sums conj(adjoint) times its partner in the state, which was spilled.
+    case Kind::Probe: {
+        bool meets = *selected != SKIPPED & (threadIdx.x & instruction.thread_mask) == instruction.thread_value;
         if (__any_sync(ALL_LANES, meets)) {
-            u32 partner = own_offset(step.place, data) ^ step.partner, lane = threadIdx.x & 31;
-            u32 registers = chosen_registers(step, *selected);
+            u32 partner = own_offset(instruction.place, data) ^ instruction.partner, lane = threadIdx.x & 31;
+            u32 registers = chosen_registers(instruction, *selected);
             Amplitude sum = {0, 0};
             FOR_REGISTERS(r) {
-                if (registers >> r & 1) sum = add_product(sum, conjugate(a[r]), in_shared(partner ^ offset_of(step.place, r)));
+                u32 place = partner ^ offset_of(instruction.place, r);
+                if (registers >> r & 1) sum = add_product(sum, conjugate(a[r]), in_shared(place));
             }
             sum = meets ? sum : Amplitude{0, 0};
             // Even lanes collect the real parts, and odd lanes the imaginary ones.
             double part = lane & 1 ? sum.im : sum.re;
             part = warp_sum(part + __shfl_xor_sync(ALL_LANES, lane & 1 ? sum.re : sum.im, 1), 2);
             // No other thread adds here. The atomic form spares the wait for the old value.
-            double *own = sums + warp_in_grid() * program.sum_count + 2 * step.number + lane;
+            double *own = sums + warp_in_grid() * program.sum_count + 2 * instruction.number + lane;
             if (lane < 2) atomicAdd(own, part);
         }
         break;
@@ -182,24 +143,25 @@ INLINE void run_step(Amplitude (&a)[REGISTERS], const Program &program, const St
 }
 
 // The tiles start at the subsets of `outer`. `common` has the bits that all their indices share: those of the slab,
-// which `near` leaves out, and those of the slice.
+// which are outside the mask `local`, and those of the slice.
 extern "C" __global__ void __launch_bounds__(PASS_THREADS, 2)
 pass(const __grid_constant__ Program program, const unsigned char *__restrict__ data, Amplitude *state,
-     Amplitude *image, double *sums, u64 outer, u64 common, u64 near) {
+     Amplitude *adjoint, double *sums, u64 outer, u64 common, u64 local) {
     u64 tiles = 1ull << __popcll(outer);
     for (u64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
         u64 index = common | deposit(tile, outer);
         Amplitude a[REGISTERS];
-        gather(a, threadIdx.x & program.image_threads ? image : state, index & near, program.load);
-        for (u32 number = threadIdx.x; number < program.step_count; number += blockDim.x) {
-            ((u32 *)(shared + program.selected))[number] = select(((const Selector *)(data + program.selectors))[number], index);
+        gather(a, threadIdx.x & program.adjoint_threads ? adjoint : state, index & local, program.load);
+        for (u32 number = threadIdx.x; number < program.instruction_count; number += blockDim.x) {
+            const Selector &selector = ((const Selector *)(data + program.selectors))[number];
+            ((u32 *)(shared + program.selected))[number] = select(selector, index);
         }
         __syncthreads();
-        for (u32 number = 0; number < program.step_count; number++) {
-            run_step(a, program, program.steps[number], number, data, sums);
+        for (u32 number = 0; number < program.instruction_count; number++) {
+            execute(a, program, program.instructions[number], number, data, sums);
         }
         // A thread may write where another has read, and the next tile reuses the shared memory.
         __syncthreads();
-        scatter(a, threadIdx.x & program.image_threads ? image : state, index & near, program.store);
+        scatter(a, threadIdx.x & program.adjoint_threads ? adjoint : state, index & local, program.store);
     }
 }

@@ -1,27 +1,7 @@
-// Pauli strings. A tile holds the partner of each of its amplitudes under every string of a trip, so one reading of
+// Pauli strings. A tile holds the partner of each of its amplitudes under every string of a scan, so one reading of
 // the memory serves them all. Here the thread digits are the lowest, and shared memory is in the order of the digits.
 
-struct Term {
-    // The positions whose parity in a tile's first index negates the term, and the digits that do so.
-    u64 signs;
-    u32 thread_signs, register_signs;
-    // The offset in shared memory from an amplitude to its partner.
-    u32 partner;
-    u32 imaginary;
-    double coefficient;
-};
-
-struct Trip {
-    Spread spread, partner_spread;
-    // The tiles, and those of their partners, start at the subsets of these.
-    u64 outer, partner_outer;
-    u64 term_count;
-    Term terms[MAX_TERMS];
-};
-
-static_assert(sizeof(Trip) == TRIP_BYTES, "the host has another layout");
-
-INLINE u32 own_place(int r) { return (r * PLAIN_THREADS + threadIdx.x) * sizeof(Amplitude); }
+INLINE u32 own_place(int r) { return (r * BLOCK_THREADS + threadIdx.x) * sizeof(Amplitude); }
 
 INLINE void spill_partners(const Amplitude (&partners)[REGISTERS]) {
     __syncthreads();
@@ -35,23 +15,24 @@ INLINE bool is_negated(const Term &term, u64 index) {
 
 // Adds each term's sum of conj(partner) times amplitude to the warp's row of `sums`. All indices have the bits
 // `common`.
-extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 2)
-expect(const __grid_constant__ Trip trip, const Amplitude *amplitudes, const Amplitude *partners, double *sums, u64 common) {
-    u64 tiles = 1ull << __popcll(trip.outer);
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 2)
+sum_terms(const __grid_constant__ Scan scan, const Amplitude *amplitudes, const Amplitude *partners, double *sums,
+          u64 common) {
+    u64 tiles = 1ull << __popcll(scan.outer);
     for (u64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-        u64 first = deposit(tile, trip.outer);
+        u64 first = deposit(tile, scan.outer);
         Amplitude a[REGISTERS];
-        gather(a, partners, deposit(tile, trip.partner_outer), trip.partner_spread);
+        gather(a, partners, deposit(tile, scan.partner_outer), scan.partner_masks);
         spill_partners(a);
-        if (amplitudes != partners) gather(a, amplitudes, first, trip.spread);
+        if (amplitudes != partners) gather(a, amplitudes, first, scan.masks);
         real products[REGISTERS];
-        for (u32 number = 0; number < trip.term_count; number++) {
-            const Term &term = trip.terms[number];
-            const Term &previous = trip.terms[number - (number > 0)];
+        for (u32 number = 0; number < scan.term_count; number++) {
+            const Term &term = scan.terms[number];
+            const Term &previous = scan.terms[number - (number > 0)];
             if (number == 0 || term.partner != previous.partner || term.imaginary != previous.imaginary) {
                 FOR_REGISTERS(r) {
-                    Amplitude product = times(conjugate(in_shared(own_place(r) ^ term.partner)), a[r]);
-                    products[r] = term.imaginary ? product.im : product.re;
+                    Amplitude pair = times(conjugate(in_shared(own_place(r) ^ term.partner)), a[r]);
+                    products[r] = term.imaginary ? pair.im : pair.re;
                 }
             }
             // One digit at a time, so that each step takes one multiply-add.
@@ -62,23 +43,23 @@ expect(const __grid_constant__ Trip trip, const Amplitude *amplitudes, const Amp
                 FOR_REGISTERS(r) if (r < 1 << digit) folded[r] += sign * folded[r | 1 << digit];
             }
             double sum = warp_sum(is_negated(term, common | first) ? -folded[0] : folded[0], 1);
-            if ((threadIdx.x & 31) == 0) atomicAdd(sums + warp_in_grid() * trip.term_count + number, sum);
+            if ((threadIdx.x & 31) == 0) atomicAdd(sums + warp_in_grid() * scan.term_count + number, sum);
         }
     }
 }
 
-// Adds the terms, times the partners, to `image`.
-extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 2)
-act(const __grid_constant__ Trip trip, Amplitude *image, const Amplitude *partners, u64 common) {
-    u64 tiles = 1ull << __popcll(trip.outer);
+// Adds the terms, times the partners, to `product`.
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 2)
+apply_terms(const __grid_constant__ Scan scan, Amplitude *product, const Amplitude *partners, u64 common) {
+    u64 tiles = 1ull << __popcll(scan.outer);
     for (u64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-        u64 first = deposit(tile, trip.outer);
+        u64 first = deposit(tile, scan.outer);
         Amplitude a[REGISTERS];
-        gather(a, partners, deposit(tile, trip.partner_outer), trip.partner_spread);
+        gather(a, partners, deposit(tile, scan.partner_outer), scan.partner_masks);
         spill_partners(a);
-        gather(a, image, first, trip.spread);
-        for (u32 number = 0; number < trip.term_count; number++) {
-            const Term &term = trip.terms[number];
+        gather(a, product, first, scan.masks);
+        for (u32 number = 0; number < scan.term_count; number++) {
+            const Term &term = scan.terms[number];
             real coefficient = is_negated(term, common | first) ? -term.coefficient : term.coefficient;
             real re = term.imaginary ? 0 : coefficient, im = term.imaginary ? coefficient : 0;
             FOR_REGISTERS(r) {
@@ -86,6 +67,6 @@ act(const __grid_constant__ Trip trip, Amplitude *image, const Amplitude *partne
                 a[r] = add_product(a[r], factor, in_shared(own_place(r) ^ term.partner));
             }
         }
-        scatter(a, image, first, trip.spread);
+        scatter(a, product, first, scan.masks);
     }
 }

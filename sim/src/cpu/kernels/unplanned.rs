@@ -1,8 +1,8 @@
 //! Applies operations one at a time to a state that fits the first-level cache, where that takes less time than
 //! planning them would.
 //!
-//! Every method is unsafe for one reason: it follows `data`, which must be a state of the layout's width in vectors of
-//! `T` and `S`, for the caller's sole use.
+//! The unsafe functions here have one reason: they follow `data`, which must be a state of the layout's width in
+//! vectors of the precision `T` and the instruction set `S`, for the caller's sole use.
 
 use fearless_simd::prelude::*;
 use num_complex::Complex64;
@@ -18,21 +18,21 @@ struct Interpreter<'a, T, S> {
     data: *mut T,
     layout: &'a mut Layout,
     /// The positions above the lanes that can be 1 in an amplitude that is not zero.
-    span: u64,
+    occupied: u64,
 }
 
 /// # Safety
 /// See the module. `ops` must be within the layout's width.
 #[inline(always)]
-pub(super) unsafe fn interpret<T: Real, S: Simd>(
+pub(super) unsafe fn apply_unplanned<T: Real, S: Simd>(
     simd: S,
     data: *mut u8,
     ops: &[Op],
     layout: &mut Layout,
     gain: &mut f64,
 ) {
-    let span = layout.positions(layout.used) & layout.stored & !Interpreter::<T, S>::LANES;
-    let mut state = Interpreter { simd, data: data.cast::<T>(), layout, span };
+    let occupied = layout.positions(layout.used) & layout.stored & !Interpreter::<T, S>::LANES;
+    let mut state = Interpreter { simd, data: data.cast::<T>(), layout, occupied };
     let (mut ops, mut squared_gain) = (ops.iter().peekable(), *gain * *gain);
     // SAFETY: the caller's promise is passed on.
     unsafe {
@@ -56,7 +56,7 @@ pub(super) unsafe fn interpret<T: Real, S: Simd>(
                 Op::Flip { slot, when } => state.flip(slot, when),
                 Op::Dense { slots, ref matrix } => {
                     let positions = [state.join(slots[0]), state.join(slots[1])];
-                    match (mask_of(positions) & state.span).count_ones() {
+                    match (mask_of(positions) & state.occupied).count_ones() {
                         0 => state.dense::<1, 4>(positions, matrix),
                         1 => state.dense::<2, 2>(positions, matrix),
                         _ => state.dense::<4, 1>(positions, matrix),
@@ -74,6 +74,7 @@ pub(super) unsafe fn interpret<T: Real, S: Simd>(
 }
 
 impl<T: Real, S: Simd> Interpreter<'_, T, S> {
+    /// The mask of the lane positions.
     const LANES: u64 = Vector::<T, S>::LANES as u64 - 1;
 
     /// The byte offset of the vector at `index`, whose lane bits are zero.
@@ -82,11 +83,11 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
         index as usize * 2 * size_of::<T>()
     }
 
-    /// Calls `visit` with each vector of `span` that meets `when`.
+    /// Calls `visit` with each vector of `occupied` that meets `when`.
     #[inline(always)]
-    fn each(&self, span: u64, when: Condition, mut visit: impl FnMut(*mut u8)) {
+    fn for_each_vector(&self, occupied: u64, when: Condition, mut visit: impl FnMut(*mut u8)) {
         let start = self.data.cast::<u8>().wrapping_add(Self::offset(when.value & !Self::LANES));
-        let (mask, mut offset) = (Self::offset(span & !when.mask), 0_usize);
+        let (mask, mut offset) = (Self::offset(occupied & !when.mask), 0_usize);
         loop {
             visit(start.wrapping_add(offset));
             offset = offset.wrapping_sub(mask) & mask;
@@ -96,7 +97,7 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
         }
     }
 
-    /// The position of a slot that is about to be mixed.
+    /// The position of a slot that is about to be mixed. If that is not stored yet, the new half is zeroed first.
     #[inline(always)]
     unsafe fn join(&mut self, slot: u32) -> u32 {
         if self.layout.used & bit(slot) == 0 {
@@ -105,7 +106,7 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
         let position = self.layout.position(slot);
         if self.layout.stored & bit(position) == 0 {
             let (half, zero) = (Condition::default().and(position, true), Vector::<T, S>::zero(self.simd));
-            self.each(
+            self.for_each_vector(
                 self.layout.stored & !Self::LANES,
                 half,
                 #[inline(always)]
@@ -114,15 +115,15 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
             );
             self.layout.stored |= bit(position);
         }
-        self.span |= bit(position) & !Self::LANES;
+        self.occupied |= bit(position) & !Self::LANES;
         position
     }
 
-    /// `when` in terms of positions, unless it asks for a 1 where there is none.
+    /// `when` on positions, or nothing if only amplitudes that are zero meet it.
     #[inline(always)]
     fn placed(&self, when: Condition) -> Option<Condition> {
         let when = when.map(|slots| self.layout.positions(slots));
-        (when.value & !(self.span | Self::LANES) == 0).then_some(when)
+        (when.value & !(self.occupied | Self::LANES) == 0).then_some(when)
     }
 
     #[inline(always)]
@@ -133,11 +134,11 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
             #[inline(always)]
             |lane| if when.within(Self::LANES).holds(lane) { factor } else { ONE },
         );
-        self.each(
-            self.span,
+        self.for_each_vector(
+            self.occupied,
             when,
             #[inline(always)]
-            // SAFETY: the span is stored.
+            // SAFETY: the occupied is stored.
             |at| unsafe { Vector::load(simd, at).times(factors).store(at) },
         );
     }
@@ -154,11 +155,11 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
             );
         }
         let counted = Self::offset(parity.mask & !Self::LANES);
-        self.each(
-            self.span,
+        self.for_each_vector(
+            self.occupied,
             Condition::default(),
             #[inline(always)]
-            // SAFETY: the span is stored.
+            // SAFETY: the occupied is stored.
             |at| unsafe {
                 let count = ((at.addr() - self.data.addr()) & counted).count_ones();
                 Vector::load(simd, at).times(factors[count as usize % 2]).store(at);
@@ -182,13 +183,14 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
             #[inline(always)]
             |lane| T::narrow(if is_upper(lane as u64) { tan } else { -tan }),
         );
+        // For a lane position both amplitudes of a pair are in one vector, and otherwise they are in two.
         if bit(position) & Self::LANES != 0 {
             let partners = shuffle::<T, S>(simd, |lane| lane ^ 1 << position);
-            return self.each(
-                self.span,
+            return self.for_each_vector(
+                self.occupied,
                 Condition::default(),
                 #[inline(always)]
-                // SAFETY: the span is stored.
+                // SAFETY: the occupied is stored.
                 |at| unsafe {
                     let own = Vector::load(simd, at).times(factors);
                     own.plus_scaled(tans, own.shuffled(partners)).store(at);
@@ -196,11 +198,11 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
             );
         }
         let (distance, negated) = (Self::offset(bit(position)), -tans);
-        self.each(
-            self.span & !bit(position),
+        self.for_each_vector(
+            self.occupied & !bit(position),
             Condition::default(),
             #[inline(always)]
-            // SAFETY: the span is stored, and has the position.
+            // SAFETY: the occupied is stored, and has the position.
             |at| unsafe {
                 let (zero, one) = (Vector::<T, S>::load(simd, at), Vector::load(simd, at.add(distance)).times(factors));
                 zero.plus_scaled(negated, one).store(at);
@@ -224,11 +226,11 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
             #[inline(always)]
             |lane| if when.within(Self::LANES).holds(lane as u64) { lane ^ step } else { lane },
         );
-        self.each(
-            self.span & !bit(position),
+        self.for_each_vector(
+            self.occupied & !bit(position),
             when,
             #[inline(always)]
-            // SAFETY: the span is stored, and has the position.
+            // SAFETY: the occupied is stored, and has the position.
             |at| unsafe {
                 let (zero, one) = (Vector::<T, S>::load(simd, at), Vector::load(simd, at.add(distance)));
                 zero.merged(one, sources).store(at);
@@ -239,7 +241,7 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
         );
     }
 
-    /// The gate's four amplitudes lie in `VECTORS` vectors, in `PLACES` lanes of each.
+    /// The four amplitudes that the gate combines lie in `VECTORS` vectors, in `PLACES` lanes of each.
     #[inline(always)]
     unsafe fn dense<const VECTORS: usize, const PLACES: usize>(&self, positions: [u32; 2], matrix: &Matrix4) {
         let (simd, both) = (self.simd, mask_of(positions));
@@ -264,11 +266,11 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
                 }
             }
         }
-        self.each(
-            self.span & !both,
+        self.for_each_vector(
+            self.occupied & !both,
             Condition::default(),
             #[inline(always)]
-            // SAFETY: the span is stored, and has both positions.
+            // SAFETY: the occupied is stored, and has both positions.
             |at| unsafe {
                 let mut sums = [Vector::<T, S>::zero(simd); VECTORS];
                 for from in 0..VECTORS {

@@ -1,16 +1,6 @@
 // Copies between the state and small buffers.
 
-struct Copying {
-    Spread from, to;
-    // What each bit of a block's number adds to both indices.
-    u64 from_blocks[MAX_DIGITS];
-    u64 to_blocks[MAX_DIGITS];
-    double factor[2];
-};
-
-static_assert(sizeof(Copying) == COPY_BYTES, "the host has another layout");
-
-extern "C" __global__ void __launch_bounds__(PLAIN_THREADS)
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS)
 copy(const __grid_constant__ Copying copy, const Amplitude *from, Amplitude *to) {
     Amplitude a[REGISTERS];
     gather(a, from, combine<MAX_DIGITS>(copy.from_blocks, blockIdx.x), copy.from);
@@ -18,8 +8,8 @@ copy(const __grid_constant__ Copying copy, const Amplitude *from, Amplitude *to)
     scatter(a, to, combine<MAX_DIGITS>(copy.to_blocks, blockIdx.x), copy.to);
 }
 
-extern "C" __global__ void __launch_bounds__(PLAIN_THREADS)
-pick(const Amplitude *state, const u64 *indices, u64 count, double *parts) {
+extern "C" __global__ void __launch_bounds__(BLOCK_THREADS)
+read_amplitudes(const Amplitude *state, const u64 *indices, u64 count, double *parts) {
     u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x;
     if (thread >= count) return;
     Amplitude a = state[indices[thread]];
