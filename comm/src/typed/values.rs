@@ -10,7 +10,7 @@ use crate::call::{Counts, Signature};
 use crate::raw::DataType;
 use crate::{Communicator, Result};
 
-fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>, String> {
+fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<Vec<u8>, String> {
     encoding::encode(value).map_err(|error| format!("the value cannot be serialised: {error}"))
 }
 
@@ -22,8 +22,8 @@ fn signature<T>() -> Signature<'static> {
 impl Communicator {
     /// Returns the root's `value` on every rank. The other ranks' `value` is ignored.
     ///
-    /// An untagged enum comes back as the first variant that fits, as from any serde format. If that rounds a number,
-    /// all ranks get an error. So they do for a 128-bit integer under `untagged`, `flatten` or an internal tag.
+    /// If an untagged enum would be read as an earlier variant that serialises differently, all ranks get an error.
+    /// So they do for a 128-bit integer under `untagged`, `flatten` or an internal tag.
     #[track_caller]
     pub fn broadcast_value<T: Serialize + DeserializeOwned>(&self, value: Option<&T>, root: usize) -> Result<T> {
         let bytes = match self.rank() == root {
@@ -55,7 +55,7 @@ impl Communicator {
 
     /// Fails on all ranks if it fails on one.
     #[track_caller]
-    fn decode<T: Serialize + DeserializeOwned>(&self, encoded: &[Vec<u8>]) -> Result<Vec<T>> {
+    fn decode<T: DeserializeOwned>(&self, encoded: &[Vec<u8>]) -> Result<Vec<T>> {
         let values: Result<Vec<T>, _> = encoded.iter().map(|bytes| encoding::decode(bytes)).collect();
         self.require(values.as_ref().map(|_| ()).map_err(|error| format!("a value cannot be deserialised: {error}")))?;
         Ok(values.unwrap_or_default())

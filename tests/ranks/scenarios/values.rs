@@ -1,6 +1,6 @@
 //! Serde values of every shape.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::CString;
 use std::fmt::Debug;
 use std::net::IpAddr;
@@ -90,43 +90,43 @@ enum Tagged<T> {
     Only { value: T },
 }
 
-fn no_number_is_rounded(comm: &Communicator) {
+fn no_untagged_enum_changes_its_variant(comm: &Communicator) {
     use Either::{First, Second};
-    is_refused(comm, Second::<f64, i64>((1 << 60) + 1), "the integer 1152921504606846977 would be rounded to the f64");
-    is_refused(comm, Second::<f64, u64>(u64::MAX), "rounded to the f64");
-    is_refused(comm, Second::<f32, i32>(i32::MAX), "rounded to the f32");
-    is_refused(comm, Second::<f32, f64>(1e300), "the f64 1e300 would be rounded to the f32 inf");
+    const CHANGED: &str = "it would come back changed";
+    #[derive(Debug, Serialize, Deserialize)]
+    struct Feet(f64);
+    #[derive(Debug, Serialize, Deserialize)]
+    struct Metres(f64);
+    #[derive(Debug, Serialize, Deserialize)]
+    #[serde(untagged)]
+    enum Point {
+        Plane { x: u8 },
+        Space { x: u8, z: u8 },
+    }
+    is_refused(comm, Second::<f64, i64>((1 << 60) + 1), CHANGED);
+    is_refused(comm, Second::<f32, i64>(3), CHANGED);
+    is_refused(comm, Second::<u8, u64>(3), CHANGED);
+    is_refused(comm, Second::<Feet, _>(Metres(1.0)), CHANGED);
+    is_refused(comm, Second::<BTreeSet<u8>, _>(vec![2u8, 1]), CHANGED);
+    is_refused(comm, Point::Space { x: 1, z: 2 }, CHANGED);
     let deep = |key: u8| (key.to_string(), (External::all(), 1u128, 1u16, vec![First(0.1f32), Second(0.1f64)]));
-    is_refused(comm, (0..9).map(deep).collect::<HashMap<_, _>>(), "the f64 0.1 would be rounded to the f32 0.1");
+    is_refused(comm, (0..9).map(deep).collect::<HashMap<_, _>>(), CHANGED);
 
-    // These lose no digit, or only what their type asks to lose.
+    // Neither a later variant that alone fits, nor the order of a hash table, nor a skipped field is a change.
     comes_back(comm, Second::<i64, f64>(0.1));
-    assert_eq!(comm.broadcast_value(Some(&Second::<f32, i64>(3)), 0).unwrap(), First(3.0));
     let set = |key: u64| (key.to_string(), (0..20).map(|n| u64::MAX - key * n).collect::<HashSet<_>>());
     comes_back(comm, Flat { inner: (0..20).map(set).collect::<HashMap<_, _>>() });
-    #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-    struct Reset {
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Cached {
         #[serde(skip)]
         cache: u64,
-        #[serde(skip_deserializing)]
-        residual: f64,
-        #[serde(skip_deserializing, skip_serializing_if = "is_one")]
-        scale: f32,
-        #[serde(skip_deserializing)]
-        both: (f64, f32),
     }
-    fn is_one(scale: &f32) -> bool {
-        *scale == 1.0
-    }
-    let value = Reset { cache: 1, residual: 1e-60, scale: 1.0, both: (1e-60, 1.0) };
-    assert_eq!(
-        comm.broadcast_value(Some(&Tagged::Only { value }), 0).unwrap(),
-        Tagged::Only { value: Reset::default() }
-    );
+    let cached = |cache| Tagged::Only { value: Cached { cache } };
+    assert_eq!(comm.broadcast_value(Some(&cached(1)), 0).unwrap(), cached(0));
 }
 
 pub fn all(comm: &Communicator) {
-    no_number_is_rounded(comm);
+    no_untagged_enum_changes_its_variant(comm);
     is_refused(comm, Either::<u128, f64>::First(1), "128");
     is_refused(comm, Flat { inner: BTreeMap::from([("wide".to_owned(), 1i128)]) }, "128");
     is_refused(comm, Tagged::Only { value: 1u128 }, "128");

@@ -4,10 +4,10 @@
 //! that do so write `Some(x)` as `x`, which turns `Some(None)` and `Some(())` into `None`.
 //!
 //! Each value is a [`Tag`] and its bytes. A struct is a map from its fields' names. A variant is its name, or a map from
-//! that to its content. Types get their human-readable forms, which serde expects in whatever it has had to buffer.
+//! that to its content. Types such as `IpAddr` get their human-readable forms, since serde reads only those inside an
+//! untagged enum or a flattened struct.
 
 mod reader;
-mod rounding;
 mod writer;
 
 use bytemuck::CheckedBitPattern;
@@ -15,7 +15,11 @@ use serde::Serialize;
 use serde::de::value::Error;
 use serde::de::{DeserializeOwned, Error as _};
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash, CheckedBitPattern)]
+use reader::Reader;
+use writer::{Form, write};
+
+/// The type of the next value.
+#[derive(Clone, Copy, PartialEq, Eq, CheckedBitPattern)]
 #[repr(u8)]
 enum Tag {
     Unit,
@@ -46,21 +50,24 @@ enum Tag {
     End,
 }
 
-pub(super) fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>, Error> {
-    let mut writer = writer::Writer(Vec::new());
-    value.serialize(&mut writer).map(|()| writer.0)
-}
-
-pub(super) fn decode<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    let mut reader = reader::Reader::new(bytes);
-    let value = T::deserialize(&mut reader)?;
+/// Fails unless the result decodes to a value that serde cannot tell from `value`.
+pub(super) fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<Vec<u8>, Error> {
+    let bytes = write(value, Form::Readable)?;
+    let mut reader = Reader::new(&bytes);
+    let decoded = T::deserialize(&mut reader)?;
     if !reader.rest.is_empty() {
         return Err(Error::custom("the type reads less than it wrote"));
     }
-    if reader.has_read_untyped
-        && let Ok(again) = encode(&value)
-    {
-        rounding::check(bytes, &again)?;
+    // An untagged enum writes no variant and reads the first that fits, which shows only when it is written again.
+    if reader.has_read_untyped && write(&decoded, Form::Canonical)? != write(value, Form::Canonical)? {
+        return Err(Error::custom(
+            "it would come back changed. An untagged enum is read as the first variant that fits, so give it a tag; \
+             a field that is not read must not be written either",
+        ));
     }
-    Ok(value)
+    Ok(bytes)
+}
+
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    T::deserialize(&mut Reader::new(bytes))
 }

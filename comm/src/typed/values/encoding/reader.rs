@@ -18,30 +18,30 @@ impl<'de> Reader<'de> {
         Self { rest: bytes, has_read_untyped: false }
     }
 
-    pub fn take(&mut self, len: usize) -> Result<&'de [u8], Error> {
+    fn take(&mut self, len: usize) -> Result<&'de [u8], Error> {
         self.rest.split_off(..len).ok_or_else(|| Error::custom("the type reads more than it wrote"))
     }
 
-    pub fn plain<T: CheckedBitPattern>(&mut self) -> Result<T, Error> {
+    fn primitive<T: CheckedBitPattern>(&mut self) -> Result<T, Error> {
         bytemuck::checked::try_pod_read_unaligned(self.take(size_of::<T>())?).map_err(Error::custom)
     }
 
-    pub fn peek(mut self) -> Result<Tag, Error> {
-        self.plain()
+    fn peek(mut self) -> Result<Tag, Error> {
+        self.primitive()
     }
 
-    pub fn bytes(&mut self) -> Result<&'de [u8], Error> {
-        self.plain().and_then(|len| self.take(len))
+    fn bytes(&mut self) -> Result<&'de [u8], Error> {
+        self.primitive().and_then(|len| self.take(len))
     }
 
     fn text(&mut self) -> Result<&'de str, Error> {
         str::from_utf8(self.bytes()?).map_err(Error::custom)
     }
 
-    /// Has `visit` read the items of a sequence or a map, and passes its end.
+    /// Has `visit` read the items of a sequence or a map, and then reads its `End`.
     fn compound<T>(&mut self, visit: impl FnOnce(&mut Self) -> Result<T, Error>) -> Result<T, Error> {
         let value = visit(self)?;
-        match self.plain()? {
+        match self.primitive()? {
             Tag::End => Ok(value),
             _ => Err(Error::custom("the type reads fewer items than it wrote")),
         }
@@ -49,24 +49,24 @@ impl<'de> Reader<'de> {
 
     /// Gives `visitor` the next value, as the type that was written.
     fn visit<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value, Error> {
-        match self.plain()? {
+        match self.primitive()? {
             Tag::Unit => visitor.visit_unit(),
             Tag::None => visitor.visit_none(),
             Tag::Some => visitor.visit_some(self),
-            Tag::Bool => visitor.visit_bool(self.plain()?),
-            Tag::I8 => visitor.visit_i8(self.plain()?),
-            Tag::I16 => visitor.visit_i16(self.plain()?),
-            Tag::I32 => visitor.visit_i32(self.plain()?),
-            Tag::I64 => visitor.visit_i64(self.plain()?),
-            Tag::I128 => visitor.visit_i128(self.plain()?),
-            Tag::U8 => visitor.visit_u8(self.plain()?),
-            Tag::U16 => visitor.visit_u16(self.plain()?),
-            Tag::U32 => visitor.visit_u32(self.plain()?),
-            Tag::U64 => visitor.visit_u64(self.plain()?),
-            Tag::U128 => visitor.visit_u128(self.plain()?),
-            Tag::F32 => visitor.visit_f32(self.plain()?),
-            Tag::F64 => visitor.visit_f64(self.plain()?),
-            Tag::Char => visitor.visit_char(self.plain()?),
+            Tag::Bool => visitor.visit_bool(self.primitive()?),
+            Tag::I8 => visitor.visit_i8(self.primitive()?),
+            Tag::I16 => visitor.visit_i16(self.primitive()?),
+            Tag::I32 => visitor.visit_i32(self.primitive()?),
+            Tag::I64 => visitor.visit_i64(self.primitive()?),
+            Tag::I128 => visitor.visit_i128(self.primitive()?),
+            Tag::U8 => visitor.visit_u8(self.primitive()?),
+            Tag::U16 => visitor.visit_u16(self.primitive()?),
+            Tag::U32 => visitor.visit_u32(self.primitive()?),
+            Tag::U64 => visitor.visit_u64(self.primitive()?),
+            Tag::U128 => visitor.visit_u128(self.primitive()?),
+            Tag::F32 => visitor.visit_f32(self.primitive()?),
+            Tag::F64 => visitor.visit_f64(self.primitive()?),
+            Tag::Char => visitor.visit_char(self.primitive()?),
             Tag::Str => visitor.visit_borrowed_str(self.text()?),
             Tag::Bytes => visitor.visit_borrowed_bytes(self.bytes()?),
             Tag::Seq => self.compound(|items| visitor.visit_seq(items)),
@@ -76,7 +76,7 @@ impl<'de> Reader<'de> {
     }
 }
 
-/// Implements the methods that name a type. The encoding knows the type itself.
+/// Implements the methods by which the caller says what type it expects. They ignore that, since each value has a tag.
 macro_rules! typed {
     ($($method:ident($($hint:ty),*))*) => {$(
         fn $method<V: Visitor<'de>>(self, $(_: $hint,)* visitor: V) -> Result<V::Value, Error> {
@@ -93,7 +93,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
         self.visit(visitor)
     }
 
-    /// A field that is skipped when it is `None` may write its value bare.
+    /// A field that is skipped when it is `None` may have been written without a `Some`.
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match self.peek()? {
             Tag::None | Tag::Some => self.visit(visitor),
@@ -106,7 +106,7 @@ impl<'de> Deserializer<'de> for &mut Reader<'de> {
     }
 
     fn deserialize_enum<V: Visitor<'de>>(self, _: &str, _: &[&str], visitor: V) -> Result<V::Value, Error> {
-        match self.plain()? {
+        match self.primitive()? {
             Tag::Str => visitor.visit_enum(BorrowedStrDeserializer::new(self.text()?)),
             Tag::Map => self.compound(|entry| visitor.visit_enum(MapAccessDeserializer::new(entry))),
             _ => Err(Error::custom("the type reads an enum, but did not write one")),
