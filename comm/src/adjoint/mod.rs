@@ -21,7 +21,7 @@
 //! ```
 //!
 //! An adjoint involves the same ranks as its call, and checks them as strictly. After a mismatch no gradient has
-//! changed. A [`Tape`] records calls and plays their adjoints backwards.
+//! changed. A [`Tape`] records calls and runs their adjoints in reverse order.
 
 mod movement;
 mod pairing;
@@ -44,10 +44,10 @@ pub use tape::{Gradients, Tape, Var};
 use crate::call::Signature;
 use crate::{Communicator, Operation, Result};
 
-/// Checks that all ranks reverse `operation` on these `terms`. The calls that follow could otherwise meet a forward
-/// call of the transposed kind, or the adjoint of another reduction.
+/// Checks that all ranks are in the adjoint of `operation`, with this `signature`. An adjoint is made of ordinary calls, so
+/// without this check the adjoint of a gather could match a peer's forward scatter.
 #[track_caller]
-fn announce(
+fn agree_on_adjoint(
     comm: &Communicator,
     operation: Operation,
     signature: Signature<'_>,
@@ -60,7 +60,7 @@ fn add<T: Scalar>(sum: &mut [T], addend: &[T]) {
     sum.iter_mut().zip(addend).for_each(|(sum, &addend)| *sum = *sum + addend);
 }
 
-/// As [`add`], for an addend that has not been rounded to `T`.
+/// As [`add`], for an addend in the type of `T`'s arithmetic, so that the sum is rounded only once.
 fn add_wide<T: Scalar>(sum: &mut [T], addend: &[T::Wide]) {
     sum.iter_mut().zip(addend).for_each(|(sum, &addend)| *sum = T::from_wide(sum.to_wide() + addend));
 }

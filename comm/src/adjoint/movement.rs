@@ -1,20 +1,22 @@
-//! Adjoints of the calls that move data. Each is the call that moves it back, summing where data was copied.
+//! Adjoints of the calls that move data. Each makes the call that moves data the opposite way, and sums the gradients
+//! of all copies of an element.
 
 use super::scalar::widened;
-use super::{Scalar, add, add_wide, announce, clear};
+use super::{Scalar, add, add_wide, agree_on_adjoint, clear};
 use crate::base::expect_len;
 use crate::call::Signature;
 use crate::grid::{ArrayMut, Grid, Halo, Reshard};
 use crate::{Communicator, Op, Operation, Result};
 
-/// Begins the adjoint of `operation`, and returns room for what comes back to `d_send`.
+/// Checks that all ranks are in the adjoint of `operation`, and returns zeros to receive the term for `d_send` in.
 #[track_caller]
 fn begin<T: Scalar>(comm: &Communicator, operation: Operation, d_send: &[T]) -> Result<Vec<T>> {
-    announce(comm, operation, Signature::same::<T>(0), Ok(())).map(|()| bytemuck::zeroed_vec(d_send.len()))
+    agree_on_adjoint(comm, operation, Signature::same::<T>(0), Ok(())).map(|()| bytemuck::zeroed_vec(d_send.len()))
 }
 
-/// Ends an adjoint. A buffer that the call ignored on this rank is `None`.
-fn settle<T: Scalar>(returned: &[T], d_send: Option<&mut [T]>, d_recv: Option<&mut [T]>) -> Result<()> {
+/// Adds the `returned` term to the gradient of what the call read, and zeroes that of what it overwrote. A buffer that the
+/// call ignored on this rank is `None`.
+fn finish<T: Scalar>(returned: &[T], d_send: Option<&mut [T]>, d_recv: Option<&mut [T]>) -> Result<()> {
     d_send.into_iter().for_each(|d_send| add(d_send, returned));
     d_recv.into_iter().for_each(clear);
     Ok(())
@@ -23,27 +25,27 @@ fn settle<T: Scalar>(returned: &[T], d_send: Option<&mut [T]>, d_recv: Option<&m
 /// The adjoint of [`Communicator::broadcast`]: the root gets the sum of all gradients, and the others zero.
 #[track_caller]
 pub fn broadcast<T: Scalar>(comm: &Communicator, d_data: &mut [T], root: usize) -> Result<()> {
-    announce(comm, Operation::Broadcast, Signature::same::<T>(d_data.len()).with_root(root), Ok(()))?;
+    agree_on_adjoint(comm, Operation::Broadcast, Signature::same::<T>(d_data.len()).with_root(root), Ok(()))?;
     comm.reduce_in_place(d_data, Op::Sum, root)?;
-    settle(&[], None, (comm.rank() != root).then_some(d_data))
+    finish(&[], None, (comm.rank() != root).then_some(d_data))
 }
 
 /// The adjoint of [`Communicator::all_gather`].
 #[track_caller]
 pub fn all_gather<T: Scalar>(comm: &Communicator, d_send: &mut [T], d_recv: &mut [T]) -> Result<()> {
     let valid = expect_len("d_recv", d_recv.len(), d_send.len(), comm.size());
-    announce(comm, Operation::AllGather, Signature::same::<T>(d_send.len()), valid)?;
+    agree_on_adjoint(comm, Operation::AllGather, Signature::same::<T>(d_send.len()), valid)?;
     let mut returned = bytemuck::zeroed_vec(d_send.len());
     comm.reduce_scatter(&*widened(d_recv), &mut returned, Op::Sum)?;
     add_wide(d_send, &returned);
-    settle(&[], None, Some(d_recv))
+    finish(&[], None, Some(d_recv))
 }
 
 /// The adjoint of [`Communicator::all_gather_in_place`].
 #[track_caller]
 pub fn all_gather_in_place<T: Scalar>(comm: &Communicator, d_data: &mut [T]) -> Result<()> {
     let each = d_data.len() / comm.size();
-    announce(comm, Operation::AllGather, Signature::same::<T>(each), Ok(()))?;
+    agree_on_adjoint(comm, Operation::AllGather, Signature::same::<T>(each), Ok(()))?;
     comm.reduce_scatter_in_place(d_data, Op::Sum)?;
     let (before, rest) = d_data.split_at_mut(each * comm.rank());
     [before, &mut rest[each..]].into_iter().for_each(clear);
@@ -62,7 +64,7 @@ pub fn all_gather_v<T: Scalar>(
     let mut returned = bytemuck::zeroed_vec(d_send.len());
     comm.reduce_scatter_v(&*widened(d_recv), counts, &mut returned, Op::Sum)?;
     add_wide(d_send, &returned);
-    settle(&[], None, Some(d_recv))
+    finish(&[], None, Some(d_recv))
 }
 
 /// The adjoint of [`Communicator::all_gather_v_in_place`].
@@ -80,7 +82,7 @@ pub fn all_gather_v_in_place<T: Scalar>(comm: &Communicator, d_data: &mut [T], c
 pub fn gather<T: Scalar>(comm: &Communicator, d_send: &mut [T], d_recv: &mut [T], root: usize) -> Result<()> {
     let mut returned = begin(comm, Operation::Gather, d_send)?;
     comm.scatter(d_recv, &mut returned, root)?;
-    settle(&returned, Some(d_send), (comm.rank() == root).then_some(d_recv))
+    finish(&returned, Some(d_send), (comm.rank() == root).then_some(d_recv))
 }
 
 /// The adjoint of [`Communicator::gather_v`]. Only the root's `d_recv` and `counts` are used.
@@ -94,7 +96,7 @@ pub fn gather_v<T: Scalar>(
 ) -> Result<()> {
     let mut returned = begin(comm, Operation::GatherV, d_send)?;
     comm.scatter_v(d_recv, counts, &mut returned, root)?;
-    settle(&returned, Some(d_send), (comm.rank() == root).then_some(d_recv))
+    finish(&returned, Some(d_send), (comm.rank() == root).then_some(d_recv))
 }
 
 /// The adjoint of [`Communicator::scatter`]. Only the root's `d_send` is used.
@@ -102,7 +104,7 @@ pub fn gather_v<T: Scalar>(
 pub fn scatter<T: Scalar>(comm: &Communicator, d_send: &mut [T], d_recv: &mut [T], root: usize) -> Result<()> {
     let mut returned = begin(comm, Operation::Scatter, d_send)?;
     comm.gather(d_recv, &mut returned, root)?;
-    settle(&returned, (comm.rank() == root).then_some(d_send), Some(d_recv))
+    finish(&returned, (comm.rank() == root).then_some(d_send), Some(d_recv))
 }
 
 /// The adjoint of [`Communicator::scatter_v`]. Only the root's `d_send` and `counts` are used.
@@ -116,7 +118,7 @@ pub fn scatter_v<T: Scalar>(
 ) -> Result<()> {
     let mut returned = begin(comm, Operation::ScatterV, d_send)?;
     comm.gather_v(d_recv, &mut returned, counts, root)?;
-    settle(&returned, (comm.rank() == root).then_some(d_send), Some(d_recv))
+    finish(&returned, (comm.rank() == root).then_some(d_send), Some(d_recv))
 }
 
 /// The adjoint of [`Communicator::all_to_all`].
@@ -124,7 +126,7 @@ pub fn scatter_v<T: Scalar>(
 pub fn all_to_all<T: Scalar>(comm: &Communicator, d_send: &mut [T], d_recv: &mut [T]) -> Result<()> {
     let mut returned = begin(comm, Operation::AllToAll, d_send)?;
     comm.all_to_all(d_recv, &mut returned)?;
-    settle(&returned, Some(d_send), Some(d_recv))
+    finish(&returned, Some(d_send), Some(d_recv))
 }
 
 /// The adjoint of [`Communicator::all_to_all_in_place`].
@@ -145,20 +147,15 @@ pub fn all_to_all_v<T: Scalar>(
 ) -> Result<()> {
     let mut returned = begin(comm, Operation::AllToAllV, d_send)?;
     comm.all_to_all_v(d_recv, recv_counts, &mut returned, send_counts)?;
-    settle(&returned, Some(d_send), Some(d_recv))
+    finish(&returned, Some(d_send), Some(d_recv))
 }
 
-/// Messages are checked by their element type, so under this one a gradient cannot be taken for forward data.
-#[derive(Clone, Copy)]
+/// The element type of an adjoint's messages. Both ends compare types, so a gradient cannot match a forward receive.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
 struct Gradient<T>(T);
 
-// SAFETY: the type is transparent, so it has the bit patterns of `T` and no padding of its own.
-unsafe impl<T: bytemuck::Zeroable> bytemuck::Zeroable for Gradient<T> {}
-// SAFETY: as above.
-unsafe impl<T: bytemuck::Pod> bytemuck::Pod for Gradient<T> {}
-
-fn labelled<T: Scalar>(gradients: &mut [T]) -> &mut [Gradient<T>] {
+fn as_gradients<T: Scalar>(gradients: &mut [T]) -> &mut [Gradient<T>] {
     bytemuck::cast_slice_mut(gradients)
 }
 
@@ -173,22 +170,22 @@ pub fn send_recv<T: Scalar>(
 ) -> Result<()> {
     let (to, from) = (to.into(), from.into());
     let mut returned = bytemuck::zeroed_vec(d_send.len());
-    comm.send_recv(labelled(d_recv), from, labelled(&mut returned), to)?;
-    settle(&returned, to.and(Some(d_send)), from.and(Some(d_recv)))
+    comm.send_recv(as_gradients(d_recv), from, as_gradients(&mut returned), to)?;
+    finish(&returned, to.and(Some(d_send)), from.and(Some(d_recv)))
 }
 
 /// The adjoint of [`Communicator::send`]. It meets the peer's adjoint of [`recv`].
 #[track_caller]
 pub fn send<T: Scalar>(comm: &Communicator, d_data: &mut [T], to: usize, tag: u32) -> Result<()> {
     let mut returned = bytemuck::zeroed_vec(d_data.len());
-    comm.recv(labelled(&mut returned), to, tag)?;
-    settle(&returned, Some(d_data), None)
+    comm.recv(as_gradients(&mut returned), to, tag)?;
+    finish(&returned, Some(d_data), None)
 }
 
 /// The adjoint of [`Communicator::recv`]. It meets the peer's adjoint of [`send`].
 #[track_caller]
 pub fn recv<T: Scalar>(comm: &Communicator, d_data: &mut [T], from: usize, tag: u32) -> Result<()> {
-    comm.send(labelled(d_data), from, tag).map(|()| clear(d_data))
+    comm.send(as_gradients(d_data), from, tag).map(|()| clear(d_data))
 }
 
 /// The adjoint of [`Grid::shift`], with the axis and the offset of that call.

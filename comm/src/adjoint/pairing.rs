@@ -1,8 +1,9 @@
-//! Checking that the tapes which ranks play together hold the same calls.
+//! Checking that the ranks' tapes hold the same calls before a backward pass.
 //!
-//! Two calls of one shape would pass each other's checks when they are reversed, so the forward calls' numbers are
-//! compared. A call makes *links* between two ranks, and both know a link by the same number. One end keeps a hash of
-//! it and the other the negative, so the ends on all tapes sum to zero unless one has no partner.
+//! The adjoints of two different calls of one shape would pass each other's checks, so the sequence numbers of the
+//! forward calls are compared. Each call *links* pairs of ranks, and both ranks of a link know it by the same number.
+//! One *end* of the link keeps a hash of that number and the other its negative. So the ends on all tapes sum to zero,
+//! unless a call is on one rank's tape and not on its peer's.
 
 use std::collections::HashSet;
 use std::panic::Location;
@@ -13,7 +14,7 @@ use crate::call::CallGuard;
 use crate::call::Signature;
 use crate::{Communicator, Disagreement, Error, Operation, Result};
 
-/// What a link's number counts.
+/// The kinds of call that are numbered separately.
 #[derive(Clone, Copy)]
 enum Series {
     Collectives = 1,
@@ -33,7 +34,7 @@ struct End {
 pub(super) struct Pairing(Vec<End>);
 
 impl Pairing {
-    /// Notes a collective, which links the ranks in a ring.
+    /// Notes a collective. Linking its ranks in a ring is enough to show that one of them lacks it.
     #[track_caller]
     pub fn note_collective(&mut self, comm: &Communicator) {
         let (number, rank, size) = (comm.collectives_begun(), comm.rank(), comm.size());
@@ -51,7 +52,7 @@ impl Pairing {
         }
     }
 
-    /// Notes a halo update or a reshard, given its peers and their numbers for it.
+    /// Notes a halo update or a reshard, given each peer and the exchange's sequence number with that peer.
     #[track_caller]
     pub fn note_exchange(&mut self, (comm, peers): (&Communicator, Vec<(usize, u64)>)) {
         for (peer, number) in peers {
@@ -76,7 +77,7 @@ impl Pairing {
         if total == 0 { Ok(()) } else { Err(self.explain(&mut guard)?) }
     }
 
-    /// Names the ranks that have an end with no partner, and the first such call of the lowest.
+    /// Names the ranks that have an end with no partner, and the first such call of the lowest of them.
     #[cold]
     fn explain(&self, guard: &mut CallGuard<'_>) -> Result<Error> {
         let (group, lens) = (guard.group, guard.all_gather(self.0.len())?);

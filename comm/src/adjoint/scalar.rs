@@ -14,6 +14,7 @@ pub trait Scalar: Number + Add<Output = Self> + Mul<Output = Self> + Sealed {}
 
 impl<T: Number + Add<Output = T> + Mul<Output = T> + Sealed> Scalar for T {}
 
+/// The arithmetic of adjoints. Programs cannot name it, and so cannot add a [`Scalar`].
 pub trait Sealed: Copy + PartialEq + Debug {
     /// What its arithmetic is done in: `f32` for the half floats, and else the type itself.
     type Wide: Scalar;
@@ -26,14 +27,14 @@ pub trait Sealed: Copy + PartialEq + Debug {
 
     fn from_wide(wide: Self::Wide) -> Self;
 
-    fn divided(self, ranks: usize) -> Self;
+    fn divided_by(self, ranks: usize) -> Self;
 
     fn conjugate(self) -> Self {
         self
     }
 
-    /// Whether it takes the minimum or maximum, as `op` says, from the lower ranks' `best`.
-    fn beats(self, best: Self, op: Op) -> bool;
+    /// Whether it replaces `best`, the minimum or maximum of the lower ranks, in the reduction `op`.
+    fn replaces(self, best: Self, op: Op) -> bool;
 }
 
 /// `values` in the type of their arithmetic. Only half floats are copied.
@@ -59,12 +60,12 @@ macro_rules! reals {
             }
 
             #[inline]
-            fn divided(self, ranks: usize) -> Self {
+            fn divided_by(self, ranks: usize) -> Self {
                 Self::from_wide(self.to_wide() / ranks as $wide)
             }
 
             #[inline]
-            fn beats(self, best: Self, op: Op) -> bool {
+            fn replaces(self, best: Self, op: Op) -> bool {
                 (self.is_nan() && !best.is_nan()) || if op == Op::Min { self < best } else { self > best }
             }
         }
@@ -96,7 +97,7 @@ macro_rules! complexes {
             }
 
             #[inline]
-            fn divided(self, ranks: usize) -> Self {
+            fn divided_by(self, ranks: usize) -> Self {
                 self / ranks as $real
             }
 
@@ -105,8 +106,8 @@ macro_rules! complexes {
                 self.conj()
             }
 
-            /// Complex numbers have no order, and are refused before this is asked.
-            fn beats(self, _best: Self, _op: Op) -> bool {
+            /// Complex numbers have no order, so their `Min` and `Max` are refused before this is called.
+            fn replaces(self, _best: Self, _op: Op) -> bool {
                 false
             }
         }

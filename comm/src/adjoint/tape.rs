@@ -1,4 +1,4 @@
-//! Recording calls, and playing their adjoints backwards.
+//! Recording calls, and running their adjoints in reverse order.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -25,10 +25,11 @@ impl Var {
     }
 }
 
-/// Given all values and the gradient of a step's result, it passes on each input's index and gradient.
+/// The reverse rule of a local step. It is given all of the tape's arrays and the gradient of the step's result, and
+/// calls its last argument with the index and the gradient of each input.
 type LocalRule<'a, T> = Box<dyn Fn(&[Vec<T>], &[T], &mut dyn FnMut(usize, &[T])) + 'a>;
 
-/// A call, short of its buffers.
+/// A call's arguments other than its buffers.
 enum Call<'a, T> {
     Broadcast { root: usize },
     AllReduce(Op),
@@ -46,7 +47,7 @@ enum Call<'a, T> {
     Reshard(&'a Reshard<T>),
 }
 
-/// How an array came about.
+/// How an array was made. A call holds the index of its input array.
 enum Step<'a, T> {
     Input,
     Local(LocalRule<'a, T>),
@@ -144,7 +145,7 @@ impl<'a, T: Scalar> Tape<'a, T> {
     /// Records [`Communicator::reduce_scatter_v`].
     #[track_caller]
     pub fn reduce_scatter(&mut self, x: Var, counts: &[usize], op: Op) -> Result<Var> {
-        self.record(Call::ReduceScatter { op, counts: counts.to_vec() }, x, self.own(counts))
+        self.record(Call::ReduceScatter { op, counts: counts.to_vec() }, x, self.own_count(counts))
     }
 
     /// Records [`Communicator::scan`].
@@ -178,7 +179,7 @@ impl<'a, T: Scalar> Tape<'a, T> {
     /// Records [`Communicator::scatter_v`]. Every rank gives the `counts`.
     #[track_caller]
     pub fn scatter(&mut self, x: Var, counts: &[usize], root: usize) -> Result<Var> {
-        self.record(Call::Scatter { counts: counts.to_vec(), root }, x, self.own(counts))
+        self.record(Call::Scatter { counts: counts.to_vec(), root }, x, self.own_count(counts))
     }
 
     /// Records [`Communicator::all_to_all_v`].
@@ -228,7 +229,7 @@ impl<'a, T: Scalar> Tape<'a, T> {
         let value = format!("{:?}", &self[loss]);
         let signature = Signature::same::<T>(0).with_value("the replicated loss", &value);
         self.pairing.check(self.comm, signature, expect_len("loss", self[loss].len(), 1, 1))?;
-        self.play(&[(loss, &[if self.comm.rank() == 0 { T::UNIT_SEED } else { T::zeroed() }])])
+        self.backward_pass(&[(loss, &[if self.comm.rank() == 0 { T::UNIT_SEED } else { T::zeroed() }])])
     }
 
     /// The gradients of the objective Σ `seed` · `var` over all `seeds` of all ranks. It is collective, and can be
@@ -239,12 +240,12 @@ impl<'a, T: Scalar> Tape<'a, T> {
     pub fn backward(&self, seeds: &[(Var, &[T])]) -> Result<Gradients<T>> {
         let valid = seeds.iter().try_for_each(|(var, seed)| expect_len("seed", seed.len(), self[*var].len(), 1));
         self.pairing.check(self.comm, Signature::same::<T>(0).with_form("the backward pass of a tape"), valid)?;
-        self.play(seeds)
+        self.backward_pass(seeds)
     }
 
-    /// Plays the steps backwards, once all ranks have agreed to.
+    /// Runs the steps' adjoints from last to first. All ranks have checked that their tapes hold the same calls.
     #[track_caller]
-    fn play(&self, seeds: &[(Var, &[T])]) -> Result<Gradients<T>> {
+    fn backward_pass(&self, seeds: &[(Var, &[T])]) -> Result<Gradients<T>> {
         let mut sums: Vec<Vec<T::Wide>> = self.values.iter().map(|value| bytemuck::zeroed_vec(value.len())).collect();
         seeds.iter().for_each(|(var, seed)| add(&mut sums[var.index], &widened(seed)));
         let mut gradients = vec![Vec::new(); sums.len()];
@@ -254,7 +255,7 @@ impl<'a, T: Scalar> Tape<'a, T> {
             let mut pass_on = |input: usize, term: &[T]| add(&mut sums[input], &widened(term));
             match step {
                 Step::Input => {}
-                // The objective does not use the result, whose derivative may be infinite.
+                // The objective does not use the result. Its derivative may be infinite, and 0 × ∞ would be NaN.
                 Step::Local(_) if gradient.iter().all(|&element| element == T::zeroed()) => {}
                 Step::Local(rule) => rule(&self.values, &gradient, &mut pass_on),
                 Step::Call(call, x) => {
@@ -268,10 +269,11 @@ impl<'a, T: Scalar> Tape<'a, T> {
         Ok(Gradients { tape: self.id, values: gradients })
     }
 
-    fn own(&self, counts: &[usize]) -> usize {
+    fn own_count(&self, counts: &[usize]) -> usize {
         counts.get(self.comm.rank()).copied().unwrap_or_default()
     }
 
+    /// Makes `call` on `x`, and puts its result of `len` elements on the tape.
     #[track_caller]
     fn record(&mut self, call: Call<'a, T>, x: Var, len: usize) -> Result<Var> {
         let mut y = bytemuck::zeroed_vec(len);

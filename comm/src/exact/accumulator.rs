@@ -25,7 +25,7 @@ use allhands_transports::Buffers;
 #[repr(C)]
 pub struct Accumulator {
     limbs: [i128; LIMBS],
-    /// Above zero once there is a positive or a negative infinity. As counts, they merge as limbs do.
+    /// Whether +∞ and −∞ have been added, as counts, so that one sum over the ranks merges them along with the limbs.
     infinities: [i128; 2],
 }
 
@@ -73,7 +73,7 @@ impl Accumulator {
     #[track_caller]
     pub fn all_reduce(&self, comm: &Communicator) -> Result<Self> {
         let mut total = Self::new();
-        total.merge(&self.total::<Self>(comm, "an exact sum", Ok(()))?);
+        total.merge(&self.sum_over_ranks::<Self>(comm, "an exact sum", Ok(()))?);
         Ok(total)
     }
 
@@ -83,9 +83,9 @@ impl Accumulator {
         limbs::round(&mut { self.limbs }, 0, infinities)
     }
 
-    /// Adds up all ranks' limbs, if all compute `what` on elements of type `T` and all are `valid`.
+    /// Adds up all ranks' limbs. The ranks check that all compute `what` on elements of type `T`, and have `valid` arguments.
     #[track_caller]
-    pub(super) fn total<T: 'static>(
+    pub(super) fn sum_over_ranks<T: 'static>(
         mut self,
         comm: &Communicator,
         what: &str,

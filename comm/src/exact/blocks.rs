@@ -14,14 +14,15 @@ use super::limbs::{FRACTION_BITS, FRACTION_MASK, Float, Format, unit_exponent};
 /// A block stays in the first-level cache between its two passes, and its slices' sum fits 63 bits.
 const BLOCK: usize = 1024;
 const SLICE_BITS: i32 = 52;
-/// Fewer values than this do not repay clearing and reading the counters.
+/// For fewer values than this, clearing and reading the counters costs more than they save.
 const COUNTERS_FROM: usize = 2048;
-/// The rounding error of a product this large is a double itself.
+/// The rounding error of a smaller product may underflow, and then cannot be held in a double.
 const SMALLEST_SAFE_PRODUCT: f64 = f64::MIN_POSITIVE * (1u64 << 54) as f64;
 
 /// One counter for each sign and exponent field.
 type Counters = [u64; 1 << 12];
 
+/// Adds the blocks of one array to `sum`.
 struct Adder<'a> {
     sum: &'a mut Accumulator,
     counters: Option<Box<Counters>>,
@@ -80,7 +81,8 @@ impl Adder<'_> {
 
     #[inline(always)]
     fn add_block<T: Float>(&mut self, block: &[T]) {
-        // Without the sign, bits order as magnitudes do. Taking one off makes zero the largest.
+        // Without the sign, the bits order as the magnitudes do. Subtracting one wraps zero round to the top, so that
+        // `smallest` is found among the other values.
         let (mut largest, mut smallest) = (0u64, u64::MAX);
         for &value in block {
             let magnitude = value.into().to_bits() << 1;
@@ -93,7 +95,7 @@ impl Adder<'_> {
         let top = unit_exponent(top_field) + f64::PRECISION;
         let bottom = unit_exponent(bottom_field) + f64::PRECISION - T::PRECISION;
         let slices = (top - bottom) / SLICE_BITS + 1;
-        // The largest constant must not overflow, which also rules out values that are not finite.
+        // The extraction constant of the top slice must not overflow, which also rules out values that are not finite.
         match if bottom + slices * SLICE_BITS < f64::MAX_EXP - 1 { slices } else { 0 } {
             1 => self.add_sliced::<T, 1>(block, bottom),
             2 => self.add_sliced::<T, 2>(block, bottom),
@@ -109,7 +111,8 @@ impl Adder<'_> {
     #[inline(always)]
     fn add_sliced<T: Float, const SLICES: usize>(&mut self, block: &[T], bottom: i32) {
         let unit = |slice: usize| bottom + slice as i32 * SLICE_BITS;
-        // 1.5 × 2^52 units. Near it, doubles are one unit apart and their bits count units.
+        // Each constant is 1.5 × 2^52 units of its slice. Doubles near it are one unit apart, so adding it rounds a value
+        // to whole units, and the bits of the sum count them.
         let constants: [f64; SLICES] = std::array::from_fn(|slice| {
             f64::from_bits(((unit(slice) - f64::LEAST_EXPONENT + 1) as u64) << FRACTION_BITS | 1 << (FRACTION_BITS - 1))
         });
@@ -128,9 +131,10 @@ impl Adder<'_> {
         }
     }
 
-    /// Adds any values. The counters of those that are not normal are never read, so they go in one by one.
+    /// Adds values of any range through the counters. Subnormal and non-finite values are added one by one instead: the
+    /// loop counts them too, to avoid a branch, but their counters are never read.
     #[inline(never)]
-    fn add_counted<T: Float>(&mut self, block: &[T], has_abnormal: bool) {
+    fn add_counted<T: Float>(&mut self, block: &[T], has_non_normal: bool) {
         let values = block.iter().map(|&value| -> f64 { value.into() });
         if self.len < COUNTERS_FROM {
             return self.sum.extend(values);
@@ -152,7 +156,7 @@ impl Adder<'_> {
             group.iter().copied().for_each(&mut count);
         }
         rest.iter().copied().for_each(count);
-        if has_abnormal {
+        if has_non_normal {
             self.sum.extend(values.filter(|value| !value.is_normal()));
         }
     }

@@ -18,13 +18,14 @@ pub trait Float: Pod + Into<f64> + Format {}
 
 impl<T: Pod + Into<f64> + Format> Float for T {}
 
+/// The layout of a float type. Programs cannot name it, and so cannot add a [`Float`].
 pub trait Format {
     /// The bits of a significand.
     const PRECISION: i32;
     /// The smallest positive value is 2 to this power.
     const LEAST_EXPONENT: i32;
 
-    /// The value with these bits, or infinity if they are beyond it.
+    /// The value whose exponent and fraction fields are `bits`, or infinity if the exponent overflows.
     fn from_magnitude(bits: u128, is_negative: bool) -> Self;
     fn from_non_finite(value: f64) -> Self;
 }
@@ -49,7 +50,7 @@ macro_rules! formats {
 
 formats!(f32 f64);
 
-/// The bits that record infinite terms. A NaN sets both, since that is what they add up to.
+/// The flags that record infinite terms. A NaN sets both, since +∞ and −∞ add up to NaN.
 pub(super) const POSITIVE_INFINITY: u8 = 1;
 pub(super) const NEGATIVE_INFINITY: u8 = 2;
 
@@ -114,7 +115,7 @@ pub(super) fn carry(limbs: &mut [i128]) {
     }
 }
 
-/// Rounds the number in `limbs`, of which the first is limb `first`. They are left in disorder.
+/// Rounds the number in `limbs`, of which the first is limb `first`. It overwrites them.
 pub(super) fn round<T: Float>(limbs: &mut [i128], first: usize, infinities: u8) -> T {
     if infinities != 0 {
         return T::from_non_finite([f64::INFINITY, f64::NEG_INFINITY, f64::NAN][usize::from(infinities & 3) - 1]);
@@ -131,7 +132,7 @@ pub(super) fn round<T: Float>(limbs: &mut [i128], first: usize, infinities: u8) 
     let Some(mut lowest) = limbs.iter().rposition(|&limb| limb != 0) else { return T::zeroed() };
     let mut leading = limbs[lowest] as u128;
     let mut exponent = (first + lowest) as i32 * 64 + LOWEST_EXPONENT;
-    // With more than 64 leading bits, the last of them lies below the rounding bit and can stand for all the rest.
+    // Once `leading` has more than 64 bits, its lowest lies below the rounding bit and can serve as the sticky bit.
     if leading >> 64 == 0 {
         (leading, exponent) = (leading << 64, exponent - 64);
         if lowest > 0 {

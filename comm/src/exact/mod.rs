@@ -30,7 +30,7 @@ use crate::{Communicator, Result};
 pub fn sum<T: Float>(comm: &Communicator, values: &[T]) -> Result<T> {
     let mut own = Accumulator::new();
     own.add_slice(values);
-    Ok(own.total::<T>(comm, "an exact sum", Ok(()))?.round())
+    Ok(own.sum_over_ranks::<T>(comm, "an exact sum", Ok(()))?.round())
 }
 
 /// The sum over all ranks of `left[i] × right[i]`, with no product rounded. It is collective. Each rank's two slices
@@ -42,5 +42,5 @@ pub fn dot<T: Float>(comm: &Communicator, left: &[T], right: &[T]) -> Result<T> 
     if valid.is_ok() {
         blocks::add_products(&mut own, left, right);
     }
-    Ok(own.total::<T>(comm, "an exact dot product", valid)?.round())
+    Ok(own.sum_over_ranks::<T>(comm, "an exact dot product", valid)?.round())
 }

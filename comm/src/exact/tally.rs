@@ -20,19 +20,20 @@ use crate::{Call, Communicator, Error, Op, Operation, Result};
 /// ```
 #[derive(Clone)]
 pub struct Tally {
-    /// The limbs that each bin has.
-    window: Range<usize>,
-    /// One bin after another.
+    /// Which limbs of a full accumulator are stored, the same for all bins. The others are zero.
+    range: Range<usize>,
+    /// The limbs of bin 0, then those of bin 1, and so on.
     limbs: Vec<i128>,
+    /// Each bin's flags for infinite scores.
     infinities: Vec<u8>,
     /// The first misuse, which is reported with the totals so that all ranks learn of it.
-    problem: Option<String>,
+    misuse: Option<String>,
 }
 
 impl Tally {
     /// A tally of `bins` zeros.
     pub fn new(bins: usize) -> Self {
-        Self { window: 0..0, limbs: Vec::new(), infinities: vec![0; bins], problem: None }
+        Self { range: 0..0, limbs: Vec::new(), infinities: vec![0; bins], misuse: None }
     }
 
     /// How many bins there are.
@@ -46,15 +47,15 @@ impl Tally {
     pub fn add(&mut self, bin: usize, score: impl Float) {
         let score: f64 = score.into();
         if bin >= self.bins() {
-            self.spoil(format_args!("adds to bin {bin}"));
+            self.record_misuse(format_args!("adds to bin {bin}"));
         } else if !score.is_finite() {
             self.infinities[bin] |= infinities_of(score);
         } else if score != 0.0 {
             let term = Term::new(decompose(score));
-            if term.limb < self.window.start || term.limb + 2 > self.window.end {
+            if term.limb < self.range.start || term.limb + 2 > self.range.end {
                 self.widen(term.limb..term.limb + 2);
             }
-            term.add_to(&mut self.limbs[bin * self.window.len()..], self.window.start);
+            term.add_to(&mut self.limbs[bin * self.range.len()..], self.range.start);
         }
     }
 
@@ -62,22 +63,22 @@ impl Tally {
     /// totals is an error that names this call.
     #[track_caller]
     pub fn merge(&mut self, other: &Self) {
-        self.problem = self.problem.take().or_else(|| other.problem.clone());
+        self.misuse = self.misuse.take().or_else(|| other.misuse.clone());
         if other.bins() != self.bins() {
-            return self.spoil(format_args!("merges {} bins", other.bins()));
+            return self.record_misuse(format_args!("merges {} bins", other.bins()));
         }
         self.infinities.iter_mut().zip(&other.infinities).for_each(|(own, other)| *own |= other);
-        self.widen(other.window.clone());
-        other.add_limbs_to(&mut self.limbs, &self.window);
+        self.widen(other.range.clone());
+        other.add_limbs_to(&mut self.limbs, &self.range);
     }
 
     /// This rank's totals, each rounded to the nearest `f64` or `f32`.
     #[track_caller]
     pub fn round<T: Float>(&self) -> Result<Vec<T>> {
         let call = Call::new(Operation::ReduceLocal);
-        match self.problem.clone() {
+        match self.misuse.clone() {
             Some(detail) => Err(Error::InvalidArgument { call, rank: 0, detail }),
-            None => Ok(round_bins(&mut self.limbs.clone(), &self.window, &self.infinities)),
+            None => Ok(round_bins(&mut self.limbs.clone(), &self.range, &self.infinities)),
         }
     }
 
@@ -86,58 +87,58 @@ impl Tally {
     #[track_caller]
     pub fn all_reduce<T: Float>(&self, comm: &Communicator) -> Result<Vec<T>> {
         let signature = Signature::same::<T>(self.bins()).with_form("an exact tally");
-        let own = self.problem.clone().map_or(Ok([self.window.start, self.window.end]), Err);
-        let windows = comm.begin_call(Operation::AllReduce)?.gather(signature, own)?;
-        let window = hull(windows.iter().map(|&[start, end]| start..end));
-        let mut limbs = self.limbs_in(&window);
+        let own = self.misuse.clone().map_or(Ok([self.range.start, self.range.end]), Err);
+        let ranges = comm.begin_call(Operation::AllReduce)?.gather(signature, own)?;
+        let range = enclosing(ranges.iter().map(|&[start, end]| start..end));
+        let mut limbs = self.limbs_in(&range);
         comm.all_reduce_in_place(&mut limbs, Op::Sum)?;
         let infinities = comm.all_reduce_vec(&self.infinities, Op::BitOr)?;
-        Ok(round_bins(&mut limbs, &window, &infinities))
+        Ok(round_bins(&mut limbs, &range, &infinities))
     }
 
     #[cold]
     #[track_caller]
-    fn spoil(&mut self, misuse: std::fmt::Arguments<'_>) {
+    fn record_misuse(&mut self, action: std::fmt::Arguments<'_>) {
         let (site, bins) = (std::panic::Location::caller(), self.bins());
-        let describe = || format!("{}:{} {misuse}, but the tally has {bins} bins", site.file(), site.line());
-        self.problem.get_or_insert_with(describe);
+        let describe = || format!("{}:{} {action}, but the tally has {bins} bins", site.file(), site.line());
+        self.misuse.get_or_insert_with(describe);
     }
 
-    /// Makes room for the limbs `needed`. It can grow the window only a few dozen times.
+    /// Makes room for the limbs `needed`. A double spans only a few dozen limbs, so this copy is rare.
     #[cold]
     fn widen(&mut self, needed: Range<usize>) {
-        let window = hull([self.window.clone(), needed].into_iter());
-        if window != self.window {
-            (self.limbs, self.window) = (self.limbs_in(&window), window);
+        let range = enclosing([self.range.clone(), needed].into_iter());
+        if range != self.range {
+            (self.limbs, self.range) = (self.limbs_in(&range), range);
         }
     }
 
-    /// A copy of the limbs in a `window` that holds this one.
-    fn limbs_in(&self, window: &Range<usize>) -> Vec<i128> {
-        let mut limbs = vec![0; self.bins() * window.len()];
-        self.add_limbs_to(&mut limbs, window);
+    /// A copy of the limbs in a `range` that holds this one.
+    fn limbs_in(&self, range: &Range<usize>) -> Vec<i128> {
+        let mut limbs = vec![0; self.bins() * range.len()];
+        self.add_limbs_to(&mut limbs, range);
         limbs
     }
 
-    fn add_limbs_to(&self, sums: &mut [i128], window: &Range<usize>) {
-        if !self.window.is_empty() {
-            for (sum, own) in sums.chunks_mut(window.len()).zip(self.limbs.chunks(self.window.len())) {
-                limbs::add(&mut sum[self.window.start - window.start..], own);
+    fn add_limbs_to(&self, sums: &mut [i128], range: &Range<usize>) {
+        if !self.range.is_empty() {
+            for (sum, own) in sums.chunks_mut(range.len()).zip(self.limbs.chunks(self.range.len())) {
+                limbs::add(&mut sum[self.range.start - range.start..], own);
             }
         }
     }
 }
 
-/// The smallest window that holds all `windows`.
-fn hull(windows: impl Iterator<Item = Range<usize>>) -> Range<usize> {
-    let used = windows.filter(|window| !window.is_empty());
+/// The smallest range that holds all `ranges`.
+fn enclosing(ranges: impl Iterator<Item = Range<usize>>) -> Range<usize> {
+    let used = ranges.filter(|range| !range.is_empty());
     used.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
 }
 
-fn round_bins<T: Float>(limbs: &mut [i128], window: &Range<usize>, infinities: &[u8]) -> Vec<T> {
+fn round_bins<T: Float>(limbs: &mut [i128], range: &Range<usize>, infinities: &[u8]) -> Vec<T> {
     let round = |(bin, &infinities)| {
-        let start: usize = bin * window.len();
-        limbs::round(&mut limbs[start..start + window.len()], window.start, infinities)
+        let start: usize = bin * range.len();
+        limbs::round(&mut limbs[start..start + range.len()], range.start, infinities)
     };
     infinities.iter().enumerate().map(round).collect()
 }
