@@ -10,17 +10,17 @@
 //! });
 //! ```
 
-mod inquest;
+mod failure;
 #[cfg(target_os = "linux")]
 mod processes;
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use inquest::{Ending, Inquest, POLL};
+pub use failure::Failure;
+use failure::{Ending, FailureReport, POLL};
 
 use crate::group::deadlock::threads::Role;
 use crate::start::panic_message;
@@ -28,6 +28,8 @@ use crate::{Builder, Communicator};
 
 /// What a rank's closure returns. `?` converts any error to it.
 type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(60);
 
 /// The ranks of a test.
 #[derive(Clone, Debug)]
@@ -40,32 +42,6 @@ pub struct Ranks {
     builder: Builder,
 }
 
-/// Why a test's ranks failed. It prints the first cause, and then in short how the other ranks ended.
-#[derive(Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Failure {
-    /// The first rank to fail, other than for the loss of another.
-    pub rank: usize,
-    /// What it did, such as `panicked: …`, `returned an error: …` or `ended with signal: 6 (SIGABRT)`.
-    pub message: String,
-    report: String,
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.report)
-    }
-}
-
-/// The report itself, since that is what `unwrap` prints.
-impl fmt::Debug for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.report)
-    }
-}
-
-impl std::error::Error for Failure {}
-
 impl Ranks {
     /// Ranks that are threads of the test's process.
     pub fn threads(size: usize) -> Self {
@@ -73,16 +49,16 @@ impl Ranks {
             size,
             #[cfg(target_os = "linux")]
             are_processes: false,
-            deadline: Duration::from_secs(60),
+            deadline: DEFAULT_DEADLINE,
             builder: Builder::new(),
         }
     }
 
     /// Ranks that are processes, for code that has global state or may crash.
     ///
-    /// The test's program runs once more, with only this test, and forks the ranks at each call. So the test must come
-    /// to the same calls each time, on the thread that the test harness gave it. Earlier calls on thread ranks run
-    /// again there.
+    /// At the first such call, the whole test runs once more in a process of its own, which forks the ranks of each
+    /// call. The test must pass there too. So it must make the same calls each time, on the thread that the test
+    /// harness gave it, and must not remove the ranks' files once it has checked them.
     #[cfg(target_os = "linux")]
     pub fn processes(size: usize) -> Self {
         Self { are_processes: true, ..Self::threads(size) }
@@ -106,10 +82,9 @@ impl Ranks {
     /// With the report of the [`Failure`], if there is one.
     #[track_caller]
     pub fn run(&self, rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static) {
-        if let Err(failure) = self.attempt(rank) {
+        if let Err(failure) = self.try_run(rank) {
             panic!("{failure}");
         }
-        self.confirm();
     }
 
     /// Runs `rank` on all ranks, and fails if one of them panics, returns an error, crashes or misses the deadline.
@@ -118,29 +93,17 @@ impl Ranks {
     /// the closure cannot borrow.
     ///
     /// # Panics
-    /// If process ranks cannot vouch for the results of a loop: the test has threads running, or it fails in its
-    /// second run.
+    /// If the ranks are [processes](Self::processes), and the test fails or makes other calls in its second run.
     #[track_caller]
     pub fn try_run(&self, rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static) -> Result<(), Failure> {
-        let verdict = self.attempt(rank);
-        self.confirm();
-        verdict
-    }
-
-    #[track_caller]
-    fn attempt(&self, rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static) -> Result<(), Failure> {
-        let builder = self.builder.clone().or_timeout(self.deadline / 2);
-        let inquest = Inquest::new(self.size, self.deadline);
+        let ranks = self.clone().settings(self.builder.clone().or_timeout(self.deadline / 2));
         #[cfg(target_os = "linux")]
-        return processes::call(self.are_processes && self.size > 0, inquest, builder, rank);
+        return match self.are_processes && self.size > 0 {
+            true => processes::run(&ranks, &rank),
+            false => processes::with_own_deadline(|| run_threads(ranks, rank)),
+        };
         #[cfg(not(target_os = "linux"))]
-        on_threads(inquest, builder, rank)
-    }
-
-    #[track_caller]
-    fn confirm(&self) {
-        #[cfg(target_os = "linux")]
-        processes::confirm(Inquest::new(self.size, self.deadline));
+        run_threads(ranks, rank)
     }
 }
 
@@ -150,43 +113,41 @@ fn describe(error: &dyn std::error::Error) -> String {
     causes.fold(error.to_string(), |text, cause| if text.ends_with(&cause) { text } else { format!("{text}: {cause}") })
 }
 
-/// Runs the closure. The caller reports the ending before it drops `comm`, and so before the others can fail of that.
-fn play(comm: &Communicator, rank: impl Fn(&Communicator) -> Outcome) -> Ending {
+/// Runs one rank's closure. The caller must report the ending before it drops `comm`, since that makes the others fail.
+fn run_closure(comm: &Communicator, rank: impl Fn(&Communicator) -> Outcome) -> Ending {
     let message = match catch_unwind(AssertUnwindSafe(|| rank(comm).map_err(|error| describe(&*error)))) {
         Ok(Ok(())) => return Ending::Passed,
         Ok(Err(error)) => format!("returned an error: {error}"),
         Err(panic) => format!("panicked: {}", panic_message(&*panic)),
     };
-    if comm.group().job.has_lost_a_peer.load(Ordering::Relaxed) {
-        Ending::Echo(message)
-    } else {
-        Ending::Failed(message)
-    }
+    let has_lost_a_peer = comm.group().job.has_lost_a_peer.load(Ordering::Relaxed);
+    if has_lost_a_peer { Ending::LostPeer(message) } else { Ending::Failed(message) }
 }
 
-fn on_threads(
-    mut inquest: Inquest,
-    builder: Builder,
+fn run_threads(
+    Ranks { size, deadline, builder, .. }: Ranks,
     rank: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static,
 ) -> Result<(), Failure> {
-    let (size, (sender, endings)) = (inquest.size(), mpsc::channel());
-    let host = std::thread::spawn(move || {
-        let report = |number, ending| _ = sender.send((number, ending));
-        if let Err(error) = builder.spawn(size, |comm| report(comm.rank(), play(&comm, &rank))) {
-            (0..size.max(1)).for_each(|number| report(number, Ending::no_start(&error)));
+    let (mut report, (sender, endings)) = (FailureReport::new(size, deadline), mpsc::channel());
+    // `spawn` waits for all ranks, so it gets a thread that can be left behind with them.
+    let spawner = std::thread::spawn(move || {
+        let send = |number, ending| _ = sender.send((number, ending));
+        if let Err(error) = builder.spawn(size, |comm| send(comm.rank(), run_closure(&comm, &rank))) {
+            (0..size.max(1)).for_each(|number| send(number, Ending::could_not_start(&error)));
         }
     });
+    // This thread wakes to poll, and the deadlock detector would otherwise expect that it might make a call.
     let _enrolment = Role::Bystander.assume();
-    while inquest.has_time_left() {
+    while !report.deadline.has_passed() {
         match endings.recv_timeout(POLL) {
-            Ok((number, ending)) => inquest.hear(number, ending),
+            Ok((number, ending)) => report.record(number, ending),
             Err(RecvTimeoutError::Timeout) => {}
-            // All ranks have left, and so have written their timelines. Process ranks can be forked once no thread is left.
+            // All ranks have left, and so have written their timelines.
             Err(RecvTimeoutError::Disconnected) => {
-                _ = host.join();
+                _ = spawner.join();
                 break;
             }
         }
     }
-    inquest.verdict()
+    report.finish()
 }

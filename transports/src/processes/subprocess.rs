@@ -1,26 +1,26 @@
 //! Child processes for tests, which end with the thread that started them.
 
-use std::io::{self, PipeReader, PipeWriter};
-use std::os::fd::{AsFd, AsRawFd};
+use std::io::{self, PipeReader};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::{Command, ExitStatus};
+use std::process::{Command, ExitStatus, Stdio};
 
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-/// A child process. Dropping it kills it. Its pipes never block this end.
+/// A child process. Dropping it kills it. Reading its output never blocks.
 pub struct Subprocess {
     pid: Pid,
     status: Option<ExitStatus>,
-    /// Its standard input, unless it shares ours.
-    pub input: Option<PipeWriter>,
     /// Its standard output and standard error.
     pub output: PipeReader,
 }
 
-fn non_blocking<F: AsFd>(file: F) -> io::Result<F> {
-    rustix::io::ioctl_fionbio(&file, true)?;
-    Ok(file)
+/// A pipe whose reading end does not block.
+fn output_pipe() -> io::Result<(PipeReader, io::PipeWriter)> {
+    let (reader, writer) = io::pipe()?;
+    rustix::io::ioctl_fionbio(&reader, true)?;
+    Ok((reader, writer))
 }
 
 /// A `parent` that has ended before the signal was set would not send it.
@@ -36,30 +36,28 @@ pub fn has_further_threads() -> bool {
 }
 
 impl Subprocess {
-    /// Runs `command`.
+    /// Runs `command`, with an empty standard input.
     pub fn spawn(mut command: Command) -> io::Result<Self> {
-        let ((input_end, input), (output, output_end), parent) = (io::pipe()?, io::pipe()?, process::getpid());
-        let (input, output) = (Some(non_blocking(input)?), non_blocking(output)?);
+        let ((output, output_end), parent) = (output_pipe()?, process::getpid());
         // SAFETY: the closure only makes system calls.
         unsafe { command.pre_exec(move || die_with(parent)) };
-        let child = command.stdin(input_end).stdout(output_end.try_clone()?).stderr(output_end).spawn()?;
-        Ok(Self { pid: Pid::from_child(&child), status: None, input, output })
+        let child = command.stdin(Stdio::null()).stdout(output_end.try_clone()?).stderr(output_end).spawn()?;
+        Ok(Self { pid: Pid::from_child(&child), status: None, output })
     }
 
     /// Runs `body` in a copy of this process, which then exits.
     ///
     /// # Safety
-    /// No other thread is in the middle of changing anything that `body` uses, since the copy has only this one.
+    /// The copy has only the calling thread, so `body` must not use data that another thread may have left half changed.
     pub unsafe fn fork(body: impl FnOnce()) -> io::Result<Self> {
-        let ((output, output_end), parent) = (io::pipe()?, process::getpid());
-        let output = non_blocking(output)?;
+        let ((output, output_end), parent) = (output_pipe()?, process::getpid());
         // SAFETY: the caller vouches for the other threads.
         let pid = unsafe { libc::fork() };
         if pid < 0 {
             return Err(io::Error::last_os_error());
         }
         if let Some(pid) = Pid::from_raw(pid) {
-            return Ok(Self { pid, status: None, input: None, output });
+            return Ok(Self { pid, status: None, output });
         }
         // SAFETY: the standard streams stay open, and only lead elsewhere.
         let redirect = |stream| unsafe { libc::dup2(output_end.as_raw_fd(), stream) } == stream;

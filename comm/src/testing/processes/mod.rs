@@ -1,157 +1,153 @@
 //! Ranks that are processes.
 //!
-//! A closure cannot be sent to another process, and the test's own cannot fork, since other tests' threads hold locks.
-//! So the test starts its program once more, with only itself selected. That copy, the *fork server*, runs the test
-//! from call to call, and forks the ranks of each. Calls on thread ranks run in both. Its cases may come in another
-//! order than the test's, as from a `HashMap`, but each is run once, and all ranks of a call have the same one.
+//! A closure cannot be sent to another process, and the test's own process cannot fork, since other tests' threads hold
+//! locks in it. So at its first call the test starts its program again, with only itself selected. That *rerun* goes
+//! through the whole test and forks the ranks of each call. The original run then gets the same results from its calls.
+//!
+//! The two runs can differ, as in their temporary folders, random seeds or the order of a `HashMap`. Only the rerun's
+//! assertions are sure to be about what the ranks did, so the test fails unless the rerun has passed to its end.
 
-mod copy;
-mod ranks;
-mod server;
+mod child;
+mod fork;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
+use std::io::{self, Write};
 use std::panic::Location;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::process::Command;
 
-use allhands_transports::processes::{Subprocess, has_further_threads};
+use allhands_transports::processes::Subprocess;
 
-use copy::{Copy, Order, TEST_NAME, encode, listen, off_the_clock, tell};
-use server::{Absence, Server};
+use child::{Event, poll, tell_parent};
 
-use super::inquest::{Ending, Inquest, POLL};
-use super::{Failure, Outcome, on_threads};
-use crate::base::digest;
-use crate::{Builder, Communicator};
+use super::failure::Deadline;
+use super::{DEFAULT_DEADLINE, Failure, Outcome, Ranks};
+use crate::Communicator;
 
-type Verdict = Result<(), Failure>;
+type Closure<'a> = dyn Fn(&Communicator) -> Outcome + Sync + 'a;
+/// The results of a test's calls in order, each after the call's place in the source and number of ranks.
+type Results = Vec<(String, Result<(), Failure>)>;
 
-/// How many polls a thread that has been joined gets to disappear.
-const ENDING_POLLS: u32 = 200;
+/// Set in a rerun, to the name of the test's thread.
+const RERUN_VARIABLE: &str = "ALLHANDS_TEST_RERUN";
+/// Set in a rerun whose calls are to panic with [`RERUN_FAILED`], to see whether that fails the test.
+const PROBE_VARIABLE: &str = "ALLHANDS_TEST_PROBE";
+const RERUN_FAILED: &str = "the test failed in the process that forks its ranks, whose output is above";
+/// Starts each line that a rank has printed.
+const RANK_PREFIX: &str = "[rank ";
 
-static IS_RANK: AtomicBool = AtomicBool::new(false);
-
-/// An earlier call of the test.
-struct Past {
-    /// What tells it from calls at other places or of other sizes, if its ranks were processes.
-    identity: Option<u64>,
-    verdict: Verdict,
-}
+/// The kinds of a rerun's messages.
+const CALL_BEGINS: &str = "begins";
+const CALL_ENDS: &str = "ends";
+const RESULT: &str = "result";
 
 thread_local! {
-    static PAST: RefCell<Vec<Past>> = const { RefCell::new(Vec::new()) };
-    static SERVER: RefCell<Option<Server>> = const { RefCell::new(None) };
-    /// In the server: the test has had threads of its own at a call.
-    static HAD_THREADS: Cell<bool> = const { Cell::new(false) };
+    /// In the original run: the rerun's results that no call has taken yet. The harness gives each test its own thread.
+    static RESULTS: RefCell<Option<Results>> = const { RefCell::new(None) };
 }
 
-/// Makes the test's next call, or does what this copy of the test is told to do there.
+/// Forks the ranks if this is the rerun, and otherwise returns the result that this call had there.
 #[track_caller]
-pub(super) fn call(
-    are_processes: bool,
-    inquest: Inquest,
-    builder: Builder,
-    body: impl Fn(&Communicator) -> Outcome + Send + Sync + 'static,
-) -> Verdict {
-    let identity = digest(format!("{} {}", Location::caller(), inquest.size()).as_bytes());
-    let verdict = match next_order() {
-        None if are_processes => ask_server(identity, inquest),
-        None => on_threads(inquest, builder, body),
-        Some(Order::Replay(verdict)) if are_processes => verdict,
-        // Later ranks may check against what these leave in memory, and would pass if that were missing.
-        Some(Order::Replay(_)) => off_the_clock(|| on_threads(inquest, builder, body)),
-        // It would run another closure, which might pass in place of one that fails.
-        Some(Order::Serve { call } | Order::Join { call, .. }) if call != identity || !are_processes => exit_with(
-            "failed",
-            "ran the test again and came to another call; the test must make the same calls each time",
-        ),
-        Some(Order::Serve { .. }) => {
-            let verdict = serve(identity, inquest, &builder, &body);
-            tell("result", &encode(&verdict));
-            // What follows the test's last call must not run twice.
-            listen();
-            verdict
+pub(super) fn run(ranks: &Ranks, closure: &Closure<'_>) -> Result<(), Failure> {
+    let call = format!("{} with {} ranks", Location::caller(), ranks.size);
+    if std::env::var_os(RERUN_VARIABLE).is_none() {
+        return result_from_rerun(ranks, &call);
+    }
+    assert!(is_rerun_thread(), "process ranks must be started on the test's own thread, and not by a rank");
+    assert!(std::env::var_os(PROBE_VARIABLE).is_none(), "{RERUN_FAILED}");
+    let result = with_own_deadline(|| fork::run_ranks(ranks, closure));
+    match &result {
+        Ok(()) => tell_parent(&[RESULT, &call]),
+        Err(Failure { rank, message, report }) => tell_parent(&[RESULT, &call, &rank.to_string(), message, report]),
+    }
+    result
+}
+
+/// Whether the caller is the test's own thread in a rerun.
+fn is_rerun_thread() -> bool {
+    std::env::var(RERUN_VARIABLE).is_ok_and(|test| std::thread::current().name() == Some(&test))
+}
+
+/// Runs a call that keeps its own deadline. In a rerun, the original run suspends its limit meanwhile.
+pub(super) fn with_own_deadline<R>(call: impl FnOnce() -> R) -> R {
+    if !is_rerun_thread() {
+        return call();
+    }
+    tell_parent(&[CALL_BEGINS]);
+    let result = call();
+    tell_parent(&[CALL_ENDS]);
+    result
+}
+
+#[track_caller]
+fn result_from_rerun(ranks: &Ranks, call: &str) -> Result<(), Failure> {
+    let mut results = match RESULTS.take().map_or_else(|| rerun(ranks, false), Ok) {
+        Ok(results) => results,
+        // Under `should_panic` or `catch_unwind` a panic would make the test pass, and only an exit can fail it.
+        Err(output) if rerun(ranks, true).is_ok() => {
+            let _exits_anyway = writeln!(io::stderr(), "{output}\nthe call at {call}: {RERUN_FAILED}");
+            std::process::exit(101)
         }
-        Some(Order::Join { job, rank, .. }) => {
-            ranks::join((job, rank, inquest.size()), &builder, &body);
-            std::process::exit(0)
+        Err(output) => {
+            println!("{output}");
+            panic!("{RERUN_FAILED}")
         }
     };
-    PAST.with_borrow_mut(|past| {
-        past.push(Past { identity: are_processes.then_some(identity), verdict: verdict.clone() })
-    });
-    verdict
-}
-
-fn exit_with(kind: &str, message: &str) -> ! {
-    tell(kind, message);
-    std::process::exit(0)
-}
-
-/// The order for this call, if the caller is the test's thread in a copy.
-fn next_order() -> Option<Order> {
-    let test = std::env::var(TEST_NAME).ok().filter(|_| !IS_RANK.load(Ordering::Relaxed))?;
-    (std::thread::current().name() == Some(&test)).then_some(())?;
-    tell("reached", "");
-    Order::parse(&listen()).or_else(|| exit_with("failed", "lost its orders; the test must not read standard input"))
-}
-
-fn ask_server(identity: u64, inquest: Inquest) -> Verdict {
-    if IS_RANK.load(Ordering::Relaxed) {
-        return inquest.verdict_on_all(Ending::no_start("a process rank cannot start process ranks"));
-    }
-    let mut server = match SERVER.take().map_or_else(Server::start, Ok) {
-        Ok(server) => server,
-        Err(error) => return inquest.verdict_on_all(Ending::no_start(error)),
+    let result = results.extract_if(.., |(made, _)| made == call).next();
+    RESULTS.set(Some(results));
+    let Some((_, result)) = result else {
+        panic!("the test ran again and did not make the call at {call}; it must make the same calls each time")
     };
-    let answer = PAST.with_borrow(|past| server.ask(past, identity, inquest));
-    SERVER.set(answer.is_ok().then_some(server));
-    answer.unwrap_or_else(|verdict| verdict)
+    result
 }
 
-/// Forks the ranks. A fork would lack any threads that the test has started, such as a pool's, so then each rank runs
-/// the test again. That is refused in a loop, where each might come to another case.
-#[track_caller]
-fn serve(call: u64, inquest: Inquest, builder: &Builder, body: &(impl Fn(&Communicator) -> Outcome + Sync)) -> Verdict {
-    let size = inquest.size();
-    let lasts = |_| has_further_threads().then(|| std::thread::sleep(POLL)).is_some();
-    HAD_THREADS.set(HAD_THREADS.get() || (0..ENDING_POLLS).all(lasts));
-    if !HAD_THREADS.get() {
-        // SAFETY: the only other thread is the harness's, which waits for this test.
-        let fork = |job, rank| unsafe { Subprocess::fork(|| ranks::join((job, rank, size), builder, body)) };
-        return ranks::run(inquest, |job, rank| fork(job, rank).map(Copy::from));
-    }
-    if PAST.with_borrow(|past| past.iter().any(|earlier| earlier.identity == Some(call))) {
-        let problem =
-            "is repeated in a test that has threads running, so its ranks cannot be sure to get the same case";
-        let cure = "start those threads inside the closure, or give each case a test of its own";
-        exit_with("refused", &format!("the call of process ranks at {} {problem}; {cure}", Location::caller()));
-    }
-    ranks::run(inquest, |job, rank| {
-        let mut copy = Copy::start()?;
-        PAST.with_borrow(|past| {
-            past.iter().for_each(|earlier| copy.send(&Order::Replay(earlier.verdict.clone()).line()))
-        });
-        copy.send(&Order::Join { call, job, rank }.line());
-        Ok(copy)
-    })
-}
-
-/// If the cases of a loop have had different results, only the server knows which is whose. It then runs on to its next
-/// call or its end, so that the test's assertions are also made on the right results.
-///
-/// # Panics
-/// If the test fails there.
-#[track_caller]
-pub(super) fn confirm(mut inquest: Inquest) {
-    let differ = |a: &Past, b: &Past| a.identity.is_some() && a.identity == b.identity && a.verdict != b.verdict;
-    let is_in_doubt =
-        PAST.with_borrow(|past| past.iter().any(|a| a.verdict.is_err() && past.iter().any(|b| differ(a, b))));
-    let Some(mut server) = SERVER.with_borrow_mut(|server| server.take_if(|_| is_in_doubt)) else { return };
-    match PAST.with_borrow(|past| server.advance(past, &mut inquest)) {
-        Ok(()) => SERVER.set(Some(server)),
-        Err(Absence::Ended(status)) if status.success() => {}
-        Err(_) => {
-            panic!("the test did not pass in the process that ran its ranks; it printed:\n    {}", server.printed())
+/// Runs the test in a process of its own. If it fails there, the error is its output.
+fn rerun(ranks: &Ranks, is_probe: bool) -> Result<Results, String> {
+    let mut children = [start_rerun(is_probe).map_err(|error| format!("cannot run the test again: {error}"))?.into()];
+    // The test's own code gets this long between calls. It might wait for ever for a lock that the original run holds.
+    let limit = ranks.deadline.max(DEFAULT_DEADLINE);
+    let (mut results, mut output, mut deadline) = (Vec::new(), String::new(), Some(Deadline::after(limit)));
+    while !deadline.as_mut().is_some_and(Deadline::has_passed) {
+        for (_, event) in poll(&mut children) {
+            match event {
+                // The harness captures this, and shows it if the test fails.
+                Event::Printed(line) if line.starts_with(RANK_PREFIX) => println!("{line}"),
+                Event::Printed(line) => output += &format!("| {line}\n"),
+                Event::Told(kind, fields) if kind == RESULT => results.extend(parse_result(&fields)),
+                Event::Told(kind, _) => deadline = (kind == CALL_ENDS).then(|| Deadline::after(limit)),
+                Event::Exited(status) if status.success() => {
+                    // This is shown only if the test now fails, which would otherwise be a puzzle.
+                    println!(
+                        "the test has passed in the process that forks its ranks, which has its own temporary files"
+                    );
+                    return Ok(results);
+                }
+                Event::Exited(status) => return Err(format!("{output}it ended with {status}")),
+            }
         }
     }
+    Err(format!("{output}it spent more than the deadline of {limit:?} outside its calls on ranks"))
+}
+
+fn parse_result(fields: &[String]) -> Option<(String, Result<(), Failure>)> {
+    match fields {
+        [call] => Some((call.clone(), Ok(()))),
+        [call, rank, message, report] => {
+            let failure = Failure { rank: rank.parse().ok()?, message: message.clone(), report: report.clone() };
+            Some((call.clone(), Err(failure)))
+        }
+        _ => None,
+    }
+}
+
+fn start_rerun(is_probe: bool) -> io::Result<Subprocess> {
+    let (mut command, thread) = (Command::new(std::env::current_exe()?), std::thread::current());
+    // The harness names a test's thread after the test. A doctest, or a test without a harness, is a whole program.
+    let test =
+        thread.name().ok_or_else(|| io::Error::other("process ranks must be started on the test's own thread"))?;
+    match test {
+        "main" => command.args(std::env::args_os().skip(1)),
+        _ => command.args([test, "--exact", "--nocapture", "--include-ignored", "--test-threads=1"]),
+    };
+    command.env(RERUN_VARIABLE, test).envs(is_probe.then_some((PROBE_VARIABLE, "1")));
+    Subprocess::spawn(command)
 }

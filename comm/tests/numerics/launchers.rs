@@ -61,6 +61,6 @@ fn training_matches_the_run_on_one_rank_and_finds_the_weights() {
 #[cfg(feature = "mpi")]
 #[test]
 fn the_other_tests_pass_over_mpi() {
-    let output = run(&std::env::current_exe().unwrap(), &["--test-threads=1", "--skip=processes"], 3, "mpi");
+    let output = run(&std::env::current_exe().unwrap(), &["--test-threads=1", "--skip=launchers"], 3, "mpi");
     assert!(output.contains("halos_of_random_shardings"), "{output}");
 }

@@ -12,7 +12,7 @@ use serde_json::Value;
 const LATE: Duration = Duration::from_millis(300);
 const AWKWARD: &str = "\"quoted\" \\ \n\t\0 }\n] é";
 
-/// The same name in a test and in its ranks.
+/// A fixed path, since a temporary folder would differ between a test and its process ranks.
 fn file(name: &str) -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("timeline-{name}.json"))
 }
@@ -65,7 +65,10 @@ fn assert_every_kind_of_call(file: &Path, size: usize) {
             [("all_reduce", 100), ("send_recv", 20), ("send", 8), ("recv", 8), ("broadcast", 33), ("halo", 32)]
         {
             let args = &first(name)["args"];
-            assert!(args["bytes"] == bytes && args["site"].as_str().unwrap().contains("seeing.rs:"), "{name}: {args}");
+            assert!(
+                args["bytes"] == bytes && args["site"].as_str().unwrap().contains("timelines.rs:"),
+                "{name}: {args}"
+            );
             assert!(args["path"].as_str().unwrap().contains('/') && args["waiting_us"].is_number(), "{name}: {args}");
         }
         assert_eq!(first(AWKWARD)["args"][AWKWARD], AWKWARD);
@@ -195,7 +198,7 @@ fn a_single_threaded_mpi_of_the_program_carries_the_timeline_too() {
 }
 
 fn run_program(launcher: &mut Command, program: &str, file: &Path) -> (bool, String) {
-    launcher.arg(std::env::current_exe().unwrap()).args([&format!("seeing::{program}"), "--exact", "--ignored"]);
+    launcher.arg(std::env::current_exe().unwrap()).args([&format!("timelines::{program}"), "--exact", "--ignored"]);
     let output = launcher.env("ALLHANDS_TRACE", file).env("ALLHANDS_SUMMARY", " On ").output().unwrap();
     (output.status.success(), String::from_utf8(output.stderr).unwrap())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
+use std::panic::catch_unwind;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,6 +11,11 @@ use allhands::Op;
 use allhands::testing::Ranks;
 
 const BOTH: [fn(usize) -> Ranks; 2] = [Ranks::threads, Ranks::processes];
+
+/// Whether this is the second run of the test, which forks its process ranks.
+fn is_rerun() -> bool {
+    std::env::var_os("ALLHANDS_TEST_RERUN").is_some()
+}
 
 #[test]
 fn each_call_of_a_test_runs_once_on_ranks_with_globals_of_their_own() {
@@ -24,7 +30,7 @@ fn each_call_of_a_test_runs_once_on_ranks_with_globals_of_their_own() {
 }
 
 #[test]
-fn a_panic_comes_before_its_echoes_even_from_a_sub_communicator() {
+fn a_panic_comes_before_the_failures_that_it_causes_even_from_a_sub_communicator() {
     struct SlowToUnwind;
     impl Drop for SlowToUnwind {
         fn drop(&mut self) {
@@ -97,16 +103,10 @@ fn a_crash_after_the_closure_is_a_failure() {
 }
 
 #[test]
-fn a_rank_never_passes_by_running_another_closure() {
+fn thread_ranks_of_another_thread_do_not_confuse_the_calls() {
     std::thread::spawn(|| Ranks::threads(2).run(|_| Ok(()))).join().unwrap();
     let outcome = Ranks::processes(2).try_run(|_| Err("as planned".into()));
     assert_eq!(outcome.unwrap_err().to_string(), "ranks 0-1 returned an error: as planned");
-    // This takes the rank another way than the test.
-    if std::env::var_os("ALLHANDS_TEST_SEAT").is_some() {
-        Ranks::processes(1).run(|_| Ok(()));
-    }
-    let outcome = Ranks::processes(1).try_run(|_| Err("as planned".into()));
-    assert!(outcome.unwrap_err().message.contains("came to another call"));
 }
 
 /// Collects a reference on thread ranks that take `time`, and has process ranks with this `deadline` differ from it.
@@ -132,20 +132,9 @@ fn process_ranks_see_what_thread_ranks_collected() {
     (0..3).for_each(|_| differ_from_thread_ranks(Duration::ZERO, Duration::from_secs(60)));
 }
 
-/// The idle thread makes each rank run the test again, as well as the process that starts them.
 #[test]
 fn thread_ranks_that_run_again_do_not_use_up_the_deadline() {
-    let (_keep, idle) = std::sync::mpsc::channel::<()>();
-    std::thread::spawn(move || idle.recv());
     differ_from_thread_ranks(Duration::from_secs(5), Duration::from_secs(4));
-}
-
-/// `cases` in the test's own process, and in the opposite order where it is run again.
-fn in_another_order<const N: usize>(mut cases: [usize; N]) -> [usize; N] {
-    if std::env::var_os("ALLHANDS_TEST_SEAT").is_some() {
-        cases.reverse();
-    }
-    cases
 }
 
 #[test]
@@ -159,15 +148,17 @@ fn each_case_of_a_hash_set_runs_once_and_on_all_ranks() {
 }
 
 #[test]
-fn results_that_fit_only_in_the_wrong_order_are_no_pass() {
-    let test = || {
-        let run = |case| (case, Ranks::processes(1).try_run(move |_| if case == 0 { Err("0".into()) } else { Ok(()) }));
-        assert!(in_another_order([0, 1]).map(run).iter().all(|(case, outcome)| outcome.is_ok() == (*case == 0)));
-    };
-    if std::env::var_os("ALLHANDS_TEST_SEAT").is_some() {
-        return test();
+fn calls_of_different_sizes_may_come_in_any_order() {
+    for size in if is_rerun() { [1, 2] } else { [2, 1] } {
+        let outcome = Ranks::processes(size).try_run(|comm| Err(comm.size().to_string().into()));
+        assert_eq!(outcome.unwrap_err().message, format!("returned an error: {size}"));
     }
-    assert!(std::panic::catch_unwind(test).is_err());
+}
+
+#[test]
+#[should_panic(expected = "rank 0 returned an error: as planned")]
+fn a_test_may_expect_the_panic_of_run() {
+    Ranks::processes(1).run(|_| Err("as planned".into()));
 }
 
 #[test]
@@ -181,19 +172,10 @@ fn forked_ranks_hash_differently() {
 }
 
 #[test]
-#[should_panic(expected = "is repeated in a test that has threads running")]
-fn ranks_have_the_threads_of_the_test_but_then_no_loop() {
-    let (pool, jobs) = std::sync::mpsc::channel::<std::sync::mpsc::Sender<()>>();
-    std::thread::spawn(move || jobs.iter().for_each(|reply| reply.send(()).unwrap()));
-    for _ in 0..2 {
-        let pool = pool.clone();
-        Ranks::processes(2).run(move |comm| {
-            let (reply, replies) = std::sync::mpsc::channel();
-            pool.send(reply)?;
-            replies.recv()?;
-            Ok(comm.barrier()?)
-        });
-    }
+fn ranks_can_be_forked_beside_an_idle_thread() {
+    let (_open, work) = std::sync::mpsc::channel::<()>();
+    std::thread::spawn(move || work.recv());
+    (0..2).for_each(|_| Ranks::processes(2).run(|comm| Ok(comm.barrier()?)));
 }
 
 #[test]
@@ -213,14 +195,16 @@ fn a_process_rank_can_start_threads_but_no_processes() {
     Ranks::processes(1).run(|_| {
         let threads = Ranks::threads(3).try_run(|comm| Err(format!("{} ranks", comm.size()).into()));
         assert_eq!(threads.unwrap_err().message, "returned an error: 3 ranks");
-        assert!(Ranks::processes(1).try_run(|_| Ok(())).unwrap_err().message.contains("cannot start process ranks"));
+        let refusal = catch_unwind(|| Ranks::processes(1).try_run(|_| Ok(()))).unwrap_err();
+        assert!(refusal.downcast_ref::<&str>().unwrap().contains("not by a rank"));
         Ok(())
     });
 }
 
 #[test]
 fn a_rank_that_never_ends_meets_the_deadline() {
-    for ranks in BOTH {
+    // The thread rank is left running, so it comes last.
+    for ranks in BOTH.into_iter().rev() {
         let outcome = ranks(1).deadline(Duration::from_millis(500)).try_run(|_| {
             loop {
                 std::thread::park();
@@ -234,4 +218,92 @@ fn a_rank_that_never_ends_meets_the_deadline() {
 #[should_panic(expected = "could not start: a job needs at least one rank")]
 fn no_ranks_are_no_pass() {
     Ranks::processes(0).run(|_| Ok(()));
+}
+
+#[test]
+fn wrong_tests_fail() {
+    for (test, words) in [
+        ("checks_bad_files_in_a_temporary_folder", "a bad file"),
+        ("makes_a_further_call_for_each_file", "rank 0 returned an error: a bad file"),
+        ("has_results_that_fit_only_in_the_wrong_order", "case 1 has the wrong result"),
+        ("expects_a_panic_that_does_not_come", "did not panic"),
+        ("catches_a_panic_that_does_not_come", "no panic came"),
+        ("makes_a_call_that_its_rerun_lacks", "must make the same calls each time"),
+        ("has_ranks_that_need_its_thread", "start them inside the closure"),
+    ] {
+        let mut command = assert_cmd::Command::new(std::env::current_exe().unwrap());
+        command.args([&format!("test_kit::wrong::{test}"), "--exact", "--ignored"]).timeout(Duration::from_secs(120));
+        let ended = command.output().unwrap();
+        let output = String::from_utf8([ended.stdout, ended.stderr].concat()).unwrap();
+        assert!(ended.status.code() == Some(101) && output.contains(words), "{test}, {}:\n{output}", ended.status);
+    }
+}
+
+/// Tests that must fail, although their original run alone could pass.
+mod wrong {
+    use super::*;
+
+    /// Has process ranks write to a temporary folder, and returns what is then in it.
+    fn files_of_ranks() -> Vec<String> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().to_owned();
+        Ranks::processes(2).run(move |comm| Ok(std::fs::write(path.join(comm.rank().to_string()), "a bad file")?));
+        folder.path().read_dir().unwrap().map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect()
+    }
+
+    #[test]
+    #[ignore = "run by wrong_tests_fail"]
+    fn checks_bad_files_in_a_temporary_folder() {
+        files_of_ranks().iter().for_each(|text| assert_eq!(text, "a good file"));
+    }
+
+    #[test]
+    #[ignore = "run by wrong_tests_fail"]
+    fn makes_a_further_call_for_each_file() {
+        files_of_ranks().into_iter().for_each(|text| Ranks::processes(1).run(move |_| Err(text.clone().into())));
+    }
+
+    #[test]
+    #[ignore = "run by wrong_tests_fail"]
+    fn has_results_that_fit_only_in_the_wrong_order() {
+        for case in if is_rerun() { [1, 0] } else { [0, 1] } {
+            let outcome = Ranks::processes(1).try_run(move |_| if case == 0 { Err("0".into()) } else { Ok(()) });
+            assert!(outcome.is_ok() == (case == 0), "case {case} has the wrong result");
+        }
+    }
+
+    #[test]
+    #[ignore = "run by wrong_tests_fail"]
+    #[should_panic]
+    fn expects_a_panic_that_does_not_come() {
+        assert_eq!(files_of_ranks().len(), 2);
+    }
+
+    #[test]
+    #[ignore = "run by wrong_tests_fail"]
+    fn catches_a_panic_that_does_not_come() {
+        assert!(catch_unwind(|| Ranks::processes(1).run(|_| Ok(()))).is_err(), "no panic came");
+    }
+
+    #[test]
+    #[ignore = "run by wrong_tests_fail"]
+    fn makes_a_call_that_its_rerun_lacks() {
+        if is_rerun() {
+            return Ranks::processes(1).run(|_| Ok(()));
+        }
+        assert!(Ranks::processes(1).try_run(|_| Ok(())).is_err());
+    }
+
+    #[test]
+    #[ignore = "run by wrong_tests_fail"]
+    fn has_ranks_that_need_its_thread() {
+        let (pool, jobs) = std::sync::mpsc::channel::<std::sync::mpsc::Sender<()>>();
+        std::thread::spawn(move || jobs.iter().for_each(|reply| reply.send(()).unwrap()));
+        let outcome = Ranks::processes(1).deadline(Duration::from_secs(1)).try_run(move |_| {
+            let (reply, replies) = std::sync::mpsc::channel();
+            pool.send(reply)?;
+            Ok(replies.recv()?)
+        });
+        assert!(outcome.is_err());
+    }
 }

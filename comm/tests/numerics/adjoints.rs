@@ -12,7 +12,8 @@ use crate::halos::{Case, random_shape};
 use crate::{assert_refused, on_at_least, on_ranks};
 
 const OPS: [Op; 5] = [Op::Sum, Op::Average, Op::Product, Op::Min, Op::Max];
-/// All calls are linear in each single element, between ties, so this need only be too small to cross one.
+/// The step of the finite differences. Every call is linear in each element except where a minimum or maximum moves to
+/// another rank, so any step that is too small to cross such a tie is exact.
 const STEP: f64 = 1e-5;
 
 /// Checks `reverse`, which gets the first buffer as it was and both gradients, against `forward` on buffers of `lens`.

@@ -1,11 +1,11 @@
-//! What shows and tests a job: timelines, counters, the doctor, and test ranks.
+//! The aids to finding faults in a job: timelines, counters, the doctor and the test kit.
 #![cfg(target_os = "linux")]
 
 mod deadlocks;
 #[cfg(feature = "cli")]
 mod doctor;
-mod ranks;
-mod seeing;
+mod test_kit;
+mod timelines;
 
 /// A command that runs what follows under Open MPI, on hosts with so many `slots`.
 #[cfg(feature = "mpi")]

@@ -1,17 +1,17 @@
 //! Grids, adjoints and exact sums, and their examples.
 //!
-//! Ranks are threads and then processes. If a launcher starts this program with `--test-threads=1 --skip processes`,
+//! Ranks are threads and then processes. If a launcher starts this program with `--test-threads=1 --skip launchers`,
 //! the same tests run on its ranks and its transport instead.
 
 mod adjoints;
 mod exact;
 mod grids;
+mod half_floats;
 mod halos;
-mod halves;
 #[cfg(target_os = "linux")]
-mod processes;
+mod launchers;
+mod ndarray_views;
 mod tape;
-mod views;
 
 use std::sync::LazyLock;
 use std::time::Duration;

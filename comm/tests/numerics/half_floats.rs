@@ -1,4 +1,4 @@
-//! Gradients of half floats, on values that only `f32` can work out.
+//! Gradients of half floats, on values that overflow or lose terms unless the arithmetic is in `f32`.
 
 use allhands::adjoint::{self, Tape};
 use allhands::grid::{Corners, Grid, Halo, Reshard, Sharding, Split};
