@@ -3,6 +3,7 @@
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
+use allhands::Communicator;
 use allhands::testing::Ranks;
 
 #[test]
@@ -24,7 +25,7 @@ fn a_rank_that_waits_for_a_timer_from_before_its_job_is_in_no_deadlock() {
         std::thread::spawn(move || (std::thread::sleep(Duration::from_secs(3)), drop(ring)));
         std::thread::sleep(Duration::from_millis(100));
         let alarm = Mutex::new(alarm);
-        let rank = |comm: allhands::Communicator| {
+        let rank = |comm: &Communicator| {
             if comm.rank() == 1 {
                 return comm.recv(&mut [0u8], 0, 0).and_then(|()| comm.barrier());
             }
@@ -32,7 +33,11 @@ fn a_rank_that_waits_for_a_timer_from_before_its_job_is_in_no_deadlock() {
             alarm.lock().unwrap().recv().unwrap_err();
             comm.send(&[1u8], 1, 0).and_then(|()| Ok(barrier.wait()?))
         };
-        assert_eq!(allhands::spawn(2, rank)?, [Ok(()), Ok(())]);
+        // A real deadlock follows, to show that the detector was at work.
+        let then_deadlock = |comm: Communicator| (rank(&comm), comm.send(&[0u8], 1 - comm.rank(), 0).unwrap_err());
+        for (outcome, error) in allhands::spawn(2, then_deadlock)? {
+            assert!(outcome.is_ok() && error.to_string().contains("deadlock: "), "{outcome:?}, {error}");
+        }
         Ok(())
     });
 }

@@ -162,9 +162,10 @@ fn a_test_may_expect_the_panic_of_run() {
 }
 
 #[test]
-fn forked_ranks_hash_differently() {
-    let _seeded = RandomState::new();
-    Ranks::processes(2).run(|comm| {
+fn ranks_share_the_tests_random_values_and_draw_their_own_afterwards() {
+    let drawn_before = RandomState::new().hash_one(0);
+    Ranks::processes(2).run(move |comm| {
+        comm.agree_on("the value drawn before the call", &drawn_before)?;
         let hashes = comm.all_gather_one(RandomState::new().hash_one(0))?;
         assert_ne!(hashes[0], hashes[1]);
         Ok(())

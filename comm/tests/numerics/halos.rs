@@ -45,7 +45,8 @@ impl Case {
         Ok(Self { sharding, wraps: axes.iter().map(|axes| axes.first().is_some_and(|&axis| periodic[axis])).collect() })
     }
 
-    /// A local array in which a cell that is outside the shard in so many dimensions has its global number plus `bias`.
+    /// A local array whose cells hold their global numbers plus `bias`, if the number of dimensions in which they lie in
+    /// the halo is in the range `outside`.
     pub fn field(&self, outside: std::ops::RangeInclusive<usize>, bias: usize) -> Vec<f64> {
         let (sharding, interior) = (&self.sharding, self.sharding.interior());
         let cell = |mut position: usize| {

@@ -111,7 +111,7 @@ fn with_threads_that_cannot_help(world: &Communicator) {
     });
 }
 
-/// Correct calls in which ranks wait for long, and some of them in a cycle.
+/// Correct calls in which ranks wait for long, and some of them in a cycle. A real deadlock follows them.
 pub fn slow(comm: Communicator, _: &str) {
     let (rank, other) = (comm.rank(), comm.duplicate().unwrap());
     // Threads that are given no name inherit this one, as they do that of a program.
@@ -165,6 +165,9 @@ pub fn slow(comm: Communicator, _: &str) {
     } else {
         other.barrier().and_then(|()| comm.barrier()).unwrap();
     }
+    // None of this passed only because the detector was off, or has left it unable to find a real deadlock.
+    deadlocks(&comm, &[0, 1, 2, 3], &["0 → 1 → 2 → 3 → 0"], |comm, _| send(comm, (rank + 1) % 4, 0));
+    say("only the last was found");
 }
 
 /// A ring of sends, which another thread of rank 0 breaks once the trial has seen the report and made `file`.

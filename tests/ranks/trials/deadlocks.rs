@@ -25,7 +25,9 @@ pub fn on(name: &str, job: &Job) -> Vec<Trial> {
     };
     vec![
         on_job("certain_ones_are_errors", |job| drop(job.run("deadlocks", "").says("all were found", 4))),
-        on_job("slow_ranks_are_none", |job| drop(job.passes("slow-ranks", "").says("deadlock", 0))),
+        on_job("slow_ranks_are_none", |job| {
+            job.run("slow-ranks", "").says("only the last was found", 4).says("likely deadlock", 0);
+        }),
         on_job("a_likely_one_is_reported", a_likely_one_is_reported_and_may_still_end),
         on_job("errors_blame_the_right_ranks", |job| {
             impatient(job.clone()).run("blame", "").says("the right ranks were blamed", 1).says("panicked", 0);
