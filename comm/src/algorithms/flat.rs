@@ -1,10 +1,10 @@
-//! Algorithms among ranks that are all equally near.
+//! The flat algorithms, which treat all ranks of a team alike.
 //!
 //! - *Direct* sends everything straight to where it is needed, in one round.
-//! - *Split* gives each rank a *share* of the data to reduce or pass on, so that no rank moves much more than the
-//!   buffer, however many ranks there are. It works through the buffer a *segment* at a time, so that a share is
-//!   still in cache when it is passed on.
-//! - *Tree* is a binomial tree, for small data on many ranks of a network, where each message has a price.
+//! - *Split* gives each rank a *share* of the data, so that no rank moves much more than the buffer however many there
+//!   are. A reduction is a reduce-scatter and a gather (Rabenseifner), and a broadcast is a scatter and an all-gather
+//!   (van de Geijn). It works through the buffer a *segment* at a time, so that a share is still in cache when it is sent on.
+//! - *Tree* is a binomial tree, for small data on many ranks of a network, where each message has a fixed cost.
 //!
 //! On a host with cache or NUMA domains, the split algorithms are those of [`domains`].
 
@@ -13,7 +13,7 @@ mod domains;
 use allhands_transports::{Buffers, Fold, Route, Shape, Span};
 
 use super::rounds::{Rounds, Step, Stop};
-use super::team::{Team, room};
+use super::team::{Team, grow_to};
 use super::{Parts, Work};
 use crate::Algorithm;
 use crate::reduction::Reducer;
@@ -21,12 +21,12 @@ use crate::reduction::Reducer;
 /// A share of this many bytes stays in L2.
 pub(super) const SHARE_IN_CACHE: usize = 128 << 10;
 
-/// From a share of this many bytes, a step to find out whether all buffers are shared costs next to nothing.
-const SPREAD_FROM: usize = 64 << 10;
+/// From a share of this many bytes, an all-reduce can afford a round to find out whether [`reduce_shared`] applies.
+const ONE_PASS_FROM: usize = 64 << 10;
 
 /// `span` if `condition` holds, and else nothing.
 #[inline]
-pub(super) fn only(condition: bool, span: &Span) -> Span {
+pub(super) fn span_if(condition: bool, span: &Span) -> Span {
     if condition { span.clone() } else { 0..0 }
 }
 
@@ -42,7 +42,7 @@ fn share(segment: &Span, rank: usize, size: usize, unit: usize) -> Span {
     segment.end.min(segment.start + rank * len)..segment.end.min(segment.start + (rank + 1) * len)
 }
 
-/// Where this rank's part is in the smaller buffer of a gather or a scatter, which has `len` bytes if it is apart.
+/// Where this rank's part of a gather or a scatter is: in a buffer of its own, of `len` bytes, or among all the parts.
 #[inline]
 pub(super) fn own_part(buffers: &Buffers<'_>, parts: Parts<'_>, rank: usize, len: usize) -> Span {
     match buffers {
@@ -51,6 +51,7 @@ pub(super) fn own_part(buffers: &Buffers<'_>, parts: Parts<'_>, rank: usize, len
     }
 }
 
+/// Does `work` with `algorithm`, or with the direct one if it has no such form.
 #[inline]
 pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm, scratch: &mut Vec<u8>) -> Step {
     let group = team.group;
@@ -70,7 +71,7 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
         }
     }
     if let Work::Reduce { ref mut buffers, reducer, root: None } = *work
-        && buffers.source().len() >= team.size * SPREAD_FROM
+        && buffers.source().len() >= team.size * ONE_PASS_FROM
         && algorithm != Algorithm::Tree
         && reduce_shared(team, buffers.lend(), reducer, scratch)?
     {
@@ -99,21 +100,21 @@ pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
         Work::Broadcast { ref mut data, root } => {
             let mut buffers = Buffers::InPlace(data);
             let all = 0..team.lens(&mut buffers).0;
-            spread(team, buffers, all, root, |to| to != root)
+            multicast(team, buffers, all, root, |to| to != root)
         }
         Work::Reduce { ref mut buffers, reducer, root } => {
             let all = 0..team.lens(buffers).0;
-            let to = |rank| only(root.is_none_or(|root| root == rank), &all);
-            team.fold(buffers.lend(), Shape::Whole, to, |_| to(me), &reducer)
+            let to = |rank| span_if(root.is_none_or(|root| root == rank), &all);
+            team.round(buffers.lend(), Shape::Whole, to, |_| to(me), Some(&reducer))
         }
         Work::ReduceScatter { ref mut buffers, reducer, parts } => {
             let own = own_part(buffers, parts, me, parts.len(me));
-            team.fold(buffers.lend(), Shape::Pieces, parts.spans(), |_| own.clone(), &reducer)
+            team.round(buffers.lend(), Shape::Pieces, parts.spans(), |_| own.clone(), Some(&reducer))
         }
         Work::Scan { ref mut buffers, reducer, inclusive } => {
             let all = 0..team.lens(buffers).0;
-            let feeds = |from: usize, to: usize| only(from < to || (inclusive && from == to), &all);
-            team.fold(buffers.lend(), Shape::Whole, |to| feeds(me, to), |from| feeds(from, me), &reducer)
+            let flows = |from: usize, to: usize| span_if(from < to || (inclusive && from == to), &all);
+            team.round(buffers.lend(), Shape::Whole, |to| flows(me, to), |from| flows(from, me), Some(&reducer))
         }
         Work::Gather { ref mut buffers, parts, root } => {
             let len = team.lens(buffers).0;
@@ -123,7 +124,7 @@ pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
             team.copy(
                 buffers.lend(),
                 Shape::Whole,
-                |to| only(gets(to), &own),
+                |to| span_if(gets(to), &own),
                 |from| if gets(me) { spans(from) } else { 0..0 },
             )
         }
@@ -135,7 +136,7 @@ pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
                 buffers.lend(),
                 Shape::Pieces,
                 |to| if me == root { spans(to) } else { 0..0 },
-                |from| only(from == root, &own),
+                |from| span_if(from == root, &own),
             )
         }
         Work::AllToAll { ref mut buffers, sends, receives } => {
@@ -146,7 +147,7 @@ pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
 
 /// Sends `span` from one rank's source to the same span of the targets of the ranks that `gets` accepts.
 #[inline]
-pub(super) fn spread(
+pub(super) fn multicast(
     team: &mut impl Rounds,
     buffers: Buffers<'_>,
     span: Span,
@@ -157,8 +158,8 @@ pub(super) fn spread(
     team.copy(
         buffers,
         Shape::Whole,
-        |to| only(me == root && gets(to), &span),
-        |from| only(from == root && gets(me), &span),
+        |to| span_if(me == root && gets(to), &span),
+        |from| span_if(from == root && gets(me), &span),
     )
 }
 
@@ -166,45 +167,47 @@ fn broadcast(team: &mut Team<'_>, data: &mut [u8], root: usize, algorithm: Algor
     let (me, size, all) = (team.rank, team.size, 0..data.len());
     match algorithm {
         Algorithm::Tree => {
-            let place = |rank: usize| (rank + size - root) % size;
-            for reach in (0..size.next_power_of_two().ilog2()).map(|level| 1 << level) {
-                let feeds = |from, to| only(place(from) < reach && place(from) + reach == place(to), &all);
-                team.copy(Buffers::InPlace(data), Shape::Whole, |to| feeds(me, to), |from| feeds(from, me))?;
+            let from_root = |rank: usize| (rank + size - root) % size;
+            for stride in (0..size.next_power_of_two().ilog2()).map(|level| 1 << level) {
+                let flows =
+                    |from, to| span_if(from_root(from) < stride && from_root(from) + stride == from_root(to), &all);
+                team.copy(Buffers::InPlace(data), Shape::Whole, |to| flows(me, to), |from| flows(from, me))?;
             }
             Ok(())
         }
         Algorithm::Split => segments(data.len(), team.segment_len(), 1).try_for_each(|segment| {
             let share = |rank| share(&segment, rank, size, 1);
-            let dealt = |from, to| only(from == root && to != root, &share(to));
-            team.copy(Buffers::InPlace(data), Shape::Pieces, |to| dealt(me, to), |from| dealt(from, me))?;
-            let passed = |from, to| only(from != to && to != root, &share(from));
+            let scattered = |from, to| span_if(from == root && to != root, &share(to));
+            team.copy(Buffers::InPlace(data), Shape::Pieces, |to| scattered(me, to), |from| scattered(from, me))?;
+            let passed = |from, to| span_if(from != to && to != root, &share(from));
             team.copy(Buffers::InPlace(data), Shape::Whole, |to| passed(me, to), |from| passed(from, me))
         }),
-        _ => spread(team, Buffers::InPlace(data), all, root, |to| to != root),
+        _ => multicast(team, Buffers::InPlace(data), all, root, |to| to != root),
     }
 }
 
-/// If all ranks' buffers are shared, each reduces its share and writes it to all of them, so that memory is read once
-/// and written once. Tells whether they are.
+/// An all-reduce for buffers that all come from `alloc`. Each rank reduces its share and writes it straight into all
+/// ranks' targets, so memory is read once and written once. It tells whether all buffers did, and else does nothing.
 fn reduce_shared(
     team: &mut Team<'_>,
     mut buffers: Buffers<'_>,
     reducer: Reducer<'_>,
     scratch: &mut Vec<u8>,
 ) -> Result<bool, Stop> {
-    let (me, size, local) = (team.rank, team.size, team.group.links.shared_memory());
-    // A rank cannot give up while a peer writes its buffer, and a closure may take any time.
-    if team.is_network || size == 1 || local.domains().is_some() || reducer.op().is_none() {
+    let (me, size, memory) = (team.rank, team.size, team.group.links.shared_memory());
+    // A rank cannot time out while a peer writes its buffer, so a closure, which may take any time, is ruled out.
+    if team.is_network || size == 1 || memory.domains().is_some() || reducer.op().is_none() {
         return Ok(false);
     }
-    let (own, shared) = ([u8::from(local.maps(buffers.source()) && local.maps(buffers.target()))], room(scratch, size));
-    team.copy(Buffers::Apart(&own, shared), Shape::Whole, |_| 0..1, |from| from..from + 1)?;
-    if shared.contains(&0) {
+    let (is_shared, are_shared) =
+        ([u8::from(memory.maps(buffers.source()) && memory.maps(buffers.target()))], grow_to(scratch, size));
+    team.copy(Buffers::Apart(&is_shared, are_shared), Shape::Whole, |_| 0..1, |from| from..from + 1)?;
+    if are_shared.contains(&0) {
         return Ok(false);
     }
     let all = 0..buffers.source().len();
     let share = |rank| share(&all, rank, size, reducer.unit());
-    let fold = |team: &mut Team<'_>| team.fold(buffers, Shape::Pieces, share, |_| share(me), &reducer);
+    let fold = |team: &mut Team<'_>| team.round(buffers, Shape::Pieces, share, |_| share(me), Some(&reducer));
     team.with_route(|route| route.spreads = true, fold).map(|()| true)
 }
 
@@ -224,18 +227,20 @@ pub(crate) fn reduce_split(
         let own = if gets(me) { share(me) } else { 0..share(me).len() };
         let mut reducing = match gets(me) {
             true => buffers.lend(),
-            false => Buffers::Apart(buffers.source(), room(scratch, own.len())),
+            false => Buffers::Apart(buffers.source(), grow_to(scratch, own.len())),
         };
         let keep_in_cache = |route: &mut Route| (route.passed_on, route.bypass_cache) = (true, false);
-        team.with_route(keep_in_cache, |team| team.fold(reducing.lend(), Shape::Pieces, share, |_| own.clone(), fold))?;
-        let sends = |to| only(to != me && gets(to), &own);
-        let receives = |from| only(from != me && gets(me), &share(from));
+        team.with_route(keep_in_cache, |team| {
+            team.round(reducing.lend(), Shape::Pieces, share, |_| own.clone(), Some(fold))
+        })?;
+        let sends = |to| span_if(to != me && gets(to), &own);
+        let receives = |from| span_if(from != me && gets(me), &share(from));
         team.copy(Buffers::InPlace(reducing.target()), Shape::Whole, sends, receives)?;
     }
     Ok(())
 }
 
-/// Each step joins neighbouring runs of ranks, so the order of the operands is kept. Rank 0 ends with the result.
+/// Each round joins neighbouring runs of ranks, so the order of the operands is kept. Rank 0 ends with the result.
 fn reduce_tree(
     team: &mut Team<'_>,
     mut buffers: Buffers<'_>,
@@ -244,18 +249,19 @@ fn reduce_tree(
     scratch: &mut Vec<u8>,
 ) -> Step {
     let (me, all) = (team.rank, 0..buffers.source().len());
-    let partial = room(scratch, all.len());
+    let partial = grow_to(scratch, all.len());
     partial.copy_from_slice(buffers.source());
     let levels = team.size.next_power_of_two().ilog2().max(1);
     for level in 0..levels {
-        let reach = 1 << level;
-        let feeds =
-            |from: usize, to: usize| only(to.is_multiple_of(2 * reach) && (from == to || from == to + reach), &all);
+        let stride = 1 << level;
+        let flows = |from: usize, to: usize| {
+            span_if(to.is_multiple_of(2 * stride) && (from == to || from == to + stride), &all)
+        };
         let fold = &reducer.stage(level + 1 == levels);
-        team.fold(Buffers::InPlace(partial), Shape::Whole, |to| feeds(me, to), |from| feeds(from, me), fold)?;
+        team.round(Buffers::InPlace(partial), Shape::Whole, |to| flows(me, to), |from| flows(from, me), Some(fold))?;
     }
     match root {
-        Some(root) => spread(team, Buffers::Apart(partial, buffers.target()), all, 0, |to| to == root),
+        Some(root) => multicast(team, Buffers::Apart(partial, buffers.target()), all, 0, |to| to == root),
         None => {
             broadcast(team, partial, 0, Algorithm::Tree)?;
             buffers.target().copy_from_slice(partial);

@@ -1,4 +1,8 @@
-//! The algorithms. They work on bytes, in rounds, and so serve every element type and every transport.
+//! The collective algorithms. They work on bytes, in rounds, and so serve every element type and every transport.
+//!
+//! In a *round*, each rank of a *team* sends spans of its source buffer to others, and copies or *folds* (reduces) what it
+//! receives into spans of its target buffer. A call's first round carries its *header*, the hash of its signature, and
+//! writes nothing unless the headers of all ranks agree.
 
 mod executor;
 pub(crate) mod flat;
@@ -72,14 +76,42 @@ impl Parts<'_> {
 /// Where a root is optional, all ranks get the result if there is none. An in-place buffer is the larger of the two,
 /// and holds this rank's part in its place.
 pub(crate) enum Work<'a> {
+    /// The ranks only compare their headers, which makes the call a barrier.
     Nothing,
-    Broadcast { data: &'a mut [u8], root: usize },
-    Reduce { buffers: Buffers<'a>, reducer: Reducer<'a>, root: Option<usize> },
-    ReduceScatter { buffers: Buffers<'a>, reducer: Reducer<'a>, parts: Parts<'a> },
-    Scan { buffers: Buffers<'a>, reducer: Reducer<'a>, inclusive: bool },
-    Gather { buffers: Buffers<'a>, parts: Parts<'a>, root: Option<usize> },
-    Scatter { buffers: Buffers<'a>, parts: Parts<'a>, root: usize },
-    AllToAll { buffers: Buffers<'a>, sends: Parts<'a>, receives: Parts<'a> },
+    Broadcast {
+        data: &'a mut [u8],
+        root: usize,
+    },
+    Reduce {
+        buffers: Buffers<'a>,
+        reducer: Reducer<'a>,
+        root: Option<usize>,
+    },
+    ReduceScatter {
+        buffers: Buffers<'a>,
+        reducer: Reducer<'a>,
+        parts: Parts<'a>,
+    },
+    Scan {
+        buffers: Buffers<'a>,
+        reducer: Reducer<'a>,
+        inclusive: bool,
+    },
+    Gather {
+        buffers: Buffers<'a>,
+        parts: Parts<'a>,
+        root: Option<usize>,
+    },
+    Scatter {
+        buffers: Buffers<'a>,
+        parts: Parts<'a>,
+        root: usize,
+    },
+    AllToAll {
+        buffers: Buffers<'a>,
+        sends: Parts<'a>,
+        receives: Parts<'a>,
+    },
 }
 
 impl Work<'_> {
@@ -104,7 +136,7 @@ impl Work<'_> {
         self.bytes_known_to_all(size).unwrap_or_else(|| self.longest())
     }
 
-    /// That size, if this rank's buffers do not show it.
+    /// The same size, for the calls in which this rank's own buffers may be shorter or longer than that.
     #[inline]
     pub fn bytes_known_to_all(&self, size: usize) -> Option<usize> {
         match self {
@@ -117,9 +149,10 @@ impl Work<'_> {
     }
 }
 
-/// Does `work` if all ranks' headers agree, and tells whether they did.
+/// Picks a path for `work`, and does it if all ranks' headers agree. It tells whether they did.
 ///
-/// Headers always take the same way, whatever path a rank picks: ranks that disagree may well pick different ones.
+/// Ranks that disagree may well pick different paths, so the header takes a way that does not depend on the path: through
+/// shared memory within each host, and over the network only between hosts.
 fn run(
     group: &Group,
     workspace: &mut Workspace,
@@ -132,30 +165,28 @@ fn run(
     let path = group.tables.all.choose(operation, bytes);
     tracing::debug!("rank {}: {operation} of {bytes} bytes takes {path}", group.rank);
     group.tracer.note_step(path, bytes);
-    let route = group.route(operation, path, bytes);
-    let Workspace { lists, scratch, spare } = workspace;
-    let mut team = Team::local(group, lists, route, watch);
-    let over_network = path.transport.is_network();
+    let Workspace { lists, scratch, leader } = workspace;
+    let mut team = Team::of_host(group, lists, group.route(operation, path, bytes), watch);
+    // It is taken once it has travelled. Until then it can ride with the algorithm's first round.
     let mut header = Some(header);
     if group.topology.has_two_levels() {
-        let mut levels = hierarchy::Levels { team: &mut team, header, scratch, spare };
+        let mut hierarchy = hierarchy::Hierarchy { team: &mut team, header: header.take(), scratch, leader };
         if path.algorithm == Algorithm::Hierarchical && hierarchy::suits(work, &group.topology) {
-            return levels.run(work);
+            return hierarchy.run(work);
         }
-        if !levels.run(&mut Work::Nothing)? {
+        if !hierarchy.run(&mut Work::Nothing)? {
             return Ok(false);
         }
-        header = None;
-        team.reach_all(!over_network);
-    } else if over_network {
-        if group.topology.hosts.len() == 1 && !team.agreed(header.take(), |_| Ok(()))?.agrees() {
+        team.widen_to_all(!path.transport.is_network());
+    } else if path.transport.is_network() {
+        if group.topology.hosts.len() == 1 && !team.run_with_header(header.take(), |_| Ok(()))?.agrees() {
             return Ok(false);
         }
-        team.reach_all(false);
+        team.widen_to_all(false);
     }
     let algorithm = match path.algorithm {
         Algorithm::Hierarchical => group.tables.network.choose(operation, bytes).algorithm,
         flat => flat,
     };
-    Ok(team.agreed(header, |team| flat::run(team, work, algorithm, scratch))?.agrees())
+    Ok(team.run_with_header(header, |team| flat::run(team, work, algorithm, scratch))?.agrees())
 }

@@ -4,17 +4,20 @@ use allhands_transports::{Buffers, Fault, Fold, Route, Shape, Span};
 
 /// Why an algorithm ended early.
 pub(crate) enum Stop {
+    /// The headers on its first round differed, so nothing was written.
     Disagreed,
     Failed(Fault),
 }
 
+/// The outcome of some rounds.
 pub(crate) type Step = Result<(), Stop>;
 
-/// Gives a span for each rank. It is asked for every rank, in order.
+/// A function from a rank to a span of a buffer, which is empty if nothing moves. It is called for all ranks in order.
 pub(crate) trait Spans: FnMut(usize) -> Span {}
 
 impl<F: FnMut(usize) -> Span> Spans for F {}
 
+/// Ranks that can run rounds together.
 pub(crate) trait Rounds {
     fn rank(&self) -> usize;
 
@@ -29,7 +32,9 @@ pub(crate) trait Rounds {
     /// The bytes of the source and of the target.
     fn lens(&self, buffers: &mut Buffers<'_>) -> (usize, usize);
 
-    /// Takes a [`fold`](Self::fold) if there is one, and else a [`copy`](Self::copy).
+    /// Runs one round. It sends each rank the span of the source that `sends` gives for it, and puts each rank's data in
+    /// the span of the target that `receives` gives. With a `fold`, those spans are all one, which gets the reduction of
+    /// the data in rank order.
     fn round(
         &mut self,
         buffers: Buffers<'_>,
@@ -39,22 +44,9 @@ pub(crate) trait Rounds {
         fold: Option<&dyn Fold>,
     ) -> Step;
 
-    /// Sends each rank the span that `sends` gives for it, and puts each rank's data where `receives` says.
+    /// A round with no fold.
     #[inline(always)]
     fn copy(&mut self, buffers: Buffers<'_>, shape: Shape, sends: impl Spans, receives: impl Spans) -> Step {
         self.round(buffers, shape, sends, receives, None)
-    }
-
-    /// As [`Self::copy`], but all that is received goes to one span and is folded in rank order.
-    #[inline(always)]
-    fn fold(
-        &mut self,
-        buffers: Buffers<'_>,
-        shape: Shape,
-        sends: impl Spans,
-        receives: impl Spans,
-        fold: &dyn Fold,
-    ) -> Step {
-        self.round(buffers, shape, sends, receives, Some(fold))
     }
 }

@@ -1,43 +1,44 @@
-//! The ranks that an algorithm runs on, and the one step that it can take with them.
+//! Running rounds in host memory, among the ranks of one link.
 
 use allhands_transports::{Buffers, Fault, Fold, Header, Link, Round, Route, Shape, Span, Watch, lock};
 
 use super::flat::SHARE_IN_CACHE;
-use super::hierarchy::Spare;
+use super::hierarchy::LeaderMemory;
 use super::rounds::{Rounds, Spans, Step, Stop};
 use crate::group::Group;
 
-/// The spans of the current round.
+/// For each rank, what the current round sends it and where it puts its data.
 #[derive(Default)]
-pub(crate) struct Lists {
+pub(crate) struct SpanLists {
     sends: Vec<Span>,
     receives: Vec<Span>,
 }
 
 /// Memory that a communicator keeps, so that a call allocates nothing.
 pub(crate) struct Workspace {
-    pub(super) lists: Lists,
+    pub(super) lists: SpanLists,
     /// For the flat algorithms.
     pub(super) scratch: Vec<u8>,
     /// For what passes between the levels of a hierarchy.
-    pub(super) spare: Spare,
+    pub(super) leader: LeaderMemory,
 }
 
 impl Workspace {
     pub fn new(size: usize) -> Self {
-        let lists = Lists { sends: Vec::with_capacity(size), receives: Vec::with_capacity(size) };
-        Self { lists, scratch: Vec::new(), spare: Spare::default() }
+        let lists = SpanLists { sends: Vec::with_capacity(size), receives: Vec::with_capacity(size) };
+        Self { lists, scratch: Vec::new(), leader: LeaderMemory::default() }
     }
 }
 
 /// The first `len` bytes of `scratch`, which grows to fit.
-pub(super) fn room(scratch: &mut Vec<u8>, len: usize) -> &mut [u8] {
+pub(super) fn grow_to(scratch: &mut Vec<u8>, len: usize) -> &mut [u8] {
     if scratch.len() < len {
         scratch.resize(len, 0);
     }
     &mut scratch[..len]
 }
 
+/// The ranks that an algorithm runs on: those of this host, the hosts' leaders, or all. They are numbered within it.
 pub(super) struct Team<'a> {
     pub group: &'a Group,
     link: &'a dyn Link,
@@ -45,45 +46,48 @@ pub(super) struct Team<'a> {
     pub size: usize,
     pub is_network: bool,
     /// Copies between ranks of one host go through shared memory, and only the rest through `link`.
-    mixed: bool,
+    is_mixed: bool,
     pub route: Route,
-    /// It rides with the next round.
+    /// The header that the next round is to carry, if any.
     header: Option<Header>,
+    /// All ranks' headers merged into one, once a round has carried them.
     merged: Header,
-    lists: &'a mut Lists,
+    lists: &'a mut SpanLists,
+    /// Ends a wait that cannot succeed, such as on a timeout.
     pub watch: &'a dyn Watch,
 }
 
 impl<'a> Team<'a> {
     /// The ranks of this host.
     #[inline]
-    pub fn local(group: &'a Group, lists: &'a mut Lists, route: Route, watch: &'a dyn Watch) -> Self {
+    pub fn of_host(group: &'a Group, lists: &'a mut SpanLists, route: Route, watch: &'a dyn Watch) -> Self {
         let link = group.links.host();
         let (rank, size, merged) = (link.rank(), link.size(), Header::default());
-        Self { group, link, rank, size, is_network: false, mixed: false, route, header: None, merged, lists, watch }
+        Self { group, link, rank, size, is_network: false, is_mixed: false, route, header: None, merged, lists, watch }
     }
 
     /// The leaders of all hosts, if this rank is one.
-    pub fn leaders(group: &'a Group, lists: &'a mut Lists, route: Route, watch: &'a dyn Watch) -> Option<Self> {
-        let mut team = Self::local(group, lists, route, watch);
-        team.reach(group.links.leaders.as_deref()?);
+    pub fn of_leaders(group: &'a Group, lists: &'a mut SpanLists, route: Route, watch: &'a dyn Watch) -> Option<Self> {
+        let mut team = Self::of_host(group, lists, route, watch);
+        team.switch_to(group.links.leaders.as_deref()?);
         Some(team)
     }
 
-    /// Turns to the ranks of a network's `link`.
-    fn reach(&mut self, link: &'a dyn Link) {
+    /// Makes it the team of the ranks of a network's `link`.
+    fn switch_to(&mut self, link: &'a dyn Link) {
         (self.link, self.rank, self.size, self.is_network) = (link, link.rank(), link.size(), true);
     }
 
-    /// Turns to all ranks, over the network or, if `mixed`, over shared memory where that serves.
-    pub fn reach_all(&mut self, mixed: bool) {
-        self.reach(self.group.links.widest());
-        self.mixed = mixed;
+    /// Makes it the team of all ranks. If it `is_mixed`, copies within a host still go through shared memory.
+    pub fn widen_to_all(&mut self, is_mixed: bool) {
+        self.switch_to(self.group.links.widest());
+        self.is_mixed = is_mixed;
     }
 
-    /// Runs `algorithm` with `header` on its first round, and returns the team's merged header.
+    /// Runs `algorithm` with `header` on its first round, or on an empty one if it has none. It gives the merged header,
+    /// which tells whether the ranks agreed.
     #[inline]
-    pub fn agreed(
+    pub fn run_with_header(
         &mut self,
         header: Option<Header>,
         algorithm: impl FnOnce(&mut Self) -> Step,
@@ -104,13 +108,13 @@ impl<'a> Team<'a> {
         let neighbours = self.group.topology.neighbours(self.rank);
         let take = |spans: &mut [Span]| neighbours.iter().map(|&rank| std::mem::take(&mut spans[rank])).collect();
         let (sends, receives) = (take(&mut self.lists.sends), take(&mut self.lists.receives));
-        Team::local(self.group, &mut Lists { sends, receives }, self.route, self.watch).run(buffers, shape, None)
+        Team::of_host(self.group, &mut SpanLists { sends, receives }, self.route, self.watch).run(buffers, shape, None)
     }
 
-    /// Runs the round that has been listed.
+    /// Has the link run the round whose spans are in the lists.
     #[inline(always)]
     fn run(&mut self, buffers: Buffers<'_>, shape: Shape, fold: Option<&dyn Fold>) -> Step {
-        let Lists { sends, receives } = &mut *self.lists;
+        let SpanLists { sends, receives } = &mut *self.lists;
         let header = self.header.take();
         let round = &mut Round { header, buffers, shape, sends, receives, fold, route: self.route };
         // SAFETY: a call's header covers all that its algorithm, spans and route are computed from. The call's first
@@ -126,14 +130,14 @@ impl<'a> Team<'a> {
         let Some(traffic) = traffic else { return Ok(()) };
         let mut traffic = lock(traffic);
         let total = |spans: &[Span]| spans.iter().map(Span::len).sum::<usize>();
-        let foreign = |spans: &[Span]| (total(spans) - spans[self.rank].len()) as u64;
-        let (sent, received) = (foreign(sends), foreign(receives));
-        // Results that are spread go back the way that their operands came.
+        let of_others = |spans: &[Span]| (total(spans) - spans[self.rank].len()) as u64;
+        let (sent, received) = (of_others(sends), of_others(receives));
+        // A fold whose result is written to all ranks sends as much as it has received.
         traffic.sent += sent + if self.route.spreads { received } else { 0 };
         traffic.received += received + if self.route.spreads { sent } else { 0 };
         if let Some(domains) = self.group.links.domains().filter(|_| !self.is_network) {
-            let near = &receives[domains.runs()[domains.place(self.rank).0].clone()];
-            traffic.received_across_domains += (total(receives) - total(near)) as u64;
+            let within_domain = &receives[domains.runs()[domains.place(self.rank).0].clone()];
+            traffic.received_across_domains += (total(receives) - total(within_domain)) as u64;
         }
         traffic.sent_over_network += if self.is_network { sent } else { 0 };
         Ok(())
@@ -192,7 +196,7 @@ impl Rounds for Team<'_> {
     ) -> Step {
         list(&mut self.lists.sends, self.size, sends);
         list(&mut self.lists.receives, self.size, receives);
-        if fold.is_none() && self.mixed {
+        if fold.is_none() && self.is_mixed {
             self.copy_within_host(buffers.lend(), shape)?;
         }
         self.run(buffers, shape, fold)

@@ -1,13 +1,13 @@
 //! Refusing collectives that two threads make on one communicator at once.
 //!
-//! Such calls may pair up differently on each rank, and their headers can be equal. That cannot begin unless the calling
-//! thread changes on some rank, so only a call after such a *handover* pays for the check. Its rank first sends a header
-//! that agrees with nobody. All ranks are then in the call, and tell each other whether a second thread has come. If
-//! none has, they make the call again.
+//! When two threads *collide* so, their calls may pair up differently on each rank, and the headers can still be equal.
+//! That cannot begin unless the calling thread changes on some rank, so only a call after such a *handover* pays for a
+//! check. Its rank first sends a header that agrees with nobody. All ranks are then inside the call, and tell each other
+//! whether a second thread has arrived. If none has, they make the call again.
 //!
 //! A thread that calls while another's started collective is unfinished may be following it in a definite order, or
 //! racing with it. One rank cannot tell which, so such calls are [contested](unfinished), and their checks also compare
-//! where the ranks have made them.
+//! where in the source the ranks have made them.
 
 mod unfinished;
 
@@ -24,7 +24,7 @@ use crate::{Call, Error, Result};
 pub(crate) use unfinished::Ticket;
 use unfinished::{Origin, Overlap, Unfinished};
 
-/// How long a handover leaves its core to a second thread, which may be ready to call and waiting for a time slice.
+/// How long a check sleeps, so that a second thread which is ready to call, and waiting for a core, can show itself.
 const PAUSE: Duration = Duration::from_millis(10);
 /// A rank earns one pause in this time, and can save up so many. A program that changes threads often loses 1%.
 const PAUSE_PERIOD: Duration = Duration::from_secs(1);
@@ -39,11 +39,11 @@ pub(crate) struct Callers {
     has_unfinished: AtomicBool,
     /// The next check has to compare the calls' origins.
     is_contested: AtomicBool,
-    /// The next collective has to check. It stays set once two threads have met.
+    /// The next collective has to check. It stays set once two threads have collided.
     needs_check: AtomicBool,
-    have_met: AtomicBool,
-    /// The first rank on which two threads have met, once all ranks know.
-    culprit: OnceLock<usize>,
+    have_collided: AtomicBool,
+    /// The first rank on which two threads have collided, once all ranks know.
+    colliding_rank: OnceLock<usize>,
 }
 
 impl Callers {
@@ -54,8 +54,8 @@ impl Callers {
             has_unfinished: false.into(),
             is_contested: false.into(),
             needs_check: false.into(),
-            have_met: false.into(),
-            culprit: OnceLock::new(),
+            have_collided: false.into(),
+            colliding_rank: OnceLock::new(),
         }
     }
 
@@ -64,8 +64,8 @@ impl Callers {
         self.needs_check.load(Ordering::Relaxed)
     }
 
-    fn note_meeting(&self) {
-        self.have_met.store(true, Ordering::SeqCst);
+    fn note_collision(&self) {
+        self.have_collided.store(true, Ordering::SeqCst);
         self.needs_check.store(true, Ordering::SeqCst);
     }
 
@@ -78,7 +78,7 @@ impl Callers {
     #[inline]
     pub fn lock<'a, T>(&self, collectives: &'a Mutex<T>) -> MutexGuard<'a, T> {
         try_lock(collectives).unwrap_or_else(|| {
-            self.note_meeting();
+            self.note_collision();
             lock(collectives)
         })
     }
@@ -112,7 +112,7 @@ impl Communicator {
     /// Notes that this thread calls the collective `call`, and sees the started ones to their end.
     #[inline]
     #[track_caller]
-    pub(super) fn follow_started(&self, call: &Call) {
+    pub(super) fn wait_for_started(&self, call: &Call) {
         let callers = &self.state.callers;
         self.note_caller();
         let ticket = callers.has_unfinished.load(Ordering::Relaxed).then(|| self.note_unfinished(call, true)).flatten();
@@ -134,7 +134,7 @@ impl Communicator {
         match overlap {
             Overlap::None => {}
             Overlap::Contest => callers.note_contest(),
-            Overlap::Meeting => callers.note_meeting(),
+            Overlap::Collision => callers.note_collision(),
         }
         Some(ticket)
     }
@@ -158,7 +158,7 @@ impl Communicator {
         let unfinished = lock(&callers.unfinished);
         let must_be_free = is_inside || unfinished.is_empty();
         if must_be_free && try_lock(&self.state.workspace).is_none() {
-            callers.note_meeting();
+            callers.note_collision();
         }
     }
 }
@@ -175,36 +175,39 @@ impl CallGuard<'_> {
     #[cold]
     pub fn begin_callers_check(&self) -> Result<()> {
         let callers = self.callers;
-        self.refuse_after_meeting()?;
+        self.refuse_after_collision()?;
         callers.needs_check.store(false, Ordering::SeqCst);
-        if self.group.size() > 1 && !callers.have_met.load(Ordering::SeqCst) && may_pause(&self.group.job) {
+        if self.group.size() > 1 && !callers.have_collided.load(Ordering::SeqCst) && may_pause(&self.group.job) {
             std::thread::sleep(PAUSE);
         }
         Ok(())
     }
 
-    /// Follows headers that differed. Tells whether a rank's check is the reason, and fails if two threads have met.
+    /// Runs on all ranks after headers have differed. It tells whether some rank's check was the reason, in which case
+    /// the call is to be made again, and fails if two threads have collided.
     #[cold]
     pub fn end_callers_check(&mut self, has_begun: bool) -> Result<bool> {
         let (group, callers) = (self.group, self.callers);
         let origin = lock(&callers.unfinished).running().unwrap_or(Origin::new(&self.call, self.key)).digest();
         let is_contested = callers.is_contested.swap(false, Ordering::SeqCst);
-        let own = [has_begun.into(), callers.have_met.load(Ordering::SeqCst).into(), is_contested.into(), origin];
+        // What each rank tells the others, as words.
+        let own = [has_begun.into(), callers.have_collided.load(Ordering::SeqCst).into(), is_contested.into(), origin];
         let all = group.tracer.unnoted(|| self.all_gather(own))?;
         let origins_differ = all.iter().any(|&[.., theirs]| theirs != origin);
-        let is_culprit =
-            |&[_, have_met, is_contested, _]: &[u64; 4]| have_met == 1 || (is_contested == 1 && origins_differ);
-        if let Some(rank) = all.iter().position(is_culprit) {
-            callers.culprit.get_or_init(|| rank);
+        let has_collision = |&[_, have_collided, is_contested, _]: &[u64; 4]| {
+            have_collided == 1 || (is_contested == 1 && origins_differ)
+        };
+        if let Some(rank) = all.iter().position(has_collision) {
+            callers.colliding_rank.get_or_init(|| rank);
             callers.needs_check.store(true, Ordering::SeqCst);
         }
-        self.refuse_after_meeting()?;
+        self.refuse_after_collision()?;
         Ok(all.iter().any(|&[has_begun, ..]| has_begun == 1))
     }
 
     /// The threads' calls are out of step from then on, even those that do not overlap.
-    fn refuse_after_meeting(&self) -> Result<()> {
-        let Some(&rank) = self.callers.culprit.get() else { return Ok(()) };
+    fn refuse_after_collision(&self) -> Result<()> {
+        let Some(&rank) = self.callers.colliding_rank.get() else { return Ok(()) };
         let host = self.group.placement(rank).hostname.clone();
         Err(self.group.tracer.note_error(Error::ConcurrentCalls { call: self.call, rank, host }))
     }

@@ -31,7 +31,7 @@ const SEPARATOR: char = '\0';
 const EXCERPT: usize = 200;
 
 impl Signature<'_> {
-    /// This rank's side of the story, as [`Field`]s.
+    /// This rank's *statement*: the signature in words, as [`Field`]s, with any `problem` in its own arguments.
     pub fn statement(&self, call: Call, key: Option<&Key>, size: usize, problem: Option<&str>) -> String {
         let list = |counts: PerRank<'_>| match counts {
             PerRank::Each(list) if list.len() != size => String::new(),
@@ -67,7 +67,7 @@ struct Statements<'a> {
     fields: Vec<Vec<&'a str>>,
 }
 
-/// What differs, the odd ranks, and the sentence that says so.
+/// What differs, the ranks that differ from the majority, and the sentence that says so.
 type Finding = (Disagreement, Vec<usize>, String);
 
 /// The form of `verb` for so many ranks.

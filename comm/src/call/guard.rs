@@ -40,7 +40,7 @@ impl Communicator {
         }
         // In a forked child, the locks below may be held by threads that it does not have.
         group.ensure_not_forked(call)?;
-        self.follow_started(&call);
+        self.wait_for_started(&call);
         let workspace = state.callers.lock(&state.workspace);
         call.sequence = self.collectives_begun() + 1;
         state.collectives_begun.store(call.sequence, Ordering::Relaxed);

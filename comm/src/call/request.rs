@@ -108,6 +108,8 @@ pub enum Cancellation<B> {
 }
 
 /// The error of a non-blocking call, with its buffers.
+#[derive(thiserror::Error)]
+#[error("{error}")]
 pub struct Failed<B> {
     /// What went wrong.
     pub error: Error,
@@ -121,19 +123,11 @@ impl<B> From<Failed<B>> for Error {
     }
 }
 
-impl<B> fmt::Display for Failed<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
 impl<B> fmt::Debug for Failed<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(&self.error, f)
     }
 }
-
-impl<B> std::error::Error for Failed<B> {}
 
 impl<B: Send + 'static> Request<B> {
     fn new(comm: &Communicator, kind: Kind<B>) -> Self {

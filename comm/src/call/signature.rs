@@ -42,6 +42,7 @@ pub(crate) enum Counts<'a> {
 pub(crate) struct Signature<'a> {
     pub data_type: DataType,
     pub on_device: bool,
+    /// The name of the reduction.
     pub reduction: Option<&'static str>,
     pub root: Option<usize>,
     pub counts: Counts<'a>,
@@ -92,6 +93,9 @@ impl<'a> Signature<'a> {
     }
 
     /// The header of `rank`. Unless it is `valid`, it agrees with nobody.
+    ///
+    /// `same` is a hash of all that must be equal on all ranks. `sum` checks counts that differ by pair: a sender adds a
+    /// hash of (from, to, count) and its receiver subtracts one, so the total over all ranks is zero if all pairs fit.
     #[inline]
     pub fn header(&self, operation: Operation, sequence: u64, rank: usize, size: usize, mut valid: bool) -> Header {
         let chain = |hash: u64, word: u64| mix(hash) ^ word;
@@ -108,7 +112,7 @@ impl<'a> Signature<'a> {
         let mut sum = 0u64;
         match self.counts {
             Counts::Same(count) => same = chain(same, count as u64),
-            // Where every rank has the whole list, a host's ranks can be checked without the other hosts'.
+            // Where every rank has all the counts, they go into `same`, which a host can check without the other hosts.
             Counts::Pairs { sends: PerRank::All(own), expects: PerRank::Each(list) }
             | Counts::Pairs { sends: PerRank::Each(list), expects: PerRank::All(own) } => {
                 same = list.iter().fold(same, |hash, &count| chain(hash, count as u64));

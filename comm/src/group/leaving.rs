@@ -46,7 +46,7 @@ impl Leaving {
         *lock(&self.0) = Stage::Ending(Instant::now());
     }
 
-    /// Hears that a call has `waited` so long without progress, and tells whether it must be given up.
+    /// Tells whether a call that has `waited` so long without progress must be given up, because its rank is leaving.
     pub fn gives_up(&self, waited: Duration) -> bool {
         if waited <= GRACE {
             return false;

@@ -114,6 +114,7 @@ impl Group {
         &self.job.placements[self.topology.job_ranks[rank]]
     }
 
+    /// This rank's number in the whole job, its *world rank*.
     pub fn job_rank(&self) -> usize {
         self.topology.job_ranks[self.rank]
     }

@@ -1,10 +1,10 @@
-//! Deadlines, and finding out who holds a wait up.
+//! Ending a wait that takes too long, and finding out which ranks hold it up.
 //!
-//! A rank that has waited for a while keeps announcing its call. A rank whose announcements have stopped, or never
-//! began, is in no call of this library: it is the one that the others are missing.
+//! A rank that has waited for a while sends *heartbeats*, each of which names its call. A rank whose heartbeats have
+//! stopped, or never began, is in no call of this library, so it is the one that the others are missing.
 //!
-//! Silence is counted in the listener's own *rolls*, not in seconds. A machine that pauses, or a job that is suspended,
-//! silences all ranks alike, and on waking the clock alone would blame those that had not yet had a turn to speak.
+//! A rank measures another's silence in its own heartbeats, not in seconds. A suspended job silences all ranks alike,
+//! and on waking the clock alone would blame those that had not yet been scheduled.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt::{self, Display};
@@ -20,25 +20,26 @@ use crate::links::group_ranks;
 
 /// When a wait that goes on is reported on standard error.
 const REPORT_AFTER: Duration = Duration::from_secs(60);
-/// How many announcements fit before the report or the timeout, whichever is first.
-const ANNOUNCEMENTS: u32 = 8;
-/// A rank is missing once it has been silent for so many rolls. A verdict needs one roll more than that.
-const SILENT_ROLLS: usize = 5;
+/// How many heartbeats are sent before the report or the timeout, whichever is first.
+const HEARTBEATS: u32 = 8;
+/// A rank counts as missing once this rank has sent so many heartbeats and heard none from it.
+const MISSED_HEARTBEATS: usize = 5;
 
-/// What a rank has said and heard.
+/// The heartbeats that this rank has sent and heard, on all its communicators.
 #[derive(Default)]
 pub(crate) struct Heartbeats {
-    /// How many rolls have been taken, and when the latest were, newest first.
-    rolls: usize,
-    taken: VecDeque<Instant>,
+    sent: usize,
+    /// When the latest were sent, newest first.
+    sent_at: VecDeque<Instant>,
+    /// When this rank last printed a report on a long wait.
     reported: Option<Instant>,
-    /// By rank in the job: how many announcements have been heard, and the roll at which that last rose.
+    /// By world rank: how many heartbeats it has sent, and how many this rank had sent when that last rose.
     heard: HashMap<usize, (u64, usize)>,
 }
 
-/// What a thread waits in.
+/// A call that a thread waits in. It prints as reports name it.
 pub(crate) trait Waiting: Display {
-    /// What it waits for, if that is known to be up to other ranks' calls.
+    /// What other ranks must do before it can end. Without that, it is never taken for part of a deadlock.
     fn need(&self, _group: &Group) -> Option<Need> {
         None
     }
@@ -47,7 +48,7 @@ pub(crate) trait Waiting: Display {
 impl Waiting for Call {}
 impl Waiting for &str {}
 
-/// No collective ends before all ranks have begun it.
+/// A wait in a collective, which cannot end before all ranks have begun it.
 pub(crate) struct InCollective(pub Call);
 
 impl Display for InCollective {
@@ -63,7 +64,7 @@ impl Waiting for InCollective {
     }
 }
 
-/// The watch over the waits of one call.
+/// Watches the waits of one call, and ends them on a deadlock, a timeout or a failure of another link.
 pub(crate) struct Watchdog<'a, D> {
     pub group: &'a Group,
     /// What this rank is waiting in.
@@ -82,25 +83,25 @@ impl<D: Waiting> Watchdog<'_, D> {
         format!("{}, on {}", self.call, self.group.title())
     }
 
-    fn horizon(&self) -> Duration {
+    fn patience(&self) -> Duration {
         self.group.job.settings.timeout.min(REPORT_AFTER)
     }
 
-    /// The call that each rank is waiting in, if any.
-    fn take_roll(&self, roll: &mut Heartbeats) -> Vec<Option<String>> {
+    /// Sends a heartbeat, and gives the call that each rank is waiting in, if any.
+    fn exchange_heartbeats(&self, heartbeats: &mut Heartbeats) -> Vec<Option<String>> {
         let link = self.group.links.widest();
-        let (now, call) = (roll.rolls, self.describe());
+        let (now, call) = (heartbeats.sent, self.describe());
         link.announce(&call);
-        roll.rolls += 1;
-        roll.taken.truncate(SILENT_ROLLS);
-        roll.taken.push_front(Instant::now());
+        heartbeats.sent += 1;
+        heartbeats.sent_at.truncate(MISSED_HEARTBEATS);
+        heartbeats.sent_at.push_front(Instant::now());
         let waits_in = |(rank, &job_rank)| {
             let (count, text) = link.heard(rank);
-            let last = roll.heard.entry(job_rank).or_insert((count, now));
+            let last = heartbeats.heard.entry(job_rank).or_insert((count, now));
             if last.0 != count {
                 *last = (count, now);
             }
-            let is_waiting = count > 0 && now - last.1 < SILENT_ROLLS;
+            let is_waiting = count > 0 && now - last.1 < MISSED_HEARTBEATS;
             if rank == self.group.rank { Some(call.clone()) } else { is_waiting.then_some(text) }
         };
         self.group.topology.job_ranks.iter().enumerate().map(waits_in).collect()
@@ -154,32 +155,32 @@ impl<D: Waiting> Watch for Watchdog<'_, D> {
         if self.group.leaving.gives_up(waited) {
             return Err(self.group.departure(Departure::Left));
         }
-        let period = self.horizon() / ANNOUNCEMENTS;
+        let period = self.patience() / HEARTBEATS;
         if waited < period {
             return Ok(());
         }
-        let mut roll = lock(&self.group.job.heartbeats);
-        let has_listened = roll.taken.get(SILENT_ROLLS).is_some_and(|first| first.elapsed() < waited);
+        let mut heartbeats = lock(&self.group.job.heartbeats);
+        let has_listened = heartbeats.sent_at.get(MISSED_HEARTBEATS).is_some_and(|first| first.elapsed() < waited);
         let timed_out = has_listened && waited >= self.group.job.settings.timeout;
-        if !timed_out && roll.taken.front().is_some_and(|last| last.elapsed() < period) {
+        if !timed_out && heartbeats.sent_at.front().is_some_and(|last| last.elapsed() < period) {
             return Ok(());
         }
-        let calls = self.take_roll(&mut roll);
+        let calls = self.exchange_heartbeats(&mut heartbeats);
         if timed_out {
             let (missing, report) = self.report(calls, waited);
             return Err(Fault::TimedOut { missing, report });
         }
-        let speaks_for_all = calls.iter().position(Option::is_some) == Some(self.group.rank);
+        let is_first_waiter = calls.iter().position(Option::is_some) == Some(self.group.rank);
         let is_overdue = has_listened && waited >= REPORT_AFTER;
-        if is_overdue && speaks_for_all && roll.reported.is_none_or(|last| last.elapsed() > waited) {
-            roll.reported = Some(Instant::now());
+        if is_overdue && is_first_waiter && heartbeats.reported.is_none_or(|last| last.elapsed() > waited) {
+            heartbeats.reported = Some(Instant::now());
             allhands_transports::report(format_args!("{}", self.report(calls, waited).1));
         }
         Ok(())
     }
 }
 
-/// The watch over start-up, when there is no communicator yet.
+/// Ends the waits of start-up, when there is no communicator yet, after a timeout.
 pub(crate) struct Deadline<'a> {
     pub timeout: Duration,
     pub settings: &'a Settings,

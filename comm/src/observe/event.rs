@@ -24,12 +24,12 @@ pub(super) struct Record {
 
 #[derive(Clone)]
 pub(super) enum Subject {
-    Call(Observed),
+    Call(CallRecord),
     Span { name: String, details: Vec<(String, String)> },
 }
 
 #[derive(Clone)]
-pub(super) struct Observed {
+pub(super) struct CallRecord {
     pub call: Call,
     /// Tells the communicator from the others of its ranks, with the job's number for its rank 0 and its size.
     communicator: (u64, usize, usize),
@@ -42,7 +42,7 @@ pub(super) struct Observed {
     pub error: Option<String>,
 }
 
-impl Observed {
+impl CallRecord {
     pub fn new(call: Call, communicator: (u64, usize, usize)) -> Self {
         Self {
             call,
@@ -70,7 +70,7 @@ pub(super) fn clipped(text: impl Display) -> String {
     text
 }
 
-/// A JSON string.
+/// A JSON string. Depending on `serde_json` for it would change type inference in users' programs.
 struct Quoted<T>(T);
 
 struct Escaping<'a, 'f>(&'a mut fmt::Formatter<'f>);
@@ -167,9 +167,10 @@ impl Writer {
         self.lines.push_str("}}\n");
     }
 
-    fn call(&mut self, observed: &Observed, has_ended: bool) {
-        let Observed { call: call @ Call { operation, sequence, .. }, communicator: (id, first, size), bytes, .. } =
-            *observed;
+    fn call(&mut self, observed: &CallRecord, has_ended: bool) {
+        let CallRecord {
+            call: call @ Call { operation, sequence, .. }, communicator: (id, first, size), bytes, ..
+        } = *observed;
         let site = Quoted(call.place());
         self.put(format_args!(r#","cat":"call","name":"{operation}","args":{{"site":{site},"bytes":{bytes},"#));
         match id {

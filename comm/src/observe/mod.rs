@@ -1,14 +1,14 @@
-//! Seeing a run: counters, their summary, and the timeline.
+//! Observing a run: counters, their summary, and the timeline.
 //!
 //! A rank that is observed has an [`Observer`], and each call holds a [`Probe`] from its start to its end. A rank that
 //! is not has none, and a call then only tests for it.
 //!
-//! Nothing is left for the ranks to do together at the end, when some may be dead or stuck. Each [publishes](outlet)
+//! Nothing is left for the ranks to do together at the end, when some may be dead or stuck. Each [publishes](sink)
 //! its records as it goes.
 
 mod clock;
 mod event;
-mod outlet;
+mod sink;
 mod summary;
 mod timeline;
 
@@ -21,9 +21,9 @@ use std::time::Duration;
 use allhands_transports::{Fault, Stopwatch, Watch, at_exit, explain, lock};
 
 use clock::Clock;
-use event::{Observed, Record, Subject};
-use outlet::Outlet;
-use summary::Ledger;
+use event::{CallRecord, Record, Subject};
+use sink::TraceSink;
+use summary::RankCounters;
 pub use summary::{Counters, Summary, Traffic};
 
 use crate::base::{IS_HELPER_THREAD, this_thread};
@@ -39,7 +39,7 @@ const BACKLOG: usize = 4096;
 /// The observers that have not finished, and the process that made each: a forked child inherits the list.
 static RUNNING: Mutex<Vec<(u32, Weak<Observer>)>> = Mutex::new(Vec::new());
 
-/// What one rank has seen of itself, on all its communicators.
+/// Records one rank's calls and spans, on all its communicators.
 pub(crate) struct Observer {
     clock: Clock,
     has_timeline: bool,
@@ -47,19 +47,19 @@ pub(crate) struct Observer {
     publishes_in_calls: bool,
     /// How many communicators the rank is in.
     memberships: AtomicUsize,
-    notes: Mutex<Notes>,
+    records: Mutex<Records>,
     /// It is gone once the observer has finished.
-    outlet: Mutex<Option<Outlet>>,
+    sink: Mutex<Option<TraceSink>>,
 }
 
 #[derive(Default)]
-struct Notes {
+struct Records {
     /// In the order begun.
     open: Vec<Record>,
     ended: Vec<Record>,
     next_id: u64,
     published_at: u64,
-    ledger: Ledger,
+    totals: RankCounters,
 }
 
 extern "C" fn finish_all() {
@@ -80,17 +80,17 @@ impl Observer {
             return Ok(None);
         }
         let clock = Clock::agree(links.widest(), placements, watch)?;
-        let outlet = Outlet::open(settings, links, placements, &clock, watch)?;
-        let notes = Notes { ledger: Ledger::starting_at(clock.now()), ..Notes::default() };
-        let (has_timeline, publishes_in_calls) = (settings.trace.is_some(), outlet.is_borrowed());
-        let (is_hub, needs_thread) = (outlet.is_hub(), (has_timeline || settings.summary) && !publishes_in_calls);
+        let sink = TraceSink::open(settings, links, placements, &clock, watch)?;
+        let records = Records { totals: RankCounters::starting_at(clock.now()), ..Records::default() };
+        let (has_timeline, publishes_in_calls) = (settings.trace.is_some(), sink.is_borrowed());
+        let (is_hub, needs_thread) = (sink.is_hub(), (has_timeline || settings.summary) && !publishes_in_calls);
         let observer = Arc::new(Self {
             clock,
             has_timeline,
             publishes_in_calls,
             memberships: 0.into(),
-            notes: notes.into(),
-            outlet: Some(outlet).into(),
+            records: records.into(),
+            sink: Some(sink).into(),
         });
         if needs_thread {
             let (observer, uplink) = (observer.clone(), links.widest().uplink().filter(|_| is_hub));
@@ -111,28 +111,28 @@ impl Observer {
 
     fn finish(&self) {
         self.publish();
-        let ledger = lock(&self.notes).ledger;
-        lock(&self.outlet).take().into_iter().for_each(|outlet| outlet.close(&ledger, self.clock.now()));
+        let totals = lock(&self.records).totals;
+        lock(&self.sink).take().into_iter().for_each(|sink| sink.close(&totals, self.clock.now()));
     }
 
     /// Publishes the calls that have ended and the starts of the others, and tells whether the observer goes on.
     fn publish(&self) -> bool {
-        let (mut outlet, mut notes) = (lock(&self.outlet), lock(&self.notes));
-        let mut records = std::mem::take(&mut notes.ended);
-        for record in notes.open.iter_mut().filter(|record| self.has_timeline && !record.is_announced) {
-            records.push(record.clone());
+        let (mut sink, mut records) = (lock(&self.sink), lock(&self.records));
+        let mut batch = std::mem::take(&mut records.ended);
+        for record in records.open.iter_mut().filter(|record| self.has_timeline && !record.is_announced) {
+            batch.push(record.clone());
             record.is_announced = true;
         }
-        notes.published_at = self.clock.now();
-        drop(notes);
-        outlet.as_mut().map(|outlet| outlet.publish(&records)).is_some()
+        records.published_at = self.clock.now();
+        drop(records);
+        sink.as_mut().map(|sink| sink.publish(&batch)).is_some()
     }
 
     fn begin(&self, subject: Subject) -> u64 {
-        let (start, mut notes) = (self.clock.now(), lock(&self.notes));
-        let (id, is_helper) = (notes.next_id, IS_HELPER_THREAD.get());
-        notes.next_id += 1;
-        notes.open.push(Record {
+        let (start, mut records) = (self.clock.now(), lock(&self.records));
+        let (id, is_helper) = (records.next_id, IS_HELPER_THREAD.get());
+        records.next_id += 1;
+        records.open.push(Record {
             id,
             thread: this_thread(),
             is_helper,
@@ -145,39 +145,39 @@ impl Observer {
     }
 
     fn end(&self, id: u64, waiting: Duration) {
-        let (now, mut notes) = (self.clock.now(), lock(&self.notes));
-        let Some(index) = notes.open.iter().rposition(|record| record.id == id) else { return };
-        let mut record = notes.open.remove(index);
+        let (now, mut records) = (self.clock.now(), lock(&self.records));
+        let Some(index) = records.open.iter().rposition(|record| record.id == id) else { return };
+        let mut record = records.open.remove(index);
         record.end = Some(now);
         if let Subject::Call(observed) = &mut record.subject {
             observed.waiting = waiting;
-            let is_outermost = !record.is_helper && notes.current().is_none();
-            notes.ledger.count(observed, record.start..now, is_outermost);
-        } else if let Some(next) = notes.open[index..].iter().find(|later| later.thread == record.thread) {
+            let is_outermost = !record.is_helper && records.current().is_none();
+            records.totals.count(observed, record.start..now, is_outermost);
+        } else if let Some(next) = records.open[index..].iter().find(|later| later.thread == record.thread) {
             // Viewers drop slices of a thread that overlap without nesting.
             record.end = Some(next.start.saturating_sub(1).max(record.start));
         }
         // The job may be about to be aborted.
         let is_urgent = record.has_failed();
-        notes.ended.extend(self.has_timeline.then_some(record));
-        let is_due = self.publishes_in_calls && now.saturating_sub(notes.published_at) > PERIOD.as_nanos() as u64;
-        if is_urgent || is_due || notes.ended.len() >= BACKLOG {
-            drop(notes);
+        records.ended.extend(self.has_timeline.then_some(record));
+        let is_due = self.publishes_in_calls && now.saturating_sub(records.published_at) > PERIOD.as_nanos() as u64;
+        if is_urgent || is_due || records.ended.len() >= BACKLOG {
+            drop(records);
             self.publish();
         }
     }
 
     /// Adds to the record of the innermost call that this thread is in.
     #[cold]
-    fn note(&self, change: impl FnOnce(&mut Observed)) {
-        if let Some(call) = lock(&self.notes).current() {
+    fn note(&self, change: impl FnOnce(&mut CallRecord)) {
+        if let Some(call) = lock(&self.records).current() {
             change(call);
         }
     }
 }
 
-impl Notes {
-    fn current(&mut self) -> Option<&mut Observed> {
+impl Records {
+    fn current(&mut self) -> Option<&mut CallRecord> {
         let thread = this_thread();
         self.open.iter_mut().rev().find_map(|record| match &mut record.subject {
             Subject::Call(observed) if record.thread == thread => Some(observed),
@@ -186,10 +186,10 @@ impl Notes {
     }
 }
 
-/// Observes a call until it is dropped.
-pub(crate) struct Probe(Option<Box<Probing>>);
+/// Keeps the record of a call open until it is dropped. It is empty if the rank is not observed.
+pub(crate) struct Probe(Option<Box<OpenCall>>);
 
-struct Probing {
+struct OpenCall {
     observer: Arc<Observer>,
     id: u64,
     waits: Stopwatch,
@@ -200,11 +200,11 @@ impl Drop for Probe {
     fn drop(&mut self) {
         #[cold]
         #[expect(clippy::boxed_local, reason = "the box is freed here and not in every caller")]
-        fn end(probing: Box<Probing>) {
-            probing.observer.end(probing.id, probing.waits.elapsed());
+        fn end(open: Box<OpenCall>) {
+            open.observer.end(open.id, open.waits.elapsed());
         }
-        if let Some(probing) = self.0.take() {
-            end(probing);
+        if let Some(open) = self.0.take() {
+            end(open);
         }
     }
 }
@@ -222,7 +222,7 @@ impl Tracer {
         Self { observer, communicator: (id, world_ranks[0], world_ranks.len()) }
     }
 
-    /// Notes that the rank has left the communicator. The observer finishes after the last, or when the process exits.
+    /// Records that the rank has left the communicator. The observer finishes after the last, or when the process exits.
     pub fn leave(&self) {
         if let Some(observer) = &self.observer
             && observer.memberships.fetch_sub(1, Ordering::AcqRel) == 1
@@ -238,11 +238,11 @@ impl Tracer {
     }
 
     /// This rank's counters so far.
-    pub fn ledger(&self) -> Option<Ledger> {
+    pub fn counters(&self) -> Option<RankCounters> {
         let observer = self.observer.as_ref()?;
-        let mut ledger = lock(&observer.notes).ledger;
-        ledger.life[1] = observer.clock.now();
-        Some(ledger)
+        let mut totals = lock(&observer.records).totals;
+        totals.active[1] = observer.clock.now();
+        Some(totals)
     }
 
     #[inline]
@@ -257,14 +257,14 @@ impl Tracer {
     #[inline(always)]
     pub fn probe(&self, call: Call) -> Probe {
         #[cold]
-        fn begin(tracer: &Tracer, observer: &Arc<Observer>, call: Call) -> Box<Probing> {
-            let id = observer.begin(Subject::Call(Observed::new(call, tracer.communicator)));
-            Box::new(Probing { observer: observer.clone(), id, waits: Stopwatch::start() })
+        fn begin(tracer: &Tracer, observer: &Arc<Observer>, call: Call) -> Box<OpenCall> {
+            let id = observer.begin(Subject::Call(CallRecord::new(call, tracer.communicator)));
+            Box::new(OpenCall { observer: observer.clone(), id, waits: Stopwatch::start() })
         }
         Probe(self.observer.as_ref().map(|observer| begin(self, observer, call)))
     }
 
-    /// Notes a step of the current call. Its last step with data stands for it, unless it has been [described](Self::note_whole).
+    /// Records a step of the current call. Its last step with data stands for it, unless it has been [described](Self::note_whole).
     #[inline(always)]
     pub fn note_step(&self, path: Path, bytes: usize) {
         if let Some(observer) = &self.observer {
@@ -276,7 +276,7 @@ impl Tracer {
         }
     }
 
-    /// Notes what the current call moves as a whole, and a `detail` such as its peers.
+    /// Records what the current call moves as a whole, and a `detail` such as its peers.
     pub fn note_whole(&self, path: Option<Path>, bytes: usize, detail: impl FnOnce() -> String) {
         if let Some(observer) = &self.observer {
             let detail = observer.has_timeline.then(detail).unwrap_or_default();
@@ -284,7 +284,7 @@ impl Tracer {
         }
     }
 
-    /// Notes that the current call has failed, and passes the error on.
+    /// Records that the current call has failed, and passes the error on.
     #[cold]
     pub fn note_error(&self, error: Error) -> Error {
         if let Some(observer) = &self.observer {
@@ -293,7 +293,7 @@ impl Tracer {
         error
     }
 
-    /// Notes that the current call is moving only the words of an error from here on.
+    /// Records that the current call is moving only the words of an error from here on.
     pub fn note_disagreement(&self) {
         if let Some(observer) = &self.observer {
             observer.note(|call| call.is_described = true);
@@ -333,8 +333,8 @@ impl Span {
     pub fn with(self, key: &str, value: impl Display) -> Self {
         if let Some((observer, id)) = &self.open {
             let detail = (event::clipped(key), event::clipped(value));
-            let mut notes = lock(&observer.notes);
-            let subject = notes.open.iter_mut().rfind(|record| record.id == *id).map(|record| &mut record.subject);
+            let mut records = lock(&observer.records);
+            let subject = records.open.iter_mut().rfind(|record| record.id == *id).map(|record| &mut record.subject);
             if let Some(Subject::Span { details, .. }) = subject {
                 details.push(detail);
             }

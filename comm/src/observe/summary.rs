@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::event::Observed;
+use super::event::CallRecord;
 use crate::Operation;
 
 /// What a rank's collectives have moved. Its own part of a buffer does not count.
@@ -42,32 +42,32 @@ pub struct Counters {
 /// One rank's counters. Times are in nanoseconds.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Ledger {
+pub(crate) struct RankCounters {
     /// In the order of the fields of [`Counters`].
     operations: [[u64; 4]; Operation::ALL.len()],
     /// When the rank joined, and when its last call ended. Nobody has waited for what it did after that.
-    pub(super) life: [u64; 2],
+    pub(super) active: [u64; 2],
     /// How long the program's threads waited. Calls within calls count once.
     waiting: u64,
 }
 
-impl Default for Ledger {
+impl Default for RankCounters {
     fn default() -> Self {
         Self::zeroed()
     }
 }
 
-impl Ledger {
+impl RankCounters {
     pub fn starting_at(now: u64) -> Self {
-        Self { life: [now; 2], ..Self::zeroed() }
+        Self { active: [now; 2], ..Self::zeroed() }
     }
 
-    pub(super) fn count(&mut self, observed: &Observed, time: Range<u64>, is_outermost: bool) {
+    pub(super) fn count(&mut self, observed: &CallRecord, time: Range<u64>, is_outermost: bool) {
         let waiting = observed.waiting.as_nanos() as u64;
         let more = [1, observed.bytes as u64, time.end - time.start, waiting];
         let totals = &mut self.operations[observed.call.operation as usize];
         totals.iter_mut().zip(more).for_each(|(total, more)| *total = total.saturating_add(more));
-        self.life[1] = self.life[1].max(time.end);
+        self.active[1] = self.active[1].max(time.end);
         self.waiting += if is_outermost { waiting } else { 0 };
     }
 
@@ -77,36 +77,36 @@ impl Ledger {
     }
 
     fn busy(&self) -> Duration {
-        Duration::from_nanos((self.life[1] - self.life[0]).saturating_sub(self.waiting))
+        Duration::from_nanos((self.active[1] - self.active[0]).saturating_sub(self.waiting))
     }
 }
 
 /// The counters of all ranks of a communicator. It prints as a table, with a sentence on the slowest rank.
 #[derive(Clone, Debug)]
 pub struct Summary {
-    ledgers: Vec<Ledger>,
+    by_rank: Vec<RankCounters>,
     hosts: Vec<String>,
 }
 
 impl Summary {
-    pub(crate) fn new(ledgers: Vec<Ledger>, hosts: Vec<String>) -> Self {
-        Self { ledgers, hosts }
+    pub(crate) fn new(by_rank: Vec<RankCounters>, hosts: Vec<String>) -> Self {
+        Self { by_rank, hosts }
     }
 
     /// The rank that the others waited for: the one that has spent the most time not waiting.
     pub fn slowest_rank(&self) -> usize {
-        (0..self.ledgers.len()).max_by_key(|&rank| self.ledgers[rank].busy()).unwrap_or_default()
+        (0..self.by_rank.len()).max_by_key(|&rank| self.by_rank[rank].busy()).unwrap_or_default()
     }
 
     /// What [`Communicator::counters`] gave on `rank`, if there is such a rank.
     pub fn counters(&self, rank: usize, operation: Operation) -> Option<Counters> {
-        Some(self.ledgers.get(rank)?.counters(operation))
+        Some(self.by_rank.get(rank)?.counters(operation))
     }
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ranks = self.ledgers.len();
+        let ranks = self.by_rank.len();
         writeln!(f, "summary of {ranks} rank{}", if ranks == 1 { "" } else { "s" })?;
         write!(
             f,
@@ -114,7 +114,7 @@ impl fmt::Display for Summary {
             "operation", "calls", "bytes", "mean time", "mean waiting", "most waiting"
         )?;
         for &operation in Operation::ALL {
-            let all = || self.ledgers.iter().map(|ledger| ledger.counters(operation));
+            let all = || self.by_rank.iter().map(|totals| totals.counters(operation));
             let total = |part: fn(Counters) -> u64| all().map(part).fold(0, u64::saturating_add);
             let mean = |part: fn(Counters) -> Duration| all().map(part).sum::<Duration>() / ranks as u32;
             let (calls, bytes) = (total(|own| own.calls), total(|own| own.bytes));
@@ -128,17 +128,17 @@ impl fmt::Display for Summary {
             return Ok(());
         }
         let slowest = self.slowest_rank();
-        let mean_of_others = |part: fn(&Ledger) -> Duration| {
-            (self.ledgers.iter().map(part).sum::<Duration>() - part(&self.ledgers[slowest])) / (ranks as u32 - 1)
+        let mean_of_others = |part: fn(&RankCounters) -> Duration| {
+            (self.by_rank.iter().map(part).sum::<Duration>() - part(&self.by_rank[slowest])) / (ranks as u32 - 1)
         };
         write!(
             f,
             "\nThe slowest is rank {slowest} (host {}): it was busy for {:.1?}. On average, the others were busy for {:.1?} \
              and waited for {:.1?}.",
             self.hosts[slowest],
-            self.ledgers[slowest].busy(),
-            mean_of_others(Ledger::busy),
-            mean_of_others(|ledger| Duration::from_nanos(ledger.waiting)),
+            self.by_rank[slowest].busy(),
+            mean_of_others(RankCounters::busy),
+            mean_of_others(|totals| Duration::from_nanos(totals.waiting)),
         )
     }
 }

@@ -23,13 +23,13 @@ impl Communicator {
     /// There are none unless [`Builder::count`](crate::Builder::count), `ALLHANDS_SUMMARY` or `ALLHANDS_TRACE` asks
     /// for them.
     pub fn counters(&self, operation: Operation) -> Option<Counters> {
-        Some(self.group().tracer.ledger()?.counters(operation))
+        Some(self.group().tracer.counters()?.counters(operation))
     }
 
     /// The [`counters`](Self::counters) of all ranks, if there are any. It is collective.
     #[track_caller]
     pub fn summary(&self) -> Result<Option<Summary>> {
-        let Some(own) = self.group().tracer.ledger() else { return Ok(None) };
+        let Some(own) = self.group().tracer.counters() else { return Ok(None) };
         let all = self.begin_call(Operation::Agree)?.gather(Signature::NONE.with_form("the summary"), Ok(own))?;
         let hosts = (0..self.size()).map(|rank| self.group().placement(rank).hostname.clone());
         Ok(Some(Summary::new(all, hosts.collect())))

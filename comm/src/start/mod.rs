@@ -29,7 +29,7 @@ use world::{Connections, startup_error};
 
 use crate::config::Settings;
 use crate::group::Deadline;
-use crate::group::deadlock::threads::{Role, Team};
+use crate::group::deadlock::threads::{Role, ThreadRanks};
 use crate::{Communicator, Error, Result};
 
 /// Joins the job that `allhands run`, mpirun or srun started this process in. Without a launcher, the job has one rank.
@@ -70,11 +70,11 @@ impl Builder {
     #[cfg(target_os = "linux")]
     pub(crate) fn init_among(&self, job: u64, rank: usize, size: usize) -> Result<Communicator> {
         let settings = self.settings()?;
-        let team = Arc::new(Team::default());
-        let _enrolment = team.enrol(rank);
+        let thread_ranks = Arc::new(ThreadRanks::default());
+        let _enrolment = thread_ranks.enrol(rank);
         let sockets = processes::meet(job, rank, Some(size), settings.timeout, &settings).map_err(startup_error)?;
         let connections = processes::join(sockets, None, &settings)?;
-        world::assemble(&settings, connections).inspect(|comm| team.begin(&comm.group().job))
+        world::assemble(&settings, connections).inspect(|comm| thread_ranks.begin(&comm.group().job))
     }
 
     /// [`spawn`] with these settings.
@@ -83,12 +83,13 @@ impl Builder {
         if ranks == 0 {
             return Err(Error::Config("a job needs at least one rank".into()));
         }
-        let (first_panic, team, _enrolment) = (OnceLock::new(), Arc::new(Team::default()), Role::Teammate.assume());
+        let (first_panic, thread_ranks, _enrolment) =
+            (OnceLock::new(), Arc::new(ThreadRanks::default()), Role::Rank.assume());
         let run = |number: usize, seat: Seat| {
-            let _enrolment = team.enrol(number);
+            let _enrolment = thread_ranks.enrol(number);
             let comm = join_threads(&seat, ranks, &settings)?;
             let job = comm.group().job.clone();
-            team.begin(&job);
+            thread_ranks.begin(&job);
             catch_unwind(AssertUnwindSafe(|| rank(comm))).map_err(|panic| {
                 let error = Error::Panicked { rank: number, message: panic_message(&*panic).into() };
                 // A rank that unwraps the news of another's panic is not the cause.

@@ -9,8 +9,8 @@ use allhands_transports::{Buffers, Fold, Lanes, Shape, Span};
 
 use super::super::Parts;
 use super::super::rounds::{Rounds, Step};
-use super::super::team::{Team, room};
-use super::{SHARE_IN_CACHE, only, own_part, segments, share};
+use super::super::team::{Team, grow_to};
+use super::{SHARE_IN_CACHE, own_part, segments, share, span_if};
 use crate::reduction::Reducer;
 
 #[derive(Clone, Copy)]
@@ -48,12 +48,12 @@ impl<'a> Holders<'a> {
         let (me, own) = (team.rank, share(team.rank));
         let passes = |from, to| from != to && Some(to) != has_all && self.domain(from) == self.domain(to);
         let receives = |from| if passes(from, me) { share(from) } else { 0..0 };
-        team.copy(Buffers::InPlace(data), Shape::Whole, |to| only(passes(me, to), &own), receives)
+        team.copy(Buffers::InPlace(data), Shape::Whole, |to| span_if(passes(me, to), &own), receives)
     }
 }
 
 /// Takes a step in which the staging space is divided among positions or domains, and not among all ranks.
-fn by(lanes: Lanes, team: &mut Team<'_>, step: impl FnOnce(&mut Team<'_>) -> Step) -> Step {
+fn with_lanes(lanes: Lanes, team: &mut Team<'_>, step: impl FnOnce(&mut Team<'_>) -> Step) -> Step {
     team.with_route(|route| route.lanes = lanes, step)
 }
 
@@ -61,15 +61,15 @@ pub(super) fn broadcast(team: &mut Team<'_>, domains: &Domains, data: &mut [u8],
     let (me, holders) = (team.rank, Holders::new(domains));
     segments(data.len(), holders.count * SHARE_IN_CACHE, 1).try_for_each(|segment| {
         let share = |rank| holders.share(&segment, rank, 1);
-        let dealt = |from, to| only(from == root && to != root, &share(to));
-        by(Lanes::Positions, team, |team| {
-            team.copy(Buffers::InPlace(data), Shape::Pieces, |to| dealt(me, to), |from| dealt(from, me))
+        let scattered = |from, to| span_if(from == root && to != root, &share(to));
+        with_lanes(Lanes::Positions, team, |team| {
+            team.copy(Buffers::InPlace(data), Shape::Pieces, |to| scattered(me, to), |from| scattered(from, me))
         })?;
         holders.pass_on(team, data, share, Some(root))
     })
 }
 
-/// A holder's share is the parts of a run of ranks.
+/// Each holder fetches the parts of a run of consecutive ranks, and passes them on within its domain.
 pub(super) fn all_gather(team: &mut Team<'_>, domains: &Domains, mut buffers: Buffers<'_>, parts: Parts<'_>) -> Step {
     let (me, size, holders) = (team.rank, team.size, Holders::new(domains));
     let fetches = |holder, from: usize| holders.held_by(holder) == Some(from * holders.count / size);
@@ -77,8 +77,8 @@ pub(super) fn all_gather(team: &mut Team<'_>, domains: &Domains, mut buffers: Bu
     team.copy(
         buffers.lend(),
         Shape::Whole,
-        |to| only(fetches(to, me), &own),
-        |from| only(fetches(me, from), &spans(from)),
+        |to| span_if(fetches(to, me), &own),
+        |from| span_if(fetches(me, from), &spans(from)),
     )?;
     let first = |held: usize| (held * size).div_ceil(holders.count);
     let run = |held| parts.span(first(held)).start..parts.span(first(held + 1) - 1).end;
@@ -95,27 +95,38 @@ pub(super) fn reduce(
     scratch: &mut Vec<u8>,
 ) -> Step {
     let (me, holders, unit) = (team.rank, Holders::new(domains), reducer.unit());
-    let is_near = |rank| holders.domain(rank) == holders.domain(me);
-    let is_twin = |rank| holders.held_by(rank) == holders.held_by(me);
+    let is_in_my_domain = |rank| holders.domain(rank) == holders.domain(me);
+    let holds_same_share = |rank| holders.held_by(rank) == holders.held_by(me);
     let gets = |rank| root.is_none_or(|root| root == rank);
     let needs = |rank| root.is_none_or(|root| holders.domain(root) == holders.domain(rank));
     for segment in segments(buffers.source().len(), holders.count * SHARE_IN_CACHE, unit) {
-        let held = |rank| only(is_near(rank), &holders.share(&segment, rank, unit));
+        let held = |rank| span_if(is_in_my_domain(rank), &holders.share(&segment, rank, unit));
         let all = 0..held(me).len();
-        let partial = room(scratch, all.len());
-        by(Lanes::Positions, team, |team| {
+        let partial = grow_to(scratch, all.len());
+        with_lanes(Lanes::Positions, team, |team| {
             let (buffers, fold) = (Buffers::Apart(buffers.source(), partial), &reducer.stage(false));
-            team.fold(buffers, Shape::Pieces, held, |from| only(is_near(from), &all), fold)
+            team.round(buffers, Shape::Pieces, held, |from| span_if(is_in_my_domain(from), &all), Some(fold))
         })?;
-        let piece = |rank| only(is_twin(rank), &share(&all, holders.domain(rank), domains.runs().len(), unit));
+        let piece =
+            |rank| span_if(holds_same_share(rank), &share(&all, holders.domain(rank), domains.runs().len(), unit));
         let (own, fold) = (piece(me), &reducer.stage(true));
-        by(Lanes::Domains, team, |team| {
-            team.fold(Buffers::InPlace(partial), Shape::Pieces, piece, |from| only(is_twin(from), &own), fold)
+        with_lanes(Lanes::Domains, team, |team| {
+            team.round(
+                Buffers::InPlace(partial),
+                Shape::Pieces,
+                piece,
+                |from| span_if(holds_same_share(from), &own),
+                Some(fold),
+            )
         })?;
-        let sends = |to| only(to != me && is_twin(to) && needs(to), &own);
-        team.copy(Buffers::InPlace(partial), Shape::Whole, sends, |from| only(from != me && needs(me), &piece(from)))?;
-        let sends = |to| only(is_near(to) && gets(to), &all);
-        team.copy(Buffers::Apart(partial, buffers.target()), Shape::Whole, sends, |from| only(gets(me), &held(from)))?;
+        let sends = |to| span_if(to != me && holds_same_share(to) && needs(to), &own);
+        team.copy(Buffers::InPlace(partial), Shape::Whole, sends, |from| {
+            span_if(from != me && needs(me), &piece(from))
+        })?;
+        let sends = |to| span_if(is_in_my_domain(to) && gets(to), &all);
+        team.copy(Buffers::Apart(partial, buffers.target()), Shape::Whole, sends, |from| {
+            span_if(gets(me), &held(from))
+        })?;
     }
     Ok(())
 }

@@ -2,24 +2,24 @@
 //!
 //! Data takes three stages: *up* to each host's leader through shared memory, *across* between the leaders over the
 //! network, and *down* through shared memory. So it crosses each link once per host, not once per rank. In between it
-//! lies in a *slot* of the leader.
+//! lies in a *relay*, a buffer of the leader.
 //!
 //! The header takes the same three stages. Only the second shows whether all ranks agree, so the first writes nothing
-//! but the slot. Short data rides with the header. Longer data follows it in *segments*, as a pipeline: while one
-//! segment crosses from one slot, the one before goes down from the other, and the next comes up into it.
+//! but the relay. Short data rides with the header. Longer data follows it in *segments*, as a pipeline: while one
+//! segment crosses from one relay, the one before goes down from the other, and the next comes up into it.
 
 mod stages;
 
 use std::cell::RefCell;
 use std::time::Duration;
 
-use allhands_transports::{Buffers, Fault, Header, Pace, Watch};
+use allhands_transports::{Buffers, Fault, Fold, Header, Pace, Watch};
 
 use super::Work;
 use super::rounds::Step;
-use super::team::{Lists, Team};
+use super::team::{SpanLists, Team};
 use crate::links::Topology;
-use stages::{AllGather, Broadcast, Nothing, Reduce, ReduceScatter, Stages};
+use stages::{AllGather, Blocks, Broadcast, Nothing, Reduce, ReduceScatter, Stages};
 
 /// Whether `work` gains from the three stages, and may be grouped by host.
 pub(super) fn suits(work: &Work<'_>, topology: &Topology) -> bool {
@@ -32,44 +32,46 @@ pub(super) fn suits(work: &Work<'_>, topology: &Topology) -> bool {
     }
 }
 
-/// A leader's working memory.
+/// The working memory of a host's leader.
 #[derive(Default)]
-pub(crate) struct Spare {
-    slots: [Vec<u8>; 2],
+pub(crate) struct LeaderMemory {
+    relays: [Vec<u8>; 2],
     /// For the stage across, which is under way while the others use the communicator's own.
     scratch: Vec<u8>,
-    lists: Lists,
+    lists: SpanLists,
 }
 
-pub(super) struct Levels<'a, 'b> {
+pub(super) struct Hierarchy<'a, 'b> {
     /// The ranks of this host.
     pub team: &'a mut Team<'b>,
     /// What this rank knows of the headers, until all are known to agree.
     pub header: Option<Header>,
     pub scratch: &'a mut Vec<u8>,
-    pub spare: &'a mut Spare,
+    pub leader: &'a mut LeaderMemory,
 }
 
-impl Levels<'_, '_> {
+impl Hierarchy<'_, '_> {
     /// Does work that [`suits`] if all ranks agree, and tells whether they did.
     pub fn run(&mut self, work: &mut Work<'_>) -> Result<bool, Fault> {
         let group = self.team.group;
         match *work {
             Work::Broadcast { ref mut data, root } => {
-                self.take(&Broadcast::new(group, data.len(), root), Buffers::InPlace(data))
+                self.run_stages(&Broadcast::new(group, data.len(), root), Buffers::InPlace(data))
             }
             Work::Reduce { ref mut buffers, reducer, root } => {
-                self.take(&Reduce::new(group, buffers.source().len(), reducer, root), buffers.lend())
+                self.run_stages(&Reduce::new(group, buffers.source().len(), reducer, root), buffers.lend())
             }
             Work::ReduceScatter { ref mut buffers, reducer, parts } => {
-                self.take(&ReduceScatter::new(group, parts, reducer), buffers.lend())
+                self.run_stages(&ReduceScatter(Blocks::new(group, parts, reducer.unit()), reducer), buffers.lend())
             }
-            Work::Gather { ref mut buffers, parts, .. } => self.take(&AllGather::new(group, parts), buffers.lend()),
+            Work::Gather { ref mut buffers, parts, .. } => {
+                self.run_stages(&AllGather(Blocks::new(group, parts, 1)), buffers.lend())
+            }
             _ => self.with_header(&Nothing, Buffers::none()),
         }
     }
 
-    fn take(&mut self, stages: &dyn Stages, buffers: Buffers<'_>) -> Result<bool, Fault> {
+    fn run_stages(&mut self, stages: &dyn Stages, buffers: Buffers<'_>) -> Result<bool, Fault> {
         if stages.segments() <= 1 {
             return self.with_header(stages, buffers);
         }
@@ -82,66 +84,69 @@ impl Levels<'_, '_> {
 
     /// Takes the header and one segment through the stages, and tells whether all ranks agree.
     fn with_header(&mut self, stages: &dyn Stages, mut buffers: Buffers<'_>) -> Result<bool, Fault> {
-        let (header, Spare { slots: [slot, _], scratch, lists }) = (self.header.take(), &mut *self.spare);
-        let mut merged = self.team.agreed(header, |team| stages.up(0, team, self.scratch, buffers.source(), slot))?;
+        let (header, LeaderMemory { relays: [relay, _], scratch, lists }) = (self.header.take(), &mut *self.leader);
+        let mut merged =
+            self.team.run_with_header(header, |team| stages.up(0, team, self.scratch, buffers.source(), relay))?;
         let is_leader = self.team.rank == 0;
-        if let Some(mut leaders) = Team::leaders(self.team.group, lists, self.team.route, self.team.watch) {
+        if let Some(mut leaders) = Team::of_leaders(self.team.group, lists, self.team.route, self.team.watch) {
             let across =
-                |team: &mut Team<'_>| if merged.agrees() { stages.across(0, team, scratch, slot) } else { Ok(()) };
-            merged = leaders.agreed(header.map(|_| merged), across)?;
+                |team: &mut Team<'_>| if merged.agrees() { stages.across(0, team, scratch, relay) } else { Ok(()) };
+            merged = leaders.run_with_header(header.map(|_| merged), across)?;
         }
         // Only the leader knows the verdict.
         let verdict = Header { same: 0, sum: if is_leader { merged.sum } else { 0 } };
         let down =
-            |team: &mut Team<'_>| if verdict.agrees() { stages.down(0, team, slot, buffers.lend()) } else { Ok(()) };
-        Ok(self.team.agreed(header.map(|_| verdict), down)?.agrees())
+            |team: &mut Team<'_>| if verdict.agrees() { stages.down(0, team, relay, buffers.lend()) } else { Ok(()) };
+        Ok(self.team.run_with_header(header.map(|_| verdict), down)?.agrees())
     }
 
     /// All ranks of a host take its stages in the same order. The leader fits them into its waits for the network.
     fn pipeline(&mut self, stages: &dyn Stages, mut buffers: Buffers<'_>) -> Result<(), Fault> {
-        let (count, Spare { slots: [crossing, resting], scratch, lists }) = (stages.segments(), &mut *self.spare);
+        let (count, LeaderMemory { relays: [on_network, on_host_side], scratch, lists }) =
+            (stages.segments(), &mut *self.leader);
         let (group, route, watch) = (self.team.group, self.team.route, self.team.watch);
-        let mut on_host = |chore: Chore, slot: &mut Vec<u8>| {
-            unchecked(self.team, |team| match chore {
-                Chore::Down(index) => stages.down(index, team, slot, buffers.lend()),
-                Chore::Up(index) => stages.up(index, team, self.scratch, buffers.source(), slot),
+        let mut on_host = |stage: HostStage, relay: &mut Vec<u8>| {
+            unchecked(self.team, |team| match stage {
+                HostStage::Down(index) => stages.down(index, team, relay, buffers.lend()),
+                HostStage::Up(index) => stages.up(index, team, self.scratch, buffers.source(), relay),
             })
         };
-        on_host(Chore::Up(0), crossing)?;
+        on_host(HostStage::Up(0), on_network)?;
         for index in 0..count {
-            let next = (index + 1 < count).then_some(Chore::Up(index + 1));
-            let mut chores = index.checked_sub(1).map(Chore::Down).into_iter().chain(next);
-            let mut next_chore = || chores.next().map_or(Ok(false), |chore| on_host(chore, resting).map(|()| true));
-            let busy = Busy { watch, next_chore: RefCell::new(&mut next_chore) };
-            if let Some(mut leaders) = Team::leaders(group, lists, route, &busy) {
-                unchecked(&mut leaders, |team| stages.across(index, team, scratch, crossing))?;
+            let next = (index + 1 < count).then_some(HostStage::Up(index + 1));
+            let mut host_stages = index.checked_sub(1).map(HostStage::Down).into_iter().chain(next);
+            let mut next_host_stage =
+                || host_stages.next().map_or(Ok(false), |stage| on_host(stage, on_host_side).map(|()| true));
+            let overlapping = Overlapping { watch, next_host_stage: RefCell::new(&mut next_host_stage) };
+            if let Some(mut leaders) = Team::of_leaders(group, lists, route, &overlapping) {
+                unchecked(&mut leaders, |team| stages.across(index, team, scratch, on_network))?;
             }
-            while next_chore()? {}
-            std::mem::swap(crossing, resting);
+            while next_host_stage()? {}
+            std::mem::swap(on_network, on_host_side);
         }
-        on_host(Chore::Down(count - 1), resting)?;
+        on_host(HostStage::Down(count - 1), on_host_side)?;
         Ok(())
     }
 }
 
 /// Runs a stage of a call that all ranks have agreed on.
 fn unchecked<'a>(team: &mut Team<'a>, stage: impl FnOnce(&mut Team<'a>) -> Step) -> Result<(), Fault> {
-    team.agreed(None, stage).map(drop)
+    team.run_with_header(None, stage).map(drop)
 }
 
 /// A stage within the host, and its segment.
-enum Chore {
+enum HostStage {
     Down(usize),
     Up(usize),
 }
 
-/// The watch of a leader that has chores to do while it waits for the network.
-struct Busy<'a> {
+/// The watch of a leader that takes the stages within its host while it waits for the network.
+struct Overlapping<'a> {
     watch: &'a dyn Watch,
-    next_chore: RefCell<&'a mut dyn FnMut() -> Result<bool, Fault>>,
+    next_host_stage: RefCell<&'a mut dyn FnMut() -> Result<bool, Fault>>,
 }
 
-impl Watch for Busy<'_> {
+impl Watch for Overlapping<'_> {
     fn pace(&self) -> Pace {
         self.watch.pace()
     }
@@ -151,6 +156,6 @@ impl Watch for Busy<'_> {
     }
 
     fn meanwhile(&self) -> Result<bool, Fault> {
-        self.next_chore.borrow_mut()()
+        self.next_host_stage.borrow_mut()()
     }
 }

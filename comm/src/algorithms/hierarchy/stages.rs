@@ -3,17 +3,17 @@
 use allhands_transports::{Buffers, Fold, Route, Shape, Span};
 
 use crate::Operation;
-use crate::algorithms::flat::{self, only, spread};
+use crate::algorithms::flat::{self, multicast, span_if};
 use crate::algorithms::rounds::{Rounds, Step};
-use crate::algorithms::team::{Team, room};
+use crate::algorithms::team::{Team, grow_to};
 use crate::algorithms::{Parts, Work};
 use crate::group::Group;
 use crate::reduction::Reducer;
 
-/// Each host's share of a segment. Nothing hides the way up of the first segment and the way down of the last, so
-/// they are short, but each costs a trip over the network.
+/// The bytes of a segment for each host. The first segment's way up and the last one's way down overlap with nothing,
+/// which favours short segments, but each also costs a round on the network.
 const SHARE: usize = 512 << 10;
-/// It bounds a leader's slots, until the hosts are so many that shares would fall below [`SHORT_PART`].
+/// It bounds a leader's relays, until the hosts are so many that shares would fall below [`SHORT_PART`].
 const MAX_SEGMENT: usize = 8 << 20;
 /// Less than this is not worth a round of its own.
 const SHORT_PART: usize = 32 << 10;
@@ -22,17 +22,24 @@ const SHORT_PART: usize = 32 << 10;
 /// way, and leave a slow link idle a quarter of the time.
 const EAGER_PIECE: usize = 60_000;
 
-/// The stages of a collective. Only the leader's `slot` holds anything.
+/// The stages of a collective. Only the leader's `relay` holds anything.
 pub(super) trait Stages {
     fn segments(&self) -> usize;
 
-    /// Fills `slot` from the sources of the ranks of this `host`.
-    fn up(&self, index: usize, host: &mut Team<'_>, scratch: &mut Vec<u8>, source: &[u8], slot: &mut Vec<u8>) -> Step;
+    /// Fills `relay` with the segment `index` of the sources of the ranks of this `host`.
+    fn up(&self, _index: usize, _host: &mut Team<'_>, _: &mut Vec<u8>, _: &[u8], _relay: &mut Vec<u8>) -> Step {
+        Ok(())
+    }
 
-    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, slot: &mut [u8]) -> Step;
+    /// Does the collective on the relays of all `leaders`.
+    fn across(&self, _index: usize, _leaders: &mut Team<'_>, _scratch: &mut Vec<u8>, _relay: &mut [u8]) -> Step {
+        Ok(())
+    }
 
-    /// Writes the targets of the ranks of this `host` from `slot`.
-    fn down(&self, index: usize, host: &mut Team<'_>, slot: &[u8], buffers: Buffers<'_>) -> Step;
+    /// Writes the targets of the ranks of this `host` from `relay`.
+    fn down(&self, _index: usize, _host: &mut Team<'_>, _relay: &[u8], _buffers: Buffers<'_>) -> Step {
+        Ok(())
+    }
 }
 
 /// A host's share of a segment, in whole elements.
@@ -40,12 +47,12 @@ fn share(group: &Group, unit: usize) -> usize {
     (MAX_SEGMENT / group.topology.hosts.len()).clamp(SHORT_PART, SHARE) / unit * unit
 }
 
-/// The first `len` bytes of the leader's slot, and nothing on the other ranks.
-fn leaders_room<'a>(host: &Team<'_>, slot: &'a mut Vec<u8>, len: usize) -> &'a mut [u8] {
-    room(slot, if host.rank == 0 { len } else { 0 })
+/// The first `len` bytes of the leader's relay, and nothing on the other ranks.
+fn on_leader<'a>(host: &Team<'_>, relay: &'a mut Vec<u8>, len: usize) -> &'a mut [u8] {
+    grow_to(relay, if host.rank == 0 { len } else { 0 })
 }
 
-/// Runs `work`, whose output is a slot, with the algorithm that suits the team's level.
+/// Runs `work`, whose output is a relay, with the algorithm that suits the team's level.
 fn on_level(team: &mut Team<'_>, scratch: &mut Vec<u8>, operation: Operation, mut work: Work<'_>) -> Step {
     let table = if team.is_network { &team.group.tables.leaders } else { &team.group.tables.host };
     let algorithm = table.choose(operation, work.bytes(team.size)).algorithm;
@@ -73,27 +80,15 @@ impl Stages for Nothing {
     fn segments(&self) -> usize {
         0
     }
-
-    fn up(&self, _: usize, _: &mut Team<'_>, _: &mut Vec<u8>, _: &[u8], _: &mut Vec<u8>) -> Step {
-        Ok(())
-    }
-
-    fn across(&self, _: usize, _: &mut Team<'_>, _: &mut Vec<u8>, _: &mut [u8]) -> Step {
-        Ok(())
-    }
-
-    fn down(&self, _: usize, _: &mut Team<'_>, _: &[u8], _: Buffers<'_>) -> Step {
-        Ok(())
-    }
 }
 
 /// The segments of a buffer that is the same on all ranks.
-struct Slices {
+struct Segments {
     len: usize,
     step: usize,
 }
 
-impl Slices {
+impl Segments {
     fn new(group: &Group, len: usize, unit: usize) -> Self {
         Self { len, step: share(group, unit) * group.topology.hosts.len() }
     }
@@ -108,7 +103,7 @@ impl Slices {
 }
 
 pub(super) struct Broadcast {
-    slices: Slices,
+    segments: Segments,
     root_host: usize,
     /// The root's number on this host, if it is here.
     local_root: Option<usize>,
@@ -118,89 +113,89 @@ impl Broadcast {
     pub fn new(group: &Group, len: usize, root: usize) -> Self {
         let root_host = group.topology.host_of[root];
         let local_root = (group.topology.host_of[group.rank] == root_host).then(|| group.topology.position[root]);
-        Self { slices: Slices::new(group, len, 1), root_host, local_root }
+        Self { segments: Segments::new(group, len, 1), root_host, local_root }
     }
 }
 
 impl Stages for Broadcast {
     fn segments(&self) -> usize {
-        self.slices.count()
+        self.segments.count()
     }
 
-    fn up(&self, index: usize, host: &mut Team<'_>, _: &mut Vec<u8>, source: &[u8], slot: &mut Vec<u8>) -> Step {
-        let source = &source[self.slices.get(index)];
-        let buffers = Buffers::Apart(source, leaders_room(host, slot, source.len()));
-        self.local_root.map_or(Ok(()), |root| spread(host, buffers, 0..source.len(), root, |to| to == 0))
+    fn up(&self, index: usize, host: &mut Team<'_>, _: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Step {
+        let source = &source[self.segments.get(index)];
+        let buffers = Buffers::Apart(source, on_leader(host, relay, source.len()));
+        self.local_root.map_or(Ok(()), |root| multicast(host, buffers, 0..source.len(), root, |to| to == 0))
     }
 
-    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, slot: &mut [u8]) -> Step {
-        let data = &mut slot[..self.slices.get(index).len()];
+    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Step {
+        let data = &mut relay[..self.segments.get(index).len()];
         on_level(leaders, scratch, Operation::Broadcast, Work::Broadcast { data, root: self.root_host })
     }
 
-    fn down(&self, index: usize, host: &mut Team<'_>, slot: &[u8], mut buffers: Buffers<'_>) -> Step {
-        let target = &mut buffers.target()[self.slices.get(index)];
+    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Step {
+        let target = &mut buffers.target()[self.segments.get(index)];
         let all = 0..target.len();
-        spread(host, Buffers::Apart(slot, target), all, 0, |to| Some(to) != self.local_root)
+        multicast(host, Buffers::Apart(relay, target), all, 0, |to| Some(to) != self.local_root)
     }
 }
 
 pub(super) struct Reduce<'a> {
-    slices: Slices,
+    segments: Segments,
     reducer: Reducer<'a>,
     root: Option<usize>,
 }
 
 impl<'a> Reduce<'a> {
     pub fn new(group: &Group, len: usize, reducer: Reducer<'a>, root: Option<usize>) -> Self {
-        Self { slices: Slices::new(group, len, reducer.unit()), reducer, root }
+        Self { segments: Segments::new(group, len, reducer.unit()), reducer, root }
     }
 }
 
 impl Stages for Reduce<'_> {
     fn segments(&self) -> usize {
-        self.slices.count()
+        self.segments.count()
     }
 
-    fn up(&self, index: usize, host: &mut Team<'_>, scratch: &mut Vec<u8>, source: &[u8], slot: &mut Vec<u8>) -> Step {
-        let source = &source[self.slices.get(index)];
-        let partial = leaders_room(host, slot, source.len());
+    fn up(&self, index: usize, host: &mut Team<'_>, scratch: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Step {
+        let source = &source[self.segments.get(index)];
+        let partial = on_leader(host, relay, source.len());
         reduce_up(host, scratch, source, partial, self.reducer)
     }
 
-    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, slot: &mut [u8]) -> Step {
-        let buffers = Buffers::InPlace(&mut slot[..self.slices.get(index).len()]);
+    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Step {
+        let buffers = Buffers::InPlace(&mut relay[..self.segments.get(index).len()]);
         let root = self.root.map(|root| leaders.group.topology.host_of[root]);
         let operation = if root.is_some() { Operation::Reduce } else { Operation::AllReduce };
         on_level(leaders, scratch, operation, Work::Reduce { buffers, reducer: self.reducer.stage(true), root })
     }
 
-    fn down(&self, index: usize, host: &mut Team<'_>, slot: &[u8], mut buffers: Buffers<'_>) -> Step {
-        let (segment, neighbours) = (self.slices.get(index), host.group.topology.neighbours(host.group.rank));
+    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Step {
+        let (segment, neighbours) = (self.segments.get(index), host.group.topology.neighbours(host.group.rank));
         let target = buffers.target().get_mut(segment.clone()).unwrap_or_default();
         let gets = |to: usize| self.root.is_none_or(|root| root == neighbours[to]);
-        spread(host, Buffers::Apart(slot, target), 0..segment.len(), 0, gets)
+        multicast(host, Buffers::Apart(relay, target), 0..segment.len(), 0, gets)
     }
 }
 
 /// The segments of a buffer that has a part for each rank. A host's *block* is its ranks' parts, one after the other.
 /// A segment has a share of every block, so that all links work at once.
-struct Blocks<'a> {
+pub(super) struct Blocks<'a> {
     group: &'a Group,
     parts: Parts<'a>,
     share: usize,
     count: usize,
 }
 
-/// What a segment has of one rank's part: the span in the whole buffer, and that in the slot.
+/// What a segment has of one rank's part: the span in the whole buffer, and that in the relay.
 #[derive(Clone, Default)]
 struct Piece {
     whole: Span,
-    slot: Span,
+    relay: Span,
 }
 
-/// One segment of [`Blocks`]. The slot holds it host by host.
-struct Cut {
+/// One segment of [`Blocks`]. The relay holds it host by host.
+struct Segment {
     /// By rank.
     pieces: Vec<Piece>,
     host_lens: Vec<usize>,
@@ -208,7 +203,7 @@ struct Cut {
 }
 
 impl<'a> Blocks<'a> {
-    fn new(group: &'a Group, parts: Parts<'a>, unit: usize) -> Self {
+    pub fn new(group: &'a Group, parts: Parts<'a>, unit: usize) -> Self {
         let block = |host| group.topology.ranks_on(host).iter().map(|&rank| parts.len(rank)).sum::<usize>();
         let blocks = (0..group.topology.hosts.len()).map(block);
         let (longest, total) = blocks.fold((1, 0), |(longest, total), len| (len.max(longest), total + len));
@@ -218,38 +213,38 @@ impl<'a> Blocks<'a> {
         Self { group, parts, share, count: longest.div_ceil(share) }
     }
 
-    fn cut(&self, index: usize) -> Cut {
-        let piece = |whole| Piece { whole, slot: 0..0 };
+    fn segment(&self, index: usize) -> Segment {
+        let piece = |whole| Piece { whole, relay: 0..0 };
         let pieces = (0..self.group.size()).map(self.parts.spans()).map(piece).collect();
-        let mut cut = Cut { pieces, host_lens: vec![0; self.group.topology.hosts.len()], len: 0 };
-        for (host, taken) in cut.host_lens.iter_mut().enumerate() {
+        let mut segment = Segment { pieces, host_lens: vec![0; self.group.topology.hosts.len()], len: 0 };
+        for (host, taken) in segment.host_lens.iter_mut().enumerate() {
             let mut to_skip = index * self.share;
             for &rank in self.group.topology.ranks_on(host) {
-                let part = &cut.pieces[rank].whole;
+                let part = &segment.pieces[rank].whole;
                 let skipped = to_skip.min(part.len());
                 let (start, len) = (part.start + skipped, (part.len() - skipped).min(self.share - *taken));
-                cut.pieces[rank] = Piece { whole: start..start + len, slot: cut.len..cut.len + len };
-                (to_skip, *taken, cut.len) = (to_skip - skipped, *taken + len, cut.len + len);
+                segment.pieces[rank] = Piece { whole: start..start + len, relay: segment.len..segment.len + len };
+                (to_skip, *taken, segment.len) = (to_skip - skipped, *taken + len, segment.len + len);
             }
         }
-        cut
+        segment
     }
 
     /// Where this rank's piece is in the smaller buffer, which holds its part alone unless it is `in_place`.
-    fn own(&self, cut: &Cut, in_place: bool) -> Span {
-        let whole = &cut.pieces[self.group.rank].whole;
+    fn own(&self, segment: &Segment, in_place: bool) -> Span {
+        let whole = &segment.pieces[self.group.rank].whole;
         let origin = if in_place { 0 } else { self.parts.span(self.group.rank).start };
         whole.start - origin..whole.end - origin
     }
 
-    /// Where the piece of this host's rank `number` is in the slot, if this rank has one.
-    fn in_slot(&self, cut: &Cut, number: usize) -> Span {
+    /// Where the piece of this host's rank `number` is in the relay, if this rank has one.
+    fn in_relay(&self, segment: &Segment, number: usize) -> Span {
         let neighbours = self.group.topology.neighbours(self.group.rank);
-        only(neighbours[0] == self.group.rank, &cut.pieces[neighbours[number]].slot)
+        span_if(neighbours[0] == self.group.rank, &segment.pieces[neighbours[number]].relay)
     }
 }
 
-impl Cut {
+impl Segment {
     /// The longest spans of the whole buffer that the pieces cover, in order.
     fn runs(&self) -> impl Iterator<Item = Span> {
         let runs = self.pieces.chunk_by(|left, right| left.whole.end == right.whole.start);
@@ -257,90 +252,76 @@ impl Cut {
     }
 }
 
-pub(super) struct AllGather<'a> {
-    blocks: Blocks<'a>,
-}
-
-impl<'a> AllGather<'a> {
-    pub fn new(group: &'a Group, parts: Parts<'a>) -> Self {
-        Self { blocks: Blocks::new(group, parts, 1) }
-    }
-}
+pub(super) struct AllGather<'a>(pub Blocks<'a>);
 
 impl Stages for AllGather<'_> {
     fn segments(&self) -> usize {
-        self.blocks.count
+        self.0.count
     }
 
-    fn up(&self, index: usize, host: &mut Team<'_>, _: &mut Vec<u8>, source: &[u8], slot: &mut Vec<u8>) -> Step {
-        let (blocks, cut) = (&self.blocks, self.blocks.cut(index));
+    fn up(&self, index: usize, host: &mut Team<'_>, _: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Step {
+        let (blocks, segment) = (&self.0, self.0.segment(index));
         // A source that is as long as the part has it at its start, whether or not it is the target too.
-        let own = blocks.own(&cut, source.len() != blocks.parts.len(blocks.group.rank));
-        let buffers = Buffers::Apart(source, leaders_room(host, slot, cut.len));
-        host.copy(buffers, Shape::Whole, |to| only(to == 0, &own), |from| blocks.in_slot(&cut, from))
+        let own = blocks.own(&segment, source.len() != blocks.parts.len(blocks.group.rank));
+        let buffers = Buffers::Apart(source, on_leader(host, relay, segment.len));
+        host.copy(buffers, Shape::Whole, |to| span_if(to == 0, &own), |from| blocks.in_relay(&segment, from))
     }
 
-    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, slot: &mut [u8]) -> Step {
-        let cut = self.blocks.cut(index);
-        let (buffers, parts) = (Buffers::InPlace(&mut slot[..cut.len]), Parts::Counts(&cut.host_lens, 1));
+    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Step {
+        let segment = self.0.segment(index);
+        let (buffers, parts) = (Buffers::InPlace(&mut relay[..segment.len]), Parts::Counts(&segment.host_lens, 1));
         on_level(leaders, scratch, Operation::AllGatherV, Work::Gather { buffers, parts, root: None })
     }
 
-    fn down(&self, index: usize, host: &mut Team<'_>, slot: &[u8], mut buffers: Buffers<'_>) -> Step {
-        let (cut, target) = (self.blocks.cut(index), buffers.target());
+    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Step {
+        let (segment, target) = (self.0.segment(index), buffers.target());
         if host.rank == 0 {
-            cut.pieces.iter().for_each(|piece| target[piece.whole.clone()].copy_from_slice(&slot[piece.slot.clone()]));
+            segment
+                .pieces
+                .iter()
+                .for_each(|piece| target[piece.whole.clone()].copy_from_slice(&relay[piece.relay.clone()]));
         }
-        cut.runs().try_for_each(|run| spread(host, Buffers::InPlace(target), run, 0, |to| to != 0))
+        segment.runs().try_for_each(|run| multicast(host, Buffers::InPlace(target), run, 0, |to| to != 0))
     }
 }
 
-pub(super) struct ReduceScatter<'a> {
-    blocks: Blocks<'a>,
-    reducer: Reducer<'a>,
-}
-
-impl<'a> ReduceScatter<'a> {
-    pub fn new(group: &'a Group, parts: Parts<'a>, reducer: Reducer<'a>) -> Self {
-        Self { blocks: Blocks::new(group, parts, reducer.unit()), reducer }
-    }
-}
+pub(super) struct ReduceScatter<'a>(pub Blocks<'a>, pub Reducer<'a>);
 
 impl Stages for ReduceScatter<'_> {
     fn segments(&self) -> usize {
-        self.blocks.count
+        self.0.count
     }
 
-    fn up(&self, index: usize, host: &mut Team<'_>, scratch: &mut Vec<u8>, source: &[u8], slot: &mut Vec<u8>) -> Step {
-        let cut = self.blocks.cut(index);
-        let mut rest = leaders_room(host, slot, cut.len);
-        for run in cut.runs() {
+    fn up(&self, index: usize, host: &mut Team<'_>, scratch: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Step {
+        let segment = self.0.segment(index);
+        let mut rest = on_leader(host, relay, segment.len);
+        for run in segment.runs() {
             let partial = rest.split_off_mut(..run.len()).unwrap_or_default();
-            reduce_up(host, scratch, &source[run], partial, self.reducer)?;
+            reduce_up(host, scratch, &source[run], partial, self.1)?;
         }
         if host.rank == 0 && !host.group.topology.by_host.is_sorted() {
-            std::mem::swap(slot, scratch);
-            let (mut by_rank, by_host) = (&scratch[..], room(slot, cut.len));
-            for piece in cut.pieces {
+            std::mem::swap(relay, scratch);
+            let (mut by_rank, by_host) = (&scratch[..], grow_to(relay, segment.len));
+            for piece in segment.pieces {
                 let data;
-                (data, by_rank) = by_rank.split_at(piece.slot.len());
-                by_host[piece.slot].copy_from_slice(data);
+                (data, by_rank) = by_rank.split_at(piece.relay.len());
+                by_host[piece.relay].copy_from_slice(data);
             }
         }
         Ok(())
     }
 
-    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, slot: &mut [u8]) -> Step {
-        let cut = self.blocks.cut(index);
-        let (buffers, parts) = (Buffers::InPlace(&mut slot[..cut.len]), Parts::Counts(&cut.host_lens, 1));
-        let work = Work::ReduceScatter { buffers, reducer: self.reducer.stage(true), parts };
+    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Step {
+        let segment = self.0.segment(index);
+        let (buffers, parts) = (Buffers::InPlace(&mut relay[..segment.len]), Parts::Counts(&segment.host_lens, 1));
+        let work = Work::ReduceScatter { buffers, reducer: self.1.stage(true), parts };
         on_level(leaders, scratch, Operation::ReduceScatterV, work)
     }
 
-    fn down(&self, index: usize, host: &mut Team<'_>, slot: &[u8], mut buffers: Buffers<'_>) -> Step {
-        let (blocks, cut) = (&self.blocks, self.blocks.cut(index));
-        let own = blocks.own(&cut, matches!(buffers, Buffers::InPlace(_)));
-        let buffers = Buffers::Apart(slot, buffers.target());
-        host.copy(buffers, Shape::Pieces, |to| blocks.in_slot(&cut, to), |from| only(from == 0, &own))
+    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Step {
+        let (blocks, segment) = (&self.0, self.0.segment(index));
+        let own = blocks.own(&segment, matches!(buffers, Buffers::InPlace(_)));
+        let buffers = Buffers::Apart(relay, buffers.target());
+        host.copy(buffers, Shape::Pieces, |to| blocks.in_relay(&segment, to), |from| span_if(from == 0, &own))
     }
 }

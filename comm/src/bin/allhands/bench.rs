@@ -4,7 +4,7 @@ use allhands::Operation::{self, *};
 use allhands::{Communicator, Result};
 use serde_json::json;
 
-use crate::trip::Probe;
+use crate::core_latency::PingPong;
 use crate::workload::{Buffers, Workload};
 
 const BATCHES: usize = 7;
@@ -59,7 +59,7 @@ fn start_and_wait(workload: &mut Workload<'_>) -> Result<()> {
     Ok(comm.start((), call).wait()?)
 }
 
-/// The median time of a verified `call` in seconds, with each batch cut down by `haste`.
+/// The median time of a verified `call` in seconds, with the rounds of each batch divided by `haste`.
 pub fn measure<'a>(
     mut workload: Workload<'a>,
     call: impl Fn(&mut Workload<'a>) -> Result<()>,
@@ -94,8 +94,8 @@ pub fn run(comm: &Communicator, options: &Options) -> Result<()> {
     let (ranks, hosts, memory) = (comm.size(), comm.hosts(), if options.shared { "shared" } else { "private" });
     let largest = options.sizes.iter().copied().max().unwrap_or(0);
     let mut buffers = Buffers::new(comm, largest, options.shared)?;
-    let mut probe = options.trips.then(|| Probe::new(comm)).transpose()?;
-    let mut trip = || probe.as_mut().map(Probe::nanoseconds).transpose();
+    let mut ping_pong = options.trips.then(|| PingPong::new(comm)).transpose()?;
+    let mut trip = || ping_pong.as_mut().map(PingPong::nanoseconds).transpose();
     if !options.json {
         let columns = format!("{:<17}{:>11}{:>14}{:>10}{:>10}", "operation", "bytes", "time (µs)", "GB/s", "bus GB/s");
         let title = format!("# {ranks} ranks on {hosts} host(s), {memory} f32 buffers, results verified");

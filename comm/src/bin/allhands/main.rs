@@ -1,8 +1,8 @@
 //! The `allhands` command.
 
 mod bench;
+mod core_latency;
 mod doctor;
-mod trip;
 mod tune;
 mod workload;
 

@@ -35,9 +35,10 @@ pub(crate) struct Ticket(u64);
 /// How a new call stands to those of other threads.
 pub(super) enum Overlap {
     None,
+    /// Other threads have unfinished calls, so the ranks must compare the order of all of them.
     Contest,
     /// One of them has not returned, or has the same origin, so that a swap would go unnoticed.
-    Meeting,
+    Collision,
 }
 
 struct Entry {
@@ -63,8 +64,8 @@ impl Unfinished {
         let mut overlap = Overlap::None;
         if is_contested {
             self.entries.iter_mut().for_each(|entry| entry.is_contested = true);
-            let meets = |entry: &Entry| entry.thread != thread && (entry.is_blocking || entry.origin == origin);
-            overlap = if self.entries.iter().any(meets) { Overlap::Meeting } else { Overlap::Contest };
+            let collides = |entry: &Entry| entry.thread != thread && (entry.is_blocking || entry.origin == origin);
+            overlap = if self.entries.iter().any(collides) { Overlap::Collision } else { Overlap::Contest };
         }
         self.last.0 += 1;
         let ticket = self.last;

@@ -1,5 +1,7 @@
 //! A collective on device buffers that all ranks have agreed on: pick a path, and run the host's algorithm on it.
 
+use std::sync::Arc;
+
 use allhands_transports::Fault;
 use allhands_transports::gpu::{Arithmetic, Kernel, Number, Queue, Region, View, on_stream};
 
@@ -30,23 +32,12 @@ pub(super) fn arithmetic(reducer: &Reducer<'_>) -> Option<Arithmetic> {
     Some(Arithmetic { number, op: reducer.op()?.name() })
 }
 
-/// Why a step on a GPU ended. An error has poisoned the communicator, and a fault has yet to.
-pub(super) enum Stop {
-    Fault(Fault),
-    Error(Error),
-}
+pub(super) type Step = Result<(), Fault>;
 
-pub(super) type Step = Result<(), Stop>;
-
-impl From<Fault> for Stop {
-    fn from(fault: Fault) -> Self {
-        Self::Fault(fault)
-    }
-}
-
-impl From<Error> for Stop {
+/// Lets a step on the host end a [`Step`]. It has poisoned the communicator, so the caller still gets its own error.
+impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Self::Error(error)
+        Self::System(error.to_string())
     }
 }
 
@@ -61,7 +52,7 @@ pub(super) struct Run<'a, 't> {
 impl Device {
     /// Enqueues `work`, with `views` in place of its buffers.
     pub fn collective(
-        self: &std::sync::Arc<Self>,
+        self: &Arc<Self>,
         executor: &mut Executor<'_>,
         views: Views<'_>,
         mut work: Work<'_>,
@@ -72,13 +63,9 @@ impl Device {
         let run = |queue: &Queue, regions: &[Region<'_>]| {
             let source = regions.first().filter(|_| has_source).copied().unwrap_or_default();
             let target = regions.last().filter(|_| has_target).copied().unwrap_or_default();
-            Run { executor, device: self, connection, queue }.work(&mut work, source, target).map_err(|stop| match stop
-            {
-                Stop::Fault(fault) => self.give_up(call, fault),
-                Stop::Error(error) => error,
-            })
+            Run { executor, device: self, connection, queue }.work(&mut work, source, target)
         };
-        on_stream(&mut views, run).map_err(|fault| self.give_up(call, fault))?
+        on_stream(&mut views, run).flatten().map_err(|fault| self.give_up(call, fault))
     }
 }
 
@@ -130,11 +117,11 @@ impl Run<'_, '_> {
         })
     }
 
-    /// The bytes of each region of `plan` that move at a time, if `room` holds that much of `regions` of them. It is
+    /// The bytes of each region of `plan` that move at a time, if `capacity` bytes must hold that much of `regions` of them. It is
     /// the same on all ranks.
-    pub fn step(&self, plan: &Plan<'_>, room: usize, regions: usize) -> usize {
+    pub fn step(&self, plan: &Plan<'_>, capacity: usize, regions: usize) -> usize {
         let granule = plan.unit.filter(|&unit| !GRANULE.is_multiple_of(unit)).unwrap_or(GRANULE);
-        ((room / regions).min(self.executor.group.job.settings.max_transfer) / granule).max(1) * granule
+        ((capacity / regions).min(self.executor.group.job.settings.max_transfer) / granule).max(1) * granule
     }
 
     /// The bytes of the longest region that any rank has in this round.

@@ -1,7 +1,7 @@
 //! Collectives through CUDA IPC.
 //!
-//! In each *beat* a rank copies a piece of what it sends to one half of its arena, waits for its stream, and meets the
-//! others; then it reads their halves. That wait also covers its reads of the beat before, so the other half is free.
+//! In each *phase* a rank copies a piece of what it sends to one half of its arena, waits for its stream, and takes part in a
+//! barrier; then it reads their halves. That wait also covers its reads of the phase before, so the other half is free.
 //!
 //! Ranks wait on the host and not for each other's events, because a stream that waits for a dead process cannot be
 //! released.
@@ -16,10 +16,10 @@ impl Run<'_, '_> {
     pub fn through_ipc(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Step {
         let (connection, queue, me, size) = (self.connection, self.queue, plan.rank, plan.sends.len());
         let step = self.step(plan, Arena::LEN / 2, if plan.shape == Shape::Whole { 1 } else { size });
-        let beats = self.longest_anywhere(plan)?.div_ceil(step);
+        let phases = self.longest_anywhere(plan)?.div_ceil(step);
         // Where `from` puts a piece of `len` bytes for `to`.
-        let slot = |beat: usize, from: usize, to: usize, len: usize| {
-            let half = connection.arena_of(from).piece(beat % 2, Arena::LEN / 2);
+        let slot = |phase: usize, from: usize, to: usize, len: usize| {
+            let half = connection.arena_of(from).piece(phase % 2, Arena::LEN / 2);
             half.piece(if plan.shape == Shape::Whole { 0 } else { to }, step).slice(0..len)
         };
         let for_others = plan.sends.iter().enumerate().filter(|&(to, _)| to != me);
@@ -28,21 +28,21 @@ impl Run<'_, '_> {
             Shape::Pieces => for_others.map(|(to, sent)| (to, *sent)).collect(),
         };
         connection.with_arena(self.executor.call, queue, |_| {
-            for beat in 0..beats {
+            for phase in 0..phases {
                 for &(to, sent) in &outgoing {
-                    let piece = sent.piece(beat, step);
-                    queue.copy(slot(beat, me, to, piece.len()), piece)?;
+                    let piece = sent.piece(phase, step);
+                    queue.copy(slot(phase, me, to, piece.len()), piece)?;
                 }
-                self.meet()?;
-                deliver(queue, plan, kernel, (beat, step), |from, len| slot(beat, from, me, len))?;
+                self.synchronise()?;
+                deliver(queue, plan, kernel, (phase, step), |from, len| slot(phase, from, me, len))?;
             }
             // No rank may reuse its arena while another still reads it.
-            if beats > 0 { self.meet() } else { Ok(()) }
+            if phases > 0 { self.synchronise() } else { Ok(()) }
         })?
     }
 
     /// Returns once all ranks' streams have done what they have been given.
-    fn meet(&mut self) -> Step {
+    fn synchronise(&mut self) -> Step {
         self.device.await_event(self.executor.call, &self.queue.mark()?)?;
         Ok(self.executor.barrier()?)
     }

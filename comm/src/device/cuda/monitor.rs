@@ -20,7 +20,7 @@ use crate::{Call, Error};
 use allhands_transports::gpu::cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 
 /// How often the monitor looks.
-const PATROL: Duration = Duration::from_millis(50);
+const PERIOD: Duration = Duration::from_millis(50);
 /// How long it waits for the driver to tell whether an event has completed.
 const DRIVER_PATIENCE: Duration = Duration::from_millis(250);
 /// How long work may take to end after a peer has gone. The peer may have done its part, and then exited.
@@ -165,11 +165,11 @@ impl Connection {
 }
 
 /// Watches one call's work at a time, until the communicator has failed or is gone.
-fn patrol(device: &Weak<Device>, helper: &Helper) -> Option<()> {
+fn monitor(device: &Weak<Device>, helper: &Helper) -> Option<()> {
     IS_HELPER_THREAD.set(true);
     let mut watched: Option<(Call, Arc<CudaEvent>, Instant)> = None;
     loop {
-        std::thread::sleep(PATROL);
+        std::thread::sleep(PERIOD);
         let device = device.upgrade().filter(|device| device.group.poison().is_none())?;
         let Connection { unfinished, launching, .. } = device.connection.get()?;
         // The calling thread may itself be blocked in the driver, before there is an event to ask about.
@@ -196,7 +196,7 @@ impl Device {
     pub(super) fn start_monitor(self: &Arc<Self>, context: &Arc<CudaContext>) -> Result<(), Fault> {
         let (device, helper) = (Arc::downgrade(self), Helper::start("allhands/events", context)?);
         let thread =
-            std::thread::Builder::new().name("allhands/monitor".into()).spawn(move || patrol(&device, &helper));
+            std::thread::Builder::new().name("allhands/monitor".into()).spawn(move || monitor(&device, &helper));
         thread.map(drop).map_err(|error| Fault::System(format!("cannot start a thread: {}", explain(&error))))
     }
 

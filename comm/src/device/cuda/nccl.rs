@@ -28,14 +28,14 @@ pub(super) fn own_call<'a>(work: &Work<'_>, arithmetic: Option<Arithmetic>, plan
 impl Run<'_, '_> {
     /// Puts `calls` on the stream. All ranks start the same number of groups.
     fn start<'a>(&mut self, calls: impl IntoIterator<Item = Call<'a>>) -> Step {
-        self.meet_threads()?;
+        self.barrier_among_threads()?;
         self.device.start_nccl(self.executor.call, self.queue, calls)?;
-        self.meet_threads()
+        self.barrier_among_threads()
     }
 
-    /// Thread ranks meet before and after a launch. Allocating, freeing or loading a module can wait for the kernels on
+    /// Thread ranks take a barrier before and after a launch. Allocating, freeing or loading a module can wait for the kernels on
     /// all GPUs of the process and keep other threads from launching, so none may do that while only some have launched.
-    fn meet_threads(&mut self) -> Step {
+    fn barrier_among_threads(&mut self) -> Step {
         if self.executor.group.links.ranks_are_threads() {
             self.executor.barrier()?;
         }
@@ -64,7 +64,7 @@ impl Run<'_, '_> {
             if !goes_in_pieces {
                 let sends = others().map(|to| Call::Send { data: plan.sends[to], to });
                 self.start(sends.chain(others().map(|from| Call::Receive { data: plan.receives[from], from })))?;
-                return Ok(queue.copy(plan.receives[plan.rank], plan.sends[plan.rank])?);
+                return queue.copy(plan.receives[plan.rank], plan.sends[plan.rank]);
             }
             let slot = |from: usize, len: usize| arena.piece(from, step).slice(0..len);
             (0..longest(plan).div_ceil(step).max(1)).try_for_each(|index| {
@@ -74,7 +74,7 @@ impl Run<'_, '_> {
                     from,
                 };
                 self.start(others().map(send).chain(others().map(receive)))?;
-                Ok(deliver(queue, plan, kernel, (index, step), slot)?)
+                deliver(queue, plan, kernel, (index, step), slot)
             })
         };
         connection.with_arena(call, queue, round)?

@@ -65,7 +65,7 @@ impl Run<'_, '_> {
                 target.upload(offset, piece)?;
             }
         }
-        Ok(incoming.iter().try_for_each(|block| self.device.await_event(self.executor.call, block.copies()))?)
+        incoming.iter().try_for_each(|block| self.device.await_event(self.executor.call, block.copies()))
     }
 
     /// Does `work` on blocks that hold pieces of the lengths `sent` and `received`.

@@ -21,12 +21,12 @@ use allhands_transports::{Departure, Fault, StatusBoard, lock};
 use graph::Graph;
 pub(crate) use status::{Counts, Kind, Need};
 use status::{Status, Verdict, Wait};
-use threads::{Census, Enrolment, Role, Team};
+use threads::{Enrolment, Role, ThreadCensus, ThreadRanks};
 
 use super::{Group, Owner};
 use crate::base::IS_HELPER_THREAD;
 
-/// How long a wait lasts before it is a stall, and how often a stalled rank then takes stock.
+/// How long a wait lasts before it is a stall, and how often a stalled rank then publishes its status.
 const PERIOD: Duration = Duration::from_millis(200);
 /// The age at which a status is asked for again, and that at which it is forgotten, since its wait may have failed.
 const ASK_AGAIN: Duration = Duration::from_millis(300);
@@ -52,13 +52,13 @@ struct Stall {
 #[derive(Default)]
 struct State {
     stalls: Vec<Stall>,
-    /// When this rank last took stock, and what it found.
-    looked: Option<Instant>,
-    census: Option<Census>,
+    /// When this rank last published its status, and what its other threads were doing then.
+    published_at: Option<Instant>,
+    census: Option<ThreadCensus>,
     own: Status,
     others: HashMap<usize, (Status, Instant)>,
     /// Since when a deadlock has been likely, and whether that has been reported.
-    suspicion: Option<(Instant, bool)>,
+    likely_since: Option<(Instant, bool)>,
 }
 
 /// One rank's part in finding deadlocks, for all of its communicators.
@@ -66,7 +66,7 @@ struct State {
 pub(crate) struct Detector {
     communicators: Mutex<Vec<Weak<dyn Owner>>>,
     /// Set if the ranks are threads, or share their processes with a test harness.
-    team: OnceLock<Arc<Team>>,
+    thread_ranks: OnceLock<Arc<ThreadRanks>>,
     state: Mutex<State>,
 }
 
@@ -111,16 +111,16 @@ pub(crate) fn check(
         lock(&detector.state).update_stall(thread, Wait { need, text });
         IS_STALLED.set(true);
     }
-    // One of them may have to be dropped here, which must not happen under the lock.
+    // This may become the last reference to a communicator, whose drop must not happen under the lock.
     let comms;
     let mut state = lock(&detector.state);
     let (has_news, mut verdicts) = state.listen(group);
-    if state.looked.is_none_or(|last| last.elapsed() >= PERIOD) {
+    if state.published_at.is_none_or(|last| last.elapsed() >= PERIOD) {
         comms = detector.communicators();
-        // A communicator that is in use is asked again after the next nap.
+        // A communicator that is in use is asked again after the next sleep.
         if let Some(counts) = comms.iter().map(|comm| comm.counts()).collect() {
-            state.take_stock(group, counts);
-            verdicts.extend(state.judge(group));
+            state.publish_status(group, counts);
+            verdicts.extend(state.detect(group));
             state.ask(group);
         }
     } else if has_news {
@@ -154,7 +154,7 @@ fn withdraw(group: &Group) {
     let mut state = lock(&group.job.detector.state);
     state.stalls.retain(|stall| stall.thread != std::thread::current().id());
     state.own = Status { verdict: state.own.verdict.take(), ..Status::default() };
-    (state.census, state.suspicion) = (None, None);
+    (state.census, state.likely_since) = (None, None);
     status_board(group).set(&state.own.encode());
 }
 
@@ -188,15 +188,16 @@ impl State {
 
     /// Publishes this rank's status. Its other threads slept while the `counts` were read if they have slept since the
     /// last census.
-    fn take_stock(&mut self, group: &Group, counts: Vec<Counts>) {
+    fn publish_status(&mut self, group: &Group, counts: Vec<Counts>) {
         let stalled: Vec<_> = self.stalls.iter().filter_map(|stall| stall.enrolment.0).collect();
-        let census = Census::take(group.job.detector.team.get().map(Arc::as_ref), group.job_rank(), &stalled);
+        let census =
+            ThreadCensus::take(group.job.detector.thread_ranks.get().map(Arc::as_ref), group.job_rank(), &stalled);
         self.own.wakers = census.as_ref().filter(|_| census == self.census).map(|census| census.wakers.clone());
         // A rank goes on if a wait is about to fail, and is merely slow if it computes while its helpers wait.
         let is_stuck = self.stalls.iter().all(|stall| stall.fault.is_none())
             && (census.is_some() || self.stalls.iter().any(|stall| !stall.is_helper));
         self.own.waits = self.stalls.iter().filter(|_| is_stuck).map(|stall| stall.wait.clone()).collect();
-        (self.own.counts, self.census, self.looked) = (counts, census, Some(Instant::now()));
+        (self.own.counts, self.census, self.published_at) = (counts, census, Some(Instant::now()));
         self.others.retain(|_, (_, heard)| heard.elapsed() < FORGET);
         status_board(group).set(&self.own.encode());
     }
@@ -215,17 +216,17 @@ impl State {
     }
 
     /// Acts on a deadlock that this rank is in or waits for. If that is certain, it publishes and returns a verdict.
-    fn judge(&mut self, group: &Group) -> Option<Verdict> {
+    fn detect(&mut self, group: &Group) -> Option<Verdict> {
         let (rank, likely) = (group.job_rank(), self.graph(group).likely());
         if !likely.contains(rank) {
-            self.suspicion = None;
+            self.likely_since = None;
             return None;
         }
-        let (since, mut is_reported) = self.suspicion.unwrap_or((Instant::now(), false));
+        let (since, mut is_reported) = self.likely_since.unwrap_or((Instant::now(), false));
         let (certain, is_overdue) = (likely.certain(), since.elapsed() >= REPORT_AFTER);
         let [likely_anyway, certain_anyway] = [&likely, &certain].map(Graph::apart_from_shrink);
         if certain_anyway.contains(rank) {
-            let (verdict, ranks) = convict(&certain_anyway, rank);
+            let (verdict, ranks) = verdict_on(&certain_anyway, rank);
             self.own.verdict = Some(verdict.clone());
             status_board(group).set(&self.own.encode());
             ranks.into_iter().for_each(|rank| status_board(group).show(rank));
@@ -243,15 +244,15 @@ impl State {
             }
         }
         let stuck = if is_overdue { &likely } else { &certain };
-        let faults: Vec<_> = self.own.waits.iter().map(|wait| give_way(stuck, rank, &wait.need)).collect();
+        let faults: Vec<_> = self.own.waits.iter().map(|wait| yield_to_shrink(stuck, rank, &wait.need)).collect();
         self.stalls.iter_mut().zip(faults).for_each(|(stall, fault)| stall.fault = fault);
-        self.suspicion = Some((since, is_reported));
+        self.likely_since = Some((since, is_reported));
         None
     }
 }
 
 /// The fault with which a wait of `rank` ends if it needs a rank that is `stuck` in `shrink`. It can then call that too.
-fn give_way(stuck: &Graph<'_>, rank: usize, need: &Need) -> Option<Fault> {
+fn yield_to_shrink(stuck: &Graph<'_>, rank: usize, need: &Need) -> Option<Fault> {
     let is_shrinking = |rank: &usize| stuck.0[rank].is_shrinking();
     let shrinker = stuck.blockers(rank, need).find(is_shrinking)?;
     match need.kind {
@@ -263,9 +264,9 @@ fn give_way(stuck: &Graph<'_>, rank: usize, need: &Need) -> Option<Fault> {
     }
 }
 
-/// Condemns the communicators of the cycle that `rank` leads to, and of all that hold it up. Also gives the ranks that
-/// wait on those. Ranks that wait for them on other communicators may then get through.
-fn convict(deadlocked: &Graph<'_>, rank: usize) -> (Verdict, Vec<usize>) {
+/// Names the communicators that are to fail: those of the cycle that `rank` leads to, and of all that hold it up. Also
+/// gives the ranks that wait on those. Ranks that wait for them on other communicators may then get through.
+fn verdict_on(deadlocked: &Graph<'_>, rank: usize) -> (Verdict, Vec<usize>) {
     let comms_of = |rank: usize| deadlocked.0[&rank].waits.iter().map(|wait| wait.need.comm);
     let cycle = deadlocked.cycle(rank);
     let comms: BTreeSet<u64> = deadlocked.involved(cycle[0].0).into_iter().flat_map(comms_of).collect();

@@ -1,12 +1,14 @@
 //! What a stalled rank tells the others. Ranks are numbered as in the job.
 
-use std::fmt::Write;
 use std::ops::Range;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
 
 use crate::base::digest;
 
 /// What a wait is for. It says which of a peer's [`Counts`] must rise.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Kind {
     Collective,
     Shrink,
@@ -20,11 +22,8 @@ pub(crate) enum Kind {
     AnySender,
 }
 
-const KINDS: [Kind; 7] =
-    [Kind::Collective, Kind::Shrink, Kind::Halo, Kind::Send, Kind::Receive, Kind::OtherTag, Kind::AnySender];
-
 /// What must happen before a wait can end: the count of each peer must exceed what this rank has *seen* of it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Need {
     pub comm: u64,
     pub kind: Kind,
@@ -47,7 +46,7 @@ impl Need {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Wait {
     pub need: Need,
     /// The call, in words.
@@ -55,7 +54,7 @@ pub(super) struct Wait {
 }
 
 /// What a rank has done on one communicator.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Counts {
     pub comm: u64,
     pub has_failed: bool,
@@ -69,14 +68,14 @@ pub(crate) struct Counts {
 }
 
 /// A deadlock that is certain.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Verdict {
     /// The communicators that are to fail.
     pub comms: Vec<u64>,
     pub report: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Status {
     /// One for each stalled thread.
     pub waits: Vec<Wait>,
@@ -87,16 +86,8 @@ pub(super) struct Status {
     pub verdict: Option<Verdict>,
 }
 
-/// A status is a line of records, each of which is a letter, numbers and a text.
-const RECORD: char = '\x1e';
-const TEXT: char = '|';
-
 fn look_up(list: &[(usize, u64)], rank: usize) -> Option<u64> {
     list.iter().find(|entry| entry.0 == rank).map(|entry| entry.1)
-}
-
-fn pair_up(numbers: &[u64]) -> Vec<(usize, u64)> {
-    numbers.as_chunks().0.iter().map(|&[rank, number]| (rank as usize, number)).collect()
 }
 
 impl Status {
@@ -125,69 +116,17 @@ impl Status {
         self.waits.iter().any(|wait| wait.need.kind == Kind::Shrink)
     }
 
+    /// One line of text. It holds a checksum, since a reader may see it cut short or half replaced.
     pub fn encode(&self) -> String {
-        let mut line = String::new();
-        let mut record = |letter: char, numbers: &mut dyn Iterator<Item = u64>, text: &str| {
-            line.extend([RECORD, letter]);
-            numbers.for_each(|number| _ = write!(line, " {number:x}"));
-            line.push(TEXT);
-            line.extend(text.chars().filter(|letter| !letter.is_control()));
-        };
-        for Wait { need, text } in &self.waits {
-            let runs = need.runs.iter().flat_map(|(ranks, seen)| [ranks.start as u64, ranks.end as u64, *seen]);
-            record('w', &mut [need.comm, need.kind as u64].into_iter().chain(runs), text);
-        }
-        for Counts { comm, has_failed, collectives, shrinks, notices, halos, taken } in &self.counts {
-            record('c', &mut [*comm, u64::from(*has_failed), *collectives, *shrinks].into_iter(), "");
-            for (letter, list) in [('n', notices), ('h', halos), ('t', taken)].iter().filter(|list| !list.1.is_empty())
-            {
-                record(*letter, &mut list.iter().flat_map(|&(rank, count)| [rank as u64, count]), "");
-            }
-        }
-        if let Some(wakers) = &self.wakers {
-            record('a', &mut wakers.iter().map(|&rank| rank as u64), "");
-        }
-        if let Some(Verdict { comms, report }) = &self.verdict {
-            record('v', &mut comms.iter().copied(), report);
-        }
-        format!("{:016x}{line}", digest(line.as_bytes()))
+        let bytes = postcard::to_vec(self).unwrap_or_default();
+        BASE64_STANDARD.encode([&digest(&bytes).to_le_bytes(), &bytes[..]].concat())
     }
 
     /// None if the line is garbled.
     pub fn decode(line: &str) -> Option<Self> {
-        let (sum, line) = line.split_at_checked(16)?;
-        (u64::from_str_radix(sum, 16) == Ok(digest(line.as_bytes()))).then_some(())?;
-        let mut status = Self::default();
-        for record in line.split(RECORD).skip(1) {
-            let (head, text) = record.split_once(TEXT)?;
-            let mut words = head.split(' ');
-            let letter = words.next()?;
-            let numbers: Vec<u64> = words.map(|word| u64::from_str_radix(word, 16).ok()).collect::<Option<_>>()?;
-            match (letter, &numbers[..]) {
-                ("w", &[comm, kind, ref runs @ ..]) => {
-                    let runs =
-                        runs.as_chunks().0.iter().map(|&[start, end, seen]| (start as usize..end as usize, seen));
-                    let need = Need { comm, kind: *KINDS.get(kind as usize)?, runs: runs.collect() };
-                    status.waits.push(Wait { need, text: text.into() });
-                }
-                ("c", &[comm, has_failed, collectives, shrinks]) => {
-                    status.counts.push(Counts {
-                        comm,
-                        has_failed: has_failed != 0,
-                        collectives,
-                        shrinks,
-                        ..Counts::default()
-                    });
-                }
-                ("n", pairs) => status.counts.last_mut()?.notices = pair_up(pairs),
-                ("h", pairs) => status.counts.last_mut()?.halos = pair_up(pairs),
-                ("t", pairs) => status.counts.last_mut()?.taken = pair_up(pairs),
-                ("a", ranks) => status.wakers = Some(ranks.iter().map(|&rank| rank as usize).collect()),
-                ("v", comms) => status.verdict = Some(Verdict { comms: comms.into(), report: text.into() }),
-                _ => return None,
-            }
-        }
-        Some(status)
+        let bytes = BASE64_STANDARD.decode(line).ok()?;
+        let (sum, bytes) = bytes.split_first_chunk()?;
+        (*sum == digest(bytes).to_le_bytes()).then(|| postcard::from_bytes(bytes).ok())?
     }
 }
 
@@ -203,7 +142,7 @@ mod tests {
         };
         let (notices, halos, taken) = (vec![(1, 2), (3, 4)], vec![(5, 6)], vec![(7, 0)]);
         let status = Status {
-            waits: KINDS.map(wait).into(),
+            waits: [Kind::Collective, Kind::AnySender].map(wait).into(),
             counts: vec![Counts { comm: 1, has_failed: true, collectives: 2, shrinks: 3, notices, halos, taken }],
             wakers: Some(Vec::new()),
             verdict: Some(Verdict { comms: vec![0, 7], report: "deadlock".into() }),

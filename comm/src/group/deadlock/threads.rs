@@ -20,8 +20,8 @@ pub(crate) const WORKER_NAME: &str = "allhands/helper";
 pub(crate) enum Role {
     /// It makes no calls.
     Bystander,
-    /// It is a rank of a [`Team`] or waits for one, and makes no calls for other ranks.
-    Teammate,
+    /// It is a rank of a [`ThreadRanks`] or waits for one, and makes no calls for other ranks.
+    Rank,
     /// It is in a long wait, from which it wakes now and then only to look.
     Stalled,
 }
@@ -62,23 +62,23 @@ pub(crate) fn starting_library<R>(start: impl FnOnce() -> R) -> R {
 
 /// The ranks of a job that are threads of this process, which may have other business too, such as a test harness.
 #[derive(Default)]
-pub(crate) struct Team {
+pub(crate) struct ThreadRanks {
     ranks: Mutex<HashMap<Task, usize>>,
     /// The threads that slept when the job began, with how often they had run.
     sleepers: OnceLock<HashMap<Task, u64>>,
 }
 
-impl Team {
+impl ThreadRanks {
     /// Makes the calling thread that of `rank`. It must do so before the ranks meet.
     pub fn enrol(&self, rank: usize) -> Enrolment {
-        let enrolment = Role::Teammate.assume();
+        let enrolment = Role::Rank.assume();
         lock(&self.ranks).extend(enrolment.0.map(|task| (task, rank)));
         enrolment
     }
 
-    /// Makes this the team of `job`, and notes who sleeps, before any rank can have lent its communicator.
+    /// Makes these the ranks of `job`, and notes who sleeps, before any rank can have lent its communicator.
     pub fn begin(self: &Arc<Self>, job: &Job) {
-        job.detector.team.get_or_init(|| self.clone());
+        job.detector.thread_ranks.get_or_init(|| self.clone());
         self.sleepers.get_or_init(|| {
             let ranks = lock(&self.ranks);
             let others = Task::all().into_iter().flatten().filter(|task| !ranks.contains_key(task));
@@ -97,18 +97,18 @@ impl Team {
 /// A look at a rank's other threads that found none able to make a call. It takes a while, so only two equal ones prove
 /// that all slept at once.
 #[derive(PartialEq, Eq)]
-pub(super) struct Census {
+pub(super) struct ThreadCensus {
     /// Those that could make a call if they were woken, with how often they have run.
     sleepers: Vec<(Task, u64)>,
     /// The ranks that share the process and could wake them.
     pub wakers: Vec<usize>,
 }
 
-impl Census {
+impl ThreadCensus {
     /// Looks at the threads of `rank`, apart from those that are `stalled` in its calls.
-    pub fn take(team: Option<&Team>, rank: usize, stalled: &[Task]) -> Option<Self> {
+    pub fn take(thread_ranks: Option<&ThreadRanks>, rank: usize, stalled: &[Task]) -> Option<Self> {
         let (tasks, roles) = (Task::all()?, lock(&ROLES).clone());
-        let ranks = team.map(|team| lock(&team.ranks).clone()).unwrap_or_default();
+        let ranks = thread_ranks.map(|thread_ranks| lock(&thread_ranks.ranks).clone()).unwrap_or_default();
         let is = |task, role| roles.contains(&(task, role));
         let (mut own, mut outsiders) = (Vec::new(), Vec::new());
         for &task in tasks.iter().filter(|task| !stalled.contains(task)) {
@@ -116,7 +116,9 @@ impl Census {
             match ranks.get(&task) {
                 _ if is(task, Role::Bystander) || is_library() => {}
                 Some(&owner) => own.extend((owner == rank).then_some(task)),
-                None if team.is_some_and(|team| is(task, Role::Teammate) || team.is_outsider(task)) => {
+                None if thread_ranks
+                    .is_some_and(|thread_ranks| is(task, Role::Rank) || thread_ranks.is_outsider(task)) =>
+                {
                     outsiders.push(task)
                 }
                 None => own.push(task),
@@ -128,7 +130,7 @@ impl Census {
         }
         let switches = |task: Task| match task.sleep() {
             // The wait of another rank, whose status tells whether it can end.
-            _ if team.is_some() && is(task, Role::Stalled) && !is(task, Role::Teammate) => Some(0),
+            _ if thread_ranks.is_some() && is(task, Role::Stalled) && !is(task, Role::Rank) => Some(0),
             Some(Sleep::Indefinite) => task.switches_while_asleep(),
             _ => None,
         };

@@ -57,7 +57,7 @@ impl Doctor {
     pub fn run(&self) -> ExitCode {
         let timeout = Duration::from_secs(self.timeout.into());
         if let Some(trial) = self.trial {
-            let send = |report: &Report| _ = writeln!(std::io::stdout(), "\n{MARK}{}", report.encode());
+            let send = |report: &Report| _ = writeln!(std::io::stdout(), "\n{MARK}{}", serde_json::json!(report));
             send(&trial::run(trial, timeout, &send));
             return ExitCode::SUCCESS;
         }
@@ -114,7 +114,7 @@ impl Doctor {
         std::thread::spawn(move || {
             for line in output.split(b'\n').map_while(Result::ok).filter(|line| !line.is_empty()) {
                 let line = String::from_utf8_lossy(&line);
-                match line.strip_prefix(MARK).and_then(Report::decode) {
+                match line.strip_prefix(MARK).and_then(|text| serde_json::from_str::<Report>(text).ok()) {
                     Some(report) => _ = sender.send(report),
                     None => _ = writeln!(std::io::stderr(), "{line}"),
                 }

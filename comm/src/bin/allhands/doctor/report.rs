@@ -3,6 +3,7 @@
 use std::fmt;
 
 use allhands::inspect::{group_ranks, list_ranks};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::facts;
@@ -13,7 +14,8 @@ const WIDTH: usize = 116;
 const INDENT: usize = 26;
 
 /// How a check went.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub(super) enum Status {
     Ok,
     /// Something is not there or not used, and nothing suffers.
@@ -22,15 +24,7 @@ pub(super) enum Status {
     Failed,
 }
 
-impl Status {
-    const ALL: [Self; 4] = [Self::Ok, Self::Absent, Self::Warning, Self::Failed];
-
-    fn name(self) -> &'static str {
-        ["ok", "absent", "warning", "failed"][self as usize]
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Finding {
     pub topic: String,
     pub status: Status,
@@ -58,20 +52,6 @@ impl Finding {
         Self { advice: advice.into(), ..self }
     }
 
-    pub fn to_json(&self) -> Value {
-        let Self { topic, status, detail, advice, ranks } = self;
-        json!({"topic": topic, "status": status.name(), "detail": detail, "advice": advice, "ranks": ranks})
-    }
-
-    pub fn from_json(value: &Value) -> Option<Self> {
-        let text = |key: &str| value[key].as_str().map(String::from);
-        let (status, ranks) = (
-            Status::ALL.into_iter().find(|status| value["status"] == status.name())?,
-            serde_json::from_value(value["ranks"].clone()).ok()?,
-        );
-        Some(Self { topic: text("topic")?, status, detail: text("detail")?, advice: text("advice")?, ranks })
-    }
-
     /// Joins the findings of each rank, so that equal ones stand once. Topics keep their order.
     pub fn merge(by_rank: Vec<Vec<Self>>) -> Vec<Self> {
         let size = by_rank.len();
@@ -88,7 +68,7 @@ impl Finding {
 /// A size, the path that is taken from there on, and who chose it.
 pub(super) type Step = (usize, String, String);
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Report {
     pub launcher: String,
     /// Unknown if start-up failed and the launcher does not tell.
@@ -132,23 +112,6 @@ impl Report {
         self.findings.iter().filter(|finding| finding.status == status).count()
     }
 
-    fn findings_json(&self) -> Value {
-        self.findings.iter().map(Finding::to_json).collect()
-    }
-
-    pub fn encode(&self) -> Value {
-        let Self { launcher, size, hosts, paths, is_shared, wants_mpi_trial, pending, .. } = self;
-        json!([launcher, size, hosts, self.findings_json(), paths, is_shared, wants_mpi_trial, pending])
-    }
-
-    pub fn decode(text: &str) -> Option<Self> {
-        let (launcher, size, hosts, findings, paths, is_shared, wants_mpi_trial, pending) =
-            serde_json::from_str(text).ok()?;
-        let findings =
-            Vec::<Value>::into_iter(findings).map(|finding| Finding::from_json(&finding)).collect::<Option<_>>()?;
-        Some(Self { launcher, size, hosts, findings, paths, is_shared, wants_mpi_trial, pending })
-    }
-
     pub fn to_json(&self) -> Value {
         let step = |(from, path, reason): &(_, _, _)| json!({"from_bytes": from, "path": path, "reason": reason});
         json!({
@@ -157,7 +120,7 @@ impl Report {
             "launcher": self.launcher,
             "ranks": self.size,
             "hosts": self.hosts.iter().map(|(name, ranks)| json!({"name": name, "ranks": ranks})).collect::<Value>(),
-            "findings": self.findings_json(),
+            "findings": self.findings,
             "paths": self.paths.iter().map(|(name, steps)| (name.clone(), steps.iter().map(step).collect::<Value>())).collect::<Value>(),
         })
     }
@@ -211,7 +174,7 @@ impl fmt::Display for Report {
         for topic in self.findings.chunk_by(|a, b| (&a.topic, a.status) == (&b.topic, b.status)) {
             for Finding { topic, status, detail, advice, ranks } in topic.iter().take(LISTED) {
                 let who = if ranks.is_empty() { String::new() } else { in_short(ranks) + ": " };
-                let status = if *status == Status::Failed { "FAILED" } else { status.name() };
+                let status = ["ok", "absent", "warning", "FAILED"][*status as usize];
                 row(f, &format!("  {status:<9}{topic}"), &format!("{who}{detail}"))?;
                 if !advice.is_empty() {
                     row(f, "", &format!("To do: {advice}"))?;
@@ -258,6 +221,5 @@ mod tests {
         let text = report.to_string();
         assert!(text.lines().count() < 35 && text.lines().all(|line| line.len() <= WIDTH), "{text}");
         assert!(text.contains("ranks 0-316, 318-499: the usual\n") && text.contains("rank 317: another\n"), "{text}");
-        assert_eq!(Report::decode(&report.encode().to_string()), Some(report));
     }
 }

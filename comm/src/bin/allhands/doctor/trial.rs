@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use allhands::inspect::{Inspector, group_ranks, trial_settings};
 use allhands::{Builder, Communicator, Error, Operation, Result, Transport};
-use serde_json::Value;
 
 use super::facts::{self, Confinement, Start};
 use super::report::{Finding, Report, Status, in_short};
@@ -178,12 +177,9 @@ impl Examination<'_> {
 
 /// All ranks' findings, with equal ones joined. It is collective.
 fn gather(comm: &Communicator, own: &[Finding]) -> Result<Vec<Finding>> {
-    let own = own.iter().map(Finding::to_json).collect::<Value>().to_string();
-    let decode = |bytes: &Vec<u8>| {
-        let findings = serde_json::from_slice::<Vec<Value>>(bytes).ok();
-        let findings = findings.and_then(|findings| findings.iter().map(Finding::from_json).collect());
-        findings.unwrap_or_else(|| vec![Finding::failed("exchange", "its findings arrived damaged")])
-    };
+    let own = serde_json::json!(own).to_string();
+    let damaged = |_| vec![Finding::failed("exchange", "its findings arrived damaged")];
+    let decode = |bytes: &Vec<u8>| serde_json::from_slice(bytes).unwrap_or_else(damaged);
     Ok(Finding::merge(comm.all_gather_vecs(own.as_bytes())?.iter().map(decode).collect()))
 }
 

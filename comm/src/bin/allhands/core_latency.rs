@@ -8,9 +8,9 @@ use allhands::{Communicator, Result, Shared};
 const TRIPS: u32 = 512;
 
 /// A cache line that ranks 0 and 1 pass back and forth.
-pub struct Probe<'a>(&'a Communicator, Shared<u32>);
+pub struct PingPong<'a>(&'a Communicator, Shared<u32>);
 
-impl<'a> Probe<'a> {
+impl<'a> PingPong<'a> {
     pub fn new(comm: &'a Communicator) -> Result<Self> {
         let is_possible = comm.size() > 1 && comm.host_of(1) == comm.host_of(0);
         comm.require(if is_possible { Ok(()) } else { Err("--trips needs ranks 0 and 1 on one host".into()) })?;
