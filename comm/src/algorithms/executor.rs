@@ -19,8 +19,8 @@ pub(crate) struct Executor<'a> {
 
 impl<'a> Executor<'a> {
     #[inline]
-    pub fn watchdog(&self) -> Watchdog<'a, InCollective> {
-        Watchdog { group: self.group, call: InCollective(self.call) }
+    pub fn watchdog(&self) -> Watchdog<'a, InCollective<'_>> {
+        Watchdog { group: self.group, call: InCollective(&self.call) }
     }
 
     pub fn fail(&self, fault: Fault) -> Error {
@@ -35,7 +35,7 @@ impl<'a> Executor<'a> {
         {
             return self.gather_packed(operation, header, buffers.lend(), *parts);
         }
-        let watchdog = self.watchdog();
+        let watchdog = Watchdog { group: self.group, call: InCollective(&self.call) };
         super::run(self.group, &mut self.workspace, operation, header, work, &watchdog)
             .map_err(|fault| self.fail(fault))
     }

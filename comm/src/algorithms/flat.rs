@@ -70,10 +70,10 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
             _ => {}
         }
     }
-    if let Work::Reduce { ref mut buffers, reducer, root: None } = *work
+    if let Work::Reduce { ref mut buffers, ref reducer, root: None } = *work
         && buffers.source().len() >= team.size * ONE_PASS_FROM
         && algorithm != Algorithm::Tree
-        && reduce_shared(team, buffers.lend(), reducer, scratch)?
+        && reduce_shared(team, buffers.lend(), *reducer, scratch)?
     {
         return Ok(());
     }
@@ -102,19 +102,19 @@ pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
             let all = 0..team.lens(&mut buffers).0;
             multicast(team, buffers, all, root, |to| to != root)
         }
-        Work::Reduce { ref mut buffers, reducer, root } => {
+        Work::Reduce { ref mut buffers, ref reducer, root } => {
             let all = 0..team.lens(buffers).0;
             let to = |rank| span_if(root.is_none_or(|root| root == rank), &all);
-            team.round(buffers.lend(), Shape::Whole, to, |_| to(me), Some(&reducer))
+            team.round(buffers.lend(), Shape::Whole, to, |_| to(me), Some(reducer))
         }
-        Work::ReduceScatter { ref mut buffers, reducer, parts } => {
+        Work::ReduceScatter { ref mut buffers, ref reducer, parts } => {
             let own = own_part(buffers, parts, me, parts.len(me));
-            team.round(buffers.lend(), Shape::Pieces, parts.spans(), |_| own.clone(), Some(&reducer))
+            team.round(buffers.lend(), Shape::Pieces, parts.spans(), |_| own.clone(), Some(reducer))
         }
-        Work::Scan { ref mut buffers, reducer, inclusive } => {
+        Work::Scan { ref mut buffers, ref reducer, inclusive } => {
             let all = 0..team.lens(buffers).0;
             let flows = |from: usize, to: usize| span_if(from < to || (inclusive && from == to), &all);
-            team.round(buffers.lend(), Shape::Whole, |to| flows(me, to), |from| flows(from, me), Some(&reducer))
+            team.round(buffers.lend(), Shape::Whole, |to| flows(me, to), |from| flows(from, me), Some(reducer))
         }
         Work::Gather { ref mut buffers, parts, root } => {
             let len = team.lens(buffers).0;

@@ -90,11 +90,12 @@ pub(crate) fn memory_kind(on_device: bool) -> &'static str {
 /// Checks that the buffer called `name`, which has `len` elements, has `each` for every one of `ranks`.
 #[inline]
 pub(crate) fn expect_len(name: &str, len: usize, each: usize, ranks: usize) -> Result<(), String> {
-    match each.checked_mul(ranks) {
-        Some(needed) if needed == len => Ok(()),
-        _ if ranks == 1 => Err(format!("`{name}` has {len} elements, but {each} are needed")),
-        _ => Err(format!("`{name}` has {len} elements, but {ranks} ranks × {each} are needed")),
+    #[cold]
+    fn complaint(name: &str, len: usize, each: usize, ranks: usize) -> String {
+        let needed = if ranks == 1 { each.to_string() } else { format!("{ranks} ranks × {each}") };
+        format!("`{name}` has {len} elements, but {needed} are needed")
     }
+    if each.checked_mul(ranks) == Some(len) { Ok(()) } else { Err(complaint(name, len, each, ranks)) }
 }
 
 /// The bytes of a slice. Unlike `cast_slice`, it takes elements of no size too.

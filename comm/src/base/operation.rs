@@ -15,8 +15,11 @@ macro_rules! named_enum {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             /// The name that messages and settings use.
+            #[inline]
             pub fn name(self) -> &'static str {
-                [$($text),*][self as usize]
+                match self {
+                    $(Self::$variant => $text,)*
+                }
             }
         }
 

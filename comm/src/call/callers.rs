@@ -20,7 +20,7 @@ use allhands_transports::{lock, try_lock};
 use super::{CallGuard, Communicator};
 use crate::base::this_thread;
 use crate::group::Job;
-use crate::{Call, Error, Result};
+use crate::{Call, Error, Operation, Result};
 pub(crate) use unfinished::Ticket;
 use unfinished::{Origin, Overlap, Unfinished};
 
@@ -109,13 +109,16 @@ impl Communicator {
         self.note_unfinished(call, false)
     }
 
-    /// Notes that this thread calls the collective `call`, and sees the started ones to their end.
+    /// Notes that this thread calls a collective, and sees the started ones to their end.
     #[inline]
     #[track_caller]
-    pub(super) fn wait_for_started(&self, call: &Call) {
+    pub(super) fn wait_for_started(&self) {
         let callers = &self.state.callers;
         self.note_caller();
-        let ticket = callers.has_unfinished.load(Ordering::Relaxed).then(|| self.note_unfinished(call, true)).flatten();
+        let ticket = match callers.has_unfinished.load(Ordering::Relaxed) {
+            true => self.note_unfinished(&Call::new(Operation::Wait), true),
+            false => None,
+        };
         self.finish_started();
         if let Some(ticket) = ticket {
             callers.note_due(ticket);

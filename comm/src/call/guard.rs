@@ -31,31 +31,37 @@ pub(crate) struct CallGuard<'a> {
 
 impl Communicator {
     /// Waits for the collectives that were started earlier, and gives this one its sequence number.
-    #[inline(always)]
     #[track_caller]
     pub(crate) fn begin_call(&self, operation: Operation) -> Result<CallGuard<'_>> {
-        let (state, group, mut call) = (&*self.state, self.group(), Call::new(operation));
-        if is_in_user_function() {
-            return Err(group.invalid(call, "a reduction closure must not call a collective"));
-        }
-        // In a forked child, the locks below may be held by threads that it does not have.
-        group.ensure_not_forked(call)?;
-        self.wait_for_started(&call);
-        let workspace = state.callers.lock(&state.workspace);
-        call.sequence = self.collectives_begun() + 1;
-        state.collectives_begun.store(call.sequence, Ordering::Relaxed);
-        let _probe = group.tracer.probe(call);
-        group.ensure_healthy(call)?;
-        Ok(CallGuard {
-            executor: Executor { group, call, workspace },
-            callers: &state.callers,
-            key: self.key(),
-            _probe,
-        })
+        self.ensure_callable(operation)?;
+        let guard = self.guard(operation);
+        guard.group.ensure_healthy(guard.call).map(|()| guard)
     }
 
-    /// Makes a collective call that is a single piece of `work` in host memory. Its arguments are references, since
-    /// moving them would cost a small collective a tenth of its time.
+    /// Refuses a call that could never get the locks: in a forked child they may be held by threads that it does not have.
+    #[inline(always)]
+    #[track_caller]
+    fn ensure_callable(&self, operation: Operation) -> Result<()> {
+        if is_in_user_function() {
+            return Err(self.group().invalid(Call::new(operation), "a reduction closure must not call a collective"));
+        }
+        if self.group().links.is_forked_child() { self.group().ensure_not_forked(Call::new(operation)) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn guard(&self, operation: Operation) -> CallGuard<'_> {
+        let (state, group) = (&*self.state, self.group());
+        self.wait_for_started();
+        let workspace = state.callers.lock(&state.workspace);
+        let call = Call { sequence: self.collectives_begun() + 1, ..Call::new(operation) };
+        state.collectives_begun.store(call.sequence, Ordering::Relaxed);
+        let (executor, _probe) = (Executor { group, call, workspace }, group.tracer.probe(call));
+        CallGuard { executor, callers: &state.callers, key: self.key(), _probe }
+    }
+
+    /// Makes a collective call that is a single piece of `work` in host memory. It takes references and builds its guard in
+    /// place, since moving them would cost a small collective a tenth of its time.
     #[track_caller]
     pub(crate) fn run_collective(
         &self,
@@ -63,7 +69,10 @@ impl Communicator {
         signature: &Signature<'_>,
         work: &mut Validated<'_>,
     ) -> Result<()> {
-        self.begin_call(operation)?.run_as(operation, signature, work)
+        self.ensure_callable(operation)?;
+        let mut guard = self.guard(operation);
+        guard.group.ensure_healthy(guard.call)?;
+        guard.run_as(operation, signature, work)
     }
 
     /// Makes a collective call that moves no data, and only checks that the signatures agree and all are `valid`.

@@ -49,15 +49,15 @@ impl Waiting for Call {}
 impl Waiting for &str {}
 
 /// A wait in a collective, which cannot end before all ranks have begun it.
-pub(crate) struct InCollective(pub Call);
+pub(crate) struct InCollective<'a>(pub &'a Call);
 
-impl Display for InCollective {
+impl Display for InCollective<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl Waiting for InCollective {
+impl Waiting for InCollective<'_> {
     fn need(&self, group: &Group) -> Option<Need> {
         let earlier = self.0.sequence.checked_sub(1)?;
         Some(group.need(Kind::Collective, (0..group.size()).map(|rank| (rank, earlier))))

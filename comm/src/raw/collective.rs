@@ -42,6 +42,8 @@ pub enum Collective<'a> {
 ///
 /// Without `send` it works in place: `recv` is then the larger of the two buffers, and the smaller is this rank's part of
 /// it. Whatever is wrong with the arguments is an error on all ranks.
+// Where `collective` is a constant, as in every typed call, inlining leaves only the few checks that apply to it.
+#[cfg_attr(not(debug_assertions), inline(always))]
 #[track_caller]
 pub fn collective(
     comm: &Communicator,
@@ -105,10 +107,6 @@ impl Arguments {
     ) -> (Operation, Validated<'a>) {
         use Operation::*;
         let Self { rank, ranks, .. } = *self;
-        let mut prepare = |reducer: Reducer<'a>, lengths: Result<(), String>| {
-            signature.reduction = Some(reducer.name());
-            lengths.and_then(|()| reducer.prepare(self.data_type, ranks))
-        };
         let same_lengths = || self.recv.expect(self.source().count);
         match collective {
             Collective::Broadcast(root) => {
@@ -120,22 +118,32 @@ impl Arguments {
             }
             Collective::AllReduce(reducer) => (
                 AllReduce,
-                prepare(reducer, same_lengths()).map(|reducer| Work::Reduce { buffers, reducer, root: None }),
+                self.prepare(reducer, signature, same_lengths()).map(|reducer| Work::Reduce {
+                    buffers,
+                    reducer,
+                    root: None,
+                }),
             ),
             Collective::Reduce(reducer, root) => {
-                let reducer = prepare(reducer, if rank == root { same_lengths() } else { Ok(()) });
+                let reducer = self.prepare(reducer, signature, if rank == root { same_lengths() } else { Ok(()) });
                 signature.root = Some(root);
                 (Reduce, reducer.map(|reducer| Work::Reduce { buffers, reducer, root: Some(root) }))
             }
             Collective::Scan(reducer) | Collective::ExclusiveScan(reducer) => {
                 let inclusive = matches!(collective, Collective::Scan(_));
-                let work = prepare(reducer, same_lengths()).map(|reducer| Work::Scan { buffers, reducer, inclusive });
+                let work = self.prepare(reducer, signature, same_lengths()).map(|reducer| Work::Scan {
+                    buffers,
+                    reducer,
+                    inclusive,
+                });
                 (if inclusive { Scan } else { ExclusiveScan }, work)
             }
             Collective::ReduceScatter(reducer, layout) => {
                 let reducer = match layout {
-                    Layout::Displaced { .. } => prepare(reducer, Err("a reduce-scatter takes no displacements".into())),
-                    _ => prepare(reducer, Ok(())),
+                    Layout::Displaced { .. } => {
+                        self.prepare(reducer, signature, Err("a reduce-scatter takes no displacements".into()))
+                    }
+                    _ => self.prepare(reducer, signature, Ok(())),
                 };
                 let (own, parts) = self.divide(layout, self.source(), self.send.map(|_| self.recv), None);
                 if let Some(counts) = layout.counts() {
@@ -189,9 +197,22 @@ impl Arguments {
         }
     }
 
+    /// Adds `reducer` to the `signature`, and makes it ready for the call if the `lengths` of the buffers are right.
+    #[inline(always)]
+    fn prepare<'a>(
+        &self,
+        reducer: Reducer<'a>,
+        signature: &mut Signature<'_>,
+        lengths: Result<(), String>,
+    ) -> Result<Reducer<'a>, String> {
+        signature.reduction = Some(reducer.name());
+        lengths?;
+        reducer.prepare(self.data_type, self.ranks)
+    }
+
     /// Gives the length of this rank's part, and all parts of `whole`. Unless the call is in place, `own` is the buffer
     /// for this rank's part. If there is a `root`, only that has a `whole`.
-    #[inline]
+    #[inline(always)]
     fn divide<'a>(
         &self,
         layout: Layout<'a>,
@@ -217,6 +238,7 @@ impl Arguments {
 }
 
 /// As [`reduce_local`](crate::reduce_local), on raw buffers.
+#[inline]
 #[track_caller]
 pub fn reduce_local(operand: Input<'_>, accumulator: Output<'_>, reducer: Reducer<'_>) -> Result<()> {
     let call = Call::new(Operation::ReduceLocal);

@@ -53,7 +53,7 @@ impl<'a> Layout<'a> {
     }
 
     /// Divides `whole` among `ranks`. `own` is a second buffer that holds just the part of `rank`, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn divide(
         self,
         whole: Extent,

@@ -111,7 +111,7 @@ impl<'a> Reducer<'a> {
     }
 
     /// Checks that it can reduce buffers of `data_type`, and makes it ready for a call among `ranks`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn prepare(self, data_type: DataType, ranks: usize) -> Result<Self, String> {
         let DataType { name, id, size } = data_type;
         if (id, size) != (self.type_id, self.element_size) {
@@ -137,19 +137,24 @@ impl Fold for Reducer<'_> {
         self.element_size
     }
 
+    #[inline]
     unsafe fn apply(&self, target: *mut u8, sources: &[*const u8], bytes: usize) {
+        if let Kernel::BuiltIn(op, Some(fold)) = self.kernel {
+            let divisor = if self.divisor == 0 { sources.len() } else { self.divisor };
+            // SAFETY: the kernel asks of its caller what this method does.
+            return unsafe { fold(op, target, sources, bytes, divisor) };
+        }
         struct Restore(bool);
         impl Drop for Restore {
             fn drop(&mut self) {
                 IN_USER_FUNCTION.set(self.0);
             }
         }
-        let _restore = self.op().is_none().then(|| Restore(IN_USER_FUNCTION.replace(true)));
-        let divisor = if self.divisor == 0 { sources.len() } else { self.divisor };
-        // SAFETY: each kernel asks of its caller what this method does.
+        let _restore = Restore(IN_USER_FUNCTION.replace(true));
+        // SAFETY: as above.
         unsafe {
             match self.kernel {
-                Kernel::BuiltIn(op, fold) => fold.expect("it was prepared")(op, target, sources, bytes, divisor),
+                Kernel::BuiltIn(..) => unreachable!("`prepare` refuses an operation that is not defined"),
                 Kernel::Closure(closure) => closure.apply(target, sources, bytes),
                 Kernel::Callback(combine) => fold_by_callback(combine, self.element_size, target, sources, bytes),
             }
@@ -183,6 +188,7 @@ impl<T: Pod, F: Fn(T, T) -> T> Fold for Closure<T, F> {
 ///
 /// # Safety
 /// As for [`Fold::apply`], with elements of `unit` bytes.
+#[inline(never)]
 unsafe fn fold_by_callback(combine: Callback<'_>, unit: usize, target: *mut u8, sources: &[*const u8], bytes: usize) {
     #[repr(align(64))]
     struct Block([u8; 4 * MAX_FOLD_UNIT]);
