@@ -15,148 +15,31 @@
 //! a pointer, or by cross-memory attach (CMA). `mpi::Group`, behind the feature `mpi`, serves ranks anywhere.
 
 mod copy;
-mod fault;
 #[cfg(feature = "nccl")]
 pub mod gpu;
+mod link;
 pub mod local;
-mod mailbox;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 mod os;
 #[cfg(target_os = "linux")]
 pub mod processes;
-mod protocol;
-mod round;
-mod status;
+mod sync;
 pub mod threads;
-mod uplink;
-mod wait;
 
 pub use copy::{copy, prefetch};
-pub use fault::{Departure, Fault};
 #[cfg(feature = "nccl")]
 pub use gpu::View as DeviceView;
-pub use mailbox::{Event, Mailbox, Note, Notes, Ticket};
-pub use os::{Cpus, Sleep, Task, available_memory, explain, hostname, kernel_id};
-pub use round::{Buffers, Fold, Header, Lanes, MAX_FOLD_UNIT, Round, Route, Shape, Span, mix};
-pub use status::StatusBoard;
-pub use uplink::{Sink, Uplink, at_exit};
-pub use wait::{Pace, Progress, Stopwatch, Watch, poll_until_done};
+pub use link::{
+    Buffers, Departure, Event, Fault, Fold, Header, Lanes, Link, MAX_FOLD_UNIT, Mailbox, Note, Notes, Pace, Progress,
+    Round, Route, Shape, Sink, Span, StatusBoard, Ticket, Uplink, Watch, all_gather, mix,
+};
+pub use os::{
+    Cpus, Sleep, Task, Worker, at_exit, available_memory, explain, hostname, kernel_id, lock, report, try_lock,
+};
+pub use sync::wait::Stopwatch;
 
 /// A buffer in a GPU's memory, of which there can be none without the feature `nccl`.
 #[cfg(not(feature = "nccl"))]
 #[derive(Debug)]
 pub struct DeviceView<'a>(std::marker::PhantomData<&'a ()>, std::convert::Infallible);
-
-/// One rank's end of a group of ranks. Ranks are numbered within the group.
-pub trait Link: Send + Sync {
-    /// This rank's number.
-    fn rank(&self) -> usize;
-
-    /// How many ranks the group has.
-    fn size(&self) -> usize;
-
-    /// Runs one round with all other ranks and returns their merged headers.
-    ///
-    /// Unless the result [agrees](Header::agrees), nothing was written, and the ranks may have passed any spans at
-    /// all. Peers do not touch the buffers once this returns, whatever it returns.
-    ///
-    /// # Safety
-    /// If the headers agree, the ranks' rounds fit together: each send is as long as the receive that it meets, folds
-    /// have one unit, and the spans and routes are as [`Round`], [`Shape`] and [`Route`] describe them. A rank finds
-    /// its peers' data by its own round, and no rank sees enough to check that. So this does not compile:
-    ///
-    /// ```compile_fail,E0133
-    /// use allhands_transports::{Round, Link, Watch};
-    ///
-    /// fn run(group: &dyn Link, round: &mut Round<'_>, watch: &dyn Watch) {
-    ///     let _merged = group.round(round, watch);
-    /// }
-    /// ```
-    unsafe fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault>;
-
-    /// The group's point-to-point service. Call this once.
-    fn mailbox(&self) -> Box<dyn Mailbox>;
-
-    /// A number, never given before, that this rank contributes to the making of a subgroup.
-    fn reserve(&self) -> u64;
-
-    /// Makes a group of `members`, each given as its rank here and what it [reserved](Self::reserve). Only they call.
-    fn subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Link>, Fault>;
-
-    /// Gives the group up, so that peers stop waiting for this rank. Returns the first fault that any rank gave.
-    fn fail(&self, fault: Fault) -> Fault;
-
-    /// Keeps the group's messages moving while this rank waits elsewhere, and fails if the group has.
-    fn tend(&self) -> Result<(), Fault>;
-
-    /// Tells the others that this rank takes no further part. Dropping the group does so too.
-    fn leave(&self);
-
-    /// Whether `rank` is known to have left or died. It may cost a system call.
-    fn is_gone(&self, rank: usize) -> bool;
-
-    /// The statuses of the job's ranks, if this transport can reach them all. By default there are none, and a
-    /// deadlock ends only with the timeout.
-    fn status_board(&self) -> &dyn StatusBoard {
-        &()
-    }
-
-    /// Tells the whole job what this rank is waiting in.
-    fn announce(&self, text: &str);
-
-    /// How many announcements of `rank` have been heard, and the last of them.
-    fn heard(&self, rank: usize) -> (u64, String);
-
-    /// Whether threads other than the one that joined may use the group.
-    fn allows_helper_threads(&self) -> bool {
-        true
-    }
-
-    /// The way to rank 0 of the job, if this is a network.
-    fn uplink(&self) -> Option<std::sync::Arc<dyn Uplink>> {
-        None
-    }
-}
-
-/// Gathers one value from each rank. It serves while a job starts, before there are algorithms.
-pub fn all_gather<T: bytemuck::Pod>(group: &dyn Link, own: T, watch: &dyn Watch) -> Result<Vec<T>, Fault> {
-    let mut all = vec![own; group.size()];
-    let receives: Vec<Span> = (0..all.len()).map(|rank| rank * size_of::<T>()..(rank + 1) * size_of::<T>()).collect();
-    let round = &mut Round {
-        header: Some(Header { same: size_of::<T>() as u64, sum: 0 }),
-        buffers: Buffers::Apart(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut all)),
-        shape: Shape::Whole,
-        sends: &vec![0..size_of::<T>(); receives.len()],
-        receives: &receives,
-        fold: None,
-        route: Route::STAGED,
-    };
-    // SAFETY: the route is the same on all ranks, and the spans are disjoint. Ranks that differ in `T` disagree.
-    let merged = unsafe { group.round(round, watch) }?;
-    if !merged.agrees() {
-        return Err(Fault::System("the ranks are at different steps of starting".into()));
-    }
-    Ok(all)
-}
-
-/// Prints a line on standard error in one piece. Unlike `eprintln!`, it does not panic if nobody is reading.
-pub fn report(text: std::fmt::Arguments<'_>) {
-    let _best_effort = std::io::Write::write_all(&mut std::io::stderr(), format!("allhands: {text}\n").as_bytes());
-}
-
-/// Locks a mutex whose data stays usable when a holder panics.
-#[inline]
-pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// As [`lock`], unless another thread has the mutex.
-#[inline]
-pub fn try_lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> Option<std::sync::MutexGuard<'_, T>> {
-    match mutex.try_lock() {
-        Ok(guard) => Some(guard),
-        Err(std::sync::TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-        Err(std::sync::TryLockError::WouldBlock) => None,
-    }
-}

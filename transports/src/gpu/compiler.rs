@@ -88,32 +88,21 @@ pub fn compiler_version() -> Result<(i32, i32), Fault> {
     Ok(nvrtc()?.1)
 }
 
-struct Program(&'static Library, Handle);
-
-impl Program {
-    /// What `read` gives, whose length `measure` tells.
-    fn output(
-        &self,
-        measure: unsafe extern "C" fn(Handle, &mut usize) -> Code,
-        read: unsafe extern "C" fn(Handle, *mut u8) -> Code,
-    ) -> Result<Vec<u8>, Fault> {
-        let mut len = 0;
-        // SAFETY: the program lives.
-        unsafe { measure(self.1, &mut len) }.result()?;
-        let mut output = vec![0; len];
-        if len > 0 {
-            // SAFETY: there is the room that NVRTC asks for.
-            unsafe { read(self.1, output.as_mut_ptr()) }.result()?;
-        }
-        Ok(output)
+/// The log or the cubin of a live `program`: what `read` gives, whose length `measure` tells.
+fn output(
+    program: Handle,
+    measure: unsafe extern "C" fn(Handle, &mut usize) -> Code,
+    read: unsafe extern "C" fn(Handle, *mut u8) -> Code,
+) -> Result<Vec<u8>, Fault> {
+    let mut len = 0;
+    // SAFETY: the program lives.
+    unsafe { measure(program, &mut len) }.result()?;
+    let mut output = vec![0; len];
+    if len > 0 {
+        // SAFETY: there is the room that NVRTC asks for.
+        unsafe { read(program, output.as_mut_ptr()) }.result()?;
     }
-}
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        // SAFETY: the program is ours, and is not used again.
-        unsafe { (self.0.destroy)(&mut self.1) };
-    }
+    Ok(output)
 }
 
 /// Compiles CUDA C++ to a cubin for an `architecture` such as `sm_90`. It needs no GPU and no driver.
@@ -127,15 +116,16 @@ pub fn compile(source: &str, options: &[String], architecture: &str) -> Result<V
     // SAFETY: the source and the name are C strings that outlive the program.
     unsafe { (library.create)(&mut handle, source.as_ptr(), c"kernels.cu".as_ptr(), 0, no_headers, no_headers) }
         .result()?;
-    let program = Program(library, handle);
+    // SAFETY: the program is ours, and is not used after this function.
+    let _destroy = std::mem::DropGuard::new(handle, |mut handle| _ = unsafe { (library.destroy)(&mut handle) });
     // SAFETY: the program lives, and there are so many C strings.
     if let Err(error) = unsafe { (library.compile)(handle, pointers.len() as c_int, pointers.as_ptr()) }.result() {
-        let log = program.output(library.log_len, library.log)?;
+        let log = output(handle, library.log_len, library.log)?;
         let log = String::from_utf8_lossy(&log);
         let log = log.trim_end_matches(['\0', '\n']);
         return Err(Fault::System(format!("a kernel does not compile for {architecture} ({:?}): {log}", error.0)));
     }
-    match program.output(library.cubin_len, library.cubin)? {
+    match output(handle, library.cubin_len, library.cubin)? {
         cubin if cubin.is_empty() => {
             Err(Fault::System(format!("NVRTC makes no cubin for {architecture} with these options")))
         }

@@ -6,7 +6,6 @@
 
 mod arena;
 mod compiler;
-mod helper;
 mod library;
 pub mod nccl;
 mod pinned;
@@ -18,13 +17,12 @@ use std::sync::{Arc, OnceLock};
 pub use arena::{Arena, Export, Import};
 pub use compiler::{compile, compiler_version, load_kernels};
 pub use cudarc;
-use cudarc::driver::{CudaContext, DriverError, sys};
-pub use helper::Helper;
+use cudarc::driver::{CudaContext, DriverError, result, sys};
 pub use pinned::Pinned;
 pub use queue::{Queue, Region, View, on_stream};
 pub use reduce::{Arithmetic, Kernel, Number};
 
-use crate::Fault;
+use crate::{Fault, Worker};
 
 /// The oldest version of the driver and of NVRTC. Kernel parameters of more than 4 KiB came with it.
 const OLDEST_CUDA: (i32, i32) = (12, 1);
@@ -71,6 +69,15 @@ pub fn open(local_rank: usize) -> Result<Arc<CudaContext>, Fault> {
     Ok(CudaContext::new(local_rank % device_count()?)?)
 }
 
+/// Starts a thread with the GPU of `context` current, so that its caller can keep a deadline on calls that may hang.
+pub fn start_worker(name: &str, context: &Arc<CudaContext>) -> Result<Worker, Fault> {
+    let worker = Worker::spawn(std::thread::Builder::new().name(name.into())).map_err(Fault::no_thread)?;
+    let context = context.clone();
+    // SAFETY: the context lives. cudarc's own way would take an error that it keeps for the program.
+    worker.run(move || _ = unsafe { result::ctx::set_current(context.cu_ctx()) });
+    Ok(worker)
+}
+
 /// What tells the GPU of `context` from all others, whichever of them a process is allowed to see.
 pub fn identity(context: &CudaContext) -> Result<[u8; 16], Fault> {
     let mut uuid = sys::CUuuid { bytes: [0; 16] };
@@ -85,16 +92,11 @@ pub fn identity(context: &CudaContext) -> Result<[u8; 16], Fault> {
 pub fn open_pool_to(context: &CudaContext, peers: &[sys::CUdevice]) -> Result<(), Fault> {
     let own = context.cu_device();
     for &peer in peers.iter().filter(|&&peer| peer != own && context.has_async_alloc()) {
-        let access = sys::CUmemAccessDesc {
-            // SAFETY: a location is a type and a number. How cudarc names the number depends on its features.
-            location: unsafe {
-                std::mem::transmute::<[i32; 2], sys::CUmemLocation>([
-                    sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32,
-                    peer,
-                ])
-            },
-            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
+        let device = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, peer];
+        // SAFETY: a location is a type and a number. How cudarc names the number depends on its features.
+        let location = unsafe { std::mem::transmute::<[i32; 2], sys::CUmemLocation>(device) };
+        let access =
+            sys::CUmemAccessDesc { location, flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE };
         let (mut can_reach, mut pool) = (0, std::ptr::null_mut());
         // SAFETY: the pointers are valid, and there is one description.
         unsafe {

@@ -14,8 +14,8 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUstream;
 
 use super::library::library;
-use super::{Arithmetic, Helper, Number, Queue, Region};
-use crate::{Fault, lock};
+use super::{Arithmetic, Number, Queue, Region, start_worker};
+use crate::{Fault, Worker, lock};
 
 /// The oldest version that is accepted, as `ncclGetVersion` gives it.
 const OLDEST: c_int = 21_800;
@@ -150,18 +150,8 @@ impl Reduction {
             (number, _) => number,
         };
         // In the order of `ncclDataType_t`.
-        let types = [
-            Signed(8),
-            Unsigned(8),
-            Signed(32),
-            Unsigned(32),
-            Signed(64),
-            Unsigned(64),
-            Float(16),
-            Float(32),
-            Float(64),
-            Bf16,
-        ];
+        let integers = [8, 32, 64].into_iter().flat_map(|bits| [Signed(bits), Unsigned(bits)]);
+        let mut types = integers.chain([Float(16), Float(32), Float(64), Bf16]);
         let op = match (arithmetic.op, matches!(number, Signed(_) | Unsigned(_))) {
             ("sum", _) => 0,
             ("product", _) => 1,
@@ -170,7 +160,7 @@ impl Reduction {
             ("average", false) => 4,
             _ => return None,
         };
-        Some(Self { data_type: types.iter().position(|&known| known == number)? as c_int, op, unit: number.size() })
+        Some(Self { data_type: types.position(|known| known == number)? as c_int, op, unit: number.size() })
     }
 }
 
@@ -220,9 +210,9 @@ pub struct Communicator {
     shared: Arc<Shared>,
     context: Arc<CudaContext>,
     /// The thread that runs the steps, if they block.
-    caller: Option<Helper>,
+    caller: Option<Worker>,
     /// The thread that aborts or destroys it. It is started early, so that an abort needs no CUDA call first.
-    ender: Mutex<Helper>,
+    ender: Mutex<Worker>,
 }
 
 impl Communicator {
@@ -233,8 +223,8 @@ impl Communicator {
         let joining = Self {
             shared: Arc::new(shared),
             context: context.clone(),
-            caller: blocks.then(|| Helper::start("allhands/nccl", context)).transpose()?,
-            ender: Mutex::new(Helper::start("allhands/abort", context)?),
+            caller: blocks.then(|| start_worker("allhands/nccl", context)).transpose()?,
+            ender: Mutex::new(start_worker("allhands/abort", context)?),
         };
         context.bind_to_thread()?;
         joining.run(Step::Join, move |shared, mut handle| {
@@ -348,7 +338,7 @@ impl Communicator {
             // These hold no buffer and no stream up, so the abort can come after them, if they ever return.
             (Some(caller), Some(Step::Join | Step::Finalize)) => caller.run(move || _ = end()),
             _ => {
-                ender.ask(ABORT_PATIENCE, end);
+                ender.call(ABORT_PATIENCE, end);
                 // A group that was stuck has the caller's buffers until it returns.
                 self.shared.await_return();
             }
@@ -368,19 +358,16 @@ impl Shared {
     /// As for [`Communicator::start`].
     unsafe fn add(&self, call: Call<'_>, handle: Handle, stream: CUstream) -> Code {
         let library = self.library;
+        let (Call::Send { data, .. }
+        | Call::Receive { data, .. }
+        | Call::Broadcast { data, .. }
+        | Call::AllGather { source: data, .. }
+        | Call::Reduce { source: data, .. }
+        | Call::ReduceScatter { source: data, .. }) = call;
         // SAFETY: each region is as long as NCCL takes it to be.
         unsafe {
             match call {
-                Call::Send { data, .. }
-                | Call::Receive { data, .. }
-                | Call::Broadcast { data, .. }
-                | Call::AllGather { source: data, .. }
-                | Call::Reduce { source: data, .. }
-                | Call::ReduceScatter { source: data, .. }
-                    if data.is_empty() =>
-                {
-                    SUCCESS
-                }
+                _ if data.is_empty() => SUCCESS,
                 Call::Send { data, to } => (library.send)(data.address, data.len(), BYTE, to as c_int, handle, stream),
                 Call::Receive { data, from } => {
                     (library.receive)(data.address, data.len(), BYTE, from as c_int, handle, stream)

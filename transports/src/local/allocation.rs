@@ -85,7 +85,7 @@ impl Allocation {
     /// Nobody relies on the contents of the part.
     unsafe fn free(&self, member: usize) {
         // SAFETY: the part is inside the mapping, and the caller gives up its contents.
-        self.part(member).into_iter().for_each(|part| _ = unsafe { self.mapping.release(part) });
+        self.part(member).into_iter().for_each(|part| unsafe { self.mapping.release(part) });
     }
 
     /// Frees the part of `member`, who is the caller.

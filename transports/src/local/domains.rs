@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::os::topology;
 use crate::{Cpus, Fault};
 
 /// Below this, looking at every rank's flag costs less than the two more trips through leaders.
@@ -29,7 +30,7 @@ impl Home {
         let text = std::env::var_os(VARIABLE).unwrap_or_default();
         match text.to_string_lossy().trim().to_ascii_lowercase().as_str() {
             "" | "auto" if size < WORTHWHILE_FROM => Ok(Self::default()),
-            "" | "auto" => Ok(Self { domain: crate::os::own_domain(), cpus: Cpus::allowed() }),
+            "" | "auto" => Ok(Self { domain: topology::domain(&topology::allowed()), cpus: Cpus::allowed() }),
             count => match count.parse::<usize>() {
                 Ok(count @ 1..) => Ok(Self { domain: (rank * count.min(size) / size) as u64, ..Self::default() }),
                 _ => Err(Fault::System(format!("{VARIABLE} is {text:?}; use `auto` or a number from 1"))),

@@ -25,14 +25,19 @@ impl Endpoint {
     }
 
     /// Fails if the group has failed or one of `needed` is gone.
-    pub(super) fn check(&self, mut needed: impl Iterator<Item = usize>, ask_host: bool) -> Result<(), Fault> {
+    pub(super) fn check(&self, needed: impl IntoIterator<Item = usize>, ask_host: bool) -> Result<(), Fault> {
         self.alarm()?;
         let gone = |rank| self.departure(rank, ask_host).map(|how| (rank, how));
-        let Some(first) = needed.find_map(gone) else { return Ok(()) };
+        let Some((rank, how)) = needed.into_iter().find_map(gone) else { return Ok(()) };
         // A rank that merely left may have done so because another crashed.
-        let crash = |rank| self.departure(rank, true).filter(|how| *how != Departure::Left).map(|how| (rank, how));
-        let (rank, how) = crash(first.0).or_else(|| (0..self.members.len()).find_map(crash)).unwrap_or(first);
-        Err(self.site.host.gone(self.members[rank], how))
+        let crash = [rank].into_iter().chain(0..self.members.len()).find_map(|rank| self.crash(rank));
+        Err(crash.unwrap_or_else(|| self.site.host.gone(self.members[rank], how)))
+    }
+
+    /// The fault for `rank`, if it has gone otherwise than by leaving.
+    pub(super) fn crash(&self, rank: usize) -> Option<Fault> {
+        let how = self.departure(rank, true).filter(|&how| how != Departure::Left)?;
+        Some(self.site.host.gone(self.members[rank], how))
     }
 
     pub(super) fn ring_all(&self) {
@@ -48,7 +53,7 @@ impl Endpoint {
     /// time, and then the buffer cannot be given back.
     fn await_visitors(&self, fault: &Fault) {
         const PATIENCE: Duration = Duration::from_secs(10);
-        let (host, start, is_threads) = (&self.site.host, Instant::now(), self.is_threads());
+        let (host, start, is_threads) = (&self.site.host, Instant::now(), self.site.host.is_threads());
         for (rank, &member) in self.members.iter().enumerate() {
             // A process takes its visitors with it, but the helpers of a thread that has ended run on.
             while !self.segment.seat(rank).visitors.is_idle() && (is_threads || !host.has_ended(member)) {

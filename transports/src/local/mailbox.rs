@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Endpoint;
-use super::place::{Kept, Place};
+use super::pull::{Kept, Place};
 use super::segment::{self, BLOCKS, CELLS, Line};
 use crate::copy::{copy, prefetch};
 use crate::{Event, Fault, Mailbox, Note, Notes, Route, Ticket};
@@ -45,9 +45,8 @@ const FIRST_PIECE: usize = 32 << 10;
 /// The rest of a streamed transfer.
 struct Stream {
     serial: u64,
-    next: *mut u8,
+    data: *mut [u8],
     done: usize,
-    left: usize,
     bypass_cache: bool,
 }
 
@@ -173,20 +172,20 @@ impl Channels {
             }
             return posted.then_some(Event::Moved);
         }
-        let &Stream { serial, next, done, left, .. } = self.pairs[to].sending.front()?;
+        let &Stream { serial, data, done, .. } = self.pairs[to].sending.front()?;
+        let left = data.len() - done;
         // In an exchange all ranks stage and then read, and fewer pieces are faster.
         let is_exchange = left > FIRST_PIECE && self.pairs.iter().any(|pair| !pair.receiving.is_empty());
         let len =
             left.min(self.end.segment.layout.block_len).min(if is_exchange { left } else { done.max(FIRST_PIECE) });
         // SAFETY: the sender lends us the data until we report it sent.
-        let chunk = unsafe { std::slice::from_raw_parts(next, len) };
+        let chunk = unsafe { std::slice::from_raw_parts(data.cast::<u8>().add(done), len) };
         self.try_post(to, DATA, [serial, 0, 0], chunk).then_some(())?;
         if len == left {
             self.pairs[to].sending.pop_front();
             return Some(Event::Sent(serial));
         }
-        let stream = &mut self.pairs[to].sending[0];
-        (stream.next, stream.done, stream.left) = (next.wrapping_add(len), done + len, left - len);
+        self.pairs[to].sending[0].done += len;
         Some(Event::Moved)
     }
 
@@ -223,11 +222,12 @@ impl Channels {
                 let index = pair.receiving.iter().position(|stream| stream.serial == note[0]);
                 let index = index.expect("data is sent only to a receive that has started");
                 let stream = &mut pair.receiving[index];
-                stream.left = stream.left.checked_sub(payload.len()).expect("both sides agreed on the length");
+                let next = stream.data.cast::<u8>().wrapping_add(stream.done);
+                stream.done += payload.len();
+                let left = stream.data.len().checked_sub(stream.done).expect("both sides agreed on the length");
                 // SAFETY: the receiver lends us the buffer, and this much of it was left.
-                unsafe { copy(payload.as_ptr(), stream.next, payload.len(), stream.bypass_cache) };
-                stream.next = stream.next.wrapping_add(payload.len());
-                if stream.left == 0 { Event::Received(pair.receiving.swap_remove(index).serial) } else { Event::Moved }
+                unsafe { copy(payload.as_ptr(), next, payload.len(), stream.bypass_cache) };
+                if left == 0 { Event::Received(pair.receiving.swap_remove(index).serial) } else { Event::Moved }
             }
         })
     }
@@ -253,14 +253,8 @@ impl Mailbox for Channels {
 
     unsafe fn send(&mut self, to: usize, ticket: Ticket, data: *const [u8], _: Route) -> Result<(), Fault> {
         if Place::decode(ticket.place) == Place::Staged {
-            let next = data.cast_mut().cast();
-            self.pairs[to].sending.push_back(Stream {
-                serial: ticket.serial,
-                next,
-                done: 0,
-                left: data.len(),
-                bypass_cache: false,
-            });
+            let stream = Stream { serial: ticket.serial, data: data.cast_mut(), done: 0, bypass_cache: false };
+            self.pairs[to].sending.push_back(stream);
         }
         Ok(())
     }
@@ -268,9 +262,7 @@ impl Mailbox for Channels {
     unsafe fn receive(&mut self, from: usize, ticket: Ticket, data: *mut [u8], route: Route) -> Result<(), Fault> {
         let (serial, place) = (ticket.serial, Place::decode(ticket.place));
         if place == Place::Staged {
-            let stream =
-                Stream { serial, next: data.cast(), done: 0, left: data.len(), bypass_cache: route.bypass_cache };
-            self.pairs[from].receiving.push(stream);
+            self.pairs[from].receiving.push(Stream { serial, data, done: 0, bypass_cache: route.bypass_cache });
             return Ok(());
         }
         // The peer may have its own copying to do, and must not sleep through ours.
@@ -318,7 +310,7 @@ impl Mailbox for Channels {
     }
 
     fn check(&mut self, peer: usize) -> Result<(), Fault> {
-        self.end.check([peer].into_iter(), true)
+        self.end.check([peer], true)
     }
 
     fn abandon(&mut self, fault: &Fault) {

@@ -4,85 +4,32 @@
 //! the host's first group, which stays the same in all subgroups.
 
 mod allocation;
+mod backend;
 mod domains;
 mod failure;
 mod heap;
 mod mailbox;
-mod place;
+mod pull;
 mod rounds;
 mod segment;
 pub mod slots;
-pub(crate) mod spaces;
-mod status;
-#[cfg(all(test, not(loom)))]
-mod tests;
 
-use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, RwLockReadGuard};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
+pub(crate) use backend::{Host, Parcel};
+use backend::{collect, hand_round, refuse};
 pub use domains::Domains;
 use domains::Home;
 use heap::Heap;
 pub use heap::{Buffer, Window};
 use segment::{Layout, Segment};
 use spin::mutex::SpinMutex;
-use status::Statuses;
 
-use crate::os::{Mapping, fork};
-use crate::wait::wait;
-use crate::{Departure, Fault, Header, Link, Mailbox, Progress, Round, StatusBoard, Watch, all_gather, mix};
-
-/// What one member hands to another outside any segment.
-pub(crate) enum Parcel {
-    Memory(Arc<Mapping>),
-    Text(String),
-}
-
-/// How a member's private memory can be read.
-#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
-pub(crate) enum Reach<'a> {
-    SameProcess,
-    Kernel(&'a dyn Puller),
-    /// It cannot, for this reason.
-    None(&'a str),
-}
-
-/// Copies from another process.
-pub(crate) trait Puller {
-    /// Fills `target` from `address` in `member`, at most `split` bytes at a time.
-    ///
-    /// # Safety
-    /// `target` is valid for writes.
-    unsafe fn pull(&self, member: usize, address: usize, target: *mut [u8], split: usize) -> io::Result<()>;
-}
-
-/// What differs between ranks that are threads and ranks that are processes.
-pub(crate) trait Host: Send + Sync {
-    /// Makes zeroed memory and sends it to the members `to` under `key`.
-    fn share(&self, len: usize, to: &[usize], key: u64) -> io::Result<Arc<Mapping>>;
-    /// Sends a short text, unless the member has ended.
-    fn tell(&self, to: usize, key: u64, text: &str);
-    /// Takes what `from` sent under `key`, waiting at most `nap`.
-    fn receive(&self, from: usize, key: u64, nap: Duration) -> io::Result<Option<Parcel>>;
-    fn has_ended(&self, member: usize) -> bool;
-    /// Whether nothing of `member` is left that could use its buffers. Those of a thread can outlive it.
-    fn has_died(&self, _member: usize) -> bool {
-        false
-    }
-    /// Whether this process is a forked child of the member, and shares memory with it.
-    fn is_inherited(&self) -> bool {
-        false
-    }
-    /// Keeps this member from being seen as ended while one of its threads can still write peers' memory.
-    fn stay(&self) -> Option<RwLockReadGuard<'_, ()>> {
-        None
-    }
-    fn reach(&self) -> Reach<'_>;
-    /// The fault that names `member` by its rank in the job.
-    fn gone(&self, member: usize, how: Departure) -> Fault;
-}
+use crate::os::process::fork_depth;
+use crate::sync::wait::wait;
+use crate::{Departure, Fault, Header, Link, Mailbox, Progress, Round, StatusBoard, Watch, all_gather, lock, mix};
 
 /// What all of a rank's groups have in common.
 struct Site {
@@ -90,7 +37,9 @@ struct Site {
     heap: Heap,
     /// The segment of the first group, which carries announcements.
     first: Arc<Segment>,
-    statuses: Statuses,
+    member: usize,
+    /// By local rank, the version of its status that this rank last took.
+    taken_statuses: Mutex<Vec<u32>>,
     next_key: AtomicU64,
     /// By member, once the first group has met.
     homes: OnceLock<Vec<Home>>,
@@ -99,7 +48,23 @@ struct Site {
 impl Site {
     #[inline]
     fn is_inherited(&self) -> bool {
-        fork::depth() != 0 && self.host.is_inherited()
+        fork_depth() != 0 && self.host.is_inherited()
+    }
+}
+
+/// This serves a job of one host, where a rank's number in the job is its local rank.
+impl StatusBoard for Site {
+    fn set(&self, status: &str) {
+        self.first.seat(self.member).status.write(status);
+    }
+
+    fn take(&self) -> Vec<(usize, String)> {
+        let if_new = |(rank, taken): (usize, &mut u32)| {
+            let status = &self.first.seat(rank).status;
+            (std::mem::replace(taken, status.version.get()) != *taken && rank != self.member)
+                .then(|| (rank, status.read()))
+        };
+        lock(&self.taken_statuses).iter_mut().enumerate().filter_map(if_new).collect()
     }
 }
 
@@ -125,55 +90,6 @@ pub struct Group {
 const VERSION_KEY: u64 = 0;
 const FIRST_KEY: u64 = 1;
 
-/// Waits for the parcel that rank `from` of `members` sends under `key`.
-fn collect(
-    host: &dyn Host,
-    members: &[usize],
-    from: usize,
-    key: u64,
-    check: impl Fn(Duration) -> Result<(), Fault>,
-) -> Result<Parcel, Fault> {
-    let start = Instant::now();
-    let mut verdict = Ok(());
-    loop {
-        let nap = Duration::from_millis(if verdict.is_ok() { 20 } else { 0 });
-        match host.receive(members[from], key, nap).map_err(|error| Fault::refused("mapping shared memory", error))? {
-            Some(parcel) => return Ok(parcel),
-            None => verdict?,
-        }
-        // The first rank knows who is missing, so the others give it time to say so.
-        verdict = check(start.elapsed().mul_f32(if from == 0 { 0.8 } else { 1.0 }))
-            .map_err(|fault| fault.noting(&format!("local rank {} did not arrive", members[from])));
-        if host.has_ended(members[from]) {
-            verdict = verdict.and(Err(host.gone(members[from], Departure::Died)));
-        }
-    }
-}
-
-/// Gives all `members` the same fresh memory, which the first of them makes.
-fn hand_round(
-    host: &dyn Host,
-    (rank, members): (usize, &[usize]),
-    key: u64,
-    len: usize,
-    check: impl Fn(Duration) -> Result<(), Fault>,
-) -> Result<Arc<Mapping>, Fault> {
-    if rank == 0 {
-        let shared = host.share(len, &members[1..], key);
-        return shared.map_err(|error| refuse(host, members, key, Fault::refused("making shared memory", error)));
-    }
-    match collect(host, members, 0, key, check)? {
-        Parcel::Memory(mapping) => Ok(mapping),
-        Parcel::Text(fault) => Err(Fault::decode(&fault)),
-    }
-}
-
-/// Sends the other members `fault` in place of the memory that they wait for.
-fn refuse(host: &dyn Host, members: &[usize], key: u64, fault: Fault) -> Fault {
-    members[1..].iter().for_each(|&member| host.tell(member, key, &fault.encode()));
-    fault
-}
-
 impl Group {
     /// Makes the group of all the host's members. Versions are compared first, since the layout depends on them.
     pub(crate) fn first(host: Arc<dyn Host>, rank: usize, size: usize, watch: &dyn Watch) -> Result<Self, Fault> {
@@ -197,9 +113,9 @@ impl Group {
         let layout = Layout::new(size);
         let mapping = hand_round(&*host, (rank, &members), FIRST_KEY, layout.len, check)?;
         let segment = Arc::new(Segment::new(mapping, layout));
-        let (first, next_key) = (segment.clone(), (FIRST_KEY + 1).into());
-        let statuses = Statuses::new(segment.clone(), rank, size);
-        let site = Arc::new(Site { host, heap: Heap::default(), first, statuses, next_key, homes: OnceLock::new() });
+        let (first, next_key, heap) = (segment.clone(), (FIRST_KEY + 1).into(), Heap::default());
+        let (taken_statuses, homes) = (vec![0; size].into(), OnceLock::new());
+        let site = Arc::new(Site { host, heap, first, member: rank, taken_statuses, next_key, homes });
         let group = Self::new(Endpoint { site, segment, rank, members, key: FIRST_KEY, domains: OnceLock::new() });
         let home = Home::find(rank, size).map_err(|fault| group.fail(fault))?;
         let homes = all_gather(&group, home, watch)?;
@@ -227,7 +143,7 @@ impl Group {
     /// [`Link::subgroup`], keeping the type.
     pub fn local_subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Self, Fault> {
         let ranks: Vec<usize> = members.iter().map(|member| member.0).collect();
-        let check = |waited| self.end.check(ranks[..1].iter().copied(), true).and_then(|()| watch.check(waited));
+        let check = |waited| self.end.check([ranks[0]], true).and_then(|()| watch.check(waited));
         self.of(&ranks, members[0].1, check).map_err(|fault| self.fail(fault))
     }
 
@@ -244,7 +160,7 @@ impl Group {
 
     /// Whether the ranks are threads of one process.
     pub fn is_threads(&self) -> bool {
-        self.end.is_threads()
+        self.end.site.host.is_threads()
     }
 
     /// Whether this process is a forked child of the rank. What it did in the group would count as the rank's doing,
@@ -256,10 +172,7 @@ impl Group {
 
     /// Why ranks cannot read each other's private memory, if they cannot.
     pub fn pull_obstacle(&self) -> Option<&str> {
-        match self.end.site.host.reach() {
-            Reach::None(reason) => Some(reason),
-            _ => None,
-        }
+        self.end.site.host.pull_obstacle()
     }
 
     /// Wakes `rank` if it sleeps in [`Self::wait_for_mail`].
@@ -270,21 +183,12 @@ impl Group {
 
     /// Fails if `rank` is gone or the group has failed. It may cost a system call.
     pub fn check(&self, rank: usize) -> Result<(), Fault> {
-        self.end.check([rank].into_iter(), true)
-    }
-
-    /// Fails if the group has failed, or if a rank has gone otherwise than by leaving.
-    pub fn check_crashes(&self) -> Result<(), Fault> {
-        self.end.alarm()?;
-        self.crash().map_or(Ok(()), Err)
+        self.end.check([rank], true)
     }
 
     /// The first rank that has gone otherwise than by leaving.
     pub fn crash(&self) -> Option<Fault> {
-        (0..self.size()).find_map(|rank| {
-            let how = self.end.departure(rank, true).filter(|&how| how != Departure::Left)?;
-            Some(self.end.site.host.gone(self.end.members[rank], how))
-        })
+        (0..self.size()).find_map(|rank| self.end.crash(rank))
     }
 
     /// Polls until done, sleeping until there is news in this rank's mailbox. `check` looks for a reason to stop.
@@ -377,27 +281,20 @@ impl Link for Group {
     }
 
     fn status_board(&self) -> &dyn StatusBoard {
-        &self.end.site.statuses
+        &*self.end.site
     }
 
     fn announce(&self, text: &str) {
-        let seat = self.end.site.first.seat(self.end.members[self.end.rank]);
-        seat.announcement.write(text);
-        seat.announcements.set(seat.announcements.get().wrapping_add(1));
+        self.end.site.first.seat(self.end.site.member).announcement.write(text);
     }
 
     fn heard(&self, rank: usize) -> (u64, String) {
-        let seat = self.end.site.first.seat(self.end.members[rank]);
-        (seat.announcements.get().into(), seat.announcement.read())
+        let announcement = &self.end.site.first.seat(self.end.members[rank]).announcement;
+        (announcement.version.get().into(), announcement.read())
     }
 }
 
 impl Endpoint {
-    #[inline]
-    fn is_threads(&self) -> bool {
-        matches!(self.site.host.reach(), Reach::SameProcess)
-    }
-
     #[inline]
     fn domains(&self) -> Option<&Domains> {
         self.domains.get()?.as_ref()

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
 
-use super::spaces::Space;
 use crate::copy::prefetch;
 use crate::os::{Mapping, PAGE};
-use crate::protocol::{Alarm, Bell, Flag, SLOTS, Visitors};
+use crate::sync::protocol::{Alarm, Bell, Flag, SLOTS, Visitors};
+use crate::sync::staging::Space;
 use crate::{Header, MAX_FOLD_UNIT, Note};
 
 /// The payload that fits beside a flag: half of the flag's cache line, and the line after it.
@@ -42,15 +42,21 @@ pub(super) struct Opening {
 }
 
 /// Text that one rank writes and others read. A reader that races the writer gets garbled text and nothing worse.
-pub(super) struct Text<const N: usize>([AtomicU8; N]);
+#[repr(C)]
+pub(super) struct Text<const N: usize> {
+    /// How often it has been written.
+    pub version: Flag,
+    bytes: [AtomicU8; N],
+}
 
 impl<const N: usize> Text<N> {
     pub fn write(&self, text: &str) {
-        self.0.iter().zip(text.bytes().chain([0])).for_each(|(cell, byte)| cell.store(byte, Relaxed));
+        self.bytes.iter().zip(text.bytes().chain([0])).for_each(|(stored, byte)| stored.store(byte, Relaxed));
+        self.version.set(self.version.get().wrapping_add(1));
     }
 
     pub fn read(&self) -> String {
-        let bytes: Vec<u8> = self.0.iter().map(|cell| cell.load(Relaxed)).take_while(|&byte| byte != 0).collect();
+        let bytes: Vec<u8> = self.bytes.iter().map(|byte| byte.load(Relaxed)).take_while(|&byte| byte != 0).collect();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 }
@@ -75,9 +81,7 @@ pub(super) struct Seat {
     pub shrinks: Flag,
     /// Set once the rank has touched its lines.
     pub moved_in: Flag,
-    pub announcements: Flag,
     pub announcement: Text<512>,
-    pub statuses: Flag,
     pub fault: Text<2048>,
     /// It has room for a rank that talks to about 2,000 peers, summed over its communicators.
     pub status: Text<{ 16 << 10 }>,

@@ -7,7 +7,7 @@
 use bytemuck::Pod;
 
 use crate::prefetch;
-use crate::protocol::{Handover, Ordinal, Outcome};
+use crate::sync::protocol::{Handover, Ordinal, Outcome};
 
 /// Keeps writers off each other's cache lines, and off the lines that are fetched with them.
 const ALIGNMENT: usize = 128;

@@ -101,6 +101,12 @@ fn count(len: usize) -> Result<c_int, Fault> {
     len.try_into().map_err(|_| Fault::System(format!("{len} bytes are too many for one MPI call")))
 }
 
+/// Cuts the `len` bytes at `start` into pieces of at most `max` bytes, one for each MPI call.
+#[inline]
+pub(super) fn pieces(start: *mut u8, len: usize, max: usize) -> impl Iterator<Item = *mut [u8]> {
+    (0..len).step_by(max).map(move |at| std::ptr::slice_from_raw_parts_mut(start.wrapping_add(at), max.min(len - at)))
+}
+
 /// Ends the whole job.
 pub(super) fn abort(code: c_int) -> ! {
     // SAFETY: MPI has been initialised, and nothing runs afterwards.
@@ -194,14 +200,8 @@ impl Library {
     /// Has `handler` run first thing in the program's `MPI_Finalize`, which deletes the attributes of `MPI_COMM_SELF`
     /// while MPI still works.
     pub fn at_finalize(&self, handler: fn()) -> Result<(), Fault> {
-        extern "C" fn copy(
-            _: MPI_Comm,
-            _: c_int,
-            _: *mut c_void,
-            _: *mut c_void,
-            _: *mut c_void,
-            keeps: *mut c_int,
-        ) -> c_int {
+        type Opaque = *mut c_void;
+        extern "C" fn copy(_: MPI_Comm, _: c_int, _: Opaque, _: Opaque, _: Opaque, keeps: *mut c_int) -> c_int {
             // SAFETY: MPI passes the place for the answer.
             unsafe { keeps.write(0) };
             ffi::MPI_SUCCESS as c_int

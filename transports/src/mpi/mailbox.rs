@@ -2,10 +2,9 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
-use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 
-use super::library::{Address, Library, Request, Standing};
+use super::library::{Address, Library, Request, Standing, pieces};
 use super::{Endpoint, Lane, tags};
 use crate::{Event, Fault, Mailbox, Note, Notes, Route, Ticket};
 
@@ -29,7 +28,7 @@ fn tag_of(serial: u64) -> c_int {
 struct Transfer {
     serial: u64,
     is_send: bool,
-    pieces: Vec<Request>,
+    requests: Vec<Request>,
 }
 
 #[derive(Default)]
@@ -86,10 +85,10 @@ impl Post {
         self.send_draft(&mpi, from)?;
         let peer = &mut self.peers[from];
         for (index, transfer) in peer.transfers.iter_mut().enumerate() {
-            while transfer.pieces.last_mut().map_or(Ok(false), |piece| mpi.test(piece))? {
-                transfer.pieces.pop();
+            while transfer.requests.last_mut().map_or(Ok(false), |request| mpi.test(request))? {
+                transfer.requests.pop();
             }
-            if transfer.pieces.is_empty() {
+            if transfer.requests.is_empty() {
                 let Transfer { serial, is_send, .. } = peer.transfers.swap_remove(index);
                 if is_send {
                     self.spare_tags.push(tag_of(serial));
@@ -126,7 +125,7 @@ impl Post {
         is_send: bool,
         serial: u64,
         data: *mut [u8],
-        split: usize,
+        max: usize,
     ) -> Result<(), Fault> {
         let mpi = self.end.session.library()?;
         self.send_draft(&mpi, peer)?;
@@ -134,13 +133,11 @@ impl Post {
         if address.tag == NO_TAG {
             return Err(tags::none_left("unfinished long sends"));
         }
-        let transfer = self.peers[peer].transfers.push_mut(Transfer { serial, is_send, pieces: Vec::new() });
-        for start in (0..data.len()).step_by(split) {
-            let piece = slice_from_raw_parts_mut(data.cast::<u8>().wrapping_add(start), split.min(data.len() - start));
+        let transfer = self.peers[peer].transfers.push_mut(Transfer { serial, is_send, requests: Vec::new() });
+        for piece in pieces(data.cast(), data.len(), max) {
             // SAFETY: the caller vouches for the buffer.
-            transfer
-                .pieces
-                .push(unsafe { if is_send { mpi.send(address, piece) } else { mpi.receive(address, piece) } }?);
+            let request = unsafe { if is_send { mpi.send(address, piece) } else { mpi.receive(address, piece) } }?;
+            transfer.requests.push(request);
         }
         Ok(())
     }

@@ -2,44 +2,30 @@
 //!
 //! MPI asks that one thread does both. A program may call `init` in one thread and exit from another, so it is ours.
 
-use std::sync::{OnceLock, mpsc};
+use std::sync::LazyLock;
+use std::time::Duration;
 
-use crate::Fault;
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
-type Task = Box<dyn FnOnce() + Send>;
+use crate::{Fault, Worker};
 
 /// As much as a process's first thread usually has, which is what MPI libraries are tested with.
 const STACK: usize = 8 << 20;
 
-static THREAD: OnceLock<Result<mpsc::Sender<Task>, Fault>> = OnceLock::new();
+static THREAD: LazyLock<Result<Worker, Fault>> = LazyLock::new(|| {
+    Worker::spawn(std::thread::Builder::new().name("allhands/mpi".into()).stack_size(STACK)).map_err(Fault::no_thread)
+});
 
 /// Runs `task` there, and waits for it.
 pub(super) fn run<R: Send + 'static>(task: impl FnOnce() -> Result<R, Fault> + Send + 'static) -> Result<R, Fault> {
-    let spawn = || {
-        let (sender, tasks) = mpsc::channel::<Task>();
-        let builder = std::thread::Builder::new().name("allhands/mpi".into()).stack_size(STACK);
-        let thread = builder.spawn(move || tasks.into_iter().for_each(|task| task()));
-        thread.map(|_| sender).map_err(|error| Fault::refused("starting a thread", error))
-    };
-    let (sender, outcome) = mpsc::channel();
-    let thread = THREAD.get_or_init(spawn).as_ref().map_err(Fault::clone)?;
-    let _or_no_outcome_comes = thread.send(Box::new(move || drop(sender.send(task()))));
-    outcome.recv().map_err(|error| Fault::system("MPI's main thread has ended", error))?
+    let outcome = THREAD.as_ref().map_err(Fault::clone)?.call(Duration::MAX, task);
+    outcome.ok_or_else(|| Fault::System("MPI's main thread has ended".into()))?
 }
 
 /// As [`run`], for `MPI_Init`. Some libraries bind the thread that calls it to the rank's cores, so the calling thread
 /// takes that binding over.
 pub(super) fn start<R: Send + 'static>(init: fn() -> Result<R, Fault>) -> Result<R, Fault> {
-    const LEN: usize = size_of::<libc::cpu_set_t>();
-    let (outcome, cores) = run(move || {
-        let outcome = init()?;
-        // SAFETY: the set is plain data, and is as long as is said.
-        unsafe {
-            let mut cores: libc::cpu_set_t = std::mem::zeroed();
-            Ok((outcome, (libc::sched_getaffinity(0, LEN, &mut cores) == 0).then_some(cores)))
-        }
-    })?;
-    // SAFETY: as above.
-    let _only_costs_speed = cores.map(|cores| unsafe { libc::sched_setaffinity(0, LEN, &cores) });
+    let (outcome, cores) = run(move || Ok((init()?, sched_getaffinity(None))))?;
+    let _only_costs_speed = cores.and_then(|cores| sched_setaffinity(None, &cores));
     Ok(outcome)
 }

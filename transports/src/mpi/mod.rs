@@ -10,8 +10,8 @@ mod mailbox;
 mod main_thread;
 mod rounds;
 mod session;
-mod status;
 mod tags;
+mod text;
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -50,28 +50,18 @@ struct Endpoint {
 }
 
 impl Endpoint {
-    fn new(session: Arc<Session>, rank: usize, members: Vec<(usize, u64)>) -> Self {
-        let tags = members.iter().map(|member| session.tags.first_of_group(member.1)).collect();
-        Self { session, rank, members, tags }
-    }
-
     fn context(&self) -> u64 {
         self.members[self.rank].1
     }
 
     #[inline]
-    fn address(&self, peer: usize, receiver: usize, lane: Lane) -> Address {
-        Address { comm: self.session.comm, rank: self.members[peer].0, tag: self.tags[receiver] + lane as c_int }
-    }
-
-    #[inline]
     fn to(&self, peer: usize, lane: Lane) -> Address {
-        self.address(peer, peer, lane)
+        Address { comm: self.session.comm, rank: self.members[peer].0, tag: self.tags[peer] + lane as c_int }
     }
 
     #[inline]
     fn from(&self, peer: usize, lane: Lane) -> Address {
-        self.address(peer, self.rank, lane)
+        Address { rank: self.members[peer].0, ..self.to(self.rank, lane) }
     }
 
     /// Fails if the group has failed or one of `needed` is gone.
@@ -115,12 +105,14 @@ impl Group {
     /// processes do not come within `timeout`, this one ends, since MPI cannot be made to return.
     pub fn join(parent: Option<&dyn AsRaw<Raw = MPI_Comm>>, timeout: Duration) -> Result<Self, Fault> {
         let session = session::within(timeout, || Session::open(parent))?;
-        Self::new(Endpoint::new(session.clone(), session.rank, session.everyone().collect()))
+        Self::new(session.clone(), session.rank, session.everyone().collect())
     }
 
-    fn new(end: Endpoint) -> Result<Self, Fault> {
-        end.session.subscribe(end.context())?;
-        Ok(Self { end: Arc::new(end), rounds: Mutex::default(), has_left: false.into() })
+    fn new(session: Arc<Session>, rank: usize, members: Vec<(usize, u64)>) -> Result<Self, Fault> {
+        session.subscribe(members[rank].1)?;
+        let tags = members.iter().map(|member| session.tags.first_of_group(member.1)).collect();
+        let end = Arc::new(Endpoint { session, rank, members, tags });
+        Ok(Self { end, rounds: Mutex::default(), has_left: false.into() })
     }
 }
 
@@ -163,7 +155,7 @@ impl Link for Group {
     fn subgroup(&self, members: &[(usize, u64)], _watch: &dyn Watch) -> Result<Box<dyn Link>, Fault> {
         let rank = members.iter().position(|member| member.0 == self.end.rank).expect("only members make a group");
         let members = members.iter().map(|&(rank, context)| (self.end.members[rank].0, context)).collect();
-        Ok(Box::new(Self::new(Endpoint::new(self.end.session.clone(), rank, members))?))
+        Ok(Box::new(Self::new(self.end.session.clone(), rank, members)?))
     }
 
     fn fail(&self, fault: Fault) -> Fault {

@@ -4,13 +4,14 @@
 //! that disagree on everything else still meet. In a small group each rank sends every other an *envelope*: its
 //! header, and its data for that rank if that is short. A large group merges headers by recursive doubling.
 
+use std::mem::DropGuard;
 use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut};
 
-use super::library::{Library, Request, Standing};
+use super::library::{Library, Request, Standing, pieces};
 use super::{Endpoint, Lane};
-use crate::protocol::Bell;
-use crate::round::{RawBuffers, clip};
-use crate::wait::wait;
+use crate::link::{RawBuffers, clip};
+use crate::sync::protocol::Bell;
+use crate::sync::wait::wait;
 use crate::{Departure, Fault, Fold, Header, Progress, Round, Shape, Span, Watch};
 
 /// The largest group in which all send envelopes to all.
@@ -81,15 +82,6 @@ pub(super) struct State {
 // SAFETY: the pointers are only followed during the round that stored them.
 unsafe impl Send for State {}
 
-/// Aborts the job if a fold panics while MPI holds the caller's buffers.
-struct AbortOnUnwind<'a>(&'a Endpoint);
-
-impl Drop for AbortOnUnwind<'_> {
-    fn drop(&mut self) {
-        self.0.abort(&Fault::Gone { rank: self.0.session.rank, how: Departure::Panicked });
-    }
-}
-
 impl State {
     pub fn run(&mut self, end: &Endpoint, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
         let (size, raw) = (end.members.len(), round.checked(end.rank, end.members.len()));
@@ -107,13 +99,15 @@ impl State {
             end.fail(fault)
         })?;
         if merged.agrees() {
-            let guard = AbortOnUnwind(end);
+            // If a fold panics, MPI may hold the caller's buffers.
+            let panicked = Fault::Gone { rank: end.session.rank, how: Departure::Panicked };
+            let guard = DropGuard::new(&panicked, |fault| end.abort(fault));
             let outcome = match round.fold {
                 Some(fold) => run.fold(fold),
                 None => run.copy(),
             };
             outcome.unwrap_or_else(|fault| end.abort(&end.fail(fault)));
-            std::mem::forget(guard);
+            DropGuard::dismiss(guard);
         }
         Ok(merged)
     }
@@ -243,24 +237,18 @@ impl Run<'_> {
         target: impl Fn(usize) -> *mut u8,
     ) -> Result<(), Fault> {
         let (end, round, riding) = (self.end, self.round, self.riding);
-        let split = round.route.split;
-        let pieces = |span: &Span| {
-            let part = if span.len() > riding { clip(span, window) } else { 0..0 };
-            part.clone().step_by(split).map(move |start| (start - part.start, start..part.end.min(start + split)))
-        };
-        let mpi = end.session.library()?;
+        let part = |span: &Span| if span.len() > riding { clip(span, window) } else { 0..0 };
+        let (mpi, split) = (end.session.library()?, round.route.split);
         for peer in self.peers() {
-            for (offset, piece) in pieces(&round.receives[peer]) {
-                let room = slice_from_raw_parts_mut(target(peer).wrapping_add(offset), piece.len());
+            for piece in pieces(target(peer), part(&round.receives[peer]).len(), split) {
                 // SAFETY: the caller vouches for the room.
-                self.state.pending[set].0.push((peer, unsafe { mpi.receive(end.from(peer, Lane::Data), room) }?));
+                self.state.pending[set].0.push((peer, unsafe { mpi.receive(end.from(peer, Lane::Data), piece) }?));
             }
         }
-        for peer in self.peers() {
-            for (_, piece) in pieces(&round.sends[peer]) {
-                let data = slice_from_raw_parts(source.wrapping_add(piece.start), piece.len());
+        for (peer, span) in self.peers().map(|peer| (peer, part(&round.sends[peer]))) {
+            for piece in pieces(source.wrapping_add(span.start).cast_mut(), span.len(), split) {
                 // SAFETY: the caller vouches for the source.
-                self.state.pending[set].0.push((peer, unsafe { mpi.send(end.to(peer, Lane::Data), data) }?));
+                self.state.pending[set].0.push((peer, unsafe { mpi.send(end.to(peer, Lane::Data), piece) }?));
             }
         }
         Ok(())
@@ -274,12 +262,9 @@ impl Run<'_> {
 
     fn copy(&mut self) -> Result<(), Fault> {
         let (round, raw, rank, longest) = (self.round, self.raw, self.end.rank, self.longest());
-        let spared = if raw.overwrites_sends && longest > 0 {
-            // SAFETY: nothing is in flight yet.
-            Some(unsafe { &*slice_from_raw_parts(raw.source, raw.source_len) }.to_vec())
-        } else {
-            None
-        };
+        // SAFETY: the source is this long, and nothing is in flight yet.
+        let copy_source = || unsafe { std::slice::from_raw_parts(raw.source, raw.source_len) }.to_vec();
+        let spared = (raw.overwrites_sends && longest > 0).then(copy_source);
         let source = spared.as_ref().map_or(raw.source, Vec::as_ptr);
         if longest > 0 {
             // SAFETY: the spans were checked, and we wait for the requests below or abort.
@@ -298,10 +283,9 @@ impl Run<'_> {
             }
         }
         if longest > 0 {
-            self.state.pending[0].finish(self.end, self.end.session.library()?, self.watch)
-        } else {
-            Ok(())
+            self.state.pending[0].finish(self.end, self.end.session.library()?, self.watch)?;
         }
+        Ok(())
     }
 
     /// Receives a chunk from each peer while it folds the chunk before. A chunk is written once it has been sent.

@@ -12,16 +12,14 @@ use mpi::raw::AsRaw;
 
 use super::closing;
 use super::library::{Address, Comm, Library, Request, Tenure, abort};
-use super::status::Statuses;
 use super::tags::{self, Tags};
-use crate::{Departure, Fault, Sink, Uplink, lock};
+use super::text::{Assembler, Statuses};
+use crate::{Departure, Fault, Sink, lock};
 
 const NEWS_TAG: c_int = 0;
 const MAX_NEWS: usize = 2048;
 /// What is left of it after the context and the kind.
 pub(super) const MAX_TEXT: usize = MAX_NEWS - 9;
-/// The uplink takes no more lines while so much news is on its way.
-const MAX_OUTBOX: usize = 2048;
 /// How many bytes of lines go to the sink at a time, if there are that many.
 const SINK_BATCH: usize = 1 << 20;
 /// News can overtake data, so a rank that has left is waited for this much longer. Ranks get as long to report an
@@ -68,11 +66,12 @@ pub(super) struct Board {
     announcements: HashMap<usize, (u64, String)>,
     pub statuses: Statuses,
     exits: HashMap<usize, (Departure, Instant)>,
-    outbox: Vec<(Request, Vec<u8>)>,
-    sink: Option<Sink>,
-    /// Whole lines for the sink, and each rank's line that has yet to end.
+    /// The control messages in flight. They are leaked with the session, since MPI may still be reading them.
+    pub outbox: std::mem::ManuallyDrop<Vec<(Request, Vec<u8>)>>,
+    pub sink: Option<Sink>,
+    /// Whole lines that the uplink has brought and the sink has yet to get.
     lines: String,
-    begun_lines: HashMap<usize, String>,
+    unfinished_lines: Assembler,
     /// Some group has failed, here or on a rank that is exiting, so MPI may hold requests that never complete.
     is_tainted: bool,
     /// What the first group that failed here failed with.
@@ -128,8 +127,7 @@ pub(super) fn within<T>(timeout: Duration, start: impl FnOnce() -> Result<T, Fau
             unsafe { libc::_exit(1) }
         }
     };
-    let thread =
-        std::thread::Builder::new().spawn(watchdog).map_err(|error| Fault::refused("starting a thread", error))?;
+    let thread = std::thread::Builder::new().spawn(watchdog).map_err(Fault::no_thread)?;
     let outcome = start();
     drop(running);
     let _cannot_panic = thread.join();
@@ -194,16 +192,16 @@ impl Session {
         }
     }
 
-    /// Sends news to ranks, each given with its context for the group that the news is about.
-    pub fn tell(&self, to: impl Iterator<Item = (usize, u64)>, news: News, text: &str) -> Result<(), Fault> {
+    /// Sends a control message to ranks, each given with its context id for the group that the message is about.
+    pub fn tell(&self, to: impl IntoIterator<Item = (usize, u64)>, news: News, text: &str) -> Result<(), Fault> {
         self.tell_on(&mut lock(&self.board), to, news, text)
     }
 
-    /// As [`Self::tell`], for a caller that has the board.
+    /// As [`Self::tell`], for a caller that has locked the state.
     pub fn tell_on(
         &self,
         board: &mut Board,
-        to: impl Iterator<Item = (usize, u64)>,
+        to: impl IntoIterator<Item = (usize, u64)>,
         news: News,
         text: &str,
     ) -> Result<(), Fault> {
@@ -212,7 +210,7 @@ impl Session {
             return Ok(());
         }
         board.has_closed = matches!(news, News::Exiting | News::ExitingTainted);
-        for (rank, context) in to.filter(|to| to.0 != self.rank) {
+        for (rank, context) in to.into_iter().filter(|to| to.0 != self.rank) {
             let mut message = [&context.to_le_bytes()[..], &[news as u8], text.as_bytes()].concat();
             message.truncate(MAX_NEWS);
             // SAFETY: the outbox keeps the message until the request has completed, or for ever.
@@ -303,7 +301,7 @@ impl Session {
     ///
     /// All ranks finalise or none does: Open MPI 4's mpirun may crash or hang if one aborts while another finalises.
     fn finish(&self, status: c_int) -> Result<bool, Fault> {
-        crate::processes::hang_up();
+        lock(&crate::os::process::BEFORE_FINALIZE).iter().for_each(|hook| hook());
         // A program that exits with success has ignored the error or never got it. Peers may abort once they are told.
         if let Some(fault) = lock(&self.board).first_fault.as_ref().filter(|_| status == 0) {
             let rank = self.rank;
@@ -336,29 +334,6 @@ impl Session {
     }
 }
 
-impl Uplink for Session {
-    fn send(&self, mut lines: &str) -> bool {
-        let mut is_sent = lock(&self.board).outbox.len() < MAX_OUTBOX;
-        while is_sent && !lines.is_empty() {
-            let (piece, rest) = lines.split_at(lines.floor_char_boundary(MAX_TEXT));
-            (is_sent, lines) = (self.tell([(0, 0)].into_iter(), News::Lines, piece).is_ok(), rest);
-        }
-        is_sent
-    }
-
-    fn receive(&self, sink: Sink) {
-        lock(&self.board).sink = Some(sink);
-    }
-
-    fn tend(&self) -> bool {
-        self.listen() == Ok(false)
-    }
-
-    fn is_borrowed(&self) -> bool {
-        self.tenure != Tenure::Own
-    }
-}
-
 impl Board {
     fn pass_lines_on(&mut self, least: usize) {
         if self.lines.len() >= least {
@@ -380,30 +355,17 @@ impl Board {
         } else if is(News::Status) {
             self.statuses.take_piece(from, text);
         } else if is(News::Lines) {
-            let begun = self.begun_lines.entry(from).or_default();
-            begun.push_str(text);
-            self.lines.push_str(begun.drain(..begun.rfind('\n').map_or(0, |end| end + 1)).as_str());
+            self.lines.push_str(&self.unfinished_lines.add(from, text));
         } else if is(News::Exiting) || is(News::ExitingTainted) {
             self.is_tainted |= is(News::ExitingTainted);
             self.exits.insert(from, (if text.is_empty() { Departure::Left } else { Departure::Died }, now));
-        } else {
+        } else if is(News::Failed) {
             // The sender may have made the group before this rank has.
-            let reports = self.groups.entry(context).or_default();
-            if is(News::Failed) {
-                reports.fault.get_or_insert_with(|| Fault::decode(text));
-            } else {
-                reports
-                    .departures
-                    .insert(from, (if is(News::Left) { Departure::Left } else { Departure::Panicked }, now));
-            }
+            self.groups.entry(context).or_default().fault.get_or_insert_with(|| Fault::decode(text));
+        } else {
+            let how = if is(News::Left) { Departure::Left } else { Departure::Panicked };
+            self.groups.entry(context).or_default().departures.insert(from, (how, now));
         }
         context
-    }
-}
-
-impl Drop for Board {
-    fn drop(&mut self) {
-        // MPI may still be reading these.
-        std::mem::forget(std::mem::take(&mut self.outbox));
     }
 }

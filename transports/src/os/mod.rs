@@ -1,28 +1,26 @@
 //! What the threads transport needs from the operating system, for Linux and, more simply, for the rest.
 
-pub(crate) mod fork;
-#[cfg(target_os = "linux")]
-mod limits;
-#[cfg(target_os = "linux")]
-mod linux;
-#[cfg(target_os = "linux")]
-pub(crate) mod machine;
-#[cfg(target_os = "linux")]
+mod mapping;
 mod memory;
-#[cfg(not(target_os = "linux"))]
-mod portable;
+pub(crate) mod process;
 mod tasks;
+pub(crate) mod topology;
+mod worker;
 
-#[cfg(not(target_os = "linux"))]
-pub use portable::*;
-pub use tasks::{Sleep, Task};
-#[cfg(target_os = "linux")]
-pub use {limits::explain, linux::*, memory::available_memory};
+cfg_select! {
+    target_os = "linux" => {
+        mod limits;
+        mod linux;
+        pub use {limits::explain, linux::*};
+    }
+    _ => {
+        mod portable;
+        pub use portable::*;
+    }
+}
 
-/// The alignment of every mapping.
-pub(crate) const PAGE: usize = 4096;
-/// The size of a transparent huge page on x86-64, and on aarch64 with 4 KiB pages.
-pub(crate) const HUGE_PAGE: usize = 2 << 20;
+pub(crate) use mapping::{HUGE_PAGE, Mapping, PAGE};
+pub use {memory::available_memory, process::at_exit, tasks::*, worker::Worker};
 
 /// A set of logical CPUs.
 #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
@@ -37,14 +35,9 @@ impl Cpus {
         allowed_cpus().into_iter().collect()
     }
 
-    /// Whether `cpu` is in the set.
-    pub fn contains(&self, cpu: usize) -> bool {
-        self.0.get(cpu / 64).is_some_and(|word| word >> (cpu % 64) & 1 == 1)
-    }
-
     /// The members, in rising order.
     pub fn iter(&self) -> impl Iterator<Item = usize> {
-        (0..Self::LIMIT).filter(|&cpu| self.contains(cpu))
+        (0..Self::LIMIT).filter(|&cpu| self.0[cpu / 64] >> (cpu % 64) & 1 == 1)
     }
 }
 
@@ -54,4 +47,30 @@ impl FromIterator<usize> for Cpus {
         members.into_iter().filter(|&cpu| cpu < Self::LIMIT).for_each(|cpu| cpus.0[cpu / 64] |= 1 << (cpu % 64));
         cpus
     }
+}
+
+/// Prints a line on standard error in one piece. Unlike `eprintln!`, it does not panic if nobody is reading.
+pub fn report(text: std::fmt::Arguments<'_>) {
+    let _best_effort = std::io::Write::write_all(&mut std::io::stderr(), format!("allhands: {text}\n").as_bytes());
+}
+
+/// Locks a mutex whose data stays usable when a holder panics.
+#[inline]
+pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// As [`lock`], unless another thread has the mutex.
+#[inline]
+pub fn try_lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> Option<std::sync::MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(std::sync::TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(std::sync::TryLockError::WouldBlock) => None,
+    }
+}
+
+/// Equal for processes that compete for one kernel's cores and memory, whether or not they can share any.
+pub fn kernel_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| hostname())
 }

@@ -3,11 +3,8 @@
 use std::io;
 
 use super::random_word;
-use crate::local::{Group, Puller};
+use crate::local::Group;
 use crate::{Fault, Watch, all_gather};
-
-/// The process ids of the members, each proven to name the right process.
-pub(super) struct Cma(Vec<libc::pid_t>);
 
 /// A process id, and a random token that lies at an address of that process.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -26,15 +23,15 @@ const SWITCHED_OFF: i32 = -2;
 /// Has every rank read every rank's token. All ranks come to the same result.
 ///
 /// A process id alone proves nothing: in another PID namespace it names another process, or the reader itself.
-pub(super) fn prove(group: &Group, wanted: bool, watch: &dyn Watch) -> Result<Result<Cma, String>, Fault> {
+pub(super) fn prove(group: &Group, wanted: bool, watch: &dyn Watch) -> Result<Result<Vec<libc::pid_t>, String>, Fault> {
     let token = random_word()?.to_ne_bytes();
     let own = Claim { pid: std::process::id().into(), address: token.as_ptr().expose_provenance(), token };
     let claims = all_gather(group, own, watch)?;
-    let cma = Cma(claims.iter().map(|claim| claim.pid as libc::pid_t).collect());
+    let pids: Vec<_> = claims.iter().map(|claim| claim.pid as libc::pid_t).collect();
     let probe = |peer: usize| {
         let mut seen = [0; 8];
         // SAFETY: `seen` is ours.
-        match wanted.then(|| unsafe { cma.pull(peer, claims[peer].address, &raw mut seen[..], usize::MAX) }) {
+        match wanted.then(|| unsafe { read(pids[peer], claims[peer].address, &raw mut seen[..], usize::MAX) }) {
             None => SWITCHED_OFF,
             Some(Ok(())) if seen == claims[peer].token => WORKS,
             Some(Ok(())) => WRONG_PROCESS,
@@ -45,7 +42,7 @@ pub(super) fn prove(group: &Group, wanted: bool, watch: &dyn Watch) -> Result<Re
     let findings = all_gather(group, failure.unwrap_or([0, WORKS]), watch)?;
     std::hint::black_box(&token);
     let Some((reader, [peer, finding])) = findings.into_iter().enumerate().find(|(_, found)| found[1] != WORKS) else {
-        return Ok(Ok(cma));
+        return Ok(Ok(pids));
     };
     let cause = match finding {
         SWITCHED_OFF => "it is switched off".into(),
@@ -58,25 +55,24 @@ pub(super) fn prove(group: &Group, wanted: bool, watch: &dyn Watch) -> Result<Re
 
 /// Whether this process can read its own memory. The kernel always allows that, so only a filter on the call can fail it.
 pub fn can_read_itself() -> bool {
-    let (own, byte, mut seen) = (Cma(vec![std::process::id() as libc::pid_t]), 1u8, [0]);
-    // SAFETY: `seen` is ours.
-    unsafe { own.pull(0, (&raw const byte).expose_provenance(), &raw mut seen[..], 1) }.is_ok()
+    // SAFETY: the target is a temporary of ours.
+    unsafe { read(std::process::id() as libc::pid_t, b"1".as_ptr().expose_provenance(), &mut [0][..], 1) }.is_ok()
 }
 
-impl Puller for Cma {
-    unsafe fn pull(&self, member: usize, address: usize, target: *mut [u8], split: usize) -> io::Result<()> {
-        let mut done = 0;
-        while done < target.len() {
-            let iov_len = split.min(target.len() - done);
-            let local = libc::iovec { iov_base: target.cast::<u8>().wrapping_add(done).cast(), iov_len };
-            let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(address + done), iov_len };
-            // SAFETY: the kernel checks the remote side, and the caller vouches for ours. It may copy less than asked.
-            match unsafe { libc::process_vm_readv(self.0[member], &local, 1, &remote, 1, 0) } {
-                ..0 => return Err(io::Error::last_os_error()),
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                copied => done += copied as usize,
-            }
+/// # Safety
+/// `target` is valid for writes.
+pub(super) unsafe fn read(pid: libc::pid_t, address: usize, target: *mut [u8], split: usize) -> io::Result<()> {
+    let mut done = 0;
+    while done < target.len() {
+        let iov_len = split.min(target.len() - done);
+        let local = libc::iovec { iov_base: target.cast::<u8>().wrapping_add(done).cast(), iov_len };
+        let remote = libc::iovec { iov_base: std::ptr::without_provenance_mut(address + done), iov_len };
+        // SAFETY: the kernel checks the remote side, and the caller vouches for ours. It may copy less than asked.
+        match unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) } {
+            ..0 => return Err(io::Error::last_os_error()),
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            copied => done += copied as usize,
         }
-        Ok(())
     }
+    Ok(())
 }

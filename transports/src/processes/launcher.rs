@@ -17,9 +17,9 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SI
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::{claim, inherit, socket};
+use super::{inherit, liveness, socket};
 use crate::lock;
-use crate::os::machine::{self, Cpu};
+use crate::os::topology::{self, Cpu};
 
 /// How long the other ranks may go on after one has failed, and again after they were asked to stop.
 const GRACE: Duration = Duration::from_secs(2);
@@ -69,7 +69,7 @@ impl Launch {
         }
         // Under nohup, the ranks must inherit that hang-ups are ignored.
         let passed_on = PASSED_ON.into_iter().filter(|&signal| disposition(signal) != libc::SIG_IGN);
-        let _supervising = Supervising::begin()?;
+        let _supervising = suspend_default_actions()?;
         let mut signals = SignalsInfo::<WithRawSiginfo>::new(passed_on.chain([SIGCHLD]))?;
         if self.role == Role::Inner {
             signals.add_signal(PARENT_DIED.as_raw())?;
@@ -136,36 +136,27 @@ fn disposition(signal: i32) -> libc::sighandler_t {
     }
 }
 
-/// While one exists, signals that would end this process are only passed on. Their handlers cannot be removed, so
-/// afterwards they do what the default would.
-struct Supervising;
-
-static JOBS: Mutex<usize> = Mutex::new(0);
-static IS_IDLE: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
-
-impl Supervising {
-    fn begin() -> io::Result<Self> {
-        let mut jobs = lock(&JOBS);
-        for signal in PASSED_ON.into_iter().filter(|&signal| disposition(signal) == libc::SIG_DFL) {
-            signal_hook::flag::register_conditional_default(signal, IS_IDLE.clone())?;
-        }
-        *jobs += 1;
-        IS_IDLE.store(false, Ordering::SeqCst);
-        Ok(Self)
+/// Until the guard is dropped, signals that would end this process are only passed on. Their handlers cannot be
+/// removed, so afterwards they do what the default would.
+fn suspend_default_actions() -> io::Result<impl Drop> {
+    static JOBS: Mutex<usize> = Mutex::new(0);
+    static IS_IDLE: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+    let mut jobs = lock(&JOBS);
+    for signal in PASSED_ON.into_iter().filter(|&signal| disposition(signal) == libc::SIG_DFL) {
+        signal_hook::flag::register_conditional_default(signal, IS_IDLE.clone())?;
     }
-}
-
-impl Drop for Supervising {
-    fn drop(&mut self) {
+    *jobs += 1;
+    IS_IDLE.store(false, Ordering::SeqCst);
+    Ok(std::mem::DropGuard::new((), |()| {
         let mut jobs = lock(&JOBS);
         *jobs -= 1;
         IS_IDLE.store(*jobs == 0, Ordering::SeqCst);
-    }
+    }))
 }
 
 /// The CPUs of each rank, or none if pinning would be unfair.
 fn shares(ranks: usize) -> Vec<CpuSet> {
-    let cpus = machine::allowed();
+    let cpus = topology::allowed();
     let has_quota = std::thread::available_parallelism().is_ok_and(|usable| usable.get() < cpus.len());
     if has_quota || (ranks > cpus.len() && !ranks.is_multiple_of(cpus.len())) {
         return Vec::new();
@@ -175,7 +166,7 @@ fn shares(ranks: usize) -> Vec<CpuSet> {
         share.iter().for_each(|cpu| set.set(cpu.number));
         set
     };
-    machine::deal(&cpus, ranks).into_iter().map(set).collect()
+    topology::deal(&cpus, ranks).into_iter().map(set).collect()
 }
 
 fn children() -> Vec<Pid> {
@@ -232,7 +223,7 @@ impl Job {
                 index += 1;
                 continue;
             };
-            claim::hang_up_unclaimed(&self.inboxes[*rank]);
+            liveness::hang_up_unclaimed(&self.inboxes[*rank]);
             self.failures.extend((!status.success()).then_some((*rank, status)));
             self.running.remove(index);
         }

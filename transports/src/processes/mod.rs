@@ -4,11 +4,11 @@
 //! sealed memfds passed through the inboxes, so they have no name that another user could open or that could be left
 //! behind. A death is seen, across any namespaces, when the inbox hangs up or its owner's lock lapses.
 
-mod claim;
 mod cma;
 mod inherit;
 mod launcher;
-mod meet;
+mod liveness;
+mod rendezvous;
 mod socket;
 mod subprocess;
 
@@ -24,10 +24,10 @@ use rustix::net::SendFlags;
 pub use cma::can_read_itself;
 pub use inherit::{inherited, is_launched};
 pub use launcher::{Launch, Role};
-pub use meet::{Meeting, parent_identity};
+pub use rendezvous::{Meeting, parent_identity};
 pub use subprocess::{Subprocess, has_further_threads};
 
-use crate::local::{Group, Host, Parcel, Reach};
+use crate::local::{Group, Host, Parcel};
 use crate::os::{self, Mapping};
 use crate::{Departure, Fault, Watch, all_gather, lock};
 
@@ -58,36 +58,23 @@ impl Sockets {
     /// None will, unless all `try_cma`.
     pub fn join(self, try_cma: bool, watch: &dyn Watch) -> Result<Group, Fault> {
         let (rank, size) = (self.rank, self.peers.len());
-        let has_claim = claim::take(&self.peers[rank])?;
+        let has_claim = liveness::take(&self.peers[rank])?;
         let host = Arc::new(Processes {
             sockets: self,
             claims: OnceLock::new(),
-            fork_depth: os::fork::count(),
+            fork_depth: os::process::count_forks(),
             early: Mutex::default(),
             cma: OnceLock::new(),
             presence: RwLock::default(),
         });
-        #[cfg(feature = "mpi")]
-        lock(&JOINED).push(Arc::downgrade(&host));
+        let weak = Arc::downgrade(&host);
+        lock(&os::process::BEFORE_FINALIZE).push(Box::new(move || weak.upgrade().iter().for_each(|own| own.hang_up())));
         let group = Group::first(host.clone(), rank, size, watch)?;
         let claims = all_gather(&group, u8::from(has_claim), watch)?;
         host.claims.get_or_init(|| claims.into_iter().map(|claim| claim != 0).collect());
         let proven = cma::prove(&group, try_cma, watch)?;
         host.cma.get_or_init(|| proven);
         Ok(group)
-    }
-}
-
-#[cfg(feature = "mpi")]
-static JOINED: Mutex<Vec<std::sync::Weak<Processes>>> = Mutex::new(Vec::new());
-
-/// Shows this process to its host's others as ended, although it still has to wait for MPI.
-#[cfg(feature = "mpi")]
-pub(crate) fn hang_up() {
-    for host in lock(&JOINED).iter().filter_map(std::sync::Weak::upgrade) {
-        // Peers will no longer wait for this process's helper threads, so those write no more.
-        std::mem::forget(host.presence.write());
-        let _best_effort = rustix::net::shutdown(&host.sockets.inbox, rustix::net::Shutdown::Both);
     }
 }
 
@@ -116,16 +103,23 @@ struct Processes {
     fork_depth: u32,
     /// Parcels that came before they were asked for, by sender and key.
     early: Mutex<HashMap<(usize, u64), io::Result<Parcel>>>,
-    cma: OnceLock<Result<cma::Cma, String>>,
+    cma: OnceLock<Result<Vec<libc::pid_t>, String>>,
     /// Read while a peer's memory is written, and taken for good before the process hangs up.
     presence: RwLock<()>,
 }
 
 impl Processes {
+    /// Shows this process to the others of its host as ended, although it still has to wait for MPI.
+    fn hang_up(&self) {
+        // Peers will no longer wait for this process's helper threads, so those must write no more.
+        std::mem::forget(self.presence.write());
+        let _best_effort = rustix::net::shutdown(&self.sockets.inbox, rustix::net::Shutdown::Both);
+    }
+
     /// Whether `member` has given up its claim, if that can be asked. A process does not see its own.
     fn has_claim_lapsed(&self, member: usize) -> Option<bool> {
         (self.claims.get()?[member] && member != self.sockets.rank)
-            .then(|| claim::has_lapsed(&self.sockets.peers[member]))
+            .then(|| liveness::has_lapsed(&self.sockets.peers[member]))
     }
 
     fn send(&self, to: usize, key: u64, len: usize, text: &str, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
@@ -185,19 +179,25 @@ impl Host for Processes {
     }
 
     fn is_inherited(&self) -> bool {
-        os::fork::depth() != self.fork_depth
+        os::process::fork_depth() != self.fork_depth
     }
 
     fn stay(&self) -> Option<RwLockReadGuard<'_, ()>> {
         self.presence.read().ok()
     }
 
-    fn reach(&self) -> Reach<'_> {
-        match self.cma.get() {
-            Some(Ok(cma)) => Reach::Kernel(cma),
-            Some(Err(reason)) => Reach::None(reason),
-            None => Reach::None("it has not been tried yet"),
-        }
+    fn is_threads(&self) -> bool {
+        false
+    }
+
+    fn pull_obstacle(&self) -> Option<&str> {
+        self.cma.get().map_or(Some("it has not been tried yet"), |cma| cma.as_ref().err().map(String::as_str))
+    }
+
+    unsafe fn pull(&self, member: usize, address: usize, target: *mut [u8], split: usize) -> io::Result<()> {
+        let Some(Ok(pids)) = self.cma.get() else { unreachable!("all ranks agree on whether they can pull") };
+        // SAFETY: the caller vouches for the target.
+        unsafe { cma::read(pids[member], address, target, split) }
     }
 
     fn gone(&self, member: usize, how: Departure) -> Fault {

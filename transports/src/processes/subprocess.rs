@@ -32,7 +32,7 @@ fn die_with(parent: Pid) -> io::Result<()> {
 /// Whether this process has a thread other than its main one and the calling one.
 pub fn has_further_threads() -> bool {
     let known = if rustix::thread::gettid() == process::getpid() { 1 } else { 2 };
-    !std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == known)
+    crate::Task::all().is_none_or(|threads| threads.len() != known)
 }
 
 impl Subprocess {

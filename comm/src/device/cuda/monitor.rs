@@ -10,7 +10,8 @@ use std::fmt::Display;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use allhands_transports::gpu::{Helper, nccl};
+use allhands_transports::Worker;
+use allhands_transports::gpu::{nccl, start_worker};
 use allhands_transports::{Departure, Fault, Pace, Progress, Watch, explain, lock, report};
 
 use super::{Connection, Device};
@@ -165,7 +166,7 @@ impl Connection {
 }
 
 /// Watches one call's work at a time, until the communicator has failed or is gone.
-fn monitor(device: &Weak<Device>, helper: &Helper) -> Option<()> {
+fn monitor(device: &Weak<Device>, worker: &Worker) -> Option<()> {
     IS_HELPER_THREAD.set(true);
     let mut watched: Option<(Call, Arc<CudaEvent>, Instant)> = None;
     loop {
@@ -181,22 +182,22 @@ fn monitor(device: &Weak<Device>, helper: &Helper) -> Option<()> {
         let Some((call, work, since)) = &watched else { continue };
         let has_ended = || {
             let work = work.clone();
-            helper.ask(DRIVER_PATIENCE, move || work.try_is_complete().map_err(Fault::from)).unwrap_or(Ok(false))
+            worker.call(DRIVER_PATIENCE, move || work.try_is_complete().map_err(Fault::from)).unwrap_or(Ok(false))
         };
         if device.supervise(*call, *since, has_ended) {
             lock(unfinished).take_if(|(_, last)| Arc::ptr_eq(last, work));
             // Destroying an event is a CUDA call too.
             let ended = watched.take();
-            helper.run(move || drop(ended));
+            worker.run(move || drop(ended));
         }
     }
 }
 
 impl Device {
     pub(super) fn start_monitor(self: &Arc<Self>, context: &Arc<CudaContext>) -> Result<(), Fault> {
-        let (device, helper) = (Arc::downgrade(self), Helper::start("allhands/events", context)?);
+        let (device, worker) = (Arc::downgrade(self), start_worker("allhands/events", context)?);
         let thread =
-            std::thread::Builder::new().name("allhands/monitor".into()).spawn(move || monitor(&device, &helper));
+            std::thread::Builder::new().name("allhands/monitor".into()).spawn(move || monitor(&device, &worker));
         thread.map(drop).map_err(|error| Fault::System(format!("cannot start a thread: {}", explain(&error))))
     }
 

@@ -1,23 +1,25 @@
 //! Collective rounds in shared memory.
 //!
 //! Ranks move in *beats*: each fills a slot, sets the slot's flag to the beat's number, and waits for the flags that
-//! it needs. Slots take turns (see [`SLOTS`](crate::protocol::SLOTS)), so no closing barrier guards them.
+//! it needs. Slots take turns (see [`SLOTS`](crate::sync::protocol::SLOTS)), so no closing barrier guards them.
 //!
 //! The first beat of a round carries the header and says how the rank's data is offered. *Staged* data is copied
 //! into the slots a *chunk* per beat, with a *lane* for each receiver, or one lane if all get the same. Other data is
 //! read where it lies: the lanes then hold its spans, and one more beat tells the owner that all have finished.
 
-mod beats;
+mod phases;
 mod push;
 
-use beats::Tally;
+use std::mem::DropGuard;
 
-use super::place::{Kept, Place, Remote};
+use phases::Tally;
+
+use super::pull::{Kept, Place, Remote};
 use super::segment::{INLINE, Opening};
-use super::spaces::Spaces;
 use super::{Domains, Endpoint};
 use crate::copy::{copy, copy_unfenced, fence};
-use crate::round::{RawBuffers, clip};
+use crate::link::{RawBuffers, clip};
+use crate::sync::staging::Spaces;
 use crate::{Departure, Fault, Fold, Header, Lanes, Round, Route, Shape, Span, Watch};
 
 /// How much of each foreign source a fold pulls at once: enough to hide the system call, little enough to stay in L2.
@@ -64,15 +66,6 @@ pub(super) struct State {
 
 // SAFETY: the pointers are only followed during the round that stored them.
 unsafe impl Send for State {}
-
-/// Fails the group if a fold panics, before the unwinding frees memory that peers read.
-struct FailOnUnwind<'a>(&'a Endpoint);
-
-impl Drop for FailOnUnwind<'_> {
-    fn drop(&mut self) {
-        self.0.fail(self.0.site.host.gone(self.0.members[self.0.rank], Departure::Panicked));
-    }
-}
 
 fn domains(end: &Endpoint) -> &Domains {
     end.domains().expect("only a group with domains has lanes for them")
@@ -144,11 +137,13 @@ impl State {
         let lane_len = if lanes == 1 { room } else { room / lanes };
         let lane_len = if lane_len >= 64 { lane_len & !63 } else { lane_len };
         let chunk = if unit.is_power_of_two() { lane_len & !(unit - 1) } else { lane_len / unit * unit }.max(unit);
-        let (target_len, guard) = (round.buffers.target().len(), FailOnUnwind(end));
+        // If a fold panics, the group must fail before the unwinding frees memory that peers read.
+        let guard = DropGuard::new(end, |end| _ = end.fail(end.site.host.gone(end.site.member, Departure::Panicked)));
+        let target_len = round.buffers.target().len();
         let mut merged = Header::default();
         let run = &mut Run::<PAIR> { state: self, end, round, raw, target_len, lanes, chunk, invites: false, watch };
         let outcome = run.run(&mut merged);
-        std::mem::forget(guard);
+        DropGuard::dismiss(guard);
         self.kept.clear();
         match outcome {
             Ok(()) => Ok(merged),
@@ -257,13 +252,8 @@ impl<'a, const PAIR: bool> Run<'a, PAIR> {
 
     /// The rest of a round in which this rank is `staging` so many bytes, and that takes more than its `first` beat.
     #[inline(never)]
-    fn go_on(
-        &mut self,
-        first: u32,
-        kind: u32,
-        staging: usize,
-        Tally { staged, in_place, .. }: Tally,
-    ) -> Result<(), Fault> {
+    fn go_on(&mut self, first: u32, kind: u32, staging: usize, all: Tally) -> Result<(), Fault> {
+        let Tally { staged, in_place, .. } = all;
         if kind == IN_PLACE && self.round.route.pushed > 0 {
             self.push(first)?;
         }
@@ -377,14 +367,19 @@ impl<'a, const PAIR: bool> Run<'a, PAIR> {
                 assert!(span.len() as u64 <= opening.longest, "a receive is longer than its send");
                 Source::Staged { longest: opening.longest as usize }
             } else {
-                let lane = self.incoming(from, beat, size_of::<Directions>());
-                // SAFETY: the rank wrote its directions there before it published the beat.
-                let (place, [start, len]) = unsafe { lane.cast::<Directions>().read_unaligned() };
-                assert_eq!(len, span.len(), "a receive differs from its send");
-                Source::Remote(self.end.find(from, Place::decode(place), start, &mut self.state.kept)?)
+                let descriptor = self.incoming(from, beat, size_of::<Directions>()).cast();
+                // SAFETY: the rank wrote the descriptor before it published the phase.
+                Source::Remote(self.resolve(from, unsafe { std::ptr::read_unaligned(descriptor) }, span.len())?)
             };
         }
         Ok(())
+    }
+
+    /// Finds the span of `len` bytes that `peer` has described.
+    #[inline]
+    fn resolve(&mut self, peer: usize, (place, span): Directions, len: usize) -> Result<Remote, Fault> {
+        assert_eq!(span[1], len, "a receive differs from its send");
+        self.end.find(peer, Place::decode(place), span[0], &mut self.state.kept)
     }
 
     /// Writes the bytes at offsets `window` of each receive. Staged ones are in the slots of `beat`.

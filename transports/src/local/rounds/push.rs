@@ -5,7 +5,7 @@
 
 use super::{Directions, INVITING, Run, SPREADING, Source, scratch_piece, to_line_end};
 use crate::copy::{copy, copy_unfenced, fence};
-use crate::local::place::{Place, Remote};
+use crate::local::pull::Remote;
 use crate::{Fault, Fold, Span};
 
 /// No sender leaves less than this where it lies.
@@ -43,9 +43,8 @@ impl<const PAIR: bool> Run<'_, PAIR> {
     /// Finds the `len` bytes that `host` has invited this rank to write.
     fn accept(&mut self, host: usize, beat: u32, len: usize) -> Result<*mut u8, Fault> {
         // SAFETY: the rank wrote its invitations before it published the beat.
-        let (place, [start, room]) = unsafe { self.invitation(host, beat, self.rank()).read_unaligned() };
-        assert_eq!(room, len, "a receive differs from its send");
-        match self.end.find(host, Place::decode(place), start, &mut self.state.kept)? {
+        let descriptor = unsafe { self.invitation(host, beat, self.rank()).read_unaligned() };
+        match self.resolve(host, descriptor, len)? {
             Remote::Mapped(target) => Ok(target.cast_mut()),
             Remote::Foreign(_) => unreachable!("only shared buffers are written"),
         }

@@ -10,8 +10,8 @@ use std::time::Duration;
 use super::{IN_PLACE, KIND_MASK, Run, STAGED};
 use crate::local::Domains;
 use crate::local::segment::{Line, Opening};
-use crate::protocol::{Bell, MAX_LEAD};
-use crate::wait::wait;
+use crate::sync::protocol::{Bell, MAX_LEAD};
+use crate::sync::wait::wait;
 use crate::{Fault, Header, Progress};
 
 /// What some ranks said in the first beat of a round.

@@ -1,20 +1,10 @@
 //! Rounds that the algorithms never ask for.
 
 use super::*;
-use crate::threads::seats;
-use crate::{Buffers, Fold, Pace, Route, Shape};
+use crate::link::Deadline;
+use crate::{Buffers, Fold, Header, Link, Pace, Round, Route, Shape, all_gather};
 
-struct Deadline;
-
-impl Watch for Deadline {
-    fn pace(&self) -> Pace {
-        Pace::CROWDED
-    }
-
-    fn check(&self, waited: Duration) -> Result<(), Fault> {
-        if waited < Duration::from_secs(60) { Ok(()) } else { Err(Fault::System("it hangs".into())) }
-    }
-}
+const WATCH: &Deadline = &Deadline(Pace::CROWDED);
 
 /// Keeps the first operand.
 struct First;
@@ -35,11 +25,11 @@ fn spread_on_one_rank(group: &Group, bait: usize) -> Result<Header, Fault> {
     const SHARE: usize = 64;
     let (rank, size) = (group.rank(), group.size());
     let shares: Vec<_> = (0..size).map(|rank| rank * SHARE..(rank + 1) * SHARE).collect();
-    let mut buffer = group.allocate(1, 100, &vec![size * SHARE; size], 1, &Deadline)?;
-    let mut stale = [0u64; 32 << 10];
-    stale[16 << 10..][..5].copy_from_slice(&[1, 0, bait as u64, 0, SHARE as u64]);
+    let mut buffer = group.allocate(1, 100, &vec![size * SHARE; size], 1, WATCH)?;
+    let mut stale = [[0u64; 32]; 1024];
+    stale[512][..5].copy_from_slice(&[1, 0, bait as u64, 0, SHARE as u64]);
     for _ in 0..8 {
-        all_gather(group, bytemuck::cast::<_, [[u64; 32]; 1024]>(stale), &Deadline)?;
+        all_gather(group, stale, WATCH)?;
     }
     let round = &mut Round {
         header: None,
@@ -52,7 +42,7 @@ fn spread_on_one_rank(group: &Group, bait: usize) -> Result<Header, Fault> {
         route: Route { spreads: rank == 0, in_place_from: 0, ..Route::STAGED },
     };
     // SAFETY: the ranks agree on all but `spreads`, and their shares are disjoint.
-    let outcome = unsafe { group.round(round, &Deadline) };
+    let outcome = unsafe { group.round(round, WATCH) };
     buffer.detach();
     outcome
 }
@@ -63,9 +53,9 @@ fn a_fold_that_only_one_rank_spreads_is_a_fault() {
         let mut bait = [7u8; 64];
         let address = bait.as_mut_ptr().expose_provenance();
         let outcomes: Vec<_> = std::thread::scope(|scope| {
-            let start = |seat: crate::threads::Seat| {
+            let start = |seat: Seat| {
                 let thread = std::thread::Builder::new().stack_size(16 << 20);
-                thread.spawn_scoped(scope, move || spread_on_one_rank(&seat.join(&Deadline)?, address)).unwrap()
+                thread.spawn_scoped(scope, move || spread_on_one_rank(&seat.join(WATCH)?, address)).unwrap()
             };
             let ranks: Vec<_> = seats(size).into_iter().map(start).collect();
             ranks.into_iter().map(|rank| rank.join().unwrap()).collect()

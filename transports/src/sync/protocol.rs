@@ -2,17 +2,13 @@
 //!
 //! Every ordering argument of the shared-memory transport is in this file.
 
-#[cfg(loom)]
-use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-#[cfg(not(loom))]
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
-#[cfg(not(loom))]
-use crate::os::futex;
-#[cfg(loom)]
-use model::futex;
+cfg_select! {
+    all(loom, test) => { use {super::model::futex, loom::sync::atomic::{AtomicU32, AtomicU64, fence}}; }
+    _ => { use {crate::os::futex, std::sync::atomic::{AtomicU32, AtomicU64, fence}}; }
+}
 
 /// How many slots a rank writes in turn. It divides the wrapping counter of beats.
 pub(crate) const SLOTS: usize = 4;
@@ -210,6 +206,3 @@ impl Handover {
         }
     }
 }
-
-#[cfg(loom)]
-mod model;

@@ -18,11 +18,3 @@ pub trait Uplink: Send + Sync {
     /// threads may use the uplink. Otherwise, any thread may, and all lines arrive before the job ends.
     fn is_borrowed(&self) -> bool;
 }
-
-/// Has `handler` run when the process exits, before the handlers that were registered earlier.
-pub fn at_exit(handler: extern "C" fn()) {
-    unsafe extern "C" {
-        safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
-    }
-    let _fails_only_without_memory = atexit(handler);
-}

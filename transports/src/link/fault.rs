@@ -74,6 +74,11 @@ impl Fault {
         Self::system(doing, crate::explain(&error))
     }
 
+    #[cfg(any(feature = "mpi", feature = "nccl"))]
+    pub(crate) fn no_thread(error: std::io::Error) -> Self {
+        Self::refused("starting a thread", error)
+    }
+
     /// Adds what the waiter knows to the report of a timeout.
     pub(crate) fn noting(self, note: &str) -> Self {
         match self {

@@ -5,12 +5,11 @@
 //! the other's user id.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::sockopt::socket_peercred;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::{Sockets, socket};
@@ -32,22 +31,22 @@ fn trouble(error: impl Into<io::Error>) -> Fault {
     Fault::refused("meeting the other ranks of this host", error.into())
 }
 
+/// The process at the other end of `socket`. rustix cannot express the id 0 that it has in another PID namespace.
+fn peer_of(socket: RawFd) -> Option<libc::ucred> {
+    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: u32::MAX, gid: 0 }, size_of::<libc::ucred>() as _);
+    // SAFETY: the kernel writes at most `len` bytes to `peer`, and fails if the number is not an open socket.
+    let code =
+        unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) };
+    (code == 0).then_some(peer)
+}
+
 fn is_same_user(socket: &OwnedFd) -> bool {
-    // `socket_peercred` cannot express the process id 0 that a peer in another PID namespace has.
-    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
-    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
-    let number = std::os::fd::AsRawFd::as_raw_fd(socket);
-    // SAFETY: the kernel writes at most `len` bytes to `peer`.
-    let known =
-        unsafe { libc::getsockopt(number, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) };
-    known == 0 && peer.uid == rustix::process::geteuid().as_raw()
+    peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 /// The process at the other end of the inherited socket `descriptor`, which identifies a launcher's local daemon.
 pub fn parent_identity(descriptor: i32) -> Option<i32> {
-    // SAFETY: if the number is not an open socket, the call fails and nothing else is done with it.
-    let socket = (descriptor >= 0).then(|| unsafe { BorrowedFd::borrow_raw(descriptor) })?;
-    socket_peercred(socket).ok().map(|peer| peer.pid.as_raw_pid())
+    peer_of(descriptor).map(|peer| peer.pid).filter(|&pid| pid != 0)
 }
 
 /// Waits for a rank's number and the writing end of its inbox, or for an empty message.

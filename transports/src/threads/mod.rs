@@ -1,14 +1,17 @@
 //! Ranks as threads of one process.
 
+#[cfg(all(test, not(loom)))]
+mod tests;
+
 use std::collections::HashMap;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::local::{Group, Host, Parcel, Reach};
+use crate::local::{Group, Host, Parcel};
 use crate::os::Mapping;
-use crate::{Departure, Fault, Watch, lock};
+use crate::{Fault, Watch, lock};
 
 struct Team {
     /// By receiver, sender and key.
@@ -74,11 +77,7 @@ impl Host for Member {
         self.team.ended[member].load(Ordering::Acquire)
     }
 
-    fn reach(&self) -> Reach<'_> {
-        Reach::SameProcess
-    }
-
-    fn gone(&self, rank: usize, how: Departure) -> Fault {
-        Fault::Gone { rank, how }
+    fn is_threads(&self) -> bool {
+        true
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::Endpoint;
 use super::allocation::Allocation;
-use super::{Endpoint, Reach};
 use crate::copy::copy;
 use crate::{Departure, Fault, Route};
 
@@ -64,7 +64,7 @@ impl Endpoint {
         {
             return place;
         }
-        let pull = route.pull && len > 0 && !matches!(self.site.host.reach(), Reach::None(_));
+        let pull = route.pull && len > 0 && self.site.host.pull_obstacle().is_none();
         if pull { Place::Private(data.expose_provenance()) } else { Place::Staged }
     }
 
@@ -75,28 +75,28 @@ impl Endpoint {
 
     /// Finds the byte `start` of the data that `rank` has at `place`. It lasts as long as `kept`.
     pub(super) fn find(&self, rank: usize, place: Place, start: usize, kept: &mut Vec<Kept>) -> Result<Remote, Fault> {
-        Ok(match (place, self.site.host.reach()) {
-            (Place::Shared { allocation, offset }, _) => {
+        Ok(match place {
+            Place::Shared { allocation, offset } => {
                 // It can only be missing if its owner died, or gave up and dropped it.
                 let Some(allocation) = self.site.heap.find(allocation) else {
-                    self.check([rank].into_iter(), true)?;
+                    self.check([rank], true)?;
                     return Err(Fault::System("a shared buffer is no longer mapped".into()));
                 };
                 let kept = kept.push_mut(Kept { allocation, member: self.members[rank] });
                 Remote::Mapped(kept.allocation.mapping.base().wrapping_add(offset + start))
             }
-            (Place::Private(address), Reach::SameProcess) => {
+            Place::Private(address) if self.site.host.is_threads() => {
                 Remote::Mapped(std::ptr::with_exposed_provenance(address + start))
             }
-            (Place::Private(address), _) => Remote::Foreign(address + start),
-            (Place::Staged, _) => unreachable!("staged data is in the segment"),
+            Place::Private(address) => Remote::Foreign(address + start),
+            Place::Staged => unreachable!("staged data is in the segment"),
         })
     }
 
     /// Runs `read`, which reads peers' memory, and fails unless all owners kept it for us throughout.
     pub(super) fn reading(&self, read: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
         // A process cannot harm its readers, and so need not wait for one that may be stopped.
-        if self.is_threads() { self.visiting(read) } else { read() }?;
+        if self.site.host.is_threads() { self.visiting(read) } else { read() }?;
         if self.segment.commons().alarm.held() { Ok(()) } else { self.alarm() }
     }
 
@@ -134,11 +134,8 @@ impl Endpoint {
                 Ok(())
             }
             Remote::Foreign(address) => {
-                let Reach::Kernel(kernel) = self.site.host.reach() else {
-                    unreachable!("all ranks agree on whether they can pull")
-                };
                 // SAFETY: the caller vouches for the target.
-                let pulled = unsafe { kernel.pull(self.members[from], address + offset, target, route.split) };
+                let pulled = unsafe { self.site.host.pull(self.members[from], address + offset, target, route.split) };
                 pulled.map_err(|error| self.explain(from, &error))
             }
         }
@@ -149,7 +146,7 @@ impl Endpoint {
     fn explain(&self, from: usize, error: &std::io::Error) -> Fault {
         let start = Instant::now();
         while start.elapsed() < Duration::from_millis(700) {
-            if let Err(cause) = self.check([from].into_iter(), true) {
+            if let Err(cause) = self.check([from], true) {
                 return cause;
             }
             std::thread::sleep(Duration::from_millis(2));

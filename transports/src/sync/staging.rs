@@ -3,7 +3,7 @@
 //! Reading a space moves it into the reader's cache, where the next write costs no trip. So each beat gives one space
 //! away, and a rank stages in the one that it has read last. A beat with nothing to stage gives the least recent.
 
-use crate::protocol::SLOTS;
+use crate::sync::protocol::SLOTS;
 
 /// One of the `2 * SLOTS` spaces, and whether it is filled, as the second byte of a line's `kind` tells.
 #[derive(Clone, Copy)]
