@@ -31,13 +31,13 @@ pub use copy::{copy, prefetch};
 #[cfg(feature = "nccl")]
 pub use gpu::View as DeviceView;
 pub use link::{
-    Buffers, Departure, Event, Fault, Fold, Header, Lanes, Link, MAX_FOLD_UNIT, Mailbox, Note, Notes, Pace, Progress,
-    Round, Route, Shape, Sink, Span, StatusBoard, Ticket, Uplink, Watch, all_gather, mix,
+    Backoff, Buffers, Departure, Envelope, EnvelopeCounts, Event, Fault, Fold, Header, Link, MAX_FOLD_UNIT, Mailbox,
+    Multicast, Progress, Round, Route, Shape, Sink, Span, StatusBoard, TransferId, Uplink, Watch, all_gather, mix,
 };
 pub use os::{
     Cpus, Sleep, Task, Worker, at_exit, available_memory, explain, hostname, kernel_id, lock, report, try_lock,
 };
-pub use sync::wait::Stopwatch;
+pub use sync::wait::{Stopwatch, poll_until_done};
 
 /// A buffer in a GPU's memory, of which there can be none without the feature `nccl`.
 #[cfg(not(feature = "nccl"))]

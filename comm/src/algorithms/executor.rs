@@ -33,7 +33,7 @@ impl<'a> Executor<'a> {
         if let Work::Gather { buffers, parts: parts @ Parts::Displaced(..), root: None } = work
             && self.group.tables.all.choose(operation, parts.total(self.group.size())).algorithm != Algorithm::Direct
         {
-            return self.gather_packed(operation, header, buffers.lend(), *parts);
+            return self.gather_packed(operation, header, buffers.reborrow(), *parts);
         }
         let watchdog = Watchdog { group: self.group, call: InCollective(&self.call) };
         super::run(self.group, &mut self.workspace, operation, header, work, &watchdog)
@@ -53,7 +53,7 @@ impl<'a> Executor<'a> {
         let lens: Vec<usize> = (0..size).map(|rank| parts.len(rank)).collect();
         let (packed_parts, mut packed) = (Parts::Counts(&lens, 1), vec![0; parts.total(size)]);
         let own = &buffers.source()[super::flat::own_part(&buffers, parts, rank, lens[rank])];
-        let mut work = Work::Gather { buffers: Buffers::Apart(own, &mut packed), parts: packed_parts, root: None };
+        let mut work = Work::Gather { buffers: Buffers::Separate(own, &mut packed), parts: packed_parts, root: None };
         let agreed = self.run_if_agreed(operation, header, &mut work)?;
         for (rank, span) in (0..size).map(packed_parts.spans()).enumerate().filter(|_| agreed) {
             buffers.target()[parts.span(rank)].copy_from_slice(&packed[span]);

@@ -46,7 +46,7 @@ fn share(segment: &Span, rank: usize, size: usize, unit: usize) -> Span {
 #[inline]
 pub(super) fn own_part(buffers: &Buffers<'_>, parts: Parts<'_>, rank: usize, len: usize) -> Span {
     match buffers {
-        Buffers::Apart(..) => 0..len,
+        Buffers::Separate(..) => 0..len,
         Buffers::InPlace(_) => parts.span(rank),
     }
 }
@@ -62,10 +62,10 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
         match *work {
             Work::Broadcast { ref mut data, root } => return domains::broadcast(team, domains, data, root),
             Work::Gather { ref mut buffers, parts, root: None } => {
-                return domains::all_gather(team, domains, buffers.lend(), parts);
+                return domains::all_gather(team, domains, buffers.reborrow(), parts);
             }
             Work::Reduce { ref mut buffers, reducer, root } if reducer.regroups => {
-                return domains::reduce(team, domains, buffers.lend(), (reducer, root), scratch);
+                return domains::reduce(team, domains, buffers.reborrow(), (reducer, root), scratch);
             }
             _ => {}
         }
@@ -73,7 +73,7 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
     if let Work::Reduce { ref mut buffers, ref reducer, root: None } = *work
         && buffers.source().len() >= team.size * ONE_PASS_FROM
         && algorithm != Algorithm::Tree
-        && reduce_shared(team, buffers.lend(), *reducer, scratch)?
+        && reduce_shared(team, buffers.reborrow(), *reducer, scratch)?
     {
         return Ok(());
     }
@@ -83,8 +83,8 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
         }
         Work::Reduce { ref mut buffers, reducer, root } if algorithm != Algorithm::Direct => {
             match (algorithm, reducer.regroups) {
-                (Algorithm::Tree, true) => reduce_tree(team, buffers.lend(), reducer, root, scratch),
-                _ => reduce_split(team, buffers.lend(), &reducer, root, scratch),
+                (Algorithm::Tree, true) => reduce_tree(team, buffers.reborrow(), reducer, root, scratch),
+                _ => reduce_split(team, buffers.reborrow(), &reducer, root, scratch),
             }
         }
         _ => direct(team, work),
@@ -105,16 +105,16 @@ pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
         Work::Reduce { ref mut buffers, ref reducer, root } => {
             let all = 0..team.lens(buffers).0;
             let to = |rank| span_if(root.is_none_or(|root| root == rank), &all);
-            team.round(buffers.lend(), Shape::Whole, to, |_| to(me), Some(reducer))
+            team.round(buffers.reborrow(), Shape::Broadcast, to, |_| to(me), Some(reducer))
         }
         Work::ReduceScatter { ref mut buffers, ref reducer, parts } => {
             let own = own_part(buffers, parts, me, parts.len(me));
-            team.round(buffers.lend(), Shape::Pieces, parts.spans(), |_| own.clone(), Some(reducer))
+            team.round(buffers.reborrow(), Shape::Scatter, parts.spans(), |_| own.clone(), Some(reducer))
         }
         Work::Scan { ref mut buffers, ref reducer, inclusive } => {
             let all = 0..team.lens(buffers).0;
             let flows = |from: usize, to: usize| span_if(from < to || (inclusive && from == to), &all);
-            team.round(buffers.lend(), Shape::Whole, |to| flows(me, to), |from| flows(from, me), Some(reducer))
+            team.round(buffers.reborrow(), Shape::Broadcast, |to| flows(me, to), |from| flows(from, me), Some(reducer))
         }
         Work::Gather { ref mut buffers, parts, root } => {
             let len = team.lens(buffers).0;
@@ -122,8 +122,8 @@ pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
             let gets = |rank| root.is_none_or(|root| root == rank);
             let mut spans = parts.spans();
             team.copy(
-                buffers.lend(),
-                Shape::Whole,
+                buffers.reborrow(),
+                Shape::Broadcast,
                 |to| span_if(gets(to), &own),
                 |from| if gets(me) { spans(from) } else { 0..0 },
             )
@@ -133,14 +133,14 @@ pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
             let own = own_part(buffers, parts, me, len);
             let mut spans = parts.spans();
             team.copy(
-                buffers.lend(),
-                Shape::Pieces,
+                buffers.reborrow(),
+                Shape::Scatter,
                 |to| if me == root { spans(to) } else { 0..0 },
                 |from| span_if(from == root, &own),
             )
         }
         Work::AllToAll { ref mut buffers, sends, receives } => {
-            team.copy(buffers.lend(), Shape::Pieces, sends.spans(), receives.spans())
+            team.copy(buffers.reborrow(), Shape::Scatter, sends.spans(), receives.spans())
         }
     }
 }
@@ -157,7 +157,7 @@ pub(super) fn multicast(
     let me = team.rank();
     team.copy(
         buffers,
-        Shape::Whole,
+        Shape::Broadcast,
         |to| span_if(me == root && gets(to), &span),
         |from| span_if(from == root && gets(me), &span),
     )
@@ -171,16 +171,16 @@ fn broadcast(team: &mut Team<'_>, data: &mut [u8], root: usize, algorithm: Algor
             for stride in (0..size.next_power_of_two().ilog2()).map(|level| 1 << level) {
                 let flows =
                     |from, to| span_if(from_root(from) < stride && from_root(from) + stride == from_root(to), &all);
-                team.copy(Buffers::InPlace(data), Shape::Whole, |to| flows(me, to), |from| flows(from, me))?;
+                team.copy(Buffers::InPlace(data), Shape::Broadcast, |to| flows(me, to), |from| flows(from, me))?;
             }
             Ok(())
         }
         Algorithm::Split => segments(data.len(), team.segment_len(), 1).try_for_each(|segment| {
             let share = |rank| share(&segment, rank, size, 1);
             let scattered = |from, to| span_if(from == root && to != root, &share(to));
-            team.copy(Buffers::InPlace(data), Shape::Pieces, |to| scattered(me, to), |from| scattered(from, me))?;
+            team.copy(Buffers::InPlace(data), Shape::Scatter, |to| scattered(me, to), |from| scattered(from, me))?;
             let passed = |from, to| span_if(from != to && to != root, &share(from));
-            team.copy(Buffers::InPlace(data), Shape::Whole, |to| passed(me, to), |from| passed(from, me))
+            team.copy(Buffers::InPlace(data), Shape::Broadcast, |to| passed(me, to), |from| passed(from, me))
         }),
         _ => multicast(team, Buffers::InPlace(data), all, root, |to| to != root),
     }
@@ -201,14 +201,14 @@ fn reduce_shared(
     }
     let (is_shared, are_shared) =
         ([u8::from(memory.maps(buffers.source()) && memory.maps(buffers.target()))], grow_to(scratch, size));
-    team.copy(Buffers::Apart(&is_shared, are_shared), Shape::Whole, |_| 0..1, |from| from..from + 1)?;
+    team.copy(Buffers::Separate(&is_shared, are_shared), Shape::Broadcast, |_| 0..1, |from| from..from + 1)?;
     if are_shared.contains(&0) {
         return Ok(false);
     }
     let all = 0..buffers.source().len();
     let share = |rank| share(&all, rank, size, reducer.unit());
-    let fold = |team: &mut Team<'_>| team.round(buffers, Shape::Pieces, share, |_| share(me), Some(&reducer));
-    team.with_route(|route| route.spreads = true, fold).map(|()| true)
+    let fold = |team: &mut Team<'_>| team.round(buffers, Shape::Scatter, share, |_| share(me), Some(&reducer));
+    team.with_route(|route| route.push_result = true, fold).map(|()| true)
 }
 
 /// A reduce-scatter and then a gather of the shares, in host memory or on a GPU.
@@ -226,16 +226,16 @@ pub(crate) fn reduce_split(
         // A rank that gets no result has no target to keep its share in.
         let own = if gets(me) { share(me) } else { 0..share(me).len() };
         let mut reducing = match gets(me) {
-            true => buffers.lend(),
-            false => Buffers::Apart(buffers.source(), grow_to(scratch, own.len())),
+            true => buffers.reborrow(),
+            false => Buffers::Separate(buffers.source(), grow_to(scratch, own.len())),
         };
-        let keep_in_cache = |route: &mut Route| (route.passed_on, route.bypass_cache) = (true, false);
+        let keep_in_cache = |route: &mut Route| (route.peers_read_output, route.bypass_cache) = (true, false);
         team.with_route(keep_in_cache, |team| {
-            team.round(reducing.lend(), Shape::Pieces, share, |_| own.clone(), Some(fold))
+            team.round(reducing.reborrow(), Shape::Scatter, share, |_| own.clone(), Some(fold))
         })?;
         let sends = |to| span_if(to != me && gets(to), &own);
         let receives = |from| span_if(from != me && gets(me), &share(from));
-        team.copy(Buffers::InPlace(reducing.target()), Shape::Whole, sends, receives)?;
+        team.copy(Buffers::InPlace(reducing.target()), Shape::Broadcast, sends, receives)?;
     }
     Ok(())
 }
@@ -258,10 +258,16 @@ fn reduce_tree(
             span_if(to.is_multiple_of(2 * stride) && (from == to || from == to + stride), &all)
         };
         let fold = &reducer.stage(level + 1 == levels);
-        team.round(Buffers::InPlace(partial), Shape::Whole, |to| flows(me, to), |from| flows(from, me), Some(fold))?;
+        team.round(
+            Buffers::InPlace(partial),
+            Shape::Broadcast,
+            |to| flows(me, to),
+            |from| flows(from, me),
+            Some(fold),
+        )?;
     }
     match root {
-        Some(root) => multicast(team, Buffers::Apart(partial, buffers.target()), all, 0, |to| to == root),
+        Some(root) => multicast(team, Buffers::Separate(partial, buffers.target()), all, 0, |to| to == root),
         None => {
             broadcast(team, partial, 0, Algorithm::Tree)?;
             buffers.target().copy_from_slice(partial);

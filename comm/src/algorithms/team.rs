@@ -95,7 +95,7 @@ impl<'a> Team<'a> {
         (self.header, self.merged) = (header, Header::default());
         let mut outcome = algorithm(self);
         if self.header.is_some() {
-            outcome = self.copy(Buffers::none(), Shape::Whole, |_| 0..0, |_| 0..0);
+            outcome = self.copy(Buffers::none(), Shape::Broadcast, |_| 0..0, |_| 0..0);
         }
         match outcome {
             Err(Stop::Failed(fault)) => Err(fault),
@@ -133,10 +133,10 @@ impl<'a> Team<'a> {
         let of_others = |spans: &[Span]| (total(spans) - spans[self.rank].len()) as u64;
         let (sent, received) = (of_others(sends), of_others(receives));
         // A fold whose result is written to all ranks sends as much as it has received.
-        traffic.sent += sent + if self.route.spreads { received } else { 0 };
-        traffic.received += received + if self.route.spreads { sent } else { 0 };
+        traffic.sent += sent + if self.route.push_result { received } else { 0 };
+        traffic.received += received + if self.route.push_result { sent } else { 0 };
         if let Some(domains) = self.group.links.domains().filter(|_| !self.is_network) {
-            let within_domain = &receives[domains.runs()[domains.place(self.rank).0].clone()];
+            let within_domain = &receives[domains.ranges()[domains.locate(self.rank).0].clone()];
             traffic.received_across_domains += (total(receives) - total(within_domain)) as u64;
         }
         traffic.sent_over_network += if self.is_network { sent } else { 0 };
@@ -197,7 +197,7 @@ impl Rounds for Team<'_> {
         list(&mut self.lists.sends, self.size, sends);
         list(&mut self.lists.receives, self.size, receives);
         if fold.is_none() && self.is_mixed {
-            self.copy_within_host(buffers.lend(), shape)?;
+            self.copy_within_host(buffers.reborrow(), shape)?;
         }
         self.run(buffers, shape, fold)
     }

@@ -112,5 +112,5 @@ pub(crate) fn bytes_mut<T: Pod>(data: &mut [T]) -> &mut [u8] {
 /// The buffers of an algorithm that reads `send` and writes `recv`.
 #[inline]
 pub(crate) fn apart<'a, T: Pod>(send: &'a [T], recv: &'a mut [T]) -> Buffers<'a> {
-    Buffers::Apart(bytes(send), bytes_mut(recv))
+    Buffers::Separate(bytes(send), bytes_mut(recv))
 }

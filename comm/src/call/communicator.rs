@@ -70,7 +70,7 @@ impl Owner for State {
         let halos = self.halo_posts.get().map(|posts| lock(posts).clone());
         Some(Counts {
             comm: group.id,
-            has_failed: group.poison().is_some() || group.links.tend().is_err(),
+            has_failed: group.poison().is_some() || group.links.progress().is_err(),
             collectives: self.collectives_begun.load(Ordering::Relaxed),
             shrinks: self.shrinks_begun.load(Ordering::Relaxed),
             notices: by_peer(&|peer| Some(engine.notices(peer).posted).filter(|&posted| posted > 0)),

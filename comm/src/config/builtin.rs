@@ -29,10 +29,10 @@ pub(crate) struct Shape {
 #[inline]
 pub(crate) fn route(is_oversubscribed: bool, ranks: usize, operation: Operation, path: Path, bytes: usize) -> Route {
     Route {
-        pull: matches!(path.transport, Transport::Cma | Transport::Threads),
-        in_place_from: in_place_from(is_oversubscribed, ranks, operation),
+        pull_private: matches!(path.transport, Transport::Cma | Transport::Threads),
+        pull_shared_from: pull_shared_from(is_oversubscribed, ranks, operation),
         chunk: chunk(is_oversubscribed, ranks, operation, bytes),
-        pushed: pushed(ranks, operation),
+        push_one_in: push_one_in(ranks, operation),
         bypass_cache: bytes.saturating_mul(ranks) >= BYPASS_CACHE_FROM,
         ..Route::STAGED
     }
@@ -53,7 +53,7 @@ fn chunk(is_oversubscribed: bool, ranks: usize, operation: Operation, bytes: usi
 
 /// The bytes from which reading data where it lies is worth the wait that tells its owner when all have finished.
 #[inline]
-fn in_place_from(is_oversubscribed: bool, ranks: usize, operation: Operation) -> usize {
+fn pull_shared_from(is_oversubscribed: bool, ranks: usize, operation: Operation) -> usize {
     match operation {
         // Staging puts the root's core to work too, which pays for as long as the data is in cache.
         Broadcast if !is_oversubscribed => 8 << 20,
@@ -68,7 +68,7 @@ fn in_place_from(is_oversubscribed: bool, ranks: usize, operation: Operation) ->
 
 /// One in how many of its bytes a sender writes into a receiver's shared buffer, or 0. It evens out their work.
 #[inline]
-fn pushed(ranks: usize, operation: Operation) -> usize {
+fn push_one_in(ranks: usize, operation: Operation) -> usize {
     match operation {
         Broadcast => ranks,
         Operation::Gather | Operation::GatherV => 1,
@@ -113,7 +113,7 @@ pub(super) fn rules(shape: Shape) -> Vec<Rule> {
             let pulled = |&operation: &Operation| {
                 from(
                     Some(operation),
-                    in_place_from(shape.is_oversubscribed, shape.ranks / shape.hosts, operation),
+                    pull_shared_from(shape.is_oversubscribed, shape.ranks / shape.hosts, operation),
                     shape.pull,
                 )
             };

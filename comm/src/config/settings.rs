@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allhands_transports::{Fault, Pace};
+use allhands_transports::{Backoff, Fault};
 
 use super::{Rule, Transport, Tuning};
 use crate::base::{IS_HELPER_THREAD, digest};
@@ -79,9 +79,13 @@ pub(crate) struct WaitHook {
 }
 
 impl WaitHook {
-    /// `pace` with no stage that is longer than the period.
-    pub fn limit(&self, pace: Pace) -> Pace {
-        Pace { yield_for: pace.yield_for.min(self.period), nap: pace.nap.min(self.period), ..pace }
+    /// `backoff` with no stage that is longer than the period.
+    pub fn limit(&self, backoff: Backoff) -> Backoff {
+        Backoff {
+            yield_for: backoff.yield_for.min(self.period),
+            max_sleep: backoff.max_sleep.min(self.period),
+            ..backoff
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use allhands_transports::local::slots::{Lane, Pair};
+use allhands_transports::local::slots::{Direction, Pair};
 use allhands_transports::{Fault, Progress, lock};
 
 use super::header::Header;
@@ -38,7 +38,7 @@ pub(super) struct Counters {
 impl Counters {
     #[track_caller]
     pub fn new(comm: &Communicator) -> Result<Self> {
-        let received = comm.alloc(Lane::COUNTER_LEN * comm.group().topology.neighbours(comm.rank()).len())?;
+        let received = comm.alloc(Direction::COUNTER_LEN * comm.group().topology.neighbours(comm.rank()).len())?;
         let posted = comm.halo_posts();
         Ok(Self { posted, received })
     }
@@ -58,23 +58,23 @@ impl Slots {
         let (mut offsets, mut total) = (vec![0; comm.size()], 0usize);
         for &(peer, bytes) in peers {
             offsets[peer] = total;
-            total = total.saturating_add(Lane::slots_len(bytes));
+            total = total.saturating_add(Direction::slots_len(bytes));
         }
         let buffer = comm.alloc(total)?;
         let mut their_offsets = offsets.clone();
         comm.all_to_all_in_place(&mut their_offsets)?;
         let pair = |&(peer, bytes): &(usize, usize)| {
             let lane = |from: usize, to: usize, offset: usize| {
-                let counter = Lane::COUNTER_LEN * comm.group().topology.position[from];
-                Lane {
-                    slots: locate(comm, &buffer, to, offset, Lane::slots_len(bytes)),
-                    counter: locate(comm, &counters.received, to, counter, Lane::COUNTER_LEN),
+                let counter = Direction::COUNTER_LEN * comm.group().topology.position[from];
+                Direction {
+                    slots: locate(comm, &buffer, to, offset, Direction::slots_len(bytes)),
+                    counter: locate(comm, &counters.received, to, counter, Direction::COUNTER_LEN),
                 }
             };
             let (incoming, outgoing) =
                 (lane(peer, comm.rank(), offsets[peer]), lane(comm.rank(), peer, their_offsets[peer]));
             // SAFETY: `alloc` gives zeroed and aligned memory, which `_buffer` and the counters keep mapped. The peer
-            // works out the same two lanes, and those of different pairs do not overlap.
+            // works out the same two directions, and those of different pairs do not overlap.
             (peer, unsafe { Pair::new(incoming, outgoing, bytes) })
         };
         Ok(Self { pairs: peers.iter().map(pair).collect(), _buffer: buffer })

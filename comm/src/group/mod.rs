@@ -10,7 +10,7 @@ mod watchdog;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use allhands_transports::{Departure, Fault, Link, Pace, Route};
+use allhands_transports::{Backoff, Departure, Fault, Link, Route};
 
 pub(crate) use helper::HelperThread;
 pub(crate) use job::Job;
@@ -66,7 +66,7 @@ pub(crate) struct Group {
     /// Present once the program has asked for it, since it is not worth counting otherwise.
     pub traffic: OnceLock<Mutex<Traffic>>,
     /// How the program's threads wait, and how helper threads do.
-    paces: [Pace; 2],
+    backoffs: [Backoff; 2],
     /// The first failure, after which every call fails.
     poison: OnceLock<Error>,
     owner: Weak<dyn Owner>,
@@ -86,12 +86,14 @@ impl Group {
             network: job.network,
             has_domains: links.domains().is_some(),
         };
-        let paces = [if job.is_oversubscribed { Pace::CROWDED } else { Pace::ALONE }, Pace::BACKGROUND];
-        let [program, helper] = paces.map(|pace| if links.network.is_some() { pace.polling() } else { pace });
+        let backoffs =
+            [if job.is_oversubscribed { Backoff::OVERSUBSCRIBED } else { Backoff::DEDICATED }, Backoff::BACKGROUND];
+        let [program, helper] =
+            backoffs.map(|backoff| if links.network.is_some() { backoff.polling() } else { backoff });
         Self {
             tables: Tables::new(&job.settings, &rules, shape, links.host().size()),
             tracer: Tracer::new(job.observer.clone(), id, &topology.job_ranks),
-            paces: [job.settings.wait_hook.as_ref().map_or(program, |hook| hook.limit(program)), helper],
+            backoffs: [job.settings.wait_hook.as_ref().map_or(program, |hook| hook.limit(program)), helper],
             leaving: Leaving::default(),
             traffic: OnceLock::new(),
             poison: OnceLock::new(),
@@ -149,15 +151,15 @@ impl Group {
 
     /// How the calling thread is to wait.
     #[inline]
-    pub fn pace(&self) -> Pace {
-        self.paces[usize::from(IS_HELPER_THREAD.get())]
+    pub fn backoff(&self) -> Backoff {
+        self.backoffs[usize::from(IS_HELPER_THREAD.get())]
     }
 
     /// How the rounds of a call of `bytes` move their data on `path`.
     #[inline]
     pub fn route(&self, operation: Operation, path: Path, bytes: usize) -> Route {
         let route = config::route(self.job.is_oversubscribed, self.links.host().size(), operation, path, bytes);
-        Route { split: self.job.settings.max_transfer, ..route }
+        Route { max_transfer: self.job.settings.max_transfer, ..route }
     }
 
     /// What a wait of this `kind` needs: that the count of each of `peers` rises above the number given with it.

@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt::{self, Display};
 use std::time::{Duration, Instant};
 
-use allhands_transports::{Departure, Fault, Pace, Watch, lock};
+use allhands_transports::{Backoff, Departure, Fault, Watch, lock};
 
 use super::Group;
 use super::deadlock::{self, Kind, Need};
@@ -96,7 +96,7 @@ impl<D: Waiting> Watchdog<'_, D> {
         heartbeats.sent_at.truncate(MISSED_HEARTBEATS);
         heartbeats.sent_at.push_front(Instant::now());
         let waits_in = |(rank, &job_rank)| {
-            let (count, text) = link.heard(rank);
+            let (count, text) = link.last_announcement(rank);
             let last = heartbeats.heard.entry(job_rank).or_insert((count, now));
             if last.0 != count {
                 *last = (count, now);
@@ -135,8 +135,8 @@ impl<D: Waiting> Watchdog<'_, D> {
 
 impl<D: Waiting> Watch for Watchdog<'_, D> {
     #[inline]
-    fn pace(&self) -> Pace {
-        self.group.pace()
+    fn backoff(&self) -> Backoff {
+        self.group.backoff()
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
@@ -148,7 +148,7 @@ impl<D: Waiting> Watch for Watchdog<'_, D> {
         deadlock::check(self.group, waited, || Some((need()?, self.describe())))?;
         // With two transports, a wait on one must keep the other moving, and end if that one fails.
         if self.group.links.network.is_some() {
-            self.group.links.tend()?;
+            self.group.links.progress()?;
             self.group.owner.upgrade().inspect(|owner| owner.progress());
         }
         // A rank that is on its way out, perhaps with an error to print, must not wait for peers that wait for it.
@@ -193,8 +193,8 @@ impl<'a> Deadline<'a> {
 }
 
 impl Watch for Deadline<'_> {
-    fn pace(&self) -> Pace {
-        Pace { nap: Duration::from_millis(2), ..Pace::CROWDED }
+    fn backoff(&self) -> Backoff {
+        Backoff { max_sleep: Duration::from_millis(2), ..Backoff::OVERSUBSCRIBED }
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {

@@ -51,8 +51,8 @@ impl Links {
     }
 
     /// Lets every link make progress, and fails if one has failed.
-    pub fn tend(&self) -> Result<(), Fault> {
-        self.all().try_for_each(Link::tend)
+    pub fn progress(&self) -> Result<(), Fault> {
+        self.all().try_for_each(Link::progress)
     }
 
     pub fn allow_helper_threads(&self) -> bool {
@@ -98,9 +98,9 @@ impl Links {
         self.host.wait_for_mail(watch, poll, check)
     }
 
-    pub fn reserve(&self) -> Reservation {
-        let on_network = || self.network.as_ref().map_or(0, |network| network.reserve());
-        [self.host.reserve(), on_network(), on_network()]
+    pub fn reserve_id(&self) -> Reservation {
+        let on_network = || self.network.as_ref().map_or(0, |network| network.reserve_id());
+        [self.host.reserve_id(), on_network(), on_network()]
     }
 
     /// The links of a new communicator with `topology`, in which this rank is number `rank`. `members` has the old

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::MutexGuard;
 use std::time::Duration;
 
-use allhands_transports::{Fault, Pace, Progress, Watch, lock, report};
+use allhands_transports::{Backoff, Fault, Progress, Watch, lock, report};
 
 use super::engine::{ALL, Engine, Half, Notice};
 use super::waits::{Awaiting, Probing};
@@ -80,8 +80,8 @@ pub(crate) struct Batch {
 struct Patient<'a>(&'a Group);
 
 impl Watch for Patient<'_> {
-    fn pace(&self) -> Pace {
-        self.0.pace()
+    fn backoff(&self) -> Backoff {
+        self.0.backoff()
     }
 
     fn check(&self, _waited: Duration) -> Result<(), Fault> {

@@ -13,7 +13,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::ops::Range;
 
-use allhands_transports::{Event, Fault, Link as _, Mailbox, Note, Notes, Route, Ticket};
+use allhands_transports::{Envelope, EnvelopeCounts, Event, Fault, Link as _, Mailbox, Route, TransferId};
 
 use crate::Operation;
 use crate::group::Group;
@@ -40,13 +40,13 @@ pub(crate) struct Notice {
 }
 
 impl Notice {
-    fn encode(self) -> Note {
+    fn encode(self) -> Envelope {
         let flags = u64::from(self.is_send) | u64::from(self.at_most) << 1 | u64::from(self.invalid) << 2;
         let flags = flags | u64::from(self.on_device) << 3 | u64::from(self.has_key) << 4;
         [self.tag << 5 | flags, self.element, self.count as u64]
     }
 
-    fn decode([first, element, count]: Note) -> Self {
+    fn decode([first, element, count]: Envelope) -> Self {
         let flag = |bit: u32| first >> bit & 1 == 1;
         Self {
             is_send: flag(0),
@@ -87,7 +87,7 @@ pub(crate) struct Half {
 struct Entry {
     id: u64,
     half: Half,
-    ticket: Ticket,
+    transfer: TransferId,
     /// How much had been queued for the peer with this end's notice.
     mark: u64,
     theirs: Option<Notice>,
@@ -210,7 +210,7 @@ impl Entry {
         self.theirs = Some(theirs);
         let (fits, is_long) = (self.half.notice.fits(theirs), self.len() > payload_limit);
         match (fits && !self.half.notice.is_send, is_long) {
-            (true, true) => self.ticket = bytemuck::pod_read_unaligned(payload),
+            (true, true) => self.transfer = bytemuck::pod_read_unaligned(payload),
             (true, false) => {
                 // SAFETY: the buffer is lent to us, and holds at least the agreed length.
                 unsafe { std::slice::from_raw_parts_mut(self.half.data, self.len()) }.copy_from_slice(payload)
@@ -245,13 +245,13 @@ impl Entry {
         }
         let (data, is_send) =
             (std::ptr::slice_from_raw_parts_mut(self.half.data, self.len()), self.half.notice.is_send);
-        peer.moving[usize::from(is_send)].push_back((self.id, self.ticket.serial));
+        peer.moving[usize::from(is_send)].push_back((self.id, self.transfer.serial));
         let queued = mailbox.queued(peer.number);
         // SAFETY: both ends found that the notices fit, and the buffer is lent until the entry ends or all are abandoned.
         unsafe {
             match is_send {
-                true => mailbox.send(peer.number, self.ticket, data, self.half.route),
-                false => mailbox.receive(peer.number, self.ticket, data, self.half.route),
+                true => mailbox.send(peer.number, self.transfer, data, self.half.route),
+                false => mailbox.receive(peer.number, self.transfer, data, self.half.route),
             }
         }?;
         // If that queued an acknowledgement, the peer takes all that comes until it has it.
@@ -322,19 +322,19 @@ impl Engine {
         let entry = self.entries.0.push_back_mut(Entry {
             id,
             half,
-            ticket: Ticket::default(),
+            transfer: TransferId::default(),
             mark: 0,
             theirs: None,
             is_finished: false,
         });
-        let ticket;
+        let transfer;
         let mut payload: &[u8] = &[];
         if notice.is_send {
             // SAFETY: the caller vouches for the buffer.
             payload = unsafe { std::slice::from_raw_parts(entry.half.data, entry.len()) };
             if payload.len() > limit {
-                ticket = mailbox.ticket(payload, entry.half.route);
-                (entry.ticket, payload) = (ticket, bytemuck::bytes_of(&ticket));
+                transfer = mailbox.prepare_transfer(payload, entry.half.route);
+                (entry.transfer, payload) = (transfer, bytemuck::bytes_of(&transfer));
             }
         }
         if !entry.half.is_posted {
@@ -364,8 +364,8 @@ impl Engine {
             Some(Event::Moved) => return Ok(true),
             Some(Event::Sent(serial)) => (true, serial),
             Some(Event::Received(serial)) => (false, serial),
-            Some(Event::Note(note, payload)) => {
-                let theirs = Notice::decode(note);
+            Some(Event::Envelope(envelope, payload)) => {
+                let theirs = Notice::decode(envelope);
                 peer.count(theirs, false);
                 let side = usize::from(!theirs.is_send);
                 if let Some((id, _)) = take_first(&mut peer.unmatched[side], |waiting| waiting.1 == theirs.tag) {
@@ -537,8 +537,8 @@ impl Engine {
         !self.peers[peer].unmatched[0].is_empty()
     }
 
-    pub(crate) fn notices(&self, peer: usize) -> Notes {
-        self.mailboxes[self.peers[peer].mailbox].notes(self.peers[peer].number)
+    pub(crate) fn notices(&self, peer: usize) -> EnvelopeCounts {
+        self.mailboxes[self.peers[peer].mailbox].envelope_counts(self.peers[peer].number)
     }
 
     /// Takes out the orphans whose messages have finished. They must be dropped with the engine unlocked.

@@ -92,7 +92,7 @@ impl Messenger {
     /// that is a receive which may be shorter.
     #[inline(always)]
     pub fn exchange(&self, call: Call, messages: &mut [Message<'_>]) -> Result<usize> {
-        let (mut engine, polls) = (lock(&self.engine), self.group.pace().spins);
+        let (mut engine, polls) = (lock(&self.engine), self.group.backoff().spins);
         match polls > 0 && self.group.poison().is_none() && engine.shortcut(messages, polls) {
             true => Ok(0),
             false => self.transfer(engine, call, messages),

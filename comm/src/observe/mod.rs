@@ -96,7 +96,7 @@ impl Observer {
             let (observer, uplink) = (observer.clone(), links.widest().uplink().filter(|_| is_hub));
             let publish = move || {
                 // The hub goes on listening, for the ranks that end later.
-                while observer.publish() || uplink.as_ref().inspect(|uplink| _ = uplink.tend()).is_some() {
+                while observer.publish() || uplink.as_ref().inspect(|uplink| _ = uplink.progress()).is_some() {
                     std::thread::sleep(PERIOD);
                 }
             };

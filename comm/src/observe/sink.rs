@@ -43,7 +43,7 @@ unsafe impl Sync for CounterTable {}
 impl CounterTable {
     /// It is collective among the ranks of `group`.
     fn new(group: &SharedMemory, ranks: usize, hosts: Option<Vec<String>>, watch: &dyn Watch) -> Result<Self, Fault> {
-        let (key, mut lens) = (all_gather(group, group.reserve(), watch)?[0], vec![0; group.size()]);
+        let (key, mut lens) = (all_gather(group, group.reserve_id(), watch)?[0], vec![0; group.size()]);
         lens[0] = (1 + ranks * WORDS) * size_of::<u64>();
         let memory = group.allocate(u64::MAX, key, &lens, 1, watch)?;
         let start = group.part(&memory, 0).expect("rank 0 has a part").cast();
@@ -190,7 +190,7 @@ impl TraceSink {
             (Some(collector), _) => collector.take(lines),
             (None, uplink) => uplink.as_ref().is_some_and(|uplink| uplink.send(lines)),
         };
-        self.uplink.iter().for_each(|uplink| _ = uplink.tend());
+        self.uplink.iter().for_each(|uplink| _ = uplink.progress());
         is_taken
     }
 
@@ -242,7 +242,9 @@ impl TraceSink {
         };
         wait_until(&|| self.deliver(&lines) || self.is_hub());
         if uplink.is_borrowed() {
-            wait_until(&|| !uplink.tend() && self.collector.as_ref().is_none_or(|collector| collector.table.is_full()));
+            wait_until(&|| {
+                !uplink.progress() && self.collector.as_ref().is_none_or(|collector| collector.table.is_full())
+            });
         }
     }
 }
@@ -262,7 +264,7 @@ mod tests {
                 true
             }
             fn receive(&self, _sink: allhands_transports::Sink) {}
-            fn tend(&self) -> bool {
+            fn progress(&self) -> bool {
                 false
             }
             fn is_borrowed(&self) -> bool {

@@ -65,7 +65,7 @@ pub fn collective(
         recv = Output::empty(data_type);
     }
     let (buffers, send_view, send_type) = match send {
-        Some(send) => (Buffers::Apart(send.host, recv.host), send.device, send.data_type),
+        Some(send) => (Buffers::Separate(send.host, recv.host), send.device, send.data_type),
         None => (Buffers::InPlace(recv.host), None, data_type),
     };
     let mut signature = Signature::new(data_type, Counts::Same(arguments.source().count));

@@ -52,7 +52,7 @@ impl Communicator {
     ) -> Result<Self> {
         let mut guard = self.begin_call(Operation::Split)?;
         let (group, call) = (guard.group, guard.call);
-        let own = Choice { colour, key, reserved: group.links.reserve() };
+        let own = Choice { colour, key, reserved: group.links.reserve_id() };
         let choices = guard.gather(signature, rules.as_ref().map(|_| own).map_err(String::clone))?;
         let mut ranks: Vec<usize> = (0..self.size()).filter(|&rank| choices[rank].colour == colour).collect();
         ranks.sort_by_key(|&rank| choices[rank].key);
@@ -71,7 +71,7 @@ impl Communicator {
         // No rank may go on to wait for one that failed to join.
         guard.barrier()?;
         // A fault that ends the new communicator before it has been returned ends this one too.
-        child.connect_devices().map_err(|error| match child.group().links.tend() {
+        child.connect_devices().map_err(|error| match child.group().links.progress() {
             Ok(()) => Error::InvalidArgument { call, rank: 0, detail: error.to_string() },
             Err(fault) => guard.fail(fault),
         })?;

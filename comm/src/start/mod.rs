@@ -20,7 +20,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use allhands_transports::explain;
-use allhands_transports::threads::{Seat, seats};
+use allhands_transports::threads::{RankHandle, rank_handles};
 
 pub use builder::Builder;
 #[cfg(target_os = "linux")]
@@ -63,7 +63,7 @@ impl Builder {
         if let Some(connections) = processes::connect(&settings)? {
             return world::assemble(&settings, connections);
         }
-        join_threads(&seats(1)[0], 1, &settings)
+        join_threads(&rank_handles(1)[0], 1, &settings)
     }
 
     /// Joins the processes of this host that give the same `job`, as `rank` of `size`.
@@ -85,9 +85,9 @@ impl Builder {
         }
         let (first_panic, thread_ranks, _enrolment) =
             (OnceLock::new(), Arc::new(ThreadRanks::default()), Role::Rank.assume());
-        let run = |number: usize, seat: Seat| {
+        let run = |number: usize, handle: RankHandle| {
             let _enrolment = thread_ranks.enrol(number);
-            let comm = join_threads(&seat, ranks, &settings)?;
+            let comm = join_threads(&handle, ranks, &settings)?;
             let job = comm.group().job.clone();
             thread_ranks.begin(&job);
             catch_unwind(AssertUnwindSafe(|| rank(comm))).map_err(|panic| {
@@ -100,11 +100,11 @@ impl Builder {
             })
         };
         let results: Vec<Result<R>> = std::thread::scope(|scope| {
-            let start = |(number, seat)| {
+            let start = |(number, handle)| {
                 let thread = std::thread::Builder::new().name(format!("rank {number}"));
-                thread.spawn_scoped(scope, move || run(number, seat)).map_err(|error| explain(&error))
+                thread.spawn_scoped(scope, move || run(number, handle)).map_err(|error| explain(&error))
             };
-            let threads: Vec<_> = seats(ranks).into_iter().enumerate().map(start).collect();
+            let threads: Vec<_> = rank_handles(ranks).into_iter().enumerate().map(start).collect();
             let finish = |thread: Result<std::thread::ScopedJoinHandle<'_, _>, String>| match thread {
                 Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
                 Err(reason) => Err(Error::Startup(format!("cannot start a thread: {reason}"))),
@@ -120,7 +120,7 @@ pub(crate) fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
     text.unwrap_or("(no message)")
 }
 
-fn join_threads(seat: &Seat, ranks: usize, settings: &Settings) -> Result<Communicator> {
-    let local = seat.join(&Deadline::new(settings)).map_err(startup_error)?;
+fn join_threads(handle: &RankHandle, ranks: usize, settings: &Settings) -> Result<Communicator> {
+    let local = handle.join(&Deadline::new(settings)).map_err(startup_error)?;
     world::assemble(settings, Connections { local, local_ranks: (0..ranks).collect(), network: None })
 }

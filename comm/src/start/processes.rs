@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use allhands_transports::processes::{self, Meeting, Sockets};
+use allhands_transports::processes::{self, SocketRendezvous, Sockets};
 use allhands_transports::{Fault, Link};
 
 use super::launchers::Foreign;
@@ -52,7 +52,7 @@ pub(super) fn connect(settings: &Settings) -> Result<Option<Connections>> {
     )))
 }
 
-/// Only the hub gives up early, after `patience`, and the others with it, so either all meet or none does.
+/// Only the server gives up early, after `patience`, and the others with it, so either all meet or none does.
 pub(super) fn meet(
     name: u64,
     rank: usize,
@@ -60,10 +60,10 @@ pub(super) fn meet(
     patience: Duration,
     settings: &Settings,
 ) -> Result<Sockets, Fault> {
-    let meeting = Meeting::open(name, rank)?;
-    let watch = &Deadline { timeout: if meeting.is_hub() { patience } else { settings.timeout }, settings };
-    meeting.knock(watch)?;
-    meeting.close(size, watch)
+    let local = SocketRendezvous::open(name, rank)?;
+    let watch = &Deadline { timeout: if local.is_server() { patience } else { settings.timeout }, settings };
+    local.connect(watch)?;
+    local.finish(size, watch)
 }
 
 pub(super) fn join(

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use allhands_transports::processes::{Meeting, Sockets, random_word};
+use allhands_transports::processes::{SocketRendezvous, Sockets, random_word};
 use allhands_transports::{Fault, Link, all_gather};
 
 use super::world::{self, Connections, startup_error};
@@ -90,11 +90,11 @@ fn find_host(
             return Err(Fault::System(format!("{} are in one process; `spawn` starts threads", list_ranks(ranks))));
         }
         // Rank 0 has drawn the name of the socket at which each host's ranks meet.
-        let meeting = shares_memory.then(|| Meeting::open(all[0][0], rank)).transpose()?;
+        let local = shares_memory.then(|| SocketRendezvous::open(all[0][0], rank)).transpose()?;
         barrier()?;
-        meeting.iter().try_for_each(|meeting| meeting.knock(watch))?;
+        local.iter().try_for_each(|local| local.connect(watch))?;
         barrier()?;
-        meeting.map_or_else(|| Sockets::alone(rank), |meeting| meeting.close(None, watch))
+        local.map_or_else(|| Sockets::alone(rank), |local| local.finish(None, watch))
     };
     meet().map_err(startup_error)
 }

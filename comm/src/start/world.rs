@@ -53,7 +53,7 @@ pub(super) fn assemble(settings: &Settings, connections: Connections) -> Result<
         settings: digest(summary.as_bytes()),
         host: local_ranks[0],
         kernel: if links.network.is_some() { digest(kernel_id().as_bytes()) } else { 0 },
-        reserved: widest.reserve(),
+        reserved: widest.reserve_id(),
         can_pull: links.pull_obstacle().is_none().into(),
         cpus: if size > 1 { Cpus::allowed() } else { Cpus::default() },
         hostname: padded(&hostname()),

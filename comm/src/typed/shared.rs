@@ -104,7 +104,7 @@ impl Communicator {
         // What dead ranks have left must not count against the request.
         local.reclaim();
         let request = match align_of::<T>() <= ALIGNMENT {
-            true => Ok([len.saturating_mul(size_of::<T>()) as u64, local.reserve()]),
+            true => Ok([len.saturating_mul(size_of::<T>()) as u64, local.reserve_id()]),
             false => Err(format!("the element type needs an alignment above {ALIGNMENT}")),
         };
         let requests = guard.gather(Signature::same::<T>(0), request)?;

@@ -23,9 +23,9 @@ const OLDEST: c_int = 21_800;
 /// process, and 2.26 can hang.
 const NON_BLOCKING_FROM: [c_int; 3] = [2, 27, 0];
 /// How long an abort waits for a call that is under way. One that takes longer is stuck.
-const CALL_PATIENCE: Duration = Duration::from_secs(1);
+const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// An abort can wait for peers, or for the program's own kernels. After this long it goes on in the background.
-const ABORT_PATIENCE: Duration = Duration::from_secs(5);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Code = c_int;
 const SUCCESS: Code = 0;
@@ -338,7 +338,7 @@ impl Communicator {
             // These hold no buffer and no stream up, so the abort can come after them, if they ever return.
             (Some(caller), Some(Step::Join | Step::Finalize)) => caller.run(move || _ = end()),
             _ => {
-                ender.call(ABORT_PATIENCE, end);
+                ender.call(ABORT_TIMEOUT, end);
                 // A group that was stuck has the caller's buffers until it returns.
                 self.shared.await_return();
             }
@@ -347,10 +347,9 @@ impl Communicator {
 }
 
 impl Shared {
-    /// Gives the step that is still running after [`CALL_PATIENCE`], if any. The communicator has ended.
+    /// Gives the step that is still running after [`CALL_TIMEOUT`], if any. The communicator has ended.
     fn await_return(&self) -> Option<Step> {
-        let waited =
-            self.returned.wait_timeout_while(lock(&self.state), CALL_PATIENCE, |state| state.running.is_some());
+        let waited = self.returned.wait_timeout_while(lock(&self.state), CALL_TIMEOUT, |state| state.running.is_some());
         waited.unwrap_or_else(std::sync::PoisonError::into_inner).0.running
     }
 

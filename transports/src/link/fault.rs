@@ -80,7 +80,7 @@ impl Fault {
     }
 
     /// Adds what the waiter knows to the report of a timeout.
-    pub(crate) fn noting(self, note: &str) -> Self {
+    pub(crate) fn with_note(self, note: &str) -> Self {
         match self {
             Self::TimedOut { missing, report } => Self::TimedOut { missing, report: format!("{report}; {note}") },
             other => other,

@@ -3,11 +3,11 @@
 use crate::{Fault, Route};
 
 /// A few words that the layer above gives a meaning to.
-pub type Note = [u64; 3];
+pub type Envelope = [u64; 3];
 
 /// How many notes have passed between this rank and a peer.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Notes {
+pub struct EnvelopeCounts {
     /// To the peer, whether or not they have arrived.
     pub posted: u64,
     /// From the peer.
@@ -17,17 +17,17 @@ pub struct Notes {
 /// Names one transfer, and says where its data is to be found. The sender makes it and posts it to the receiver.
 #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Ticket {
+pub struct TransferId {
     /// Tells this transfer from the sender's others.
     pub serial: u64,
-    pub(crate) place: [u64; 3],
+    pub(crate) location: [u64; 3],
 }
 
 /// Something that happened between this rank and a peer.
 #[derive(Debug)]
 pub enum Event<'a> {
     /// The peer posted this note and payload.
-    Note(Note, &'a [u8]),
+    Envelope(Envelope, &'a [u8]),
     /// The transfer to the peer with this serial no longer needs its buffer.
     Sent(u64),
     /// The transfer from the peer with this serial has arrived.
@@ -38,20 +38,20 @@ pub enum Event<'a> {
 
 /// Ordered notes and unordered bulk transfers between pairs of ranks. No method waits.
 pub trait Mailbox: Send {
-    /// The longest payload that can ride with a note. It is the same on all ranks, and holds a [`Ticket`].
+    /// The longest payload that can ride with a note. It is the same on all ranks, and holds a [`TransferId`].
     ///
-    /// By default there is no limit, and so no transfer. A mailbox that sets one implements [`Self::ticket`],
+    /// By default there is no limit, and so no transfer. A mailbox that sets one implements [`Self::prepare_transfer`],
     /// [`Self::send`] and [`Self::receive`], and spares long messages a copy.
     fn payload_limit(&self) -> usize {
         usize::MAX
     }
 
     /// Queues a note. Notes to one rank arrive in order.
-    fn post(&mut self, to: usize, note: Note, payload: &[u8]) -> Result<(), Fault>;
+    fn post(&mut self, to: usize, envelope: Envelope, payload: &[u8]) -> Result<(), Fault>;
 
     /// Prepares a transfer of `data`.
-    fn ticket(&mut self, _data: &[u8], _route: Route) -> Ticket {
-        Ticket::default()
+    fn prepare_transfer(&mut self, _data: &[u8], _route: Route) -> TransferId {
+        TransferId::default()
     }
 
     /// Starts the sending side of a transfer, once the receiver is known to start its side with the same length.
@@ -60,7 +60,7 @@ pub trait Mailbox: Send {
     /// `data` is what the ticket was made for. From when the ticket is posted, it stays valid and unchanged until
     /// [`Event::Sent`], until the receiver is known to decline, or until the group has failed and this mailbox has
     /// been [abandoned](Self::abandon).
-    unsafe fn send(&mut self, _to: usize, _ticket: Ticket, _data: *const [u8], _route: Route) -> Result<(), Fault> {
+    unsafe fn send(&mut self, _to: usize, _id: TransferId, _data: *const [u8], _route: Route) -> Result<(), Fault> {
         Err(Fault::System("this transport cannot send a message above its payload limit".into()))
     }
 
@@ -69,7 +69,7 @@ pub trait Mailbox: Send {
     /// # Safety
     /// `from` posted the ticket for data of this length. Nothing else uses `data` until [`Event::Received`] or
     /// [`Self::abandon`].
-    unsafe fn receive(&mut self, _from: usize, _ticket: Ticket, _data: *mut [u8], _route: Route) -> Result<(), Fault> {
+    unsafe fn receive(&mut self, _from: usize, _id: TransferId, _data: *mut [u8], _route: Route) -> Result<(), Fault> {
         Err(Fault::System("this transport cannot receive a message above its payload limit".into()))
     }
 
@@ -78,11 +78,11 @@ pub trait Mailbox: Send {
 
     /// How much has been queued for `peer` so far: notes, and whatever else it needs to end a transfer.
     fn queued(&self, peer: usize) -> u64 {
-        self.notes(peer).posted
+        self.envelope_counts(peer).posted
     }
 
     /// How many notes have been posted to `peer` and taken from it.
-    fn notes(&self, peer: usize) -> Notes;
+    fn envelope_counts(&self, peer: usize) -> EnvelopeCounts;
 
     /// Wakes `peer` if there is news for it, and tells how much of what was [queued](Self::queued) is on its way.
     fn flush(&mut self, peer: usize) -> Result<u64, Fault>;

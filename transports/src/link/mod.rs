@@ -40,16 +40,16 @@ pub trait Link: Send + Sync {
     fn mailbox(&self) -> Box<dyn Mailbox>;
 
     /// A number, never given before, that this rank contributes to the making of a subgroup.
-    fn reserve(&self) -> u64;
+    fn reserve_id(&self) -> u64;
 
-    /// Makes a group of `members`, each given as its rank here and what it [reserved](Self::reserve). Only they call.
+    /// Makes a group of `members`, each given as its rank here and what it [reserved](Self::reserve_id). Only they call.
     fn subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Link>, Fault>;
 
     /// Gives the group up, so that peers stop waiting for this rank. Returns the first fault that any rank gave.
     fn fail(&self, fault: Fault) -> Fault;
 
     /// Keeps the group's messages moving while this rank waits elsewhere, and fails if the group has.
-    fn tend(&self) -> Result<(), Fault>;
+    fn progress(&self) -> Result<(), Fault>;
 
     /// Tells the others that this rank takes no further part. Dropping the group does so too.
     fn leave(&self);
@@ -67,7 +67,7 @@ pub trait Link: Send + Sync {
     fn announce(&self, text: &str);
 
     /// How many announcements of `rank` have been heard, and the last of them.
-    fn heard(&self, rank: usize) -> (u64, String);
+    fn last_announcement(&self, rank: usize) -> (u64, String);
 
     /// Whether threads other than the one that joined may use the group.
     fn allows_helper_threads(&self) -> bool {
@@ -86,8 +86,8 @@ pub fn all_gather<T: bytemuck::Pod>(group: &dyn Link, own: T, watch: &dyn Watch)
     let receives: Vec<Span> = (0..all.len()).map(|rank| rank * size_of::<T>()..(rank + 1) * size_of::<T>()).collect();
     let round = &mut Round {
         header: Some(Header { same: size_of::<T>() as u64, sum: 0 }),
-        buffers: Buffers::Apart(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut all)),
-        shape: Shape::Whole,
+        buffers: Buffers::Separate(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut all)),
+        shape: Shape::Broadcast,
         sends: &vec![0..size_of::<T>(); receives.len()],
         receives: &receives,
         fold: None,

@@ -59,7 +59,7 @@ pub trait Fold {
 #[derive(Debug)]
 pub enum Buffers<'a> {
     /// A source and a target.
-    Apart(&'a [u8], &'a mut [u8]),
+    Separate(&'a [u8], &'a mut [u8]),
     /// One buffer that is both. A send either equals or avoids each receive, and is read before it is overwritten.
     InPlace(&'a mut [u8]),
 }
@@ -75,7 +75,7 @@ impl Buffers<'_> {
     #[inline]
     pub fn source(&self) -> &[u8] {
         match self {
-            Self::Apart(source, _) => source,
+            Self::Separate(source, _) => source,
             Self::InPlace(both) => both,
         }
     }
@@ -84,15 +84,15 @@ impl Buffers<'_> {
     #[inline]
     pub fn target(&mut self) -> &mut [u8] {
         match self {
-            Self::Apart(_, target) | Self::InPlace(target) => target,
+            Self::Separate(_, target) | Self::InPlace(target) => target,
         }
     }
 
     /// The same buffers, borrowed for one round.
     #[inline]
-    pub fn lend(&mut self) -> Buffers<'_> {
+    pub fn reborrow(&mut self) -> Buffers<'_> {
         match self {
-            Self::Apart(source, target) => Buffers::Apart(source, target),
+            Self::Separate(source, target) => Buffers::Separate(source, target),
             Self::InPlace(both) => Buffers::InPlace(both),
         }
     }
@@ -102,59 +102,59 @@ impl Buffers<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     /// All sends to other ranks that are not empty are the same span, so shared memory holds it once.
-    Whole,
+    Broadcast,
     /// Each rank is sent its own span.
-    Pieces,
+    Scatter,
 }
 
-/// Which ranks are sent the same span, or nothing, in a round of [`Shape::Pieces`]. Shared memory holds it once.
+/// Which ranks are sent the same span, or nothing, in a round of [`Shape::Scatter`]. Shared memory holds it once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lanes {
+pub enum Multicast {
     /// No two.
-    Ranks,
-    /// Those with the same position in their [domains](crate::local::Domains).
-    Positions,
+    None,
+    /// Those with the same position in their [domains](crate::local::ByDomain).
+    ByPosition,
     /// Those of one domain.
-    Domains,
+    ByDomain,
 }
 
 /// How data should travel within a host.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     /// Let peers read this rank's private memory, instead of staging it. Ranks may differ in this.
-    pub pull: bool,
+    pub pull_private: bool,
     /// The bytes from which peers read a shared buffer where it lies. Ranks may differ in this.
-    pub in_place_from: usize,
+    pub pull_shared_from: usize,
     /// The bytes that a rank stages at a time. It is the same on all ranks of a round.
     pub chunk: usize,
     /// The most bytes handed to the kernel or to a library at once. It is the same on all ranks.
-    pub split: usize,
+    pub max_transfer: usize,
     /// The output will be read by peers, so its lines are likely to be in their caches from the last time.
-    pub passed_on: bool,
+    pub peers_read_output: bool,
     /// The output is too large for the caches, so write past them.
     pub bypass_cache: bool,
     /// Unless it is 0, a sender writes one in so many of its bytes itself, where both sides are shared buffers and the
     /// receiver sends nothing. It is the same on all ranks.
-    pub pushed: usize,
+    pub push_one_in: usize,
     /// Each rank's fold also goes to the same span of every other rank's target. It is a fault unless all ranks say so.
     /// They fold disjoint spans from all, and have only buffers that the group [maps](crate::local::Group::maps).
-    pub spreads: bool,
+    pub push_result: bool,
     /// It is the same on all ranks of a round.
-    pub lanes: Lanes,
+    pub multicast: Multicast,
 }
 
 impl Route {
     /// The route of the library's own small messages.
     pub const STAGED: Self = Self {
-        pull: false,
-        in_place_from: usize::MAX,
+        pull_private: false,
+        pull_shared_from: usize::MAX,
         chunk: usize::MAX,
-        split: 1 << 30,
-        passed_on: false,
+        max_transfer: 1 << 30,
+        peers_read_output: false,
         bypass_cache: false,
-        pushed: 0,
-        spreads: false,
-        lanes: Lanes::Ranks,
+        push_one_in: 0,
+        push_result: false,
+        multicast: Multicast::None,
     };
 }
 
@@ -182,6 +182,7 @@ pub(crate) struct RawBuffers {
     pub source: *const u8,
     pub source_len: usize,
     pub target: *mut u8,
+    pub target_len: usize,
     /// Something sent to another rank is overwritten in this round.
     pub overwrites_sends: bool,
 }
@@ -198,25 +199,26 @@ impl Round<'_> {
             assert!(self.receives.iter().all(|span| span.is_empty() || *span == folded));
             assert!(fold.unit() <= MAX_FOLD_UNIT);
         }
-        let (source_len, target) = (self.buffers.source().len(), self.buffers.target().as_mut_ptr());
-        if let Buffers::Apart(source, _) = self.buffers {
-            return RawBuffers { source: source.as_ptr(), source_len, target, overwrites_sends: false };
+        let (source_len, target_len) = (self.buffers.source().len(), self.buffers.target().len());
+        let target = self.buffers.target().as_mut_ptr();
+        if let Buffers::Separate(source, _) = self.buffers {
+            return RawBuffers { source: source.as_ptr(), source_len, target, target_len, overwrites_sends: false };
         }
-        let meet = |a: &Span, b: &Span| !a.is_empty() && !b.is_empty() && a.start < b.end && b.start < a.end;
+        let overlap = |a: &Span, b: &Span| !a.is_empty() && !b.is_empty() && a.start < b.end && b.start < a.end;
         let own = (&self.sends[rank], &self.receives[rank]);
-        assert!(own.0 == own.1 || !meet(own.0, own.1));
+        assert!(own.0 == own.1 || !overlap(own.0, own.1));
         let written = |from: &usize| *from != rank || self.fold.is_some() || own.0 != own.1;
         let hull = (0..size).filter(written).map(|from| self.receives[from].clone()).filter(|span| !span.is_empty());
         let overwrites_sends = match self.shape {
-            Shape::Whole => {
-                let sent = self.whole(rank);
-                hull.into_iter().any(|span| meet(&span, &sent))
+            Shape::Broadcast => {
+                let sent = self.broadcast_span(rank);
+                hull.into_iter().any(|span| overlap(&span, &sent))
             }
-            Shape::Pieces => hull
+            Shape::Scatter => hull
                 .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
-                .is_some_and(|hull| (0..size).any(|to| to != rank && meet(&self.sends[to], &hull))),
+                .is_some_and(|hull| (0..size).any(|to| to != rank && overlap(&self.sends[to], &hull))),
         };
-        RawBuffers { source: target, source_len, target, overwrites_sends }
+        RawBuffers { source: target, source_len, target, target_len, overwrites_sends }
     }
 
     /// The span that a fold writes.
@@ -225,9 +227,9 @@ impl Round<'_> {
         self.receives.iter().find(|span| !span.is_empty()).cloned().unwrap_or_default()
     }
 
-    /// What `rank` sends to others in a round of [`Shape::Whole`].
+    /// What `rank` sends to others in a round of [`Shape::Broadcast`].
     #[inline]
-    pub(crate) fn whole(&self, rank: usize) -> Span {
+    pub(crate) fn broadcast_span(&self, rank: usize) -> Span {
         let mut others = self.sends.iter().enumerate().filter(|(to, span)| *to != rank && !span.is_empty());
         others.next().map_or(0..0, |(_, span)| span.clone())
     }

@@ -12,7 +12,7 @@ pub trait Uplink: Send + Sync {
     fn receive(&self, sink: Sink);
 
     /// Moves lines on, and tells whether more of this rank's have yet to leave.
-    fn tend(&self) -> bool;
+    fn progress(&self) -> bool;
 
     /// Whether the network library is the program's. It may then be shut down at any time, so only the program's own
     /// threads may use the uplink. Otherwise, any thread may, and all lines arrive before the job ends.

@@ -6,40 +6,41 @@ use super::Fault;
 
 /// How long each stage of a wait lasts.
 #[derive(Clone, Copy, Debug)]
-pub struct Pace {
+pub struct Backoff {
     /// Polls before the core is first yielded.
     pub spins: u32,
     /// How long to poll between yields before sleeping.
     pub yield_for: Duration,
     /// The longest sleep, which bounds how late a death is noticed.
-    pub nap: Duration,
+    pub max_sleep: Duration,
 }
 
-impl Pace {
+impl Backoff {
     /// For a rank with a core to itself. A wake-up costs tens of microseconds, so a millisecond hides it.
-    pub const ALONE: Self = Self { spins: 1000, yield_for: Duration::from_millis(1), nap: Duration::from_millis(50) };
+    pub const DEDICATED: Self =
+        Self { spins: 1000, yield_for: Duration::from_millis(1), max_sleep: Duration::from_millis(50) };
     /// For ranks that share cores, where spinning only delays the awaited peer.
-    pub const CROWDED: Self = Self { spins: 0, ..Self::ALONE };
+    pub const OVERSUBSCRIBED: Self = Self { spins: 0, ..Self::DEDICATED };
     /// For a helper thread, which must leave the core to the program.
-    pub const BACKGROUND: Self = Self { yield_for: Duration::ZERO, ..Self::CROWDED };
+    pub const BACKGROUND: Self = Self { yield_for: Duration::ZERO, ..Self::OVERSUBSCRIBED };
 
     /// This pace for a wait on a network library, which moves data only while it is polled and rings no bell.
     #[must_use]
     pub fn polling(self) -> Self {
-        Self { yield_for: self.yield_for * 50, nap: Duration::from_micros(200), ..self }
+        Self { yield_for: self.yield_for * 50, max_sleep: Duration::from_micros(200), ..self }
     }
 }
 
 /// The caller's say in a wait.
 pub trait Watch {
     /// How to wait.
-    fn pace(&self) -> Pace;
+    fn backoff(&self) -> Backoff;
 
     /// Called before each sleep with the time since the last progress. An error ends the wait.
     fn check(&self, waited: Duration) -> Result<(), Fault>;
 
     /// Does a piece of other work while a network moves a round's data, and tells whether there was any.
-    fn meanwhile(&self) -> Result<bool, Fault> {
+    fn overlap(&self) -> Result<bool, Fault> {
         Ok(false)
     }
 }
@@ -56,11 +57,11 @@ pub enum Progress {
 }
 
 #[cfg(test)]
-pub(crate) struct Deadline(pub Pace);
+pub(crate) struct Deadline(pub Backoff);
 
 #[cfg(test)]
 impl Watch for Deadline {
-    fn pace(&self) -> Pace {
+    fn backoff(&self) -> Backoff {
         self.0
     }
 

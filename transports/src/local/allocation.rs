@@ -50,76 +50,76 @@ impl Allocation {
         self.mapping.base().wrapping_add(self.mapping.len() - before - (self.parts.len() - index) * stride)
     }
 
-    fn state(&self, member: usize) -> &AtomicU8 {
+    fn state(&self, local_rank: usize) -> &AtomicU8 {
         // SAFETY: the byte is in the trailer, which is outside all parts, and is used only as this atomic.
-        unsafe { AtomicU8::from_ptr(self.trailer(0, 1, member)) }
+        unsafe { AtomicU8::from_ptr(self.trailer(0, 1, local_rank)) }
     }
 
-    fn is_in_window(&self, member: usize) -> &AtomicBool {
+    fn is_in_window(&self, local_rank: usize) -> &AtomicBool {
         // SAFETY: as for `state`. It starts as zero.
-        unsafe { AtomicBool::from_ptr(self.trailer(self.parts.len(), FLAG_STRIDE, member).cast()) }
+        unsafe { AtomicBool::from_ptr(self.trailer(self.parts.len(), FLAG_STRIDE, local_rank).cast()) }
     }
 
-    pub fn part(&self, member: usize) -> Option<Range<usize>> {
-        self.parts.get(member).cloned().flatten()
+    pub fn part(&self, local_rank: usize) -> Option<Range<usize>> {
+        self.parts.get(local_rank).cloned().flatten()
     }
 
-    pub fn is_mapped_by(&self, members: &[usize]) -> bool {
-        members.iter().all(|&member| self.part(member).is_some())
+    pub fn is_mapped_by(&self, local_ranks: &[usize]) -> bool {
+        local_ranks.iter().all(|&local_rank| self.part(local_rank).is_some())
     }
 
-    fn is(&self, member: usize, state: u8) -> bool {
-        self.part(member).is_some() && self.state(member).load(SeqCst) == state
+    fn is(&self, local_rank: usize, state: u8) -> bool {
+        self.part(local_rank).is_some() && self.state(local_rank).load(SeqCst) == state
     }
 
     /// The members that may still use their parts.
     pub fn holders(&self) -> impl Iterator<Item = usize> {
-        (0..self.parts.len()).filter(|&member| self.is(member, HELD))
+        (0..self.parts.len()).filter(|&local_rank| self.is(local_rank, HELD))
     }
 
-    pub fn is_abandoned_by(&self, member: usize) -> bool {
-        self.is(member, ABANDONED)
+    pub fn is_abandoned_by(&self, local_rank: usize) -> bool {
+        self.is(local_rank, ABANDONED)
     }
 
     /// # Safety
     /// Nobody relies on the contents of the part.
-    unsafe fn free(&self, member: usize) {
+    unsafe fn free(&self, local_rank: usize) {
         // SAFETY: the part is inside the mapping, and the caller gives up its contents.
-        self.part(member).into_iter().for_each(|part| unsafe { self.mapping.release(part) });
+        self.part(local_rank).into_iter().for_each(|part| unsafe { self.mapping.release(part) });
     }
 
-    /// Frees the part of `member`, who is the caller.
+    /// Frees the part of `local_rank`, who is the caller.
     ///
     /// # Safety
     /// It is in no window, and uses the part no more.
-    pub unsafe fn drop_part(&self, member: usize) {
+    pub unsafe fn drop_part(&self, local_rank: usize) {
         // SAFETY: no window lends the part, and a peer that reads it after its owner gave up discards what it read.
-        unsafe { self.free(member) };
-        self.state(member).store(DROPPED, SeqCst);
+        unsafe { self.free(local_rank) };
+        self.state(local_rank).store(DROPPED, SeqCst);
     }
 
-    /// Leaves the part of `member` to [`Self::free_abandoned`].
+    /// Leaves the part of `local_rank` to [`Self::free_abandoned`].
     ///
     /// # Safety
     /// That member uses no part any more.
-    pub unsafe fn abandon(&self, member: usize) {
-        let _unless_dropped = self.state(member).compare_exchange(HELD, ABANDONED, SeqCst, SeqCst);
+    pub unsafe fn abandon(&self, local_rank: usize) {
+        let _unless_dropped = self.state(local_rank).compare_exchange(HELD, ABANDONED, SeqCst, SeqCst);
     }
 
     /// Frees the abandoned parts unless a window is open. It does so each time, since a late reader brings pages back.
     pub fn free_abandoned(&self) {
-        for member in (0..self.parts.len()).filter(|&member| self.is_abandoned_by(member)) {
+        for local_rank in (0..self.parts.len()).filter(|&local_rank| self.is_abandoned_by(local_rank)) {
             // The windows are looked at after each part's state, as the module's comment requires.
             if self.holders().any(|holder| self.is_in_window(holder).load(SeqCst)) {
                 return;
             }
             // SAFETY: its owner has finished with it, no window lends it, and readers discard what they read.
-            unsafe { self.free(member) };
+            unsafe { self.free(local_rank) };
         }
     }
 
-    /// Says whether `member`, who is the caller, is in a window.
-    pub fn set_in_window(&self, member: usize, is_inside: bool) {
-        self.is_in_window(member).store(is_inside, SeqCst);
+    /// Says whether `local_rank`, who is the caller, is in a window.
+    pub fn set_in_window(&self, local_rank: usize, is_inside: bool) {
+        self.is_in_window(local_rank).store(is_inside, SeqCst);
     }
 }

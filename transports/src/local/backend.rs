@@ -8,22 +8,22 @@ use crate::os::Mapping;
 use crate::{Departure, Fault};
 
 /// What one member hands to another outside any segment.
-pub(crate) enum Parcel {
+pub(crate) enum SetupMessage {
     Memory(Arc<Mapping>),
     Text(String),
 }
 
 /// What the transport needs from whatever runs the ranks. The defaults are right for threads.
-pub(crate) trait Host: Send + Sync {
+pub(crate) trait Backend: Send + Sync {
     /// Makes zeroed memory and sends it to the members `to` under `key`.
     fn share(&self, len: usize, to: &[usize], key: u64) -> io::Result<Arc<Mapping>>;
     /// Sends a short text, unless the member has ended.
     fn tell(&self, to: usize, key: u64, text: &str);
-    /// Takes what `from` sent under `key`, waiting at most `nap`.
-    fn receive(&self, from: usize, key: u64, nap: Duration) -> io::Result<Option<Parcel>>;
-    fn has_ended(&self, member: usize) -> bool;
-    /// Whether nothing of `member` is left that could use its buffers. Those of a thread can outlive it.
-    fn has_died(&self, _member: usize) -> bool {
+    /// Takes what `from` sent under `key`, waiting at most `timeout`.
+    fn receive(&self, from: usize, key: u64, timeout: Duration) -> io::Result<Option<SetupMessage>>;
+    fn has_ended(&self, local_rank: usize) -> bool;
+    /// Whether nothing of `local_rank` is left that could use its buffers. Those of a thread can outlive it.
+    fn has_died(&self, _rank: usize) -> bool {
         false
     }
     /// Whether this process is a forked child of the member, and shares memory with it.
@@ -31,7 +31,7 @@ pub(crate) trait Host: Send + Sync {
         false
     }
     /// Keeps this member from being seen as ended while one of its threads can still write peers' memory.
-    fn stay(&self) -> Option<RwLockReadGuard<'_, ()>> {
+    fn guard_exit(&self) -> Option<RwLockReadGuard<'_, ()>> {
         None
     }
     /// Whether all ranks have one address space.
@@ -44,60 +44,60 @@ pub(crate) trait Host: Send + Sync {
     ///
     /// # Safety
     /// The target is valid for writes.
-    unsafe fn pull(&self, _member: usize, _address: usize, _target: *mut [u8], _max_transfer: usize) -> io::Result<()> {
+    unsafe fn pull(&self, _rank: usize, _address: usize, _target: *mut [u8], _max_transfer: usize) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
-    /// The fault that names `member` by its rank in the job.
-    fn gone(&self, member: usize, how: Departure) -> Fault {
-        Fault::Gone { rank: member, how }
+    /// The fault that names `local_rank` by its rank in the job.
+    fn gone(&self, local_rank: usize, how: Departure) -> Fault {
+        Fault::Gone { rank: local_rank, how }
     }
 }
 
-/// Waits for the parcel that rank `from` of `members` sends under `key`.
-pub(super) fn collect(
-    host: &dyn Host,
-    members: &[usize],
+/// Waits for the parcel that rank `from` of `local_ranks` sends under `key`.
+pub(super) fn receive_setup(
+    backend: &dyn Backend,
+    local_ranks: &[usize],
     from: usize,
     key: u64,
     check: impl Fn(Duration) -> Result<(), Fault>,
-) -> Result<Parcel, Fault> {
-    let start = Instant::now();
-    let mut verdict = Ok(());
+) -> Result<SetupMessage, Fault> {
+    let (sender, start, mut verdict) = (local_ranks[from], Instant::now(), Ok(()));
     loop {
-        let nap = Duration::from_millis(if verdict.is_ok() { 20 } else { 0 });
-        match host.receive(members[from], key, nap).map_err(|error| Fault::refused("mapping shared memory", error))? {
-            Some(parcel) => return Ok(parcel),
+        let timeout = Duration::from_millis(if verdict.is_ok() { 20 } else { 0 });
+        let received = backend.receive(sender, key, timeout);
+        match received.map_err(|error| Fault::refused("mapping shared memory", error))? {
+            Some(message) => return Ok(message),
             None => verdict?,
         }
         // The first rank knows who is missing, so the others give it time to say so.
         verdict = check(start.elapsed().mul_f32(if from == 0 { 0.8 } else { 1.0 }))
-            .map_err(|fault| fault.noting(&format!("local rank {} did not arrive", members[from])));
-        if host.has_ended(members[from]) {
-            verdict = verdict.and(Err(host.gone(members[from], Departure::Died)));
+            .map_err(|fault| fault.with_note(&format!("local rank {sender} did not arrive")));
+        if backend.has_ended(sender) {
+            verdict = verdict.and(Err(backend.gone(sender, Departure::Died)));
         }
     }
 }
 
-/// Gives all `members` the same fresh memory, which the first of them makes.
-pub(super) fn hand_round(
-    host: &dyn Host,
-    (rank, members): (usize, &[usize]),
+/// Gives all `local_ranks` the same fresh memory, which the first of them makes.
+pub(super) fn share_memory(
+    backend: &dyn Backend,
+    (rank, local_ranks): (usize, &[usize]),
     key: u64,
     len: usize,
     check: impl Fn(Duration) -> Result<(), Fault>,
 ) -> Result<Arc<Mapping>, Fault> {
     if rank == 0 {
-        let shared = host.share(len, &members[1..], key);
-        return shared.map_err(|error| refuse(host, members, key, Fault::refused("making shared memory", error)));
+        let refused = |error| send_fault(backend, local_ranks, key, Fault::refused("making shared memory", error));
+        return backend.share(len, &local_ranks[1..], key).map_err(refused);
     }
-    match collect(host, members, 0, key, check)? {
-        Parcel::Memory(mapping) => Ok(mapping),
-        Parcel::Text(fault) => Err(Fault::decode(&fault)),
+    match receive_setup(backend, local_ranks, 0, key, check)? {
+        SetupMessage::Memory(mapping) => Ok(mapping),
+        SetupMessage::Text(fault) => Err(Fault::decode(&fault)),
     }
 }
 
 /// Sends the other members `fault` in place of the memory that they wait for.
-pub(super) fn refuse(host: &dyn Host, members: &[usize], key: u64, fault: Fault) -> Fault {
-    members[1..].iter().for_each(|&member| host.tell(member, key, &fault.encode()));
+pub(super) fn send_fault(backend: &dyn Backend, local_ranks: &[usize], key: u64, fault: Fault) -> Fault {
+    local_ranks[1..].iter().for_each(|&local_rank| backend.tell(local_rank, key, &fault.encode()));
     fault
 }

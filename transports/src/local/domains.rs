@@ -18,13 +18,13 @@ const VARIABLE: &str = "ALLHANDS_DOMAINS";
 /// Where a rank runs.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Home {
+pub(super) struct Affinity {
     domain: u64,
     /// None if the domain was set by hand.
     cpus: Cpus,
 }
 
-impl Home {
+impl Affinity {
     /// That of the calling thread, which is one of `size` on its host.
     pub fn find(rank: usize, size: usize) -> Result<Self, Fault> {
         let text = std::env::var_os(VARIABLE).unwrap_or_default();
@@ -42,44 +42,45 @@ impl Home {
 /// At least two domains of about the same size.
 #[derive(Debug)]
 pub struct Domains {
-    runs: Vec<Range<usize>>,
+    ranges: Vec<Range<usize>>,
     /// By rank.
-    numbers: Vec<usize>,
+    domain_of: Vec<usize>,
 }
 
 impl Domains {
     /// The domains of ranks with these homes, if going through them pays.
-    pub(super) fn of(homes: &[Home]) -> Option<Self> {
-        let (mut runs, mut numbers) = (Vec::new(), Vec::new());
-        for run in homes.chunk_by(|a, b| a.domain == b.domain) {
+    pub(super) fn of(affinities: &[Affinity]) -> Option<Self> {
+        let (mut ranges, mut domain_of) = (Vec::new(), Vec::new());
+        for range in affinities.chunk_by(|a, b| a.domain == b.domain) {
             // Where ranks share cores, each further trip is a context switch.
-            let cpus: std::collections::HashSet<usize> = run.iter().flat_map(|home| home.cpus.iter()).collect();
-            (cpus.is_empty() || (cpus.len() >= run.len() && homes.len() >= WORTHWHILE_FROM)).then_some(())?;
-            numbers.extend(std::iter::repeat_n(runs.len(), run.len()));
-            runs.push(numbers.len() - run.len()..numbers.len());
+            let cpus: std::collections::HashSet<usize> =
+                range.iter().flat_map(|affinity| affinity.cpus.iter()).collect();
+            (cpus.is_empty() || (cpus.len() >= range.len() && affinities.len() >= WORTHWHILE_FROM)).then_some(())?;
+            domain_of.extend(std::iter::repeat_n(ranges.len(), range.len()));
+            ranges.push(domain_of.len() - range.len()..domain_of.len());
         }
-        let domains = Self { runs, numbers };
-        (domains.runs.len() > 1 && domains.smallest() >= domains.largest().div_ceil(2).max(2)).then_some(domains)
+        let domains = Self { ranges, domain_of };
+        (domains.ranges.len() > 1 && domains.smallest() >= domains.largest().div_ceil(2).max(2)).then_some(domains)
     }
 
     /// The ranks of each domain.
-    pub fn runs(&self) -> &[Range<usize>] {
-        &self.runs
+    pub fn ranges(&self) -> &[Range<usize>] {
+        &self.ranges
     }
 
     /// The domain of `rank`, and its position there.
     #[inline]
-    pub fn place(&self, rank: usize) -> (usize, usize) {
-        (self.numbers[rank], rank - self.runs[self.numbers[rank]].start)
+    pub fn locate(&self, rank: usize) -> (usize, usize) {
+        (self.domain_of[rank], rank - self.ranges[self.domain_of[rank]].start)
     }
 
     /// How many ranks the smallest domain has.
     pub fn smallest(&self) -> usize {
-        self.runs.iter().map(Range::len).min().unwrap_or(0)
+        self.ranges.iter().map(Range::len).min().unwrap_or(0)
     }
 
     pub(super) fn largest(&self) -> usize {
-        self.runs.iter().map(Range::len).max().unwrap_or(0)
+        self.ranges.iter().map(Range::len).max().unwrap_or(0)
     }
 }
 
@@ -89,9 +90,9 @@ mod tests {
 
     /// The domain sizes of ranks in the given domains, `per_cpu` of which share a CPU.
     fn sizes(domains: impl Iterator<Item = u64>, per_cpu: usize) -> Option<Vec<usize>> {
-        let home = |(rank, domain)| Home { domain, cpus: [rank / per_cpu].into_iter().collect() };
-        let homes: Vec<Home> = domains.enumerate().map(home).collect();
-        Domains::of(&homes).map(|domains| domains.runs.iter().map(Range::len).collect())
+        let affinity = |(rank, domain)| Affinity { domain, cpus: [rank / per_cpu].into_iter().collect() };
+        let affinities: Vec<Affinity> = domains.enumerate().map(affinity).collect();
+        Domains::of(&affinities).map(|domains| domains.ranges.iter().map(Range::len).collect())
     }
 
     #[test]

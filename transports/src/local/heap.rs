@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use super::allocation::Allocation;
-use super::{Group, Site, hand_round};
+use super::{Group, Session, share_memory};
 use crate::os::{HUGE_PAGE, Mapping, PAGE};
 use crate::{Departure, Fault, Link, Watch, lock};
 
@@ -18,12 +18,12 @@ use crate::{Departure, Fault, Link, Watch, lock};
 pub(super) struct Heap(Mutex<Vec<Arc<Allocation>>>);
 
 impl Heap {
-    /// The allocation that holds `data`, and the offset in it, if all `members` map it.
-    pub fn locate(&self, data: *const [u8], members: &[usize]) -> Option<(u64, usize)> {
+    /// The allocation that holds `data`, and the offset in it, if all `local_ranks` map it.
+    pub fn locate(&self, data: *const [u8], local_ranks: &[usize]) -> Option<(u64, usize)> {
         lock(&self.0).iter().find_map(|allocation| {
             let offset = data.addr().checked_sub(allocation.mapping.base().addr())?;
             let inside = offset + data.len() <= allocation.mapping.len();
-            (inside && allocation.is_mapped_by(members)).then_some((allocation.id, offset))
+            (inside && allocation.is_mapped_by(local_ranks)).then_some((allocation.id, offset))
         })
     }
 
@@ -36,16 +36,16 @@ impl Heap {
     }
 }
 
-impl Site {
+impl Session {
     /// Frees the parts of the members that have died. It costs a system call for each member that holds any.
     pub(super) fn reclaim(&self) {
         // Freeing is slow, and other threads need the list meanwhile.
         let (allocations, mut deaths) = (lock(&self.heap.0).clone(), HashMap::new());
         for allocation in allocations {
-            for member in allocation.holders() {
-                if *deaths.entry(member).or_insert_with(|| self.host.has_died(member)) {
+            for local_rank in allocation.holders() {
+                if *deaths.entry(local_rank).or_insert_with(|| self.backend.has_died(local_rank)) {
                     // SAFETY: its process is gone.
-                    unsafe { allocation.abandon(member) };
+                    unsafe { allocation.abandon(local_rank) };
                 }
             }
             allocation.free_abandoned();
@@ -56,9 +56,9 @@ impl Site {
 
 /// One rank's part of an allocation: zeroed at first, and aligned to a page.
 pub struct Buffer {
-    site: Arc<Site>,
+    session: Arc<Session>,
     allocation: Arc<Allocation>,
-    member: usize,
+    local_rank: usize,
     range: Range<usize>,
     /// What stands in for the part once it has been given up to peers that may still use it.
     detached: Option<Mapping>,
@@ -66,9 +66,9 @@ pub struct Buffer {
 
 /// While it exists, no part of an allocation is freed because its owner has died.
 pub struct Window {
-    site: Arc<Site>,
+    session: Arc<Session>,
     allocation: Arc<Allocation>,
-    member: usize,
+    local_rank: usize,
     /// A member of the group whose part had been abandoned before that, and may be zeros.
     lost: Option<usize>,
 }
@@ -77,14 +77,14 @@ impl Window {
     /// Fails unless the parts of all ranks of the group are intact. Ask once they have all entered the window: one may
     /// have entered and died before this rank came.
     pub fn check(&self) -> Result<(), Fault> {
-        self.lost.map_or(Ok(()), |member| Err(self.site.host.gone(member, Departure::Died)))
+        self.lost.map_or(Ok(()), |local_rank| Err(self.session.backend.gone(local_rank, Departure::Died)))
     }
 }
 
 impl Drop for Window {
     fn drop(&mut self) {
-        if !self.site.is_inherited() {
-            self.allocation.set_in_window(self.member, false);
+        if !self.session.is_inherited() {
+            self.allocation.set_in_window(self.local_rank, false);
             self.allocation.free_abandoned();
         }
     }
@@ -93,15 +93,15 @@ impl Drop for Window {
 impl Group {
     /// Frees the buffers of the ranks of this host that have died, and unmaps the allocations that nobody holds.
     pub fn reclaim(&self) {
-        self.end.site.reclaim();
+        self.end.session.reclaim();
     }
 
     /// Prepares for lending the parts that this group's ranks have in the allocation of `buffer`.
     pub fn window(&self, buffer: &mut Buffer) -> Window {
-        let Buffer { site, allocation, member, .. } = buffer;
-        allocation.set_in_window(*member, true);
-        let lost = self.end.members.iter().copied().find(|&member| allocation.is_abandoned_by(member));
-        Window { site: site.clone(), allocation: allocation.clone(), member: *member, lost }
+        let Buffer { session, allocation, local_rank, .. } = buffer;
+        allocation.set_in_window(*local_rank, true);
+        let lost = self.end.local_ranks.iter().copied().find(|&local_rank| allocation.is_abandoned_by(local_rank));
+        Window { session: session.clone(), allocation: allocation.clone(), local_rank: *local_rank, lost }
     }
 
     /// Makes an allocation in which rank `r` has `lens[r]` bytes, and backs this rank's part using `threads`.
@@ -115,23 +115,24 @@ impl Group {
         threads: usize,
         watch: &dyn Watch,
     ) -> Result<Buffer, Fault> {
-        let (end, site) = (&self.end, &self.end.site);
-        let mut parts = vec![None; end.members.iter().max().map_or(0, |last| last + 1)];
+        let (end, session) = (&self.end, &self.end.session);
+        let mut parts = vec![None; end.local_ranks.iter().max().map_or(0, |last| last + 1)];
         let mut total: usize = 0;
-        for (&member, &len) in end.members.iter().zip(lens) {
+        for (&local_rank, &len) in end.local_ranks.iter().zip(lens) {
             let start = total.next_multiple_of(if len >= HUGE_PAGE { HUGE_PAGE } else { PAGE });
             let fits = start.checked_add(len).filter(|&end| end < isize::MAX as usize / 2);
             total = fits.ok_or_else(|| Fault::System("the request exceeds the address space".into()))?;
-            parts[member] = Some(start..total);
+            parts[local_rank] = Some(start..total);
         }
         let check = |waited| end.check(0..self.size(), true).and_then(|()| watch.check(waited));
-        let mapping = hand_round(&*site.host, (end.rank, &end.members), key, Allocation::len_for(&parts), check)?;
-        let member = end.members[end.rank];
-        let range = parts[member].clone().unwrap_or_default();
+        let mapping =
+            share_memory(&*session.backend, (end.rank, &end.local_ranks), key, Allocation::len_for(&parts), check)?;
+        let local_rank = end.local_ranks[end.rank];
+        let range = parts[local_rank].clone().unwrap_or_default();
         populate(&mapping, range.clone(), threads);
         let allocation = Arc::new(Allocation::new(id, mapping, parts));
-        lock(&site.heap.0).push(allocation.clone());
-        Ok(Buffer { site: site.clone(), allocation, member, range, detached: None })
+        lock(&session.heap.0).push(allocation.clone());
+        Ok(Buffer { session: session.clone(), allocation, local_rank, range, detached: None })
     }
 
     /// Whether `data` lies in a buffer that all ranks of this group map.
@@ -141,14 +142,14 @@ impl Group {
 
     /// Whether `buffer` belongs to this rank and is shared with all ranks of this group.
     pub fn shares(&self, buffer: &Buffer) -> bool {
-        Arc::ptr_eq(&buffer.site, &self.end.site)
+        Arc::ptr_eq(&buffer.session, &self.end.session)
             && buffer.detached.is_none()
-            && buffer.allocation.is_mapped_by(&self.end.members)
+            && buffer.allocation.is_mapped_by(&self.end.local_ranks)
     }
 
     /// The part that `rank` has in the allocation of `buffer`, which this group [shares](Self::shares).
     pub fn part(&self, buffer: &Buffer, rank: usize) -> Option<NonNull<[u8]>> {
-        let part = buffer.allocation.part(*self.end.members.get(rank)?)?;
+        let part = buffer.allocation.part(*self.end.local_ranks.get(rank)?)?;
         Some(bytes_at(&buffer.allocation.mapping, part))
     }
 }
@@ -194,10 +195,10 @@ impl Buffer {
             crate::report(format_args!("aborting: {}", Fault::refused("replacing a shared buffer", error)));
             std::process::abort()
         }));
-        if !self.site.is_inherited() {
+        if !self.session.is_inherited() {
             // SAFETY: this rank has left the window, and its bytes are elsewhere now.
-            unsafe { self.allocation.abandon(self.member) };
-            self.site.reclaim();
+            unsafe { self.allocation.abandon(self.local_rank) };
+            self.session.reclaim();
         }
     }
 }
@@ -205,13 +206,13 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // A forked child's pages are its parent's.
-        if self.site.is_inherited() {
+        if self.session.is_inherited() {
             return;
         }
         if self.detached.is_none() {
             // SAFETY: a window that does not end on all ranks detaches the buffer.
-            unsafe { self.allocation.drop_part(self.member) };
+            unsafe { self.allocation.drop_part(self.local_rank) };
         }
-        self.site.heap.sweep();
+        self.session.heap.sweep();
     }
 }

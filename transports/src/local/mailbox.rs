@@ -8,10 +8,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Endpoint;
-use super::pull::{Kept, Place};
-use super::segment::{self, BLOCKS, CELLS, Line};
+use super::pull::{HeldAllocation, Location};
+use super::segment::{self, BLOCKS, CELLS, Cell};
 use crate::copy::{copy, prefetch};
-use crate::{Event, Fault, Mailbox, Note, Notes, Route, Ticket};
+use crate::{Envelope, EnvelopeCounts, Event, Fault, Mailbox, Route, TransferId};
 
 /// The payload that fits in a cell, beside its acknowledgement.
 const INLINE: usize = segment::INLINE - size_of::<u32>();
@@ -19,7 +19,7 @@ const INLINE: usize = segment::INLINE - size_of::<u32>();
 /// Where a cell with a payload of `len` says how many cells its sender has finished with. That spares two ranks that
 /// talk to each other the trips for the channel's own count. It is in the flag's cache line if there is room.
 #[inline]
-fn acknowledgement(cell: &Line<Note>, len: usize) -> *mut u32 {
+fn acknowledgement(cell: &Cell<Envelope>, len: usize) -> *mut u32 {
     const BESIDE_FLAG: usize = INLINE - 64;
     cell.inline
         .get()
@@ -28,12 +28,12 @@ fn acknowledgement(cell: &Line<Note>, len: usize) -> *mut u32 {
 }
 
 /// What a cell holds. The bits above say which block has its payload, whether that is a gift, and its length.
-const NOTE: u32 = 0;
+const ENVELOPE: u32 = 0;
 const DATA: u32 = 1;
-const PULLED: u32 = 2;
+const PULL_DONE: u32 = 2;
 const KIND_MASK: u32 = 3;
 const BLOCK_SHIFT: u32 = 2;
-const GIFT: u32 = 1 << 7;
+const GIVEN: u32 = 1 << 7;
 const LEN_SHIFT: u32 = 8;
 
 /// The blocks that a rank does not give away, so that it can always keep a stream going.
@@ -59,22 +59,22 @@ struct Pair {
     /// Our blocks that are not in use, the most recently read last.
     blocks: Vec<u8>,
     /// The block that each cell under way has lent.
-    loans: [Option<u8>; CELLS],
+    lent_blocks: [Option<u8>; CELLS],
     queued: u64,
     /// Cells that found no room.
-    backlog: VecDeque<(u32, Note, Vec<u8>)>,
+    backlog: VecDeque<(u32, Envelope, Vec<u8>)>,
     sending: VecDeque<Stream>,
 
     taken: u32,
     /// How many cells the peer has been told that we took.
     released: u32,
     /// The block of the last cell taken, if it is ours once that is released.
-    gift: Option<u8>,
+    given_block: Option<u8>,
     receiving: Vec<Stream>,
     pulled: Vec<u64>,
 
-    notes: Notes,
-    has_news: bool,
+    envelopes: EnvelopeCounts,
+    needs_notify: bool,
 }
 
 impl Pair {
@@ -82,35 +82,35 @@ impl Pair {
     #[inline]
     fn free(&mut self, taken: u32) {
         while taken.wrapping_sub(self.freed).cast_signed() > 0 && self.freed != self.posted {
-            self.blocks.extend(self.loans[self.freed as usize % CELLS].take());
+            self.blocks.extend(self.lent_blocks[self.freed as usize % CELLS].take());
             self.freed = self.freed.wrapping_add(1);
         }
     }
 }
 
-pub(super) struct Channels {
+pub(super) struct LocalMailbox {
     end: Arc<Endpoint>,
     pairs: Vec<Pair>,
     serial: u64,
-    kept: Vec<Kept>,
+    held: Vec<HeldAllocation>,
 }
 
 // SAFETY: the streams' buffers are lent to the mailbox, whichever thread drives it.
-unsafe impl Send for Channels {}
+unsafe impl Send for LocalMailbox {}
 
-impl Channels {
+impl LocalMailbox {
     pub fn new(end: Arc<Endpoint>) -> Self {
         let pair = |peer| {
             let mut blocks: Vec<u8> = (0..2 * BLOCKS as u8).collect();
             blocks.retain(|&block| (usize::from(block) < BLOCKS) == (end.rank < peer));
             Pair { blocks, ..Pair::default() }
         };
-        Self { pairs: (0..end.members.len()).map(pair).collect(), end, serial: 0, kept: Vec::new() }
+        Self { pairs: (0..end.local_ranks.len()).map(pair).collect(), end, serial: 0, held: Vec::new() }
     }
 
     /// Writes a cell if there is room.
     #[inline(always)]
-    fn try_post(&mut self, to: usize, mut kind: u32, note: Note, payload: &[u8]) -> bool {
+    fn try_post(&mut self, to: usize, mut kind: u32, envelope: Envelope, payload: &[u8]) -> bool {
         let (rank, segment, pair) = (self.end.rank, &self.end.segment, &mut self.pairs[to]);
         let channel = segment.channel(rank, to);
         let is_full = |pair: &Pair| {
@@ -125,9 +125,9 @@ impl Channels {
         let cell = &channel.cells[pair.posted as usize % CELLS];
         let mut target = cell.inline.get().cast();
         if let Some(block) = pair.blocks.pop_if(|_| payload.len() > INLINE) {
-            let is_gift = pair.blocks.len() + pair.loans.iter().flatten().count() >= KEPT_BLOCKS;
-            pair.loans[pair.posted as usize % CELLS] = (!is_gift).then_some(block);
-            kind |= u32::from(block) << BLOCK_SHIFT | if is_gift { GIFT } else { 0 };
+            let is_given = pair.blocks.len() + pair.lent_blocks.iter().flatten().count() >= KEPT_BLOCKS;
+            pair.lent_blocks[pair.posted as usize % CELLS] = (!is_given).then_some(block);
+            kind |= u32::from(block) << BLOCK_SHIFT | if is_given { GIVEN } else { 0 };
             target = segment.block(rank, to, block.into());
         }
         // SAFETY: the peer has finished with the cell and the block, and waits for the flag.
@@ -135,20 +135,20 @@ impl Channels {
             copy(payload.as_ptr(), target, payload.len(), false);
             cell.kind.get().write(kind | (payload.len() as u32) << LEN_SHIFT);
             // A wide load of the note would wait for all earlier stores, among them the last cell's trip.
-            (0..note.len()).for_each(|word| cell.body.get().cast::<u64>().add(word).write_volatile(note[word]));
+            (0..envelope.len()).for_each(|word| cell.body.get().cast::<u64>().add(word).write_volatile(envelope[word]));
             acknowledgement(cell, payload.len()).write(pair.released);
         }
         pair.posted = pair.posted.wrapping_add(1);
         cell.flag.set(pair.posted);
-        pair.has_news = true;
+        pair.needs_notify = true;
         true
     }
 
     #[inline(always)]
-    fn queue(&mut self, to: usize, kind: u32, note: Note, payload: &[u8]) {
+    fn queue(&mut self, to: usize, kind: u32, envelope: Envelope, payload: &[u8]) {
         self.pairs[to].queued += 1;
-        if !(self.pairs[to].backlog.is_empty() && self.try_post(to, kind, note, payload)) {
-            self.pairs[to].backlog.push_back((kind, note, payload.to_vec()));
+        if !(self.pairs[to].backlog.is_empty() && self.try_post(to, kind, envelope, payload)) {
+            self.pairs[to].backlog.push_back((kind, envelope, payload.to_vec()));
         }
     }
 
@@ -158,17 +158,17 @@ impl Channels {
         let pair = &mut self.pairs[from];
         if pair.released != pair.taken {
             self.end.segment.channel(from, self.end.rank).taken.set(pair.taken);
-            (pair.released, pair.has_news) = (pair.taken, true);
-            pair.blocks.extend(pair.gift.take());
+            (pair.released, pair.needs_notify) = (pair.taken, true);
+            pair.blocks.extend(pair.given_block.take());
         }
     }
 
     /// Posts the oldest cell of the backlog, or else one chunk of a stream.
     fn push(&mut self, to: usize) -> Option<Event<'static>> {
-        if let Some((kind, note, payload)) = self.pairs[to].backlog.pop_front() {
-            let posted = self.try_post(to, kind, note, &payload);
+        if let Some((kind, envelope, payload)) = self.pairs[to].backlog.pop_front() {
+            let posted = self.try_post(to, kind, envelope, &payload);
             if !posted {
-                self.pairs[to].backlog.push_front((kind, note, payload));
+                self.pairs[to].backlog.push_front((kind, envelope, payload));
             }
             return posted.then_some(Event::Moved);
         }
@@ -200,26 +200,26 @@ impl Channels {
         (cell.poll() == pair.taken.wrapping_add(1)).then_some(())?;
         pair.taken = pair.taken.wrapping_add(1);
         // SAFETY: the flag published the cell and its payload, and both stay until `release`, which needs `&mut self`.
-        let (kind, note, payload) = unsafe {
-            let (kind, note) = (cell.kind.get().read(), cell.body.get().read());
+        let (kind, envelope, payload) = unsafe {
+            let (kind, envelope) = (cell.kind.get().read(), cell.body.get().read());
             let len = (kind >> LEN_SHIFT) as usize;
             pair.free(acknowledgement(cell, len).read());
             let mut data = cell.inline.get().cast::<u8>();
             if len > INLINE {
-                let block = ((kind & (GIFT - 1)) >> BLOCK_SHIFT) as u8;
-                (data, pair.gift) =
-                    (segment.block(self.end.rank, from, block.into()), (kind & GIFT != 0).then_some(block));
+                let block = ((kind & (GIVEN - 1)) >> BLOCK_SHIFT) as u8;
+                (data, pair.given_block) =
+                    (segment.block(self.end.rank, from, block.into()), (kind & GIVEN != 0).then_some(block));
             }
-            (kind & KIND_MASK, note, std::slice::from_raw_parts(data, len))
+            (kind & KIND_MASK, envelope, std::slice::from_raw_parts(data, len))
         };
         Some(match kind {
-            NOTE => {
-                pair.notes.taken += 1;
-                Event::Note(note, payload)
+            ENVELOPE => {
+                pair.envelopes.taken += 1;
+                Event::Envelope(envelope, payload)
             }
-            PULLED => Event::Sent(note[0]),
+            PULL_DONE => Event::Sent(envelope[0]),
             _ => {
-                let index = pair.receiving.iter().position(|stream| stream.serial == note[0]);
+                let index = pair.receiving.iter().position(|stream| stream.serial == envelope[0]);
                 let index = index.expect("data is sent only to a receive that has started");
                 let stream = &mut pair.receiving[index];
                 let next = stream.data.cast::<u8>().wrapping_add(stream.done);
@@ -233,47 +233,47 @@ impl Channels {
     }
 }
 
-impl Mailbox for Channels {
+impl Mailbox for LocalMailbox {
     fn payload_limit(&self) -> usize {
         self.end.segment.layout.block_len.min(32 << 10)
     }
 
-    fn post(&mut self, to: usize, note: Note, payload: &[u8]) -> Result<(), Fault> {
+    fn post(&mut self, to: usize, envelope: Envelope, payload: &[u8]) -> Result<(), Fault> {
         assert!(payload.len() <= self.payload_limit());
-        self.end.alarm()?;
-        self.pairs[to].notes.posted += 1;
-        self.queue(to, NOTE, note, payload);
+        self.end.check_failure()?;
+        self.pairs[to].envelopes.posted += 1;
+        self.queue(to, ENVELOPE, envelope, payload);
         Ok(())
     }
 
-    fn ticket(&mut self, data: &[u8], route: Route) -> Ticket {
+    fn prepare_transfer(&mut self, data: &[u8], route: Route) -> TransferId {
         self.serial += 1;
-        Ticket { serial: self.serial, place: self.end.place(data, data.len(), route).encode() }
+        TransferId { serial: self.serial, location: self.end.location(data, data.len(), route).encode() }
     }
 
-    unsafe fn send(&mut self, to: usize, ticket: Ticket, data: *const [u8], _: Route) -> Result<(), Fault> {
-        if Place::decode(ticket.place) == Place::Staged {
-            let stream = Stream { serial: ticket.serial, data: data.cast_mut(), done: 0, bypass_cache: false };
+    unsafe fn send(&mut self, to: usize, id: TransferId, data: *const [u8], _: Route) -> Result<(), Fault> {
+        if Location::decode(id.location) == Location::Staged {
+            let stream = Stream { serial: id.serial, data: data.cast_mut(), done: 0, bypass_cache: false };
             self.pairs[to].sending.push_back(stream);
         }
         Ok(())
     }
 
-    unsafe fn receive(&mut self, from: usize, ticket: Ticket, data: *mut [u8], route: Route) -> Result<(), Fault> {
-        let (serial, place) = (ticket.serial, Place::decode(ticket.place));
-        if place == Place::Staged {
+    unsafe fn receive(&mut self, from: usize, id: TransferId, data: *mut [u8], route: Route) -> Result<(), Fault> {
+        let (serial, location) = (id.serial, Location::decode(id.location));
+        if location == Location::Staged {
             self.pairs[from].receiving.push(Stream { serial, data, done: 0, bypass_cache: route.bypass_cache });
             return Ok(());
         }
         // The peer may have its own copying to do, and must not sleep through ours.
         self.flush(from)?;
-        let remote = self.end.find(from, place, 0, &mut self.kept)?;
-        // SAFETY: the caller vouches for the buffer and the length, and `reading` guards the peer's memory.
-        let read = self.end.reading(|| unsafe { self.end.fetch(from, remote, 0, data, route) });
-        let read = read.and_then(|()| self.end.check_kept(&self.kept));
-        self.kept.clear();
+        let remote = self.end.find(from, location, 0, &mut self.held)?;
+        // SAFETY: the caller vouches for the buffer and the length, and `read_peers` guards the peer's memory.
+        let read = self.end.read_peers(|| unsafe { self.end.fetch(from, remote, 0, data, route) });
+        let read = read.and_then(|()| self.end.check_held(&self.held));
+        self.held.clear();
         read?;
-        self.queue(from, PULLED, [serial, 0, 0], &[]);
+        self.queue(from, PULL_DONE, [serial, 0, 0], &[]);
         self.pairs[from].pulled.push(serial);
         Ok(())
     }
@@ -285,10 +285,10 @@ impl Mailbox for Channels {
         if let Some(serial) = pair.pulled.pop() {
             return Ok(Some(Event::Received(serial)));
         }
-        let pushed = if pair.backlog.is_empty() && pair.sending.is_empty() { None } else { self.push(peer) };
-        Ok(match pushed {
-            Some(Event::Sent(_)) => pushed,
-            _ => self.take(peer).or(pushed),
+        let posted = if pair.backlog.is_empty() && pair.sending.is_empty() { None } else { self.push(peer) };
+        Ok(match posted {
+            Some(Event::Sent(_)) => posted,
+            _ => self.take(peer).or(posted),
         })
     }
 
@@ -296,15 +296,15 @@ impl Mailbox for Channels {
         self.pairs[peer].queued
     }
 
-    fn notes(&self, peer: usize) -> Notes {
-        self.pairs[peer].notes
+    fn envelope_counts(&self, peer: usize) -> EnvelopeCounts {
+        self.pairs[peer].envelopes
     }
 
     #[inline]
     fn flush(&mut self, peer: usize) -> Result<u64, Fault> {
         self.release(peer);
-        if std::mem::take(&mut self.pairs[peer].has_news) {
-            self.end.segment.seat(peer).bell.ring();
+        if std::mem::take(&mut self.pairs[peer].needs_notify) {
+            self.end.segment.rank_state(peer).wakeup.notify();
         }
         Ok(self.pairs[peer].queued - self.pairs[peer].backlog.len() as u64)
     }

@@ -18,10 +18,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-pub(crate) use backend::{Host, Parcel};
-use backend::{collect, hand_round, refuse};
+pub(crate) use backend::{Backend, SetupMessage};
+use backend::{receive_setup, send_fault, share_memory};
+use domains::Affinity;
 pub use domains::Domains;
-use domains::Home;
 use heap::Heap;
 pub use heap::{Buffer, Window};
 use segment::{Layout, Segment};
@@ -32,37 +32,37 @@ use crate::sync::wait::wait;
 use crate::{Departure, Fault, Header, Link, Mailbox, Progress, Round, StatusBoard, Watch, all_gather, lock, mix};
 
 /// What all of a rank's groups have in common.
-struct Site {
-    host: Arc<dyn Host>,
+struct Session {
+    backend: Arc<dyn Backend>,
     heap: Heap,
     /// The segment of the first group, which carries announcements.
     first: Arc<Segment>,
-    member: usize,
+    local_rank: usize,
     /// By local rank, the version of its status that this rank last took.
     taken_statuses: Mutex<Vec<u32>>,
     next_key: AtomicU64,
     /// By member, once the first group has met.
-    homes: OnceLock<Vec<Home>>,
+    affinities: OnceLock<Vec<Affinity>>,
 }
 
-impl Site {
+impl Session {
     #[inline]
     fn is_inherited(&self) -> bool {
-        fork_depth() != 0 && self.host.is_inherited()
+        fork_depth() != 0 && self.backend.is_inherited()
     }
 }
 
 /// This serves a job of one host, where a rank's number in the job is its local rank.
-impl StatusBoard for Site {
+impl StatusBoard for Session {
     fn set(&self, status: &str) {
-        self.first.seat(self.member).status.write(status);
+        self.first.rank_state(self.local_rank).status.write(status);
     }
 
     fn take(&self) -> Vec<(usize, String)> {
         let if_new = |(rank, taken): (usize, &mut u32)| {
-            let status = &self.first.seat(rank).status;
-            (std::mem::replace(taken, status.version.get()) != *taken && rank != self.member)
-                .then(|| (rank, status.read()))
+            let status = &self.first.rank_state(rank).status;
+            let is_new = std::mem::replace(taken, status.version.get()) != *taken;
+            (is_new && rank != self.local_rank).then(|| (rank, status.read()))
         };
         lock(&self.taken_statuses).iter_mut().enumerate().filter_map(if_new).collect()
     }
@@ -70,13 +70,20 @@ impl StatusBoard for Site {
 
 /// One rank's view of a group, shared with its mailbox.
 struct Endpoint {
-    site: Arc<Site>,
+    session: Arc<Session>,
     segment: Arc<Segment>,
     rank: usize,
-    members: Vec<usize>,
+    local_ranks: Vec<usize>,
     /// Tells this group from the host's others.
     key: u64,
     domains: OnceLock<Option<Domains>>,
+}
+
+impl Endpoint {
+    #[inline]
+    fn domains(&self) -> Option<&Domains> {
+        self.domains.get()?.as_ref()
+    }
 }
 
 /// One rank's end of a group of ranks that share memory.
@@ -92,59 +99,61 @@ const FIRST_KEY: u64 = 1;
 
 impl Group {
     /// Makes the group of all the host's members. Versions are compared first, since the layout depends on them.
-    pub(crate) fn first(host: Arc<dyn Host>, rank: usize, size: usize, watch: &dyn Watch) -> Result<Self, Fault> {
+    pub(crate) fn first(backend: Arc<dyn Backend>, rank: usize, size: usize, watch: &dyn Watch) -> Result<Self, Fault> {
         const VERSION: &str = env!("CARGO_PKG_VERSION");
-        let members: Vec<usize> = (0..size).collect();
+        let local_ranks: Vec<usize> = (0..size).collect();
         let check = |waited| {
-            let ended = (0..size).find(|&member| rank == 0 && host.has_ended(member));
-            ended.map_or(watch.check(waited), |member| Err(host.gone(member, Departure::Died)))
+            let ended = (0..size).find(|&local_rank| rank == 0 && backend.has_ended(local_rank));
+            ended.map_or(watch.check(waited), |local_rank| Err(backend.gone(local_rank, Departure::Died)))
         };
         if rank == 0 {
-            let compare = |peer| match collect(&*host, &members, peer, VERSION_KEY, check)? {
-                Parcel::Text(theirs) if theirs != VERSION => Err(Fault::System(format!(
+            let compare = |peer| match receive_setup(&*backend, &local_ranks, peer, VERSION_KEY, check)? {
+                SetupMessage::Text(theirs) if theirs != VERSION => Err(Fault::System(format!(
                     "local rank {peer} runs allhands {theirs}, but local rank 0 runs {VERSION}"
                 ))),
                 _ => Ok(()),
             };
-            (1..size).try_for_each(compare).map_err(|fault| refuse(&*host, &members, FIRST_KEY, fault))?;
+            (1..size).try_for_each(compare).map_err(|fault| send_fault(&*backend, &local_ranks, FIRST_KEY, fault))?;
         } else {
-            host.tell(0, VERSION_KEY, VERSION);
+            backend.tell(0, VERSION_KEY, VERSION);
         }
         let layout = Layout::new(size);
-        let mapping = hand_round(&*host, (rank, &members), FIRST_KEY, layout.len, check)?;
+        let mapping = share_memory(&*backend, (rank, &local_ranks), FIRST_KEY, layout.len, check)?;
         let segment = Arc::new(Segment::new(mapping, layout));
         let (first, next_key, heap) = (segment.clone(), (FIRST_KEY + 1).into(), Heap::default());
-        let (taken_statuses, homes) = (vec![0; size].into(), OnceLock::new());
-        let site = Arc::new(Site { host, heap, first, member: rank, taken_statuses, next_key, homes });
-        let group = Self::new(Endpoint { site, segment, rank, members, key: FIRST_KEY, domains: OnceLock::new() });
-        let home = Home::find(rank, size).map_err(|fault| group.fail(fault))?;
-        let homes = all_gather(&group, home, watch)?;
-        group.end.domains.get_or_init(|| Domains::of(group.end.site.homes.get_or_init(|| homes)));
+        let (taken_statuses, affinities) = (vec![0; size].into(), OnceLock::new());
+        let session = Session { backend, heap, first, local_rank: rank, taken_statuses, next_key, affinities };
+        let group = Self::new(Arc::new(session), segment, rank, local_ranks, FIRST_KEY);
+        let affinity = Affinity::find(rank, size).map_err(|fault| group.fail(fault))?;
+        let affinities = all_gather(&group, affinity, watch)?;
+        group.end.domains.get_or_init(|| Domains::of(group.end.session.affinities.get_or_init(|| affinities)));
         Ok(group)
     }
 
-    fn new(end: Endpoint) -> Self {
-        Self { rounds: SpinMutex::new(rounds::State::new(end.rank, end.members.len())), end: Arc::new(end) }
+    fn new(session: Arc<Session>, segment: Arc<Segment>, rank: usize, local_ranks: Vec<usize>, key: u64) -> Self {
+        let domains = session.affinities.get().map_or_else(OnceLock::new, |all| {
+            Domains::of(&local_ranks.iter().map(|&local_rank| all[local_rank]).collect::<Vec<_>>()).into()
+        });
+        let rounds = SpinMutex::new(rounds::State::new(rank, local_ranks.len()));
+        Self { end: Arc::new(Endpoint { session, segment, rank, local_ranks, key, domains }), rounds }
     }
 
     /// Makes a group of `ranks`, of which this rank is one.
     fn of(&self, ranks: &[usize], key: u64, check: impl Fn(Duration) -> Result<(), Fault>) -> Result<Self, Fault> {
-        let site = self.end.site.clone();
-        let members: Vec<usize> = ranks.iter().map(|&rank| self.end.members[rank]).collect();
+        let session = self.end.session.clone();
+        let local_ranks: Vec<usize> = ranks.iter().map(|&rank| self.end.local_ranks[rank]).collect();
         let rank = ranks.iter().position(|&rank| rank == self.end.rank).expect("only members make a group");
         let layout = Layout::new(ranks.len());
-        let mapping = hand_round(&*site.host, (rank, &members), key, layout.len, check)?;
-        let key = mix(key) ^ members[0] as u64;
-        let homes = site.homes.get().expect("the first group has met");
-        let domains = Domains::of(&members.iter().map(|&member| homes[member]).collect::<Vec<_>>()).into();
-        Ok(Self::new(Endpoint { site, segment: Arc::new(Segment::new(mapping, layout)), rank, members, key, domains }))
+        let mapping = share_memory(&*session.backend, (rank, &local_ranks), key, layout.len, check)?;
+        let key = mix(key) ^ local_ranks[0] as u64;
+        Ok(Self::new(session, Arc::new(Segment::new(mapping, layout)), rank, local_ranks, key))
     }
 
     /// [`Link::subgroup`], keeping the type.
-    pub fn local_subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Self, Fault> {
-        let ranks: Vec<usize> = members.iter().map(|member| member.0).collect();
+    pub fn local_subgroup(&self, reserved: &[(usize, u64)], watch: &dyn Watch) -> Result<Self, Fault> {
+        let ranks: Vec<usize> = reserved.iter().map(|&(rank, _)| rank).collect();
         let check = |waited| self.end.check([ranks[0]], true).and_then(|()| watch.check(waited));
-        self.of(&ranks, members[0].1, check).map_err(|fault| self.fail(fault))
+        self.of(&ranks, reserved[0].1, check).map_err(|fault| self.fail(fault))
     }
 
     /// The same on all ranks, and different for each group of the host.
@@ -160,25 +169,25 @@ impl Group {
 
     /// Whether the ranks are threads of one process.
     pub fn is_threads(&self) -> bool {
-        self.end.site.host.is_threads()
+        self.end.session.backend.is_threads()
     }
 
     /// Whether this process is a forked child of the rank. What it did in the group would count as the rank's doing,
     /// so it must not use it. It may drop the group and its buffers.
     #[inline]
     pub fn is_inherited(&self) -> bool {
-        self.end.site.is_inherited()
+        self.end.session.is_inherited()
     }
 
     /// Why ranks cannot read each other's private memory, if they cannot.
     pub fn pull_obstacle(&self) -> Option<&str> {
-        self.end.site.host.pull_obstacle()
+        self.end.session.backend.pull_obstacle()
     }
 
     /// Wakes `rank` if it sleeps in [`Self::wait_for_mail`].
     #[inline]
     pub fn wake(&self, rank: usize) {
-        self.end.segment.seat(rank).bell.ring();
+        self.end.segment.rank_state(rank).wakeup.notify();
     }
 
     /// Fails if `rank` is gone or the group has failed. It may cost a system call.
@@ -199,7 +208,7 @@ impl Group {
         poll: impl FnMut() -> Result<Progress, Fault>,
         mut check: impl FnMut() -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        wait(&self.end.segment.seat(self.end.rank).bell, watch, poll, |_| check())
+        wait(&self.end.segment.rank_state(self.end.rank).wakeup, watch, poll, |_| check())
     }
 
     /// Makes a group of the ranks that are not gone, all of which must call once they have failed this group. Also
@@ -210,13 +219,13 @@ impl Group {
     pub fn shrink(&self, watch: &dyn Watch) -> Result<(Self, Vec<usize>), Fault> {
         let (end, segment) = (&self.end, &self.end.segment);
         loop {
-            let attempt = segment.seat(end.rank).shrinks.get() + 1;
-            segment.seat(end.rank).shrinks.set(attempt);
-            let joined = |rank: &usize| segment.seat(*rank).shrinks.get() >= attempt;
+            let attempt = segment.rank_state(end.rank).shrinks.get() + 1;
+            segment.rank_state(end.rank).shrinks.set(attempt);
+            let joined = |rank: &usize| segment.rank_state(*rank).shrinks.get() >= attempt;
             let settled = || (0..self.size()).all(|rank| end.departure(rank, true).is_some() || joined(&rank));
-            segment.commons().bell.ring();
+            segment.group_state().wakeup.notify();
             let poll = || Ok(if settled() { Progress::Done } else { Progress::Idle });
-            wait(&segment.commons().bell, watch, poll, |_| Ok(()))?;
+            wait(&segment.group_state().wakeup, watch, poll, |_| Ok(()))?;
             let ranks: Vec<usize> = (0..self.size()).filter(joined).collect();
             // Reserved keys count up from zero and never reach the top bit.
             let key = mix(mix(end.key) ^ u64::from(attempt)) | 1 << 63;
@@ -241,7 +250,7 @@ impl Link for Group {
     }
 
     fn size(&self) -> usize {
-        self.end.members.len()
+        self.end.local_ranks.len()
     }
 
     unsafe fn round(&self, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
@@ -249,30 +258,30 @@ impl Link for Group {
     }
 
     fn mailbox(&self) -> Box<dyn Mailbox> {
-        Box::new(mailbox::Channels::new(self.end.clone()))
+        Box::new(mailbox::LocalMailbox::new(self.end.clone()))
     }
 
-    fn reserve(&self) -> u64 {
-        self.end.site.next_key.fetch_add(1, Ordering::Relaxed)
+    fn reserve_id(&self) -> u64 {
+        self.end.session.next_key.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Link>, Fault> {
-        Ok(Box::new(self.local_subgroup(members, watch)?))
+    fn subgroup(&self, reserved: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Link>, Fault> {
+        Ok(Box::new(self.local_subgroup(reserved, watch)?))
     }
 
     fn fail(&self, fault: Fault) -> Fault {
         self.end.fail(fault)
     }
 
-    fn tend(&self) -> Result<(), Fault> {
-        self.end.alarm()
+    fn progress(&self) -> Result<(), Fault> {
+        self.end.check_failure()
     }
 
     fn leave(&self) {
-        let departure = &self.end.segment.seat(self.end.rank).departure;
+        let departure = &self.end.segment.rank_state(self.end.rank).departure;
         if departure.get() == 0 && !self.is_inherited() {
             departure.set(Departure::current() as u32 + 1);
-            self.end.ring_all();
+            self.end.notify_all();
         }
     }
 
@@ -281,22 +290,15 @@ impl Link for Group {
     }
 
     fn status_board(&self) -> &dyn StatusBoard {
-        &*self.end.site
+        &*self.end.session
     }
 
     fn announce(&self, text: &str) {
-        self.end.site.first.seat(self.end.site.member).announcement.write(text);
+        self.end.session.first.rank_state(self.end.session.local_rank).announcement.write(text);
     }
 
-    fn heard(&self, rank: usize) -> (u64, String) {
-        let announcement = &self.end.site.first.seat(self.end.members[rank]).announcement;
+    fn last_announcement(&self, rank: usize) -> (u64, String) {
+        let announcement = &self.end.session.first.rank_state(self.end.local_ranks[rank]).announcement;
         (announcement.version.get().into(), announcement.read())
-    }
-}
-
-impl Endpoint {
-    #[inline]
-    fn domains(&self) -> Option<&Domains> {
-        self.domains.get()?.as_ref()
     }
 }

@@ -13,7 +13,7 @@ const PUSH_FROM: usize = 512 << 10;
 
 /// Where a rank tells peers to find its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Location {
     /// It copies the data into the segment.
     Staged,
     /// At an address of its own process.
@@ -22,7 +22,7 @@ pub(super) enum Place {
     Shared { allocation: u64, offset: usize },
 }
 
-impl Place {
+impl Location {
     pub fn encode(self) -> [u64; 3] {
         match self {
             Self::Staged => [0, 0, 0],
@@ -42,100 +42,110 @@ impl Place {
 
 /// Data that is not staged, as this rank can get at it.
 #[derive(Clone, Copy)]
-pub(super) enum Remote {
+pub(super) enum PeerData {
     /// In this address space.
     Mapped(*const u8),
     /// At an address of another process.
-    Foreign(usize),
+    OtherProcess(usize),
 }
 
 /// An allocation that stays mapped while a member's data in it is used.
-pub(super) struct Kept {
+pub(super) struct HeldAllocation {
     allocation: Arc<Allocation>,
-    member: usize,
+    local_rank: usize,
 }
 
 impl Endpoint {
     /// Chooses how to offer the buffer `data`, of which `len` bytes would have to be staged.
     #[inline]
-    pub(super) fn place(&self, data: *const [u8], len: usize, route: Route) -> Place {
-        if (len >= route.in_place_from || (route.pushed > 0 && len >= PUSH_FROM))
-            && let Some(place) = self.shared(data)
+    pub(super) fn location(&self, data: *const [u8], len: usize, route: Route) -> Location {
+        if (len >= route.pull_shared_from || (route.push_one_in > 0 && len >= PUSH_FROM))
+            && let Some(location) = self.shared(data)
         {
-            return place;
+            return location;
         }
-        let pull = route.pull && len > 0 && self.site.host.pull_obstacle().is_none();
-        if pull { Place::Private(data.expose_provenance()) } else { Place::Staged }
+        let pull = route.pull_private && len > 0 && self.session.backend.pull_obstacle().is_none();
+        if pull { Location::Private(data.expose_provenance()) } else { Location::Staged }
     }
 
     /// Where `data` is, if it is in a buffer that all ranks of the group map.
-    pub(super) fn shared(&self, data: *const [u8]) -> Option<Place> {
-        self.site.heap.locate(data, &self.members).map(|(allocation, offset)| Place::Shared { allocation, offset })
+    pub(super) fn shared(&self, data: *const [u8]) -> Option<Location> {
+        let (allocation, offset) = self.session.heap.locate(data, &self.local_ranks)?;
+        Some(Location::Shared { allocation, offset })
     }
 
-    /// Finds the byte `start` of the data that `rank` has at `place`. It lasts as long as `kept`.
-    pub(super) fn find(&self, rank: usize, place: Place, start: usize, kept: &mut Vec<Kept>) -> Result<Remote, Fault> {
-        Ok(match place {
-            Place::Shared { allocation, offset } => {
+    /// Finds the byte `start` of the data that `rank` has at `location`. It lasts as long as `held`.
+    pub(super) fn find(
+        &self,
+        rank: usize,
+        location: Location,
+        start: usize,
+        held: &mut Vec<HeldAllocation>,
+    ) -> Result<PeerData, Fault> {
+        Ok(match location {
+            Location::Shared { allocation, offset } => {
                 // It can only be missing if its owner died, or gave up and dropped it.
-                let Some(allocation) = self.site.heap.find(allocation) else {
+                let Some(allocation) = self.session.heap.find(allocation) else {
                     self.check([rank], true)?;
                     return Err(Fault::System("a shared buffer is no longer mapped".into()));
                 };
-                let kept = kept.push_mut(Kept { allocation, member: self.members[rank] });
-                Remote::Mapped(kept.allocation.mapping.base().wrapping_add(offset + start))
+                let held = held.push_mut(HeldAllocation { allocation, local_rank: self.local_ranks[rank] });
+                PeerData::Mapped(held.allocation.mapping.base().wrapping_add(offset + start))
             }
-            Place::Private(address) if self.site.host.is_threads() => {
-                Remote::Mapped(std::ptr::with_exposed_provenance(address + start))
+            Location::Private(address) if self.session.backend.is_threads() => {
+                PeerData::Mapped(std::ptr::with_exposed_provenance(address + start))
             }
-            Place::Private(address) => Remote::Foreign(address + start),
-            Place::Staged => unreachable!("staged data is in the segment"),
+            Location::Private(address) => PeerData::OtherProcess(address + start),
+            Location::Staged => unreachable!("staged data is in the segment"),
         })
     }
 
     /// Runs `read`, which reads peers' memory, and fails unless all owners kept it for us throughout.
-    pub(super) fn reading(&self, read: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
+    pub(super) fn read_peers(&self, read: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
         // A process cannot harm its readers, and so need not wait for one that may be stopped.
-        if self.site.host.is_threads() { self.visiting(read) } else { read() }?;
-        if self.segment.commons().alarm.held() { Ok(()) } else { self.alarm() }
+        if self.session.backend.is_threads() { self.with_peer_access(read) } else { read() }?;
+        if self.segment.group_state().failure.is_clear() { Ok(()) } else { self.check_failure() }
     }
 
-    /// Follows [`Self::reading`], and fails if what was read may have been freed because its owner died. Any group can
+    /// Follows [`Self::read_peers`], and fails if what was read may have been freed because its owner died. Any group can
     /// have found that out, so this one's alarm does not tell.
-    pub(super) fn check_kept(&self, kept: &[Kept]) -> Result<(), Fault> {
-        let lost = kept.iter().find(|kept| kept.allocation.is_abandoned_by(kept.member));
-        lost.map_or(Ok(()), |kept| self.alarm().and_then(|()| Err(self.site.host.gone(kept.member, Departure::Died))))
+    pub(super) fn check_held(&self, held: &[HeldAllocation]) -> Result<(), Fault> {
+        let Some(lost) = held.iter().find(|held| held.allocation.is_abandoned_by(held.local_rank)) else {
+            return Ok(());
+        };
+        self.check_failure().and_then(|()| Err(self.session.backend.gone(lost.local_rank, Departure::Died)))
     }
 
     /// Runs `visit` unless the group has failed. No rank returns from a failure until it is over.
-    pub(super) fn visiting(&self, visit: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
-        let _staying = self.site.host.stay();
-        let permit = self.segment.seat(self.rank).visitors.enter(&self.segment.commons().alarm);
-        if permit.is_some() { visit() } else { self.alarm() }
+    pub(super) fn with_peer_access(&self, visit: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
+        let _exit_guard = self.session.backend.guard_exit();
+        let permit = self.segment.rank_state(self.rank).accesses.enter(&self.segment.group_state().failure);
+        if permit.is_some() { visit() } else { self.check_failure() }
     }
 
     /// Fills `target` from `offset` bytes into `from`'s data.
     ///
     /// # Safety
-    /// `target` is valid for writes, the data is that long, and the call is within [`Self::reading`].
+    /// `target` is valid for writes, the data is that long, and the call is within [`Self::read_peers`].
     #[inline]
     pub(super) unsafe fn fetch(
         &self,
         from: usize,
-        remote: Remote,
+        remote: PeerData,
         offset: usize,
         target: *mut [u8],
         route: Route,
     ) -> Result<(), Fault> {
         match remote {
-            Remote::Mapped(data) => {
+            PeerData::Mapped(data) => {
                 // SAFETY: the caller vouches for both sides, and a peer's source is never our target.
                 unsafe { copy(data.add(offset), target.cast(), target.len(), route.bypass_cache) };
                 Ok(())
             }
-            Remote::Foreign(address) => {
+            PeerData::OtherProcess(address) => {
+                let (backend, owner) = (&self.session.backend, self.local_ranks[from]);
                 // SAFETY: the caller vouches for the target.
-                let pulled = unsafe { self.site.host.pull(self.members[from], address + offset, target, route.split) };
+                let pulled = unsafe { backend.pull(owner, address + offset, target, route.max_transfer) };
                 pulled.map_err(|error| self.explain(from, &error))
             }
         }

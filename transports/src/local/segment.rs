@@ -8,9 +8,9 @@ use crossbeam_utils::CachePadded;
 
 use crate::copy::prefetch;
 use crate::os::{Mapping, PAGE};
-use crate::sync::protocol::{Alarm, Bell, Flag, SLOTS, Visitors};
-use crate::sync::staging::Space;
-use crate::{Header, MAX_FOLD_UNIT, Note};
+use crate::sync::protocol::{AccessCount, EventCount, FailureFlag, Flag, SLOTS};
+use crate::sync::staging::StagingBuffer;
+use crate::{Envelope, Header, MAX_FOLD_UNIT};
 
 /// The payload that fits beside a flag: half of the flag's cache line, and the line after it.
 pub(super) const INLINE: usize = 96;
@@ -22,7 +22,7 @@ pub(super) const BLOCKS: usize = 4;
 
 /// A flag, what it publishes, and a small payload, in two adjacent cache lines.
 #[repr(C, align(128))]
-pub(super) struct Line<T> {
+pub(super) struct Cell<T> {
     pub flag: Flag,
     pub kind: UnsafeCell<u32>,
     pub body: UnsafeCell<T>,
@@ -30,12 +30,12 @@ pub(super) struct Line<T> {
 }
 
 #[cfg(not(loom))]
-const _: () = assert!(size_of::<Line<Opening>>() == LINE && size_of::<Line<Note>>() == LINE);
+const _: () = assert!(size_of::<Cell<RoundInfo>>() == LINE && size_of::<Cell<Envelope>>() == LINE);
 
 /// What a rank says in the first beat of a round.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Opening {
+pub(super) struct RoundInfo {
     pub header: Header,
     /// The length of its longest send to another rank.
     pub longest: u64,
@@ -63,24 +63,24 @@ impl<const N: usize> Text<N> {
 
 /// What concerns all ranks.
 #[repr(C)]
-pub(super) struct Commons {
+pub(super) struct GroupState {
     /// Rung when a beat is complete.
-    pub bell: CachePadded<Bell>,
-    pub alarm: CachePadded<Alarm>,
+    pub wakeup: CachePadded<EventCount>,
+    pub failure: CachePadded<FailureFlag>,
 }
 
 /// What one rank writes, apart from its bell.
 #[repr(C)]
-pub(super) struct Seat {
+pub(super) struct RankState {
     /// Rung when there is news in the rank's mailbox.
-    pub bell: CachePadded<Bell>,
-    pub visitors: CachePadded<Visitors>,
+    pub wakeup: CachePadded<EventCount>,
+    pub accesses: CachePadded<AccessCount>,
     /// Zero, or one more than the rank's [`Departure`](crate::Departure).
     pub departure: Flag,
     /// How many attempts at shrinking the rank has joined.
     pub shrinks: Flag,
     /// Set once the rank has touched its lines.
-    pub moved_in: Flag,
+    pub has_touched_cells: Flag,
     pub announcement: Text<512>,
     pub fault: Text<2048>,
     /// It has room for a rank that talks to about 2,000 peers, summed over its communicators.
@@ -89,21 +89,21 @@ pub(super) struct Seat {
 
 /// What the leader of a domain passes on in a meeting. Meetings take turns with the lines.
 #[repr(C)]
-pub(super) struct Relay {
+pub(super) struct LeaderCells {
     /// What its domain said, for the other leaders.
-    pub sums: [Line<Opening>; 2],
+    pub partials: [Cell<RoundInfo>; 2],
     /// What all said, for its domain.
-    pub totals: [Line<Opening>; 2],
+    pub totals: [Cell<RoundInfo>; 2],
     /// Rung for the leader by a rank that arrives.
-    pub arrivals: CachePadded<Bell>,
+    pub arrivals: CachePadded<EventCount>,
     /// Rung by the leader when there is a total.
-    pub results: CachePadded<Bell>,
+    pub results: CachePadded<EventCount>,
 }
 
 /// The notes from one rank to another.
 #[repr(C)]
 pub(super) struct Channel {
-    pub cells: [Line<Note>; CELLS],
+    pub cells: [Cell<Envelope>; CELLS],
     /// How many cells the receiver has finished with.
     pub taken: CachePadded<Flag>,
 }
@@ -118,8 +118,8 @@ pub(super) struct Layout {
     pub block_len: usize,
     channels: usize,
     /// Each rank has a *home* of whole pages, for its slots and its relay.
-    homes: usize,
-    home_len: usize,
+    areas: usize,
+    area_len: usize,
     blocks: usize,
     pub len: usize,
 }
@@ -128,19 +128,19 @@ impl Layout {
     pub fn new(size: usize) -> Self {
         let slot_len = (256 << 10).max(size * MAX_FOLD_UNIT);
         let block_len = ((512 << 10) / size.next_power_of_two()).clamp(1 << 10, 256 << 10);
-        let channels = size_of::<Commons>() + size * size_of::<Seat>();
-        let homes = (channels + size * size * size_of::<Channel>()).next_multiple_of(PAGE);
-        let home_len = (PAGE + SLOTS * (LINE + slot_len) + size_of::<Relay>()).next_multiple_of(PAGE);
-        let blocks = homes + size * home_len;
+        let channels = size_of::<GroupState>() + size * size_of::<RankState>();
+        let areas = (channels + size * size * size_of::<Channel>()).next_multiple_of(PAGE);
+        let area_len = (PAGE + SLOTS * (LINE + slot_len) + size_of::<LeaderCells>()).next_multiple_of(PAGE);
+        let blocks = areas + size * area_len;
         let len = blocks + size * size * BLOCKS * block_len;
-        Self { size, slot_len, block_len, channels, homes, home_len, blocks, len }
+        Self { size, slot_len, block_len, channels, areas, area_len, blocks, len }
     }
 
     /// Where slot `index` of `rank` starts. Homes begin at different offsets in their first page, so that the lines of
     /// one beat fall into different sets of a cache.
     #[inline]
     fn slot(&self, rank: usize, index: usize) -> usize {
-        self.homes + rank * self.home_len + rank * SLOTS * LINE % PAGE + index * (LINE + self.slot_len)
+        self.areas + rank * self.area_len + rank * SLOTS * LINE % PAGE + index * (LINE + self.slot_len)
     }
 }
 
@@ -155,10 +155,10 @@ pub(super) struct Segment {
 impl Segment {
     pub fn new(mapping: Arc<Mapping>, layout: Layout) -> Self {
         assert!(mapping.len() >= layout.len);
-        let slot = |rank: usize, beat: usize| {
-            layout.slot(if layout.size == 2 { rank ^ (beat / SLOTS) } else { rank }, beat % SLOTS)
+        let slot = |rank: usize, phase: usize| {
+            layout.slot(if layout.size == 2 { rank ^ (phase / SLOTS) } else { rank }, phase % SLOTS)
         };
-        let slots = (0..layout.size).map(|rank| std::array::from_fn(|beat| slot(rank, beat))).collect();
+        let slots = (0..layout.size).map(|rank| std::array::from_fn(|phase| slot(rank, phase))).collect();
         Self { mapping, layout, slots }
     }
 
@@ -172,13 +172,13 @@ impl Segment {
     }
 
     #[inline]
-    pub fn commons(&self) -> &Commons {
+    pub fn group_state(&self) -> &GroupState {
         self.entry(0, 0, 1)
     }
 
     #[inline]
-    pub fn seat(&self, rank: usize) -> &Seat {
-        self.entry(size_of::<Commons>(), rank, self.layout.size)
+    pub fn rank_state(&self, rank: usize) -> &RankState {
+        self.entry(size_of::<GroupState>(), rank, self.layout.size)
     }
 
     #[inline]
@@ -186,46 +186,46 @@ impl Segment {
         self.entry(self.layout.channels, from * self.layout.size + to, self.layout.size * self.layout.size)
     }
 
-    /// The offset of the slot that `rank` writes in `beat`: a line, and then the staging space. Lines are this far apart
+    /// The offset of the slot that `rank` writes in `phase`: a line, and then the staging space. Lines are this far apart
     /// so that fetching one never fetches another, which is about to be written, with it.
     ///
     /// Reading a line that another core has written tends to move it into the reader's cache. So two ranks swap their
     /// lines after each use: each then writes lines that it already has, which nearly halves a small exchange.
-    /// They pass their staging [spaces](super::spaces) on separately.
+    /// They pass their staging [spaces](super::pool) on separately.
     #[inline]
-    fn slot(&self, rank: usize, beat: u32) -> usize {
-        self.slots[rank][beat as usize % (2 * SLOTS)]
+    fn slot(&self, rank: usize, phase: u32) -> usize {
+        self.slots[rank][phase as usize % (2 * SLOTS)]
     }
 
-    pub fn relay(&self, leader: usize) -> &Relay {
+    pub fn leader_cells(&self, leader: usize) -> &LeaderCells {
         assert!(leader < self.layout.size);
         self.entry(self.layout.slot(leader, SLOTS), 0, 1)
     }
 
     /// Backs the pages of the lines of `rank`, before its first beat.
-    pub fn touch_lines(&self, rank: usize) {
-        let relay = self.relay(rank);
-        let slots = (0..SLOTS as u32).map(|beat| self.line(rank, beat));
-        slots.chain(&relay.sums).chain(&relay.totals).for_each(|line| line.flag.set(0));
+    pub fn touch_cells(&self, rank: usize) {
+        let leader_cells = self.leader_cells(rank);
+        let slots = (0..SLOTS as u32).map(|phase| self.cell(rank, phase));
+        slots.chain(&leader_cells.partials).chain(&leader_cells.totals).for_each(|cell| cell.flag.set(0));
     }
 
     #[inline]
-    pub fn line(&self, rank: usize, beat: u32) -> &Line<Opening> {
-        self.entry(self.slot(rank, beat), 0, 1)
+    pub fn cell(&self, rank: usize, phase: u32) -> &Cell<RoundInfo> {
+        self.entry(self.slot(rank, phase), 0, 1)
     }
 
-    /// Where `rank` puts a payload of `len` bytes in `beat`.
+    /// Where `rank` puts a payload of `len` bytes in `phase`.
     #[inline(always)]
-    pub fn payload(&self, rank: usize, beat: u32, len: usize) -> *mut u8 {
+    pub fn payload(&self, rank: usize, phase: u32, len: usize) -> *mut u8 {
         if len <= INLINE {
-            return self.line(rank, beat).inline.get().cast();
+            return self.cell(rank, phase).inline.get().cast();
         }
         assert!(len <= self.layout.slot_len);
-        let mut slot = self.slot(rank, beat);
+        let mut slot = self.slot(rank, phase);
         if self.layout.size == 2 {
             // SAFETY: the rank names its space before it fills it, and peers ask only about published beats.
-            let space = Space::of(unsafe { self.line(rank, beat).kind.get().read() }).index();
-            slot = self.layout.slot(space / SLOTS, space % SLOTS);
+            let buffer = StagingBuffer::of(unsafe { self.cell(rank, phase).kind.get().read() }).index();
+            slot = self.layout.slot(buffer / SLOTS, buffer % SLOTS);
         }
         self.mapping.base().wrapping_add(slot + LINE)
     }
@@ -239,7 +239,7 @@ impl Segment {
     }
 }
 
-impl<T> Line<T> {
+impl<T> Cell<T> {
     /// Reads the flag, and fetches the second cache line meanwhile.
     #[inline]
     pub fn poll(&self) -> u32 {
@@ -256,8 +256,9 @@ mod tests {
     fn no_page_holds_the_slots_of_two_ranks() {
         for size in [3, 8, 129, 1000] {
             let layout = Layout::new(size);
-            let pages =
-                |rank| layout.slot(rank, 0) / PAGE..(layout.slot(rank, SLOTS) + size_of::<Relay>()).div_ceil(PAGE);
+            let pages = |rank| {
+                layout.slot(rank, 0) / PAGE..(layout.slot(rank, SLOTS) + size_of::<LeaderCells>()).div_ceil(PAGE)
+            };
             assert!((1..size).all(|rank| pages(rank - 1).end <= pages(rank).start));
             assert!(pages(size - 1).end * PAGE <= layout.blocks);
         }

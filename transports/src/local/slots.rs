@@ -1,13 +1,13 @@
 //! The memory of a planned exchange between two ranks of a host, such as a halo update.
 //!
 //! The sender packs its cells straight into a *slot* in the receiver's shared memory. A message in its place would cost
-//! two more transfers of a cache line, which doubles the time of a small update. `protocol::Handover` says when a slot
+//! two more transfers of a cache line, which doubles the time of a small update. `protocol::DoubleBuffer` says when a slot
 //! may be written and read.
 
 use bytemuck::Pod;
 
 use crate::prefetch;
-use crate::sync::protocol::{Handover, Ordinal, Outcome};
+use crate::sync::protocol::{DoubleBuffer, Outcome, Sequence};
 
 /// Keeps writers off each other's cache lines, and off the lines that are fetched with them.
 const ALIGNMENT: usize = 128;
@@ -17,14 +17,14 @@ const CELLS_START: usize = 64;
 const PREFETCHED_BYTES: usize = 1024;
 
 /// The memory of one direction.
-pub struct Lane {
+pub struct Direction {
     /// The two slots of one plan.
     pub slots: *mut u8,
     /// The counter that all plans share.
     pub counter: *mut u8,
 }
 
-impl Lane {
+impl Direction {
     /// The room for a counter.
     pub const COUNTER_LEN: usize = ALIGNMENT;
 
@@ -36,10 +36,10 @@ impl Lane {
 
 /// This rank's end of one plan's slots with one peer. A header of type `H` travels with the cells.
 pub struct Pair<H> {
-    incoming: Lane,
-    outgoing: Lane,
+    incoming: Direction,
+    outgoing: Direction,
     slot_len: usize,
-    handover: Handover,
+    buffers: DoubleBuffer,
     theirs: Option<H>,
 }
 
@@ -50,17 +50,23 @@ impl<H: Pod> Pair<H> {
     /// Joins two lanes with room for so many `bytes` of cells.
     ///
     /// # Safety
-    /// The lanes have the room that [`Lane`] asks for, are aligned to 8 bytes, began zeroed, and stay mapped while the
+    /// The lanes have the room that [`Direction`] asks for, are aligned to 8 bytes, began zeroed, and stay mapped while the
     /// pair lives. The peer's pair has them the other way round. Nothing else uses the slots, and only other pairs of
     /// the same two ranks use the counters.
-    pub unsafe fn new(incoming: Lane, outgoing: Lane, bytes: usize) -> Self {
+    pub unsafe fn new(incoming: Direction, outgoing: Direction, bytes: usize) -> Self {
         const { assert!(size_of::<u64>() + size_of::<H>() <= CELLS_START && align_of::<H>() <= size_of::<u64>()) };
-        Self { incoming, outgoing, slot_len: Lane::slots_len(bytes) / 2, handover: Handover::default(), theirs: None }
+        Self {
+            incoming,
+            outgoing,
+            slot_len: Direction::slots_len(bytes) / 2,
+            buffers: DoubleBuffer::default(),
+            theirs: None,
+        }
     }
 
     #[inline]
-    fn current_slot(&self, lane: &Lane) -> *mut u8 {
-        lane.slots.wrapping_add(self.handover.slot() * self.slot_len)
+    fn current_slot(&self, direction: &Direction) -> *mut u8 {
+        direction.slots.wrapping_add(self.buffers.slot() * self.slot_len)
     }
 
     /// Where to pack the cells of the next exchange, once the last has ended.
@@ -72,7 +78,7 @@ impl<H: Pod> Pair<H> {
     /// The cells of the exchange in which the two last met, until the next is posted.
     #[inline]
     pub fn inbox(&self) -> *mut u8 {
-        self.incoming.slots.wrapping_add((1 - self.handover.slot()) * self.slot_len + CELLS_START)
+        self.incoming.slots.wrapping_add((1 - self.buffers.slot()) * self.slot_len + CELLS_START)
     }
 
     /// The peer's header in the last exchange that ended, unless the peer ran another plan.
@@ -84,22 +90,22 @@ impl<H: Pod> Pair<H> {
     /// The ordinal of the exchange that has been posted and has not ended.
     #[inline]
     pub fn awaited(&self) -> Option<u64> {
-        self.handover.awaited()
+        self.buffers.awaited()
     }
 
     /// Posts `header` and what is in the outbox. The peer may have to be [woken](super::Group::wake).
     ///
     /// # Safety
-    /// The last exchange has ended. `ordinal` is 1 in this rank's first post to the peer, through any plan, and one
+    /// The last exchange has ended. `sequence` is 1 in this rank's first post to the peer, through any plan, and one
     /// more in each that follows.
     #[inline]
-    pub unsafe fn post(&mut self, ordinal: u64, header: H) {
+    pub unsafe fn post(&mut self, sequence: u64, header: H) {
         let slot = self.current_slot(&self.outgoing);
         // SAFETY: the peer has emptied this slot, and reads the header only after the ordinal. The ordinal and the
         // counter are mapped and aligned, and used only as atomics.
         unsafe {
             slot.add(size_of::<u64>()).cast::<H>().write(header);
-            self.handover.post(ordinal, &*slot.cast::<Ordinal>(), &*self.outgoing.counter.cast::<Ordinal>());
+            self.buffers.post(sequence, &*slot.cast::<Sequence>(), &*self.outgoing.counter.cast::<Sequence>());
         }
     }
 
@@ -113,10 +119,10 @@ impl<H: Pod> Pair<H> {
         // The first cells then arrive along with the ordinal, not one transfer later.
         (CELLS_START..self.slot_len.min(PREFETCHED_BYTES)).step_by(64).for_each(|at| prefetch(slot.wrapping_add(at)));
         // SAFETY: both are mapped and aligned, and used only as atomics.
-        let (front, counter) = unsafe { (&*slot.cast::<Ordinal>(), &*self.incoming.counter.cast::<Ordinal>()) };
-        let Some(outcome) = self.handover.poll(front, thorough.then_some(counter)) else { return false };
+        let (posted, counter) = unsafe { (&*slot.cast::<Sequence>(), &*self.incoming.counter.cast::<Sequence>()) };
+        let Some(outcome) = self.buffers.poll(posted, thorough.then_some(counter)) else { return false };
         // SAFETY: the ordinal published the header, and the peer leaves the slot alone until our next post.
-        self.theirs = (outcome == Outcome::Met).then(|| unsafe { slot.add(size_of::<u64>()).cast::<H>().read() });
+        self.theirs = (outcome == Outcome::Matched).then(|| unsafe { slot.add(size_of::<u64>()).cast::<H>().read() });
         true
     }
 }

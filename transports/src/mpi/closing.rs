@@ -7,7 +7,7 @@
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use super::library::Tenure;
+use super::library::Ownership;
 use super::session::Session;
 use crate::{Fault, lock};
 
@@ -19,7 +19,7 @@ pub(super) fn keep(open: impl FnOnce() -> Result<Session, Fault>) -> Result<Arc<
     static HOOKED: OnceLock<Result<(), Fault>> = OnceLock::new();
     let mut sessions = lock(&SESSIONS);
     let new = Arc::new(open()?);
-    if new.tenure != Tenure::Own {
+    if new.ownership != Ownership::Own {
         HOOKED.get_or_init(|| new.library()?.at_finalize(close_all)).clone()?;
     }
     let unused = take_unused(&mut sessions, &new)?;
@@ -45,7 +45,7 @@ fn take_unused(sessions: &mut Vec<Arc<Session>>, new: &Session) -> Result<Vec<Ar
             // What a failed call left unreceived could match on a communicator that gets the freed one's id.
             let unused = Arc::get_mut(session).filter(|session| !session.is_tainted());
             // The thread that opened it may be another.
-            are_unused.push(unused.map(|session| session.tenure = new.tenure).is_some());
+            are_unused.push(unused.map(|session| session.ownership = new.ownership).is_some());
             indices.push(index);
         }
     }
@@ -58,15 +58,15 @@ fn take_unused(sessions: &mut Vec<Arc<Session>>, new: &Session) -> Result<Vec<Ar
 fn close(sessions: &[Arc<Session>]) -> Result<(), Fault> {
     let mut slept = Duration::ZERO;
     while !sessions.iter().try_fold(true, |all, session| session.close().map(|is_closed| all && is_closed))? {
-        nap(&mut slept);
+        back_off(&mut slept);
     }
     let mut healthy = sessions.iter().filter(|session| !session.is_tainted());
     healthy.try_for_each(|session| session.library()?.discard(session.comm, None))
 }
 
 /// Sleeps between two looks at the other ranks, the longer the more it has `slept`.
-pub(super) fn nap(slept: &mut Duration) {
-    let nap = (*slept / 10).clamp(Duration::from_micros(50), Duration::from_millis(20));
-    std::thread::sleep(nap);
-    *slept += nap;
+pub(super) fn back_off(slept: &mut Duration) {
+    let back_off = (*slept / 10).clamp(Duration::from_micros(50), Duration::from_millis(20));
+    std::thread::sleep(back_off);
+    *slept += back_off;
 }

@@ -21,7 +21,7 @@ pub(super) struct Comm(MPI_Comm);
 /// A send or receive that may not have completed.
 pub(super) struct Request(MPI_Request);
 /// A receive that can be started again and again, which spares MPI the making of a request for each message.
-pub(super) struct Standing(Request);
+pub(super) struct PersistentReceive(Request);
 
 // SAFETY: handles are only used through `Library`, which holds the lock.
 unsafe impl Send for Comm {}
@@ -40,7 +40,7 @@ pub(super) struct Address {
 
 /// Whose MPI it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Tenure {
+pub(super) enum Ownership {
     /// We initialised it, and finalise it.
     Own,
     /// The program did, and allows calls from any thread, or only from this one.
@@ -118,7 +118,7 @@ pub(super) fn abort(code: c_int) -> ! {
 
 impl Library {
     /// Initialises MPI unless the program has.
-    pub fn start() -> Result<Tenure, Fault> {
+    pub fn start() -> Result<Ownership, Fault> {
         let _calls = lock(&CALLS);
         // SAFETY: these calls are made in the order and with the arguments that MPI asks for.
         unsafe {
@@ -127,7 +127,7 @@ impl Library {
             }
             if call!(MPI_Initialized() -> _)? != 0 {
                 let any_thread = call!(MPI_Query_thread() -> _)? == ffi::RSMPI_THREAD_MULTIPLE;
-                return Ok(Tenure::Borrowed((!any_thread).then(|| std::thread::current().id())));
+                return Ok(Ownership::Borrowed((!any_thread).then(|| std::thread::current().id())));
             }
             let granted = main_thread::start(|| {
                 let none = std::ptr::null_mut();
@@ -141,12 +141,12 @@ impl Library {
                 return Err(Fault::System(format!("{} does not support MPI_THREAD_SERIALIZED", library_version())));
             }
         }
-        Ok(Tenure::Own)
+        Ok(Ownership::Own)
     }
 
     #[inline]
-    pub fn enter(tenure: Tenure) -> Result<Self, Fault> {
-        if let Tenure::Borrowed(thread) = tenure {
+    pub fn enter(ownership: Ownership) -> Result<Self, Fault> {
+        if let Ownership::Borrowed(thread) = ownership {
             let current = || std::thread::current().id();
             if thread.is_some_and(|thread| thread != current() && FINALISER.get() != Some(&current())) {
                 return Err(Fault::System(
@@ -222,7 +222,7 @@ impl Library {
     }
 
     /// This process's rank, and the number of ranks.
-    pub fn place(&self, comm: Comm) -> Result<(usize, usize), Fault> {
+    pub fn rank_and_size(&self, comm: Comm) -> Result<(usize, usize), Fault> {
         // SAFETY: a communicator is freed only after its last use.
         unsafe { Ok((call!(MPI_Comm_rank(comm.0) -> _)? as usize, call!(MPI_Comm_size(comm.0) -> _)? as usize)) }
     }
@@ -255,26 +255,26 @@ impl Library {
         unsafe { call!(MPI_Irecv(data.cast(), len, ffi::RSMPI_UINT8_T, rank, from.tag, from.comm.0) -> _) }.map(Request)
     }
 
-    /// Starts the receive that `standing` keeps, and makes it the first time.
+    /// Starts the receive that `persistent` keeps, and makes it the first time.
     ///
     /// # Safety
-    /// As for [`Self::receive`]. Each call for one `standing` has the same `from` and `data`, and the request of the
+    /// As for [`Self::receive`]. Each call for one `persistent` has the same `from` and `data`, and the request of the
     /// call before has completed and is no longer used.
     #[inline]
-    pub unsafe fn receive_again(
+    pub unsafe fn start_persistent(
         &self,
-        standing: &mut Option<Standing>,
+        persistent: &mut Option<PersistentReceive>,
         from: Address,
         data: *mut [u8],
     ) -> Result<Request, Fault> {
-        let Standing(Request(handle)) = match standing {
-            Some(standing) => standing,
+        let PersistentReceive(Request(handle)) = match persistent {
+            Some(persistent) => persistent,
             None => {
                 let (len, rank, comm) = (count(data.len())?, count(from.rank)?, from.comm.0);
                 // SAFETY: the caller vouches for the buffer.
                 let made =
                     unsafe { call!(MPI_Recv_init(data.cast(), len, ffi::RSMPI_UINT8_T, rank, from.tag, comm) -> _) };
-                standing.insert(Standing(Request(made?)))
+                persistent.insert(PersistentReceive(Request(made?)))
             }
         };
         // SAFETY: the request is inactive. Completing it leaves the handle as it is, so a copy serves for that.
@@ -282,10 +282,10 @@ impl Library {
     }
 
     /// # Safety
-    /// The last request of `standing` has completed, and is no longer used.
-    pub unsafe fn free(&self, mut standing: Standing) {
+    /// The last request of `persistent` has completed, and is no longer used.
+    pub unsafe fn free(&self, mut persistent: PersistentReceive) {
         // SAFETY: the handle is live and inactive.
-        let _only_leaks_on_failure = unsafe { call!(MPI_Request_free(&mut standing.0.0)) };
+        let _only_leaks_on_failure = unsafe { call!(MPI_Request_free(&mut persistent.0.0)) };
     }
 
     /// Whether `request` has completed. It may be asked again afterwards.
@@ -326,7 +326,7 @@ impl Library {
     pub fn discard(&self, comm: Comm, tag: Option<c_int>) -> Result<(), Fault> {
         // SAFETY: it is a constant.
         let tag = tag.unwrap_or(unsafe { ffi::RSMPI_ANY_TAG });
-        while self.take_any(comm, tag, &mut [0; super::mailbox::MAX_LETTER])?.is_some() {}
+        while self.take_any(comm, tag, &mut [0; super::mailbox::MAX_BATCH])?.is_some() {}
         Ok(())
     }
 

@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use super::library::{Address, Library, Request, Standing, pieces};
-use super::{Endpoint, Lane, tags};
-use crate::{Event, Fault, Mailbox, Note, Notes, Route, Ticket};
+use super::library::{Address, Library, PersistentReceive, Request, pieces};
+use super::{Endpoint, Stream, tags};
+use crate::{Envelope, EnvelopeCounts, Event, Fault, Mailbox, Route, TransferId};
 
 /// A note and the length of its payload, which follows. The top bit says that another note comes after that.
-type Head = [u64; 4];
+type EnvelopeHeader = [u64; 4];
 const MORE: u64 = 1 << 63;
 /// It stays below the 4 KiB up to which Open MPI sends through shared memory without a handshake.
-pub(super) const MAX_LETTER: usize = 4000;
+pub(super) const MAX_BATCH: usize = 4000;
 /// Open MPI finishes a send of up to this length in the call that starts it. Asking about a longer one so soon would
 /// let the answer arrive before its receive is posted, which costs a copy.
 const SENT_AT_ONCE: usize = 256;
@@ -34,9 +34,9 @@ struct Transfer {
 #[derive(Default)]
 struct Peer {
     /// The next letter, and its receive if that has been posted.
-    letter: Vec<u8>,
+    batch: Vec<u8>,
     expecting: Option<Request>,
-    standing: Option<Standing>,
+    persistent: Option<PersistentReceive>,
     /// Where its next note starts, while it is being read.
     unread: Option<usize>,
     /// The letter being written, and where its last note starts.
@@ -49,29 +49,29 @@ struct Peer {
     transfers: Vec<Transfer>,
 }
 
-pub(super) struct Post {
+pub(super) struct MpiMailbox {
     end: Arc<Endpoint>,
     peers: Vec<Peer>,
-    spare_letters: Vec<Vec<u8>>,
-    tickets: u64,
+    spare_batches: Vec<Vec<u8>>,
+    transfer_count: u64,
     /// The tags of transfers that have been sent. A receiver may have yet to start its side of one, but does so before
     /// it reads a later ticket from this mailbox. So this group can use them again, and no other can.
     spare_tags: Vec<c_int>,
 }
 
-impl Post {
+impl MpiMailbox {
     /// Sends the letter being written, if there is one.
     #[inline]
     fn send_draft(&mut self, mpi: &Library, to: usize) -> Result<(), Fault> {
         let peer = &mut self.peers[to];
         if !peer.draft.0.is_empty() {
             // SAFETY: the letter is left alone until the request has completed, or `posted` keeps it for ever.
-            let mut request = unsafe { mpi.send(self.end.to(to, Lane::Notes), &peer.draft.0[..]) }?;
+            let mut request = unsafe { mpi.send(self.end.to(to, Stream::Envelopes), &peer.draft.0[..]) }?;
             if peer.posted.is_empty() && peer.draft.0.len() <= SENT_AT_ONCE && mpi.test(&mut request) == Ok(true) {
                 peer.flushed = peer.queued;
             } else {
-                let letter = std::mem::replace(&mut peer.draft.0, self.spare_letters.pop().unwrap_or_default());
-                peer.posted.push_back((request, letter, peer.queued));
+                let batch = std::mem::replace(&mut peer.draft.0, self.spare_batches.pop().unwrap_or_default());
+                peer.posted.push_back((request, batch, peer.queued));
             }
             peer.draft.0.clear();
         }
@@ -99,11 +99,11 @@ impl Post {
         let request = match &mut peer.expecting {
             Some(request) => request,
             none => {
-                peer.letter.resize(MAX_LETTER, 0);
-                let (address, letter) = (self.end.from(from, Lane::Notes), &raw mut peer.letter[..]);
+                peer.batch.resize(MAX_BATCH, 0);
+                let (address, batch) = (self.end.from(from, Stream::Envelopes), &raw mut peer.batch[..]);
                 // SAFETY: the letter never moves, is left alone until the request has completed, and is leaked if it
                 // never does.
-                none.insert(unsafe { mpi.receive_again(&mut peer.standing, address, letter) }?)
+                none.insert(unsafe { mpi.start_persistent(&mut peer.persistent, address, batch) }?)
             }
         };
         if mpi.test(request)? {
@@ -114,7 +114,7 @@ impl Post {
 
     pub fn new(end: Arc<Endpoint>) -> Self {
         let peers = end.members.iter().map(|_| Peer::default()).collect();
-        Self { peers, end, spare_letters: Vec::new(), tickets: 0, spare_tags: Vec::new() }
+        Self { peers, end, spare_batches: Vec::new(), transfer_count: 0, spare_tags: Vec::new() }
     }
 
     /// # Safety
@@ -143,41 +143,41 @@ impl Post {
     }
 }
 
-impl Mailbox for Post {
+impl Mailbox for MpiMailbox {
     fn payload_limit(&self) -> usize {
-        MAX_LETTER - size_of::<Head>()
+        MAX_BATCH - size_of::<EnvelopeHeader>()
     }
 
-    fn post(&mut self, to: usize, [first, second, third]: Note, payload: &[u8]) -> Result<(), Fault> {
-        if self.peers[to].draft.0.len() + size_of::<Head>() + payload.len() > MAX_LETTER {
+    fn post(&mut self, to: usize, [first, second, third]: Envelope, payload: &[u8]) -> Result<(), Fault> {
+        if self.peers[to].draft.0.len() + size_of::<EnvelopeHeader>() + payload.len() > MAX_BATCH {
             self.send_draft(&self.end.session.library()?, to)?;
         }
         self.peers[to].queued += 1;
-        let (letter, last) = &mut self.peers[to].draft;
-        if let Some(head) = letter.get_mut(*last..*last + size_of::<Head>()) {
-            let [first, second, third, len]: Head = bytemuck::pod_read_unaligned(head);
-            head.copy_from_slice(bytemuck::bytes_of::<Head>(&[first, second, third, len | MORE]));
+        let (batch, last) = &mut self.peers[to].draft;
+        if let Some(head) = batch.get_mut(*last..*last + size_of::<EnvelopeHeader>()) {
+            let [first, second, third, len]: EnvelopeHeader = bytemuck::pod_read_unaligned(head);
+            head.copy_from_slice(bytemuck::bytes_of::<EnvelopeHeader>(&[first, second, third, len | MORE]));
         }
-        *last = letter.len();
-        letter.extend_from_slice(bytemuck::bytes_of::<Head>(&[first, second, third, payload.len() as u64]));
-        letter.extend_from_slice(payload);
+        *last = batch.len();
+        batch.extend_from_slice(bytemuck::bytes_of::<EnvelopeHeader>(&[first, second, third, payload.len() as u64]));
+        batch.extend_from_slice(payload);
         Ok(())
     }
 
-    fn ticket(&mut self, _data: &[u8], _route: Route) -> Ticket {
+    fn prepare_transfer(&mut self, _data: &[u8], _route: Route) -> TransferId {
         let tag = self.spare_tags.pop().or_else(|| self.end.session.lease_tag(self.end.context())).unwrap_or(NO_TAG);
-        self.tickets += 1;
-        Ticket { serial: self.tickets << 32 | u64::from(tag.cast_unsigned()), ..Ticket::default() }
+        self.transfer_count += 1;
+        TransferId { serial: self.transfer_count << 32 | u64::from(tag.cast_unsigned()), ..TransferId::default() }
     }
 
-    unsafe fn send(&mut self, to: usize, ticket: Ticket, data: *const [u8], route: Route) -> Result<(), Fault> {
+    unsafe fn send(&mut self, to: usize, id: TransferId, data: *const [u8], route: Route) -> Result<(), Fault> {
         // SAFETY: the caller lends the buffer, and a send only reads it.
-        unsafe { self.start(to, true, ticket.serial, data.cast_mut(), route.split) }
+        unsafe { self.start(to, true, id.serial, data.cast_mut(), route.max_transfer) }
     }
 
-    unsafe fn receive(&mut self, from: usize, ticket: Ticket, data: *mut [u8], route: Route) -> Result<(), Fault> {
+    unsafe fn receive(&mut self, from: usize, id: TransferId, data: *mut [u8], route: Route) -> Result<(), Fault> {
         // SAFETY: the caller lends the buffer.
-        unsafe { self.start(from, false, ticket.serial, data, route.split) }
+        unsafe { self.start(from, false, id.serial, data, route.max_transfer) }
     }
 
     fn next(&mut self, from: usize) -> Result<Option<Event<'_>>, Fault> {
@@ -187,17 +187,17 @@ impl Mailbox for Post {
             return Ok(Some(event));
         }
         let peer = &mut self.peers[from];
-        let Some(start) = peer.unread.map(|note| note + size_of::<Head>()) else { return Ok(None) };
-        let [first, second, third, len]: Head =
-            bytemuck::pod_read_unaligned(&peer.letter[start - size_of::<Head>()..start]);
+        let Some(start) = peer.unread.map(|envelope| envelope + size_of::<EnvelopeHeader>()) else { return Ok(None) };
+        let [first, second, third, len]: EnvelopeHeader =
+            bytemuck::pod_read_unaligned(&peer.batch[start - size_of::<EnvelopeHeader>()..start]);
         let end = start + (len & !MORE) as usize;
         peer.unread = (len & MORE != 0).then_some(end);
         peer.taken += 1;
-        Ok(Some(Event::Note([first, second, third], &peer.letter[start..end])))
+        Ok(Some(Event::Envelope([first, second, third], &peer.batch[start..end])))
     }
 
-    fn notes(&self, peer: usize) -> Notes {
-        Notes { posted: self.peers[peer].queued, taken: self.peers[peer].taken }
+    fn envelope_counts(&self, peer: usize) -> EnvelopeCounts {
+        EnvelopeCounts { posted: self.peers[peer].queued, taken: self.peers[peer].taken }
     }
 
     fn flush(&mut self, to: usize) -> Result<u64, Fault> {
@@ -207,11 +207,11 @@ impl Mailbox for Post {
         let mpi = self.end.session.library()?;
         self.send_draft(&mpi, to)?;
         let peer = &mut self.peers[to];
-        while let Some((request, _, notes)) = peer.posted.front_mut()
+        while let Some((request, _, envelopes)) = peer.posted.front_mut()
             && mpi.test(request)?
         {
-            peer.flushed = *notes;
-            self.spare_letters.extend(peer.posted.pop_front().map(|(_, letter, _)| letter));
+            peer.flushed = *envelopes;
+            self.spare_batches.extend(peer.posted.pop_front().map(|(_, batch, _)| batch));
         }
         Ok(peer.flushed)
     }
@@ -228,7 +228,7 @@ impl Mailbox for Post {
     }
 }
 
-impl Drop for Post {
+impl Drop for MpiMailbox {
     fn drop(&mut self) {
         let mpi = self.end.session.library();
         for mut peer in self.peers.drain(..) {
@@ -236,9 +236,9 @@ impl Drop for Post {
             if !(peer.expecting.as_mut().is_none_or(cancel) && peer.posted.is_empty()) {
                 // MPI may still use its letters.
                 std::mem::forget(peer);
-            } else if let (Ok(mpi), Some(standing)) = (&mpi, peer.standing) {
+            } else if let (Ok(mpi), Some(persistent)) = (&mpi, peer.persistent) {
                 // SAFETY: its last request has completed or been taken back.
-                unsafe { mpi.free(standing) };
+                unsafe { mpi.free(persistent) };
             }
         }
     }

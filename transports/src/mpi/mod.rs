@@ -23,20 +23,20 @@ use mpi::raw::AsRaw;
 
 pub use ::mpi as rsmpi;
 pub use library::library_version;
-use library::{Address, Tenure};
-use session::{News, Session};
+use library::{Address, Ownership};
+use session::{Control, Session};
 
-use crate::{Departure, Fault, Header, Link, Mailbox, Round, StatusBoard, Watch, lock};
+use crate::{Fault, Header, Link, Mailbox, Round, StatusBoard, Watch, lock};
 
 /// The kinds of message of a group. Each has a tag of its own.
 #[derive(Clone, Copy)]
-enum Lane {
+enum Stream {
     Headers,
     Data,
-    Notes,
+    Envelopes,
 }
 
-const LANES: u64 = 3;
+const STREAMS: u64 = 3;
 
 /// One rank's view of a group, shared with its mailbox.
 struct Endpoint {
@@ -55,13 +55,13 @@ impl Endpoint {
     }
 
     #[inline]
-    fn to(&self, peer: usize, lane: Lane) -> Address {
-        Address { comm: self.session.comm, rank: self.members[peer].0, tag: self.tags[peer] + lane as c_int }
+    fn to(&self, peer: usize, stream: Stream) -> Address {
+        Address { comm: self.session.comm, rank: self.members[peer].0, tag: self.tags[peer] + stream as c_int }
     }
 
     #[inline]
-    fn from(&self, peer: usize, lane: Lane) -> Address {
-        Address { rank: self.members[peer].0, ..self.to(self.rank, lane) }
+    fn from(&self, peer: usize, stream: Stream) -> Address {
+        Address { rank: self.members[peer].0, ..self.to(self.rank, stream) }
     }
 
     /// Fails if the group has failed or one of `needed` is gone.
@@ -69,15 +69,15 @@ impl Endpoint {
         self.session.check(self.context(), needed.map(|peer| self.members[peer].0))
     }
 
-    fn tell(&self, news: News, text: &str) {
+    fn send_control(&self, control: Control, text: &str) {
         // If MPI refuses, the others learn of it when the job is aborted.
         let _best_effort =
-            self.session.tell(self.members.iter().copied(), news, text).and_then(|()| self.session.flush());
+            self.session.send_control(self.members.iter().copied(), control, text).and_then(|()| self.session.flush());
     }
 
     fn fail(&self, fault: Fault) -> Fault {
         self.session.record(self.context(), &fault).unwrap_or_else(|| {
-            self.tell(News::Failed, &fault.encode());
+            self.send_control(Control::Failed, &fault.encode());
             fault
         })
     }
@@ -104,12 +104,12 @@ impl Group {
     /// If the program has not initialised MPI, this does, and MPI is finalised when the process exits. If the other
     /// processes do not come within `timeout`, this one ends, since MPI cannot be made to return.
     pub fn join(parent: Option<&dyn AsRaw<Raw = MPI_Comm>>, timeout: Duration) -> Result<Self, Fault> {
-        let session = session::within(timeout, || Session::open(parent))?;
+        let session = session::with_startup_timeout(timeout, || Session::open(parent))?;
         Self::new(session.clone(), session.rank, session.everyone().collect())
     }
 
     fn new(session: Arc<Session>, rank: usize, members: Vec<(usize, u64)>) -> Result<Self, Fault> {
-        session.subscribe(members[rank].1)?;
+        session.register_group(members[rank].1)?;
         let tags = members.iter().map(|member| session.tags.first_of_group(member.1)).collect();
         let end = Arc::new(Endpoint { session, rank, members, tags });
         Ok(Self { end, rounds: Mutex::default(), has_left: false.into() })
@@ -120,7 +120,7 @@ impl Drop for Group {
     fn drop(&mut self) {
         self.leave();
         lock(&self.rounds).release(&self.end);
-        self.end.session.unsubscribe(self.end.context(), self.end.members.len() - 1);
+        self.end.session.unregister_group(self.end.context(), self.end.members.len() - 1);
     }
 }
 
@@ -138,15 +138,15 @@ impl Link for Group {
     }
 
     fn mailbox(&self) -> Box<dyn Mailbox> {
-        Box::new(mailbox::Post::new(self.end.clone()))
+        Box::new(mailbox::MpiMailbox::new(self.end.clone()))
     }
 
-    fn reserve(&self) -> u64 {
+    fn reserve_id(&self) -> u64 {
         let session = &self.end.session;
         let context = session.tags.contexts.fresh();
-        if session.tags.contexts.is_second_hand(context) {
+        if session.tags.contexts.is_recycled(context) {
             // An earlier group with these tags may have been sent a letter that it never read.
-            let tag = session.tags.first_of_group(context) + Lane::Notes as c_int;
+            let tag = session.tags.first_of_group(context) + Stream::Envelopes as c_int;
             let _the_next_call_fails_too = session.library().and_then(|mpi| mpi.discard(session.comm, Some(tag)));
         }
         context
@@ -162,13 +162,14 @@ impl Link for Group {
         self.end.fail(fault)
     }
 
-    fn tend(&self) -> Result<(), Fault> {
+    fn progress(&self) -> Result<(), Fault> {
         self.end.check(std::iter::empty())
     }
 
     fn leave(&self) {
         if !self.has_left.swap(true, Ordering::Relaxed) {
-            self.end.tell(if Departure::current() == Departure::Left { News::Left } else { News::Panicked }, "");
+            let how = if std::thread::panicking() { Control::Panicked } else { Control::Left };
+            self.end.send_control(how, "");
         }
     }
 
@@ -181,15 +182,15 @@ impl Link for Group {
     }
 
     fn announce(&self, text: &str) {
-        let _best_effort = self.end.session.tell(self.end.session.everyone(), News::Waiting, text);
+        let _best_effort = self.end.session.send_control(self.end.session.everyone(), Control::Waiting, text);
     }
 
-    fn heard(&self, rank: usize) -> (u64, String) {
-        self.end.session.heard(self.end.members[rank].0)
+    fn last_announcement(&self, rank: usize) -> (u64, String) {
+        self.end.session.last_announcement(self.end.members[rank].0)
     }
 
     fn allows_helper_threads(&self) -> bool {
-        !matches!(self.end.session.tenure, Tenure::Borrowed(Some(_)))
+        !matches!(self.end.session.ownership, Ownership::Borrowed(Some(_)))
     }
 
     fn uplink(&self) -> Option<Arc<dyn crate::Uplink>> {

@@ -7,18 +7,16 @@
 use std::mem::DropGuard;
 use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut};
 
-use super::library::{Library, Request, Standing, pieces};
-use super::{Endpoint, Lane};
+use super::library::{Library, PersistentReceive, Request, pieces};
+use super::{Endpoint, Stream};
 use crate::link::{RawBuffers, clip};
-use crate::sync::protocol::Bell;
-use crate::sync::wait::wait;
-use crate::{Departure, Fault, Fold, Header, Progress, Round, Shape, Span, Watch};
+use crate::{Departure, Fault, Fold, Header, Progress, Round, Shape, Span, Watch, poll_until_done};
 
 /// The largest group in which all send envelopes to all.
 const SMALL_GROUP: usize = 8;
 const HEADER: usize = size_of::<Header>();
 /// It stays below the 4 KiB up to which Open MPI sends through shared memory without a handshake.
-const ENVELOPE: usize = 4000;
+const PACKET: usize = 4000;
 
 /// A short exchange ends within this many polls, and then takes the library's lock only once.
 const POLLS_UNDER_LOCK: u32 = 32;
@@ -43,7 +41,7 @@ impl Pending {
 
     #[inline]
     fn finish(&mut self, end: &Endpoint, mpi: Library, watch: &dyn Watch) -> Result<(), Fault> {
-        for _ in 0..watch.pace().spins.min(POLLS_UNDER_LOCK) {
+        for _ in 0..watch.backoff().spins.min(POLLS_UNDER_LOCK) {
             if self.poll(&mpi)? == Progress::Done {
                 return Ok(());
             }
@@ -52,10 +50,10 @@ impl Pending {
         let pending = std::cell::RefCell::new(self);
         let poll = || {
             let progress = pending.borrow_mut().poll(&end.session.library()?)?;
-            Ok(if progress == Progress::Idle && watch.meanwhile()? { Progress::Moved } else { progress })
+            Ok(if progress == Progress::Idle && watch.overlap()? { Progress::Moved } else { progress })
         };
         // A peer that has done its part is free to leave.
-        let check = |_| {
+        let check = || {
             let (mpi, mut needed) = (end.session.library()?, Vec::new());
             for (peer, request) in &mut pending.borrow_mut().0 {
                 needed.extend((!mpi.test(request)?).then_some(*peer));
@@ -63,7 +61,7 @@ impl Pending {
             drop(mpi);
             end.check(needed.into_iter())
         };
-        wait(&Bell::default(), watch, poll, check)
+        poll_until_done(watch, poll, check)
     }
 }
 
@@ -72,9 +70,9 @@ pub(super) struct State {
     /// For the chunk that is being folded and the one after it.
     pending: [Pending; 2],
     /// An incoming and an outgoing envelope for each rank.
-    envelopes: Vec<u8>,
+    packets: Vec<u8>,
     /// In a small group, the receive of each rank's envelope.
-    standing: [Option<Standing>; SMALL_GROUP],
+    persistent: [Option<PersistentReceive>; SMALL_GROUP],
     scratch: Vec<u8>,
     operands: Vec<*const u8>,
 }
@@ -85,12 +83,12 @@ unsafe impl Send for State {}
 impl State {
     pub fn run(&mut self, end: &Endpoint, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
         let (size, raw) = (end.members.len(), round.checked(end.rank, end.members.len()));
-        self.envelopes.resize(2 * size.min(SMALL_GROUP) * ENVELOPE, 0);
-        let riding = if round.header.is_some() && size <= SMALL_GROUP { ENVELOPE - HEADER } else { 0 };
-        let mut run = Run { state: self, end, round, raw, riding, watch };
+        self.packets.resize(2 * size.min(SMALL_GROUP) * PACKET, 0);
+        let eager_limit = if round.header.is_some() && size <= SMALL_GROUP { PACKET - HEADER } else { 0 };
+        let mut run = ActiveRound { state: self, end, round, raw, eager_limit, watch };
         let merged = match round.header {
             None => Ok(Header::default()),
-            Some(header) if size <= SMALL_GROUP => run.exchange_envelopes(header),
+            Some(header) if size <= SMALL_GROUP => run.exchange_packets(header),
             Some(header) => run.merge_by_doubling(header),
         };
         let merged = merged.map_err(|fault| {
@@ -116,49 +114,49 @@ impl State {
     pub fn release(&mut self, end: &Endpoint) {
         if let Ok(mpi) = end.session.library() {
             // SAFETY: a round completes its requests, or forgets this state.
-            self.standing.iter_mut().filter_map(Option::take).for_each(|standing| unsafe { mpi.free(standing) });
+            self.persistent.iter_mut().filter_map(Option::take).for_each(|persistent| unsafe { mpi.free(persistent) });
         }
     }
 }
 
 /// One round in progress.
-struct Run<'a> {
+struct ActiveRound<'a> {
     state: &'a mut State,
     end: &'a Endpoint,
     round: &'a Round<'a>,
     raw: RawBuffers,
     /// Data of up to this length has come with the headers.
-    riding: usize,
+    eager_limit: usize,
     watch: &'a dyn Watch,
 }
 
-impl Run<'_> {
+impl ActiveRound<'_> {
     /// The other ranks, starting after this one so that no rank is everybody's first.
-    fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+    fn peers(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         (self.end.rank + 1..self.end.members.len()).chain(0..self.end.rank)
     }
 
-    fn envelope(&mut self, index: usize, outgoing: bool) -> *mut u8 {
-        self.state.envelopes.as_mut_ptr().wrapping_add((2 * index + usize::from(outgoing)) * ENVELOPE)
+    fn packet(&mut self, index: usize, outgoing: bool) -> *mut u8 {
+        self.state.packets.as_mut_ptr().wrapping_add((2 * index + usize::from(outgoing)) * PACKET)
     }
 
     /// Posts the outgoing envelope `index` to `peer`, with `header` and the `data` that is already in it.
-    fn send_envelope(&mut self, mpi: &Library, peer: usize, index: usize, data: usize) -> Result<(), Fault> {
-        let envelope = slice_from_raw_parts(self.envelope(index, true), HEADER + data);
+    fn send_packet(&mut self, mpi: &Library, peer: usize, index: usize, data: usize) -> Result<(), Fault> {
+        let packet = slice_from_raw_parts(self.packet(index, true), HEADER + data);
         // SAFETY: envelopes are left alone until their requests have completed, and are leaked if they never do.
-        let request = unsafe { mpi.send(self.end.to(peer, Lane::Headers), envelope) }?;
+        let request = unsafe { mpi.send(self.end.to(peer, Stream::Headers), packet) }?;
         self.state.pending[0].0.push((peer, request));
         Ok(())
     }
 
-    fn expect_envelope(&mut self, mpi: &Library, peer: usize, index: usize) -> Result<(), Fault> {
-        let envelope = slice_from_raw_parts_mut(self.envelope(index, false), ENVELOPE);
-        let from = self.end.from(peer, Lane::Headers);
-        // SAFETY: as in `send_envelope`. In a small group, each peer always has the same envelope.
+    fn receive_packet(&mut self, mpi: &Library, peer: usize, index: usize) -> Result<(), Fault> {
+        let packet = slice_from_raw_parts_mut(self.packet(index, false), PACKET);
+        let from = self.end.from(peer, Stream::Headers);
+        // SAFETY: as in `send_packet`. In a small group, each peer always has the same envelope.
         let request = unsafe {
             match self.end.members.len() <= SMALL_GROUP {
-                true => mpi.receive_again(&mut self.state.standing[peer], from, envelope),
-                false => mpi.receive(from, envelope),
+                true => mpi.start_persistent(&mut self.state.persistent[peer], from, packet),
+                false => mpi.receive(from, packet),
             }
         }?;
         self.state.pending[0].0.push((peer, request));
@@ -167,35 +165,35 @@ impl Run<'_> {
 
     /// Fills the outgoing envelope `index`, which is not in flight, with `header` and `span` of the source.
     fn pack(&mut self, index: usize, header: Header, span: &Span) {
-        let envelope = self.envelope(index, true);
+        let packet = self.packet(index, true);
         // SAFETY: the span was checked, and callers pass only one that rides.
         unsafe {
-            envelope.cast::<Header>().write_unaligned(header);
-            envelope.add(HEADER).copy_from_nonoverlapping(self.raw.source.wrapping_add(span.start), span.len());
+            packet.cast::<Header>().write_unaligned(header);
+            packet.add(HEADER).copy_from_nonoverlapping(self.raw.source.wrapping_add(span.start), span.len());
         }
     }
 
     fn received_header(&mut self, index: usize) -> Header {
         // SAFETY: the envelope is not in flight.
-        unsafe { self.envelope(index, false).cast::<Header>().read_unaligned() }
+        unsafe { self.packet(index, false).cast::<Header>().read_unaligned() }
     }
 
-    fn exchange_envelopes(&mut self, header: Header) -> Result<Header, Fault> {
-        let (round, riding) = (self.round, self.riding);
-        let rides = |span: Span| if span.len() <= riding { span } else { 0..0 };
-        if round.shape == Shape::Whole {
-            self.pack(0, header, &rides(round.whole(self.end.rank)));
+    fn exchange_packets(&mut self, header: Header) -> Result<Header, Fault> {
+        let (round, eager_limit) = (self.round, self.eager_limit);
+        let if_eager = |span: Span| if span.len() <= eager_limit { span } else { 0..0 };
+        if round.shape == Shape::Broadcast {
+            self.pack(0, header, &if_eager(round.broadcast_span(self.end.rank)));
         }
         let mpi = self.end.session.library()?;
         for peer in self.peers() {
-            let span = rides(round.sends[peer].clone());
-            let index = if round.shape == Shape::Whole { 0 } else { peer };
-            if round.shape == Shape::Pieces {
+            let span = if_eager(round.sends[peer].clone());
+            let index = if round.shape == Shape::Broadcast { 0 } else { peer };
+            if round.shape == Shape::Scatter {
                 self.pack(index, header, &span);
             }
-            self.send_envelope(&mpi, peer, index, span.len())?;
+            self.send_packet(&mpi, peer, index, span.len())?;
         }
-        self.peers().try_for_each(|peer| self.expect_envelope(&mpi, peer, peer))?;
+        self.peers().try_for_each(|peer| self.receive_packet(&mpi, peer, peer))?;
         self.state.pending[0].finish(self.end, mpi, self.watch)?;
         Ok(self.peers().fold(header, |merged, peer| merged.merge(self.received_header(peer))))
     }
@@ -203,26 +201,26 @@ impl Run<'_> {
     /// Ranks beyond the largest power of two hand their headers to a partner first, and get the result from it.
     fn merge_by_doubling(&mut self, mut merged: Header) -> Result<Header, Fault> {
         let (rank, size) = (self.end.rank, self.end.members.len());
-        let core = 1 << size.ilog2();
+        let power_of_two = 1 << size.ilog2();
         let mut step = |own: Header, to: Option<usize>, from: Option<usize>| -> Result<Header, Fault> {
             self.pack(0, own, &(0..0));
             let mpi = self.end.session.library()?;
-            to.map_or(Ok(()), |to| self.send_envelope(&mpi, to, 0, 0))?;
-            from.map_or(Ok(()), |from| self.expect_envelope(&mpi, from, 0))?;
+            to.map_or(Ok(()), |to| self.send_packet(&mpi, to, 0, 0))?;
+            from.map_or(Ok(()), |from| self.receive_packet(&mpi, from, 0))?;
             self.state.pending[0].finish(self.end, mpi, self.watch)?;
             Ok(self.received_header(0))
         };
-        if rank >= core {
-            return step(merged, Some(rank - core), Some(rank - core));
+        if rank >= power_of_two {
+            return step(merged, Some(rank - power_of_two), Some(rank - power_of_two));
         }
-        let guest = Some(rank + core).filter(|&guest| guest < size);
-        if guest.is_some() {
-            merged = merged.merge(step(merged, None, guest)?);
+        let extra = Some(rank + power_of_two).filter(|&extra| extra < size);
+        if extra.is_some() {
+            merged = merged.merge(step(merged, None, extra)?);
         }
         for partner in (0..size.ilog2()).map(|level| rank ^ 1 << level) {
             merged = merged.merge(step(merged, Some(partner), Some(partner))?);
         }
-        step(merged, guest, None).map(|_| merged)
+        step(merged, extra, None).map(|_| merged)
     }
 
     /// Posts the bytes at offsets `window` of all spans that did not ride. `target` says where a peer's go.
@@ -236,19 +234,20 @@ impl Run<'_> {
         source: *const u8,
         target: impl Fn(usize) -> *mut u8,
     ) -> Result<(), Fault> {
-        let (end, round, riding) = (self.end, self.round, self.riding);
-        let part = |span: &Span| if span.len() > riding { clip(span, window) } else { 0..0 };
-        let (mpi, split) = (end.session.library()?, round.route.split);
-        for peer in self.peers() {
-            for piece in pieces(target(peer), part(&round.receives[peer]).len(), split) {
+        let (end, round, eager_limit) = (self.end, self.round, self.eager_limit);
+        let part = |span: &Span| if span.len() > eager_limit { clip(span, window) } else { 0..0 };
+        let (mpi, max_transfer, peers) = (end.session.library()?, round.route.max_transfer, self.peers());
+        let pending = &mut self.state.pending[set].0;
+        for peer in peers.clone() {
+            for piece in pieces(target(peer), part(&round.receives[peer]).len(), max_transfer) {
                 // SAFETY: the caller vouches for the room.
-                self.state.pending[set].0.push((peer, unsafe { mpi.receive(end.from(peer, Lane::Data), piece) }?));
+                pending.push((peer, unsafe { mpi.receive(end.from(peer, Stream::Data), piece) }?));
             }
         }
-        for (peer, span) in self.peers().map(|peer| (peer, part(&round.sends[peer]))) {
-            for piece in pieces(source.wrapping_add(span.start).cast_mut(), span.len(), split) {
+        for (peer, span) in peers.map(|peer| (peer, part(&round.sends[peer]))) {
+            for piece in pieces(source.wrapping_add(span.start).cast_mut(), span.len(), max_transfer) {
                 // SAFETY: the caller vouches for the source.
-                self.state.pending[set].0.push((peer, unsafe { mpi.send(end.to(peer, Lane::Data), piece) }?));
+                pending.push((peer, unsafe { mpi.send(end.to(peer, Stream::Data), piece) }?));
             }
         }
         Ok(())
@@ -257,15 +256,15 @@ impl Run<'_> {
     /// The length of the longest span that did not ride.
     fn longest(&self) -> usize {
         let lens = self.peers().map(|peer| self.round.sends[peer].len().max(self.round.receives[peer].len()));
-        lens.filter(|&len| len > self.riding).max().unwrap_or(0)
+        lens.filter(|&len| len > self.eager_limit).max().unwrap_or(0)
     }
 
     fn copy(&mut self) -> Result<(), Fault> {
         let (round, raw, rank, longest) = (self.round, self.raw, self.end.rank, self.longest());
         // SAFETY: the source is this long, and nothing is in flight yet.
         let copy_source = || unsafe { std::slice::from_raw_parts(raw.source, raw.source_len) }.to_vec();
-        let spared = (raw.overwrites_sends && longest > 0).then(copy_source);
-        let source = spared.as_ref().map_or(raw.source, Vec::as_ptr);
+        let source_copy = (raw.overwrites_sends && longest > 0).then(copy_source);
+        let source = source_copy.as_ref().map_or(raw.source, Vec::as_ptr);
         if longest > 0 {
             // SAFETY: the spans were checked, and we wait for the requests below or abort.
             unsafe { self.post(0, &(0..longest), source, |peer| raw.target.wrapping_add(round.receives[peer].start)) }?;
@@ -274,7 +273,7 @@ impl Run<'_> {
             let target = raw.target.wrapping_add(span.start);
             let data = match from == rank {
                 true => raw.source.wrapping_add(round.sends[rank].start),
-                false if span.len() <= self.riding => self.envelope(from, false).wrapping_add(HEADER),
+                false if span.len() <= self.eager_limit => self.packet(from, false).wrapping_add(HEADER),
                 false => continue,
             };
             if data != target {
@@ -293,7 +292,7 @@ impl Run<'_> {
         let (round, raw, rank, size) = (self.round, self.raw, self.end.rank, self.end.members.len());
         let (folded, longest) = (round.folded(), self.longest());
         let chunk = ((4 << 20) / size).clamp(16 << 10, 256 << 10) / fold.unit() * fold.unit();
-        let (room, riding) = (chunk.min(folded.len()), self.riding);
+        let (room, is_eager) = (chunk.min(folded.len()), folded.len() <= self.eager_limit);
         if longest > 0 && self.state.scratch.len() < 2 * size * room {
             self.state.scratch.resize(2 * size * room, 0);
         }
@@ -301,7 +300,7 @@ impl Run<'_> {
         // One peer's data goes straight to a target that holds no operand. That spares the caches a buffer, and the
         // copy claims the target's lines faster than the fold would.
         let direct = self.peers().find(|&peer| raw.source != raw.target && !round.receives[peer].is_empty());
-        let place = |index: usize, peer: usize| match direct == Some(peer) {
+        let landing = |index: usize, peer: usize| match direct == Some(peer) {
             true => raw.target.wrapping_add(folded.start + index * chunk),
             false => scratch.wrapping_add((index % 2 * size + peer) * room),
         };
@@ -310,7 +309,7 @@ impl Run<'_> {
             if longest > 0 {
                 for next in if index == 0 { 0 } else { index + 1 }..=index + 1 {
                     // SAFETY: each place has room for a chunk, and we wait for the requests or abort.
-                    unsafe { self.post(next % 2, &window(next), raw.source, |peer| place(next, peer)) }?;
+                    unsafe { self.post(next % 2, &window(next), raw.source, |peer| landing(next, peer)) }?;
                 }
                 self.state.pending[index % 2].finish(self.end, self.end.session.library()?, self.watch)?;
             }
@@ -322,8 +321,8 @@ impl Run<'_> {
             for from in (0..size).filter(|&from| !round.receives[from].is_empty()) {
                 let operand = match from == rank {
                     true => raw.source.wrapping_add(round.sends[rank].start + index * chunk),
-                    false if folded.len() <= riding => self.envelope(from, false).wrapping_add(HEADER + index * chunk),
-                    false => place(index, from),
+                    false if is_eager => self.packet(from, false).wrapping_add(HEADER + index * chunk),
+                    false => landing(index, from),
                 };
                 self.state.operands.push(operand);
             }

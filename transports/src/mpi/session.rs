@@ -11,34 +11,34 @@ use mpi::ffi::MPI_Comm;
 use mpi::raw::AsRaw;
 
 use super::closing;
-use super::library::{Address, Comm, Library, Request, Tenure, abort};
+use super::library::{Address, Comm, Library, Ownership, Request, abort};
 use super::tags::{self, Tags};
 use super::text::{Assembler, Statuses};
 use crate::{Departure, Fault, Sink, lock};
 
-const NEWS_TAG: c_int = 0;
-const MAX_NEWS: usize = 2048;
+const CONTROL_TAG: c_int = 0;
+const MAX_CONTROL: usize = 2048;
 /// What is left of it after the context and the kind.
-pub(super) const MAX_TEXT: usize = MAX_NEWS - 9;
+pub(super) const MAX_TEXT: usize = MAX_CONTROL - 9;
 /// How many bytes of lines go to the sink at a time, if there are that many.
 const SINK_BATCH: usize = 1 << 20;
 /// News can overtake data, so a rank that has left is waited for this much longer. Ranks get as long to report an
 /// error before the job is aborted.
 const GRACE: Duration = Duration::from_secs(1);
 /// How long the launcher gets to pass on what the ranks have printed, before the job is aborted.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+const OUTPUT_DELAY: Duration = Duration::from_millis(200);
 /// MPI takes seconds to start on a busy machine although no rank is late, so a shorter timeout does not apply to that.
 const LEAST_TIME_TO_START: Duration = Duration::from_secs(10);
 
 /// What a rank tells others.
 #[derive(Clone, Copy)]
-pub(super) enum News {
+pub(super) enum Control {
     Left,
     Panicked,
     Failed,
     Waiting,
     /// A request for the receiver's status, and a piece of the answer.
-    Question,
+    StatusRequest,
     Status,
     /// A piece of the lines that go up the uplink.
     Lines,
@@ -50,7 +50,7 @@ pub(super) enum News {
 
 /// What has been heard about one group.
 #[derive(Default)]
-struct Reports {
+struct GroupReports {
     fault: Option<Fault>,
     departures: HashMap<usize, (Departure, Instant)>,
     /// The tags that it has taken for transfers.
@@ -60,9 +60,9 @@ struct Reports {
 }
 
 #[derive(Default)]
-pub(super) struct Board {
+pub(super) struct ControlState {
     /// By this rank's context.
-    groups: HashMap<u64, Reports>,
+    groups: HashMap<u64, GroupReports>,
     announcements: HashMap<usize, (u64, String)>,
     pub statuses: Statuses,
     exits: HashMap<usize, (Departure, Instant)>,
@@ -83,14 +83,14 @@ pub(super) struct Board {
 /// Groups are told apart by tags, so making one needs no MPI call that could block. News may come until every rank
 /// has [closed](closing) the session, so the two communicators outlive its groups.
 pub(super) struct Session {
-    pub tenure: Tenure,
+    pub ownership: Ownership,
     pub comm: Comm,
     /// For point-to-point transfers, whose tags are in their serials.
     pub bulk: Comm,
     pub rank: usize,
     pub size: usize,
     pub tags: Tags,
-    pub board: Mutex<Board>,
+    pub state: Mutex<ControlState>,
 }
 
 /// The session that finalises MPI when the process exits.
@@ -112,7 +112,7 @@ extern "C" fn at_exit(status: c_int, process: *mut c_void) {
 
 /// Runs `start`, which blocks inside MPI until all processes have come, and ends this process if that outlasts
 /// `timeout`. The launcher then ends the others.
-pub(super) fn within<T>(timeout: Duration, start: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+pub(super) fn with_startup_timeout<T>(timeout: Duration, start: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
     const TICKS: u32 = 16;
     let (limit, (running, ended)) = (timeout.max(LEAST_TIME_TO_START), mpsc::channel::<()>());
     let watchdog = move || {
@@ -137,14 +137,14 @@ pub(super) fn within<T>(timeout: Duration, start: impl FnOnce() -> Result<T, Fau
 impl Session {
     pub fn open(parent: Option<&dyn AsRaw<Raw = MPI_Comm>>) -> Result<Arc<Self>, Fault> {
         let started = Library::start()?;
-        let tenure = if OWNER.get().is_some() { Tenure::Own } else { started };
+        let ownership = if OWNER.get().is_some() { Ownership::Own } else { started };
         let session = closing::keep(|| {
-            let mpi = Library::enter(tenure)?;
+            let mpi = Library::enter(ownership)?;
             let (comm, bulk) = (mpi.duplicate(parent)?, mpi.duplicate(parent)?);
-            let ((rank, size), tags) = (mpi.place(comm)?, Tags::new(mpi.tag_limit()?));
-            Ok(Self { tenure, comm, bulk, rank, size, tags, board: Mutex::default() })
+            let ((rank, size), tags) = (mpi.rank_and_size(comm)?, Tags::new(mpi.tag_limit()?));
+            Ok(Self { ownership, comm, bulk, rank, size, tags, state: Mutex::default() })
         })?;
-        if started == Tenure::Own && OWNER.set(session.clone()).is_ok() {
+        if started == Ownership::Own && OWNER.set(session.clone()).is_ok() {
             // SAFETY: the handler is sound to call at any time.
             let refused =
                 unsafe { on_exit(at_exit, std::ptr::without_provenance_mut(std::process::id() as usize)) } != 0;
@@ -157,33 +157,33 @@ impl Session {
 
     #[inline]
     pub fn library(&self) -> Result<Library, Fault> {
-        Library::enter(self.tenure)
+        Library::enter(self.ownership)
     }
 
     /// Takes the tags of the group that this rank knows as `context`, and starts collecting news for it.
-    pub fn subscribe(&self, context: u64) -> Result<(), Fault> {
+    pub fn register_group(&self, context: u64) -> Result<(), Fault> {
         if !self.tags.contexts.hold(context) {
             return Err(tags::none_left("communicators"));
         }
-        lock(&self.board).groups.entry(context).or_default();
+        lock(&self.state).groups.entry(context).or_default();
         Ok(())
     }
 
     /// Gives a group one more tag for its transfers, if there is one.
     pub fn lease_tag(&self, context: u64) -> Option<c_int> {
-        Some(*lock(&self.board).groups.get_mut(&context)?.leased.push_mut(self.tags.take_for_transfers()?))
+        Some(*lock(&self.state).groups.get_mut(&context)?.leased.push_mut(self.tags.take_for_transfers()?))
     }
 
     /// Gives the group's tags back, now or once its `others` have left it too.
-    pub fn unsubscribe(&self, context: u64, others: usize) {
-        let mut board = lock(&self.board);
-        board.groups.entry(context).or_default().others = Some(others);
-        self.retire_if_empty(&mut board, context);
+    pub fn unregister_group(&self, context: u64, others: usize) {
+        let mut state = lock(&self.state);
+        state.groups.entry(context).or_default().others = Some(others);
+        self.retire_if_empty(&mut state, context);
     }
 
-    fn retire_if_empty(&self, board: &mut Board, context: u64) {
+    fn retire_if_empty(&self, state: &mut ControlState, context: u64) {
         // A failed group keeps its tags, since MPI may still hold sends and receives with them.
-        if let Entry::Occupied(group) = board.groups.entry(context)
+        if let Entry::Occupied(group) = state.groups.entry(context)
             && group.get().others == Some(group.get().departures.len())
             && group.get().fault.is_none()
         {
@@ -193,29 +193,29 @@ impl Session {
     }
 
     /// Sends a control message to ranks, each given with its context id for the group that the message is about.
-    pub fn tell(&self, to: impl IntoIterator<Item = (usize, u64)>, news: News, text: &str) -> Result<(), Fault> {
-        self.tell_on(&mut lock(&self.board), to, news, text)
+    pub fn send_control(&self, to: impl Iterator<Item = (usize, u64)>, kind: Control, text: &str) -> Result<(), Fault> {
+        self.send_control_locked(&mut lock(&self.state), to, kind, text)
     }
 
-    /// As [`Self::tell`], for a caller that has locked the state.
-    pub fn tell_on(
+    /// As [`Self::send_control`], for a caller that has locked the state.
+    pub fn send_control_locked(
         &self,
-        board: &mut Board,
-        to: impl IntoIterator<Item = (usize, u64)>,
-        news: News,
+        state: &mut ControlState,
+        to: impl Iterator<Item = (usize, u64)>,
+        control: Control,
         text: &str,
     ) -> Result<(), Fault> {
         let mpi = self.library()?;
-        if board.has_closed {
+        if state.has_closed {
             return Ok(());
         }
-        board.has_closed = matches!(news, News::Exiting | News::ExitingTainted);
-        for (rank, context) in to.into_iter().filter(|to| to.0 != self.rank) {
-            let mut message = [&context.to_le_bytes()[..], &[news as u8], text.as_bytes()].concat();
-            message.truncate(MAX_NEWS);
+        state.has_closed = matches!(control, Control::Exiting | Control::ExitingTainted);
+        for (rank, context) in to.filter(|to| to.0 != self.rank) {
+            let mut message = [&context.to_le_bytes()[..], &[control as u8], text.as_bytes()].concat();
+            message.truncate(MAX_CONTROL);
             // SAFETY: the outbox keeps the message until the request has completed, or for ever.
-            let request = unsafe { mpi.send(Address { comm: self.comm, rank, tag: NEWS_TAG }, &message[..]) }?;
-            board.outbox.push((request, message));
+            let request = unsafe { mpi.send(Address { comm: self.comm, rank, tag: CONTROL_TAG }, &message[..]) }?;
+            state.outbox.push((request, message));
         }
         Ok(())
     }
@@ -225,29 +225,29 @@ impl Session {
     }
 
     /// Lets MPI move, and takes in the news. Tells whether all our own news is on its way.
-    pub fn listen(&self) -> Result<bool, Fault> {
-        let (mut board, mpi) = (lock(&self.board), self.library()?);
-        for index in (0..board.outbox.len()).rev() {
-            if mpi.test(&mut board.outbox[index].0)? {
-                board.outbox.swap_remove(index);
+    pub fn poll_control(&self) -> Result<bool, Fault> {
+        let (mut state, mpi) = (lock(&self.state), self.library()?);
+        for index in (0..state.outbox.len()).rev() {
+            if mpi.test(&mut state.outbox[index].0)? {
+                state.outbox.swap_remove(index);
             }
         }
-        let mut message = [0; MAX_NEWS];
-        while let Some(from) = mpi.take_any(self.comm, NEWS_TAG, &mut message)? {
-            let context = board.note(from, &std::mem::replace(&mut message, [0; MAX_NEWS]));
-            self.retire_if_empty(&mut board, context);
-            board.pass_lines_on(SINK_BATCH);
+        let mut message = [0; MAX_CONTROL];
+        while let Some(from) = mpi.take_any(self.comm, CONTROL_TAG, &mut message)? {
+            let context = state.handle_control(from, &std::mem::replace(&mut message, [0; MAX_CONTROL]));
+            self.retire_if_empty(&mut state, context);
+            state.pass_lines_on(SINK_BATCH);
         }
         drop(mpi);
-        board.pass_lines_on(1);
-        self.send_status(&mut board)?;
-        Ok(board.outbox.is_empty())
+        state.pass_lines_on(1);
+        self.send_status(&mut state)?;
+        Ok(state.outbox.is_empty())
     }
 
     /// Gives our news a moment to get out, since the program may make no further call.
     pub fn flush(&self) -> Result<(), Fault> {
         let start = Instant::now();
-        while !self.listen()? && start.elapsed() < GRACE {
+        while !self.poll_control()? && start.elapsed() < GRACE {
             std::thread::yield_now();
         }
         Ok(())
@@ -255,12 +255,12 @@ impl Session {
 
     /// Fails if the group has failed, or if one of the ranks `needed` has been gone for a while.
     pub fn check(&self, context: u64, mut needed: impl Iterator<Item = usize>) -> Result<(), Fault> {
-        self.listen()?;
-        let board = lock(&self.board);
-        let Some(reports) = board.groups.get(&context) else { return Ok(()) };
+        self.poll_control()?;
+        let state = lock(&self.state);
+        let Some(reports) = state.groups.get(&context) else { return Ok(()) };
         reports.fault.clone().map_or(Ok(()), Err)?;
         let gone = |rank: usize| {
-            let (how, when) = reports.departures.get(&rank).or(board.exits.get(&rank))?;
+            let (how, when) = reports.departures.get(&rank).or(state.exits.get(&rank))?;
             (*how != Departure::Left || when.elapsed() > GRACE / 2).then_some(Fault::Gone { rank, how: *how })
         };
         needed.find_map(gone).map_or(Ok(()), Err)
@@ -268,33 +268,33 @@ impl Session {
 
     /// Records that the group has failed. Returns the fault that it had failed with before, if any.
     pub fn record(&self, context: u64, fault: &Fault) -> Option<Fault> {
-        let mut board = lock(&self.board);
-        board.is_tainted = true;
-        board.first_fault.get_or_insert_with(|| fault.clone());
-        let known = &mut board.groups.get_mut(&context)?.fault;
+        let mut state = lock(&self.state);
+        state.is_tainted = true;
+        state.first_fault.get_or_insert_with(|| fault.clone());
+        let known = &mut state.groups.get_mut(&context)?.fault;
         let earlier = known.clone();
         known.get_or_insert_with(|| fault.clone());
         earlier
     }
 
     pub fn is_gone(&self, context: u64, rank: usize) -> bool {
-        let board = lock(&self.board);
-        board.exits.contains_key(&rank)
-            || board.groups.get(&context).is_some_and(|group| group.departures.contains_key(&rank))
+        let state = lock(&self.state);
+        state.exits.contains_key(&rank)
+            || state.groups.get(&context).is_some_and(|group| group.departures.contains_key(&rank))
     }
 
-    pub fn heard(&self, rank: usize) -> (u64, String) {
-        lock(&self.board).announcements.get(&rank).cloned().unwrap_or_default()
+    pub fn last_announcement(&self, rank: usize) -> (u64, String) {
+        lock(&self.state).announcements.get(&rank).cloned().unwrap_or_default()
     }
 
     pub fn is_tainted(&self) -> bool {
-        lock(&self.board).is_tainted
+        lock(&self.state).is_tainted
     }
 
     /// Sends this rank's last news, unless it has, and tells whether all news between it and the others has arrived.
     pub fn close(&self) -> Result<bool, Fault> {
-        self.tell(self.everyone(), News::Exiting, "")?;
-        Ok(self.listen()? && lock(&self.board).exits.len() + 1 == self.size)
+        self.send_control(self.everyone(), Control::Exiting, "")?;
+        Ok(self.poll_control()? && lock(&self.state).exits.len() + 1 == self.size)
     }
 
     /// Finalises MPI once all ranks are exiting. After an error, tells instead that the job must be aborted.
@@ -303,38 +303,38 @@ impl Session {
     fn finish(&self, status: c_int) -> Result<bool, Fault> {
         lock(&crate::os::process::BEFORE_FINALIZE).iter().for_each(|hook| hook());
         // A program that exits with success has ignored the error or never got it. Peers may abort once they are told.
-        if let Some(fault) = lock(&self.board).first_fault.as_ref().filter(|_| status == 0) {
+        if let Some(fault) = lock(&self.state).first_fault.as_ref().filter(|_| status == 0) {
             let rank = self.rank;
             let has_given_up = *fault == Fault::Gone { rank, how: Departure::Left };
             let cause = if has_given_up { "it left with a call unfinished".into() } else { fault.to_string() };
             crate::report(format_args!("rank {rank} cannot finalise MPI, so the job fails: {cause}"));
         }
-        let news = if self.is_tainted() { News::ExitingTainted } else { News::Exiting };
-        self.tell(self.everyone(), news, if status == 0 { "" } else { "with an error" })?;
+        let control = if self.is_tainted() { Control::ExitingTainted } else { Control::Exiting };
+        self.send_control(self.everyone(), control, if status == 0 { "" } else { "with an error" })?;
         // Counting naps, and not the clock, keeps a pause of the machine from using up the others' time to report.
         let mut slept = Duration::ZERO;
         loop {
-            let all_sent = self.listen()?;
-            let board = lock(&self.board);
-            let (all_exiting, is_tainted) = (all_sent && board.exits.len() + 1 == self.size, board.is_tainted);
-            drop(board);
+            let all_sent = self.poll_control()?;
+            let state = lock(&self.state);
+            let (all_exiting, is_tainted) = (all_sent && state.exits.len() + 1 == self.size, state.is_tainted);
+            drop(state);
             if all_exiting && !is_tainted {
                 closing::close_all();
                 return self.library()?.finalize().map(|()| true);
             }
             if all_exiting {
-                std::thread::sleep(LAST_WORDS);
+                std::thread::sleep(OUTPUT_DELAY);
                 return Ok(false);
             }
             if (status != 0 || is_tainted) && slept > GRACE {
                 return Ok(false);
             }
-            closing::nap(&mut slept);
+            closing::back_off(&mut slept);
         }
     }
 }
 
-impl Board {
+impl ControlState {
     fn pass_lines_on(&mut self, least: usize) {
         if self.lines.len() >= least {
             self.sink.iter().for_each(|sink| sink(&self.lines));
@@ -343,27 +343,27 @@ impl Board {
     }
 
     /// Gives the context that the news is about.
-    fn note(&mut self, from: usize, message: &[u8; MAX_NEWS]) -> u64 {
+    fn handle_control(&mut self, from: usize, message: &[u8; MAX_CONTROL]) -> u64 {
         let context: u64 = u64::from_le(bytemuck::pod_read_unaligned(&message[..8]));
-        let (is, text) = (|news: News| message[8] == news as u8, String::from_utf8_lossy(&message[9..]));
+        let (is, text) = (|control: Control| message[8] == control as u8, String::from_utf8_lossy(&message[9..]));
         let (text, now) = (text.trim_end_matches('\0'), Instant::now());
-        if is(News::Waiting) {
-            let heard = self.announcements.entry(from).or_default();
-            *heard = (heard.0 + 1, text.into());
-        } else if is(News::Question) {
+        if is(Control::Waiting) {
+            let last_announcement = self.announcements.entry(from).or_default();
+            *last_announcement = (last_announcement.0 + 1, text.into());
+        } else if is(Control::StatusRequest) {
             self.statuses.askers.push(from);
-        } else if is(News::Status) {
+        } else if is(Control::Status) {
             self.statuses.take_piece(from, text);
-        } else if is(News::Lines) {
+        } else if is(Control::Lines) {
             self.lines.push_str(&self.unfinished_lines.add(from, text));
-        } else if is(News::Exiting) || is(News::ExitingTainted) {
-            self.is_tainted |= is(News::ExitingTainted);
+        } else if is(Control::Exiting) || is(Control::ExitingTainted) {
+            self.is_tainted |= is(Control::ExitingTainted);
             self.exits.insert(from, (if text.is_empty() { Departure::Left } else { Departure::Died }, now));
-        } else if is(News::Failed) {
+        } else if is(Control::Failed) {
             // The sender may have made the group before this rank has.
             self.groups.entry(context).or_default().fault.get_or_insert_with(|| Fault::decode(text));
         } else {
-            let how = if is(News::Left) { Departure::Left } else { Departure::Panicked };
+            let how = if is(Control::Left) { Departure::Left } else { Departure::Panicked };
             self.groups.entry(context).or_default().departures.insert(from, (how, now));
         }
         context

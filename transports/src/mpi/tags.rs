@@ -7,17 +7,17 @@ use std::collections::HashSet;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use super::LANES;
+use super::STREAMS;
 use crate::{Fault, lock};
 
 /// Rising numbers, each of which stands for the *slot* that is its remainder.
-pub(super) struct Numbers {
+pub(super) struct IdPool {
     slots: u64,
     /// The last number given, and the slots that are held.
     state: Mutex<(u64, HashSet<u64>)>,
 }
 
-impl Numbers {
+impl IdPool {
     fn new(slots: u64) -> Self {
         Self { slots, state: Mutex::default() }
     }
@@ -33,7 +33,7 @@ impl Numbers {
     }
 
     /// Whether the slot of `number` is free, and may have been held before.
-    pub fn is_second_hand(&self, number: u64) -> bool {
+    pub fn is_recycled(&self, number: u64) -> bool {
         number >= self.slots && !lock(&self.state).1.contains(&(number % self.slots))
     }
 
@@ -49,20 +49,20 @@ impl Numbers {
 
 pub(super) struct Tags {
     /// Of this rank's groups.
-    pub contexts: Numbers,
+    pub contexts: IdPool,
     /// Of the transfers that this rank sends. A slot is a tag.
-    pub transfers: Numbers,
+    pub transfers: IdPool,
 }
 
 impl Tags {
     /// For an MPI whose largest tag is `limit`.
     pub fn new(limit: u64) -> Self {
-        Self { contexts: Numbers::new(limit / LANES), transfers: Numbers::new(limit) }
+        Self { contexts: IdPool::new(limit / STREAMS), transfers: IdPool::new(limit) }
     }
 
     /// The tag of a group's first lane. Tag 0 is that of news.
     pub fn first_of_group(&self, context: u64) -> c_int {
-        (1 + context % self.contexts.slots * LANES) as c_int
+        (1 + context % self.contexts.slots * STREAMS) as c_int
     }
 
     /// Holds a tag for transfers, if there is one.

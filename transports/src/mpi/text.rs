@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::library::Tenure;
-use super::session::{Board, MAX_TEXT, News, Session};
+use super::library::Ownership;
+use super::session::{Control, ControlState, MAX_TEXT, Session};
 use crate::{Fault, Sink, StatusBoard, Uplink, lock};
 
 /// The uplink takes no more lines while so many control messages are in flight.
@@ -43,63 +43,63 @@ impl Statuses {
 }
 
 impl Session {
-    fn send_lines(&self, board: &mut Board, to: &[usize], news: News, mut lines: &str) -> Result<(), Fault> {
+    fn send_lines(&self, state: &mut ControlState, to: &[usize], kind: Control, mut lines: &str) -> Result<(), Fault> {
         while !lines.is_empty() {
             let (piece, rest) = lines.split_at(lines.floor_char_boundary(MAX_TEXT));
-            self.tell_on(board, to.iter().map(|&rank| (rank, 0)), news, piece)?;
+            self.send_control_locked(state, to.iter().map(|&rank| (rank, 0)), kind, piece)?;
             lines = rest;
         }
         Ok(())
     }
 
     /// Sends this rank's status, if it has one, to all that are to get it.
-    pub fn send_status(&self, board: &mut Board) -> Result<(), Fault> {
-        if board.statuses.own.is_empty() || board.statuses.askers.is_empty() {
+    pub fn send_status(&self, state: &mut ControlState) -> Result<(), Fault> {
+        if state.statuses.own.is_empty() || state.statuses.askers.is_empty() {
             return Ok(());
         }
-        let (askers, status) = (std::mem::take(&mut board.statuses.askers), board.statuses.own.clone());
-        self.send_lines(board, &askers, News::Status, &status)
+        let (askers, status) = (std::mem::take(&mut state.statuses.askers), state.statuses.own.clone());
+        self.send_lines(state, &askers, Control::Status, &status)
     }
 }
 
 // Errors are ignored here: if MPI refuses a control message, the wait that it is about fails too.
 impl StatusBoard for Session {
     fn set(&self, status: &str) {
-        lock(&self.board).statuses.own = format!("{status}\n");
+        lock(&self.state).statuses.own = format!("{status}\n");
     }
 
     fn ask(&self, rank: usize) {
-        if lock(&self.board).statuses.asked.insert(rank) {
-            let _best_effort = self.tell([(rank, 0)], News::Question, "");
+        if lock(&self.state).statuses.asked.insert(rank) {
+            let _best_effort = self.send_control([(rank, 0)].into_iter(), Control::StatusRequest, "");
         }
     }
 
     fn show(&self, rank: usize) {
-        let board = &mut *lock(&self.board);
-        board.statuses.askers.push(rank);
-        let _best_effort = self.send_status(board);
+        let state = &mut *lock(&self.state);
+        state.statuses.askers.push(rank);
+        let _best_effort = self.send_status(state);
     }
 
     fn take(&self) -> Vec<(usize, String)> {
-        lock(&self.board).statuses.arrived.drain().collect()
+        lock(&self.state).statuses.arrived.drain().collect()
     }
 }
 
 impl Uplink for Session {
     fn send(&self, lines: &str) -> bool {
-        let board = &mut *lock(&self.board);
-        board.outbox.len() < MAX_OUTBOX && self.send_lines(board, &[0], News::Lines, lines).is_ok()
+        let state = &mut *lock(&self.state);
+        state.outbox.len() < MAX_OUTBOX && self.send_lines(state, &[0], Control::Lines, lines).is_ok()
     }
 
     fn receive(&self, sink: Sink) {
-        lock(&self.board).sink = Some(sink);
+        lock(&self.state).sink = Some(sink);
     }
 
-    fn tend(&self) -> bool {
-        self.listen() == Ok(false)
+    fn progress(&self) -> bool {
+        self.poll_control() == Ok(false)
     }
 
     fn is_borrowed(&self) -> bool {
-        self.tenure != Tenure::Own
+        self.ownership != Ownership::Own
     }
 }

@@ -20,8 +20,8 @@ pub(crate) mod futex {
     use std::sync::atomic::AtomicU32;
     use std::time::Duration;
 
-    pub fn wait(_word: &AtomicU32, _expected: u32, nap: Duration) {
-        std::thread::sleep(nap.min(Duration::from_micros(200)));
+    pub fn wait(_word: &AtomicU32, _expected: u32, timeout: Duration) {
+        std::thread::sleep(timeout.min(Duration::from_micros(200)));
     }
 
     pub fn wake(_word: &AtomicU32) {}

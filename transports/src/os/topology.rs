@@ -76,8 +76,8 @@ pub(crate) fn domain(cpus: &[Cpu]) -> u64 {
 
 /// Gives each rank a run of `cpus`, which are in order. Runs end where CPUs are farthest apart, as long as no rank
 /// gets fewer than an even deal would give it: the slowest rank sets the pace.
-pub(crate) fn deal(cpus: &[Cpu], ranks: usize) -> Vec<&[Cpu]> {
-    fn halve(cpus: &[Cpu], ranks: usize, least: usize) -> Vec<&[Cpu]> {
+pub(crate) fn partition(cpus: &[Cpu], ranks: usize) -> Vec<&[Cpu]> {
+    fn bisect(cpus: &[Cpu], ranks: usize, least: usize) -> Vec<&[Cpu]> {
         let fair = |cut: usize| {
             let (fewest, most) =
                 (ranks.saturating_sub((cpus.len() - cut) / least).max(1), (cut / least).min(ranks - 1));
@@ -85,13 +85,15 @@ pub(crate) fn deal(cpus: &[Cpu], ranks: usize) -> Vec<&[Cpu]> {
         };
         let merit = |&(cut, _): &(usize, usize)| (cpus[cut - 1].distance(cpus[cut]), cut.min(cpus.len() - cut));
         match (1..cpus.len()).filter_map(fair).max_by_key(merit) {
-            Some((cut, left)) => [halve(&cpus[..cut], left, least), halve(&cpus[cut..], ranks - left, least)].concat(),
+            Some((cut, left)) => {
+                [bisect(&cpus[..cut], left, least), bisect(&cpus[cut..], ranks - left, least)].concat()
+            }
             None => vec![cpus],
         }
     }
     match cpus.len() / ranks {
         0 => (0..ranks).map(|rank| std::slice::from_ref(&cpus[rank * cpus.len() / ranks])).collect(),
-        least => halve(cpus, ranks, least),
+        least => bisect(cpus, ranks, least),
     }
 }
 
@@ -132,11 +134,11 @@ mod tests {
     #[test]
     fn ranks_get_whole_caches_and_cores_where_that_costs_nobody_a_cpu() {
         let cpus = host(0..24);
-        assert_eq!(numbers(deal(&cpus, 4))[..2], [[0, 12, 1, 13, 2, 14], [3, 15, 4, 16, 5, 17]]);
-        assert_eq!(numbers(deal(&cpus, 12))[7], [7, 19]);
+        assert_eq!(numbers(partition(&cpus, 4))[..2], [[0, 12, 1, 13, 2, 14], [3, 15, 4, 16, 5, 17]]);
+        assert_eq!(numbers(partition(&cpus, 12))[7], [7, 19]);
         // An even cut would put rank 2 of 5 across the nodes, and rank 4 of 9 too.
         for (ranks, farthest) in [(5, 2), (9, 1), (10, 1), (13, 1)] {
-            assert!(deal(&cpus, ranks).iter().all(|share| share[0].distance(share[share.len() - 1]) <= farthest));
+            assert!(partition(&cpus, ranks).iter().all(|share| share[0].distance(share[share.len() - 1]) <= farthest));
         }
     }
 
@@ -144,12 +146,12 @@ mod tests {
     fn every_deal_is_fair_and_uses_each_cpu_once() {
         for cpus in [host(0..24), host((0..24).filter(|cpu| cpu % 5 != 0)), describe(Path::new("/none"), &[1, 2, 3])] {
             for ranks in 1..=cpus.len() {
-                let shares = deal(&cpus, ranks);
+                let shares = partition(&cpus, ranks);
                 assert!(shares.len() == ranks && shares.iter().all(|share| share.len() >= cpus.len() / ranks));
                 assert_eq!(shares.concat(), cpus);
             }
         }
-        assert_eq!(numbers(deal(&host(0..2), 4)), [[0], [0], [1], [1]]);
+        assert_eq!(numbers(partition(&host(0..2), 4)), [[0], [0], [1], [1]]);
     }
 
     #[test]

@@ -24,7 +24,7 @@ use crate::os::topology::{self, Cpu};
 /// How long the other ranks may go on after one has failed, and again after they were asked to stop.
 const GRACE: Duration = Duration::from_secs(2);
 
-const PASSED_ON: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 /// A signal that can be caught, and that nothing else sends to a job.
 const PARENT_DIED: Signal = Signal::POWER;
 
@@ -68,9 +68,9 @@ impl Launch {
             process::setrlimit(Resource::Nofile, process::Rlimit { current: files.maximum, ..files })?;
         }
         // Under nohup, the ranks must inherit that hang-ups are ignored.
-        let passed_on = PASSED_ON.into_iter().filter(|&signal| disposition(signal) != libc::SIG_IGN);
+        let forwarded = FORWARDED.into_iter().filter(|&signal| disposition(signal) != libc::SIG_IGN);
         let _supervising = suspend_default_actions()?;
-        let mut signals = SignalsInfo::<WithRawSiginfo>::new(passed_on.chain([SIGCHLD]))?;
+        let mut signals = SignalsInfo::<WithRawSiginfo>::new(forwarded.chain([SIGCHLD]))?;
         if self.role == Role::Inner {
             signals.add_signal(PARENT_DIED.as_raw())?;
             process::set_parent_process_death_signal(Some(PARENT_DIED))?;
@@ -142,7 +142,7 @@ fn suspend_default_actions() -> io::Result<impl Drop> {
     static JOBS: Mutex<usize> = Mutex::new(0);
     static IS_IDLE: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
     let mut jobs = lock(&JOBS);
-    for signal in PASSED_ON.into_iter().filter(|&signal| disposition(signal) == libc::SIG_DFL) {
+    for signal in FORWARDED.into_iter().filter(|&signal| disposition(signal) == libc::SIG_DFL) {
         signal_hook::flag::register_conditional_default(signal, IS_IDLE.clone())?;
     }
     *jobs += 1;
@@ -166,7 +166,7 @@ fn shares(ranks: usize) -> Vec<CpuSet> {
         share.iter().for_each(|cpu| set.set(cpu.number));
         set
     };
-    topology::deal(&cpus, ranks).into_iter().map(set).collect()
+    topology::partition(&cpus, ranks).into_iter().map(set).collect()
 }
 
 fn children() -> Vec<Pid> {
@@ -223,7 +223,7 @@ impl Job {
                 index += 1;
                 continue;
             };
-            liveness::hang_up_unclaimed(&self.inboxes[*rank]);
+            liveness::hang_up_if_unlocked(&self.inboxes[*rank]);
             self.failures.extend((!status.success()).then_some((*rank, status)));
             self.running.remove(index);
         }
@@ -245,9 +245,8 @@ impl Job {
             if !self.failures.is_empty() && !launch.keep_going {
                 deadline.get_or_insert_with(|| Instant::now() + GRACE);
             }
-            let patience =
-                deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
-            match events.recv_timeout(patience) {
+            let timeout = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
+            match events.recv_timeout(timeout) {
                 Ok((SIGCHLD, _)) => {}
                 Ok((signal, _)) if signal == PARENT_DIED.as_raw() => {
                     interrupted = true;

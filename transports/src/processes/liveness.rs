@@ -24,14 +24,14 @@ pub(super) fn take(inbox: &OwnedFd) -> Result<bool, Fault> {
 }
 
 /// Whether no other process has a claim on `inbox`.
-pub(super) fn has_lapsed(inbox: &OwnedFd) -> bool {
+pub(super) fn is_released(inbox: &OwnedFd) -> bool {
     // Only an exclusive lock is in the way of a shared one, so the launcher's does not count.
     matches!(fcntl_getlk(inbox, &Flock::from(FlockType::ReadLock)), Ok(None))
 }
 
 /// Hangs up the inbox of a rank whose first process has ended, unless another of its processes has the claim. This is
 /// how ranks learn of one that ended before they had all met.
-pub(super) fn hang_up_unclaimed(inbox: &OwnedFd) {
+pub(super) fn hang_up_if_unlocked(inbox: &OwnedFd) {
     // The lock keeps a process from claiming the inbox between the check and the hang-up.
     if fcntl_lock(inbox, FlockOperation::NonBlockingLockShared).is_ok() {
         let _best_effort = shutdown(inbox, Shutdown::Both);

@@ -24,10 +24,10 @@ use rustix::net::SendFlags;
 pub use cma::can_read_itself;
 pub use inherit::{inherited, is_launched};
 pub use launcher::{Launch, Role};
-pub use rendezvous::{Meeting, parent_identity};
+pub use rendezvous::{SocketRendezvous, parent_identity};
 pub use subprocess::{Subprocess, has_further_threads};
 
-use crate::local::{Group, Host, Parcel};
+use crate::local::{Backend, Group, SetupMessage};
 use crate::os::{self, Mapping};
 use crate::{Departure, Fault, Watch, all_gather, lock};
 
@@ -58,22 +58,22 @@ impl Sockets {
     /// None will, unless all `try_cma`.
     pub fn join(self, try_cma: bool, watch: &dyn Watch) -> Result<Group, Fault> {
         let (rank, size) = (self.rank, self.peers.len());
-        let has_claim = liveness::take(&self.peers[rank])?;
-        let host = Arc::new(Processes {
+        let is_locked = liveness::take(&self.peers[rank])?;
+        let backend = Arc::new(ProcessBackend {
             sockets: self,
-            claims: OnceLock::new(),
+            has_lock: OnceLock::new(),
             fork_depth: os::process::count_forks(),
             early: Mutex::default(),
             cma: OnceLock::new(),
-            presence: RwLock::default(),
+            exit_lock: RwLock::default(),
         });
-        let weak = Arc::downgrade(&host);
+        let weak = Arc::downgrade(&backend);
         lock(&os::process::BEFORE_FINALIZE).push(Box::new(move || weak.upgrade().iter().for_each(|own| own.hang_up())));
-        let group = Group::first(host.clone(), rank, size, watch)?;
-        let claims = all_gather(&group, u8::from(has_claim), watch)?;
-        host.claims.get_or_init(|| claims.into_iter().map(|claim| claim != 0).collect());
-        let proven = cma::prove(&group, try_cma, watch)?;
-        host.cma.get_or_init(|| proven);
+        let group = Group::first(backend.clone(), rank, size, watch)?;
+        let has_lock = all_gather(&group, u8::from(is_locked), watch)?;
+        backend.has_lock.get_or_init(|| has_lock.into_iter().map(|is_locked| is_locked != 0).collect());
+        let proven = cma::probe_peers(&group, try_cma, watch)?;
+        backend.cma.get_or_init(|| proven);
         Ok(group)
     }
 }
@@ -88,50 +88,50 @@ pub fn random_word() -> Result<u64, Fault> {
 /// What starts each message.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-struct Label {
+struct MessageHeader {
     from: usize,
     key: u64,
     /// The length of the memfd that comes with it, or zero if text follows.
     len: usize,
 }
 
-struct Processes {
+struct ProcessBackend {
     sockets: Sockets,
     /// Whether each member has claimed its inbox, once all have met.
-    claims: OnceLock<Vec<bool>>,
+    has_lock: OnceLock<Vec<bool>>,
     /// That of the process that joined.
     fork_depth: u32,
     /// Parcels that came before they were asked for, by sender and key.
-    early: Mutex<HashMap<(usize, u64), io::Result<Parcel>>>,
+    early: Mutex<HashMap<(usize, u64), io::Result<SetupMessage>>>,
     cma: OnceLock<Result<Vec<libc::pid_t>, String>>,
     /// Read while a peer's memory is written, and taken for good before the process hangs up.
-    presence: RwLock<()>,
+    exit_lock: RwLock<()>,
 }
 
-impl Processes {
+impl ProcessBackend {
     /// Shows this process to the others of its host as ended, although it still has to wait for MPI.
     fn hang_up(&self) {
         // Peers will no longer wait for this process's helper threads, so those must write no more.
-        std::mem::forget(self.presence.write());
+        std::mem::forget(self.exit_lock.write());
         let _best_effort = rustix::net::shutdown(&self.sockets.inbox, rustix::net::Shutdown::Both);
     }
 
-    /// Whether `member` has given up its claim, if that can be asked. A process does not see its own.
-    fn has_claim_lapsed(&self, member: usize) -> Option<bool> {
-        (self.claims.get()?[member] && member != self.sockets.rank)
-            .then(|| liveness::has_lapsed(&self.sockets.peers[member]))
+    /// Whether `local_rank` has given up its claim, if that can be asked. A process does not see its own.
+    fn is_lock_released(&self, local_rank: usize) -> Option<bool> {
+        (self.has_lock.get()?[local_rank] && local_rank != self.sockets.rank)
+            .then(|| liveness::is_released(&self.sockets.peers[local_rank]))
     }
 
     fn send(&self, to: usize, key: u64, len: usize, text: &str, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let label = Label { from: self.sockets.rank, key, len };
-        let text = &text.as_bytes()[..text.len().min(socket::MAX_MESSAGE - size_of::<Label>())];
-        let sent = socket::send(&self.sockets.peers[to], &[bytemuck::bytes_of(&label), text].concat(), file);
+        let header = MessageHeader { from: self.sockets.rank, key, len };
+        let text = &text.as_bytes()[..text.len().min(socket::MAX_MESSAGE - size_of::<MessageHeader>())];
+        let sent = socket::send(&self.sockets.peers[to], &[bytemuck::bytes_of(&header), text].concat(), file);
         // A member that has ended is noticed by whoever waits for it.
         sent.or_else(|error| if self.has_ended(to) { Ok(()) } else { Err(error) })
     }
 }
 
-impl Host for Processes {
+impl Backend for ProcessBackend {
     fn share(&self, len: usize, to: &[usize], key: u64) -> io::Result<Arc<Mapping>> {
         if to.is_empty() {
             return Mapping::private(len).map(Arc::new);
@@ -147,43 +147,46 @@ impl Host for Processes {
         let _best_effort = self.send(to, key, 0, text, None);
     }
 
-    fn receive(&self, from: usize, key: u64, nap: Duration) -> io::Result<Option<Parcel>> {
+    fn receive(&self, from: usize, key: u64, timeout: Duration) -> io::Result<Option<SetupMessage>> {
         loop {
             let mut early = lock(&self.early);
-            if let Some(parcel) = early.remove(&(from, key)) {
-                return parcel.map(Some);
+            if let Some(message) = early.remove(&(from, key)) {
+                return message.map(Some);
             }
             let Some((message, file)) = socket::receive(&self.sockets.inbox)? else {
                 drop(early);
-                if socket::poll(&self.sockets.inbox, PollFlags::IN, nap) { continue } else { return Ok(None) }
+                if socket::poll(&self.sockets.inbox, PollFlags::IN, timeout) { continue } else { return Ok(None) }
             };
-            let (label, text) = message.split_at_checked(size_of::<Label>()).ok_or(io::ErrorKind::InvalidData)?;
-            let label: Label = bytemuck::pod_read_unaligned(label);
-            let parcel = match file {
-                Some(file) => Mapping::of_file(file.as_fd(), label.len).map(|mapping| Parcel::Memory(mapping.into())),
+            let (header, text) =
+                message.split_at_checked(size_of::<MessageHeader>()).ok_or(io::ErrorKind::InvalidData)?;
+            let header: MessageHeader = bytemuck::pod_read_unaligned(header);
+            let message = match file {
+                Some(file) => {
+                    Mapping::of_file(file.as_fd(), header.len).map(|mapping| SetupMessage::Memory(mapping.into()))
+                }
                 // The kernel drops a descriptor for which this process has no room.
-                None if label.len > 0 => Err(rustix::io::Errno::MFILE.into()),
-                None => Ok(Parcel::Text(String::from_utf8_lossy(text).into_owned())),
+                None if header.len > 0 => Err(rustix::io::Errno::MFILE.into()),
+                None => Ok(SetupMessage::Text(String::from_utf8_lossy(text).into_owned())),
             };
-            early.insert((label.from, label.key), parcel);
+            early.insert((header.from, header.key), message);
         }
     }
 
-    fn has_ended(&self, member: usize) -> bool {
-        socket::has_hung_up(&self.sockets.peers[member]) || self.has_claim_lapsed(member) == Some(true)
+    fn has_ended(&self, local_rank: usize) -> bool {
+        socket::has_hung_up(&self.sockets.peers[local_rank]) || self.is_lock_released(local_rank) == Some(true)
     }
 
-    fn has_died(&self, member: usize) -> bool {
+    fn has_died(&self, local_rank: usize) -> bool {
         // A process that waits for MPI to end has hung up, but keeps its claim.
-        self.has_claim_lapsed(member).unwrap_or_else(|| socket::has_hung_up(&self.sockets.peers[member]))
+        self.is_lock_released(local_rank).unwrap_or_else(|| socket::has_hung_up(&self.sockets.peers[local_rank]))
     }
 
     fn is_inherited(&self) -> bool {
         os::process::fork_depth() != self.fork_depth
     }
 
-    fn stay(&self) -> Option<RwLockReadGuard<'_, ()>> {
-        self.presence.read().ok()
+    fn guard_exit(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        self.exit_lock.read().ok()
     }
 
     fn is_threads(&self) -> bool {
@@ -194,17 +197,17 @@ impl Host for Processes {
         self.cma.get().map_or(Some("it has not been tried yet"), |cma| cma.as_ref().err().map(String::as_str))
     }
 
-    unsafe fn pull(&self, member: usize, address: usize, target: *mut [u8], split: usize) -> io::Result<()> {
+    unsafe fn pull(&self, local_rank: usize, address: usize, target: *mut [u8], max_transfer: usize) -> io::Result<()> {
         let Some(Ok(pids)) = self.cma.get() else { unreachable!("all ranks agree on whether they can pull") };
         // SAFETY: the caller vouches for the target.
-        unsafe { cma::read(pids[member], address, target, split) }
+        unsafe { cma::read(pids[local_rank], address, target, max_transfer) }
     }
 
-    fn gone(&self, member: usize, how: Departure) -> Fault {
+    fn gone(&self, local_rank: usize, how: Departure) -> Fault {
         if let Some(launcher) = &self.sockets.launcher {
             let _best_effort =
-                rustix::net::send(launcher, &member.to_ne_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+                rustix::net::send(launcher, &local_rank.to_ne_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
-        Fault::Gone { rank: self.sockets.job_ranks[member], how }
+        Fault::Gone { rank: self.sockets.job_ranks[local_rank], how }
     }
 }

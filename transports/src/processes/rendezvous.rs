@@ -15,19 +15,19 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use super::{Sockets, socket};
 use crate::{Fault, Watch};
 
-const NAP: Duration = Duration::from_millis(20);
+const POLL_PERIOD: Duration = Duration::from_millis(20);
 
 /// A rank on its way to meeting the others.
-pub struct Meeting {
+pub struct SocketRendezvous {
     /// Its number in the whole job.
     rank: usize,
     address: SocketAddrUnix,
     socket: OwnedFd,
-    is_hub: bool,
+    is_server: bool,
     inbox: (OwnedFd, OwnedFd),
 }
 
-fn trouble(error: impl Into<io::Error>) -> Fault {
+fn failure(error: impl Into<io::Error>) -> Fault {
     Fault::refused("meeting the other ranks of this host", error.into())
 }
 
@@ -53,86 +53,87 @@ pub fn parent_identity(descriptor: i32) -> Option<i32> {
 fn read_entry(socket: &OwnedFd, watch: &dyn Watch) -> Result<Option<(usize, OwnedFd)>, Fault> {
     let start = Instant::now();
     loop {
-        match socket::receive(socket).map_err(trouble)? {
+        match socket::receive(socket).map_err(failure)? {
             Some((rank, Some(inbox))) if rank.len() == size_of::<usize>() => {
                 return Ok(Some((bytemuck::pod_read_unaligned(&rank), inbox)));
             }
             Some((end, _)) if end == b"." => return Ok(None),
             // The kernel drops a descriptor for which this process has no room.
-            Some((rank, None)) if rank.len() == size_of::<usize>() => return Err(trouble(Errno::MFILE)),
-            Some(_) => return Err(trouble(io::Error::other("one of them failed or ended"))),
-            None if socket::poll(socket, PollFlags::IN, NAP) => {}
+            Some((rank, None)) if rank.len() == size_of::<usize>() => return Err(failure(Errno::MFILE)),
+            Some(_) => return Err(failure(io::Error::other("one of them failed or ended"))),
+            None if socket::poll(socket, PollFlags::IN, POLL_PERIOD) => {}
             None => watch.check(start.elapsed())?,
         }
     }
 }
 
-impl Meeting {
+impl SocketRendezvous {
     /// Becomes the hub of the meeting called `name`, unless it has one.
     pub fn open(name: u64, rank: usize) -> Result<Self, Fault> {
         let name = format!("allhands-{name:016x}");
-        let address = SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(trouble)?;
+        let address = SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(failure)?;
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None);
-        let socket = socket.map_err(trouble)?;
-        let is_hub = match net::bind(&socket, &address) {
+        let socket = socket.map_err(failure)?;
+        let is_server = match net::bind(&socket, &address) {
             Err(Errno::ADDRINUSE) => false,
-            bound => bound.and_then(|()| net::listen(&socket, 4096)).map(|()| true).map_err(trouble)?,
+            bound => bound.and_then(|()| net::listen(&socket, 4096)).map(|()| true).map_err(failure)?,
         };
-        Ok(Self { rank, address, socket, is_hub, inbox: socket::inbox().map_err(trouble)? })
+        Ok(Self { rank, address, socket, is_server, inbox: socket::inbox().map_err(failure)? })
     }
 
     /// Whether this rank is the hub.
-    pub fn is_hub(&self) -> bool {
-        self.is_hub
+    pub fn is_server(&self) -> bool {
+        self.is_server
     }
 
     /// Introduces this rank to the hub.
-    pub fn knock(&self, watch: &dyn Watch) -> Result<(), Fault> {
-        if self.is_hub {
+    pub fn connect(&self, watch: &dyn Watch) -> Result<(), Fault> {
+        if self.is_server {
             return Ok(());
         }
         let start = Instant::now();
         // The hub may be between binding and listening.
         while let Err(error) = net::connect(&self.socket, &self.address) {
             if !matches!(error, Errno::CONNREFUSED | Errno::INTR) || start.elapsed() > Duration::from_secs(10) {
-                return Err(trouble(error));
+                return Err(failure(error));
             }
             watch.check(start.elapsed())?;
             std::thread::sleep(Duration::from_micros(200));
         }
         if !is_same_user(&self.socket) {
-            return Err(trouble(io::Error::other("another user holds this job's socket")));
+            return Err(failure(io::Error::other("another user holds this job's socket")));
         }
-        socket::send(&self.socket, bytemuck::bytes_of(&self.rank), Some(self.inbox.1.as_fd())).map_err(trouble)
+        socket::send(&self.socket, bytemuck::bytes_of(&self.rank), Some(self.inbox.1.as_fd())).map_err(failure)
     }
 
     /// Waits until `expected` ranks have met or, without a number, takes those that have already knocked.
-    pub fn close(self, expected: Option<usize>, watch: &dyn Watch) -> Result<Sockets, Fault> {
+    pub fn finish(self, expected: Option<usize>, watch: &dyn Watch) -> Result<Sockets, Fault> {
         let mut entries = Vec::new();
-        if self.is_hub {
+        if self.is_server {
             entries.push((self.rank, self.inbox.1));
-            let (start, mut guests) = (Instant::now(), Vec::new());
+            let (start, mut clients) = (Instant::now(), Vec::new());
+            let timeout = if expected.is_some() { POLL_PERIOD } else { Duration::ZERO };
             while Some(entries.len()) != expected {
-                if socket::poll(&self.socket, PollFlags::IN, if expected.is_some() { NAP } else { Duration::ZERO }) {
-                    let guest = net::accept_with(&self.socket, SocketFlags::CLOEXEC).map_err(trouble)?;
-                    if is_same_user(&guest) {
-                        entries.extend(read_entry(&guest, watch)?);
-                        guests.push(guest);
+                if socket::poll(&self.socket, PollFlags::IN, timeout) {
+                    let client = net::accept_with(&self.socket, SocketFlags::CLOEXEC).map_err(failure)?;
+                    if is_same_user(&client) {
+                        entries.extend(read_entry(&client, watch)?);
+                        clients.push(client);
                     }
                 } else if let Some(expected) = expected {
                     let absent: Vec<usize> =
                         (0..expected).filter(|&rank| entries.iter().all(|e| e.0 != rank)).collect();
                     let note = format!("ranks {absent:?} did not arrive, or are in other network namespaces");
-                    watch.check(start.elapsed()).map_err(|fault| fault.noting(&note))?;
+                    watch.check(start.elapsed()).map_err(|fault| fault.with_note(&note))?;
                 } else {
                     break;
                 }
             }
-            for guest in &guests {
+            for client in &clients {
                 for (rank, inbox) in &entries {
-                    socket::send(guest, bytemuck::bytes_of(rank), Some(inbox.as_fd())).map_err(trouble)?;
+                    socket::send(client, bytemuck::bytes_of(rank), Some(inbox.as_fd())).map_err(failure)?;
                 }
-                socket::send(guest, b".", None).map_err(trouble)?;
+                socket::send(client, b".", None).map_err(failure)?;
             }
         } else {
             while let Some(entry) = read_entry(&self.socket, watch)? {
@@ -145,7 +146,7 @@ impl Meeting {
             Ok(rank) if ranks.windows(2).all(|pair| pair[0] != pair[1]) => {
                 Ok(Sockets { rank, inbox: self.inbox.0, launcher: None, peers, job_ranks: ranks })
             }
-            _ => Err(trouble(io::Error::other("two processes claim the same rank of this job"))),
+            _ => Err(failure(io::Error::other("two processes claim the same rank of this job"))),
         }
     }
 }

@@ -51,7 +51,8 @@ pub(super) fn has_hung_up(socket: &OwnedFd) -> bool {
     poll(socket, PollFlags::empty(), Duration::ZERO)
 }
 
-/// Whether one of `events` or a hang-up happens within `nap`.
-pub(super) fn poll(socket: &OwnedFd, events: PollFlags, nap: Duration) -> bool {
-    rustix::event::poll(&mut [PollFd::new(socket, events)], nap.try_into().ok().as_ref()).is_ok_and(|ready| ready > 0)
+/// Whether one of `events` or a hang-up happens within `timeout`.
+pub(super) fn poll(socket: &OwnedFd, events: PollFlags, timeout: Duration) -> bool {
+    rustix::event::poll(&mut [PollFd::new(socket, events)], timeout.try_into().ok().as_ref())
+        .is_ok_and(|ready| ready > 0)
 }

@@ -11,12 +11,12 @@ use loom::sync::atomic::AtomicU32;
 use loom::sync::{Condvar, Mutex};
 
 use super::protocol::*;
-use super::staging::{Space, Spaces};
+use super::staging::{StagingBuffer, StagingPool};
 use super::wait::wait;
 use crate::link::Deadline;
-use crate::{Fault, Pace, Progress};
+use crate::{Backoff, Fault, Progress};
 
-const SLEEP_AT_ONCE: Deadline = Deadline(Pace::BACKGROUND);
+const SLEEP_AT_ONCE: Deadline = Deadline(Backoff::BACKGROUND);
 
 /// A futex whose naps never end, so that a lost wake-up is a deadlock.
 pub mod futex {
@@ -59,9 +59,9 @@ impl Data {
 }
 
 /// The transport's own wait.
-fn until(bell: &Bell, alarm: &Alarm, done: impl Fn() -> bool) -> Result<(), Fault> {
+fn until(wakeup: &EventCount, failure: &FailureFlag, done: impl Fn() -> bool) -> Result<(), Fault> {
     let poll = || Ok(if done() { Progress::Done } else { Progress::Idle });
-    wait(bell, &SLEEP_AT_ONCE, poll, |_| alarm.raised_by().map_or(Ok(()), |_| Err(Fault::System(String::new()))))
+    wait(wakeup, &SLEEP_AT_ONCE, poll, |_| failure.raised_by().map_or(Ok(()), |_| Err(Fault::System(String::new()))))
 }
 
 fn model<S: Default + Send + Sync + 'static>(ranks: usize, preemptions: usize, rank: fn(&S, usize)) {
@@ -80,31 +80,31 @@ fn model<S: Default + Send + Sync + 'static>(ranks: usize, preemptions: usize, r
 }
 
 #[derive(Default)]
-struct Beats {
-    bell: Bell,
-    alarm: Alarm,
+struct Phases {
+    wakeup: EventCount,
+    failure: FailureFlag,
     slots: [[(Flag, Data); SLOTS]; 3],
 }
 
-impl Beats {
+impl Phases {
     /// A pair of ranks would `swap` slots, and more would not.
-    fn slot(&self, rank: usize, beat: u32, swap: bool) -> &(Flag, Data) {
-        &self.slots[rank ^ (beat as usize / SLOTS % 2 * usize::from(swap))][beat as usize % SLOTS]
+    fn slot(&self, rank: usize, phase: u32, swap: bool) -> &(Flag, Data) {
+        &self.slots[rank ^ (phase as usize / SLOTS % 2 * usize::from(swap))][phase as usize % SLOTS]
     }
 
     /// Takes beats as a round does: a rank publishes the next before it reads the current. Only the ranks
     /// below `senders` are read.
     fn run(&self, rank: usize, senders: usize, lead: u32, swap: bool) {
-        let slot = |rank, beat| self.slot(rank, beat, swap);
-        let await_peer = |beat| until(&self.bell, &self.alarm, || slot(1 - rank, beat).0.get() >= beat).unwrap();
-        for beat in 1..=SLOTS as u32 + 2 {
-            await_peer((beat - 1).saturating_sub(lead));
-            slot(rank, beat).1.write(beat);
-            slot(rank, beat).0.set(beat);
-            self.bell.ring();
-            if 1 - rank < senders && beat > 1 {
-                await_peer(beat - 1);
-                assert_eq!(slot(1 - rank, beat - 1).1.read(), beat - 1);
+        let slot = |rank, phase| self.slot(rank, phase, swap);
+        let await_peer = |phase| until(&self.wakeup, &self.failure, || slot(1 - rank, phase).0.get() >= phase).unwrap();
+        for phase in 1..=SLOTS as u32 + 2 {
+            await_peer((phase - 1).saturating_sub(lead));
+            slot(rank, phase).1.write(phase);
+            slot(rank, phase).0.set(phase);
+            self.wakeup.notify();
+            if 1 - rank < senders && phase > 1 {
+                await_peer(phase - 1);
+                assert_eq!(slot(1 - rank, phase - 1).1.read(), phase - 1);
             }
         }
     }
@@ -112,63 +112,63 @@ impl Beats {
 
 #[test]
 fn slots_are_reused_without_a_closing_barrier() {
-    model::<Beats>(2, 1, |beats, rank| beats.run(rank, 2, MAX_LEAD, false));
-    model::<Beats>(2, 1, |beats, rank| beats.run(rank, 2, MAX_LEAD, true));
+    model::<Phases>(2, 1, |phases, rank| phases.run(rank, 2, MAX_LEAD, false));
+    model::<Phases>(2, 1, |phases, rank| phases.run(rank, 2, MAX_LEAD, true));
 }
 
 #[test]
 fn a_rank_that_only_sends_may_run_ahead() {
-    model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, MAX_LEAD, false));
-    model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, MAX_LEAD, true));
+    model::<Phases>(2, 1, |phases, rank| phases.run(rank, 1, MAX_LEAD, false));
+    model::<Phases>(2, 1, |phases, rank| phases.run(rank, 1, MAX_LEAD, true));
 }
 
 #[test]
 #[should_panic(expected = "Causality violation")]
 fn a_longer_lead_would_race() {
-    model::<Beats>(2, 1, |beats, rank| beats.run(rank, 1, MAX_LEAD + 1, false));
+    model::<Phases>(2, 1, |phases, rank| phases.run(rank, 1, MAX_LEAD + 1, false));
 }
 
 /// Two ranks, whose lines name the spaces that hold their data.
 #[derive(Default)]
 struct Pair {
-    lines: Beats,
-    spaces: [Data; 2 * SLOTS],
+    cells: Phases,
+    pool: [Data; 2 * SLOTS],
 }
 
 impl Pair {
     /// Takes a round of several beats for each set of senders. In its later beats, the last one is `unread`.
     /// Tells whether all that this rank read was what the peer wrote for it.
     fn run(&self, rank: usize, rounds: [[bool; 2]; 2], unread: u32) -> bool {
-        let Beats { bell, alarm, .. } = &self.lines;
-        let line = |rank, beat| self.lines.slot(rank, beat, true);
-        let kind_of = |beat| line(1 - rank, beat).1.read();
-        let await_peer = |beat| until(bell, alarm, || line(1 - rank, beat).0.get() >= beat).unwrap();
-        let (mut spaces, mut beat, mut common, mut is_right) = (Spaces::new(rank), 0, 0, true);
-        for (sends, beats) in rounds.into_iter().zip([4, 2]) {
-            let mut read = |beat| is_right &= self.spaces[Space::of(kind_of(beat)).index()].read() == beat;
-            for step in 0..beats {
-                if beat - common > MAX_LEAD {
-                    common = beat - MAX_LEAD;
-                    await_peer(common);
+        let Phases { wakeup, failure, .. } = &self.cells;
+        let cell = |rank, phase| self.cells.slot(rank, phase, true);
+        let kind_of = |phase| cell(1 - rank, phase).1.read();
+        let await_peer = |phase| until(wakeup, failure, || cell(1 - rank, phase).0.get() >= phase).unwrap();
+        let (mut pool, mut phase, mut published_by_all, mut is_right) = (StagingPool::new(rank), 0, 0, true);
+        for (sends, phases) in rounds.into_iter().zip([4, 2]) {
+            let mut read = |phase| is_right &= self.pool[StagingBuffer::of(kind_of(phase)).index()].read() == phase;
+            for step in 0..phases {
+                if phase - published_by_all > MAX_LEAD {
+                    published_by_all = phase - MAX_LEAD;
+                    await_peer(published_by_all);
                 }
-                let space = spaces.pass([beat, common, unread.min(step)], sends[rank], kind_of);
-                beat += 1;
-                line(rank, beat).1.write(space.bits());
+                let buffer = pool.pass([phase, published_by_all, unread.min(step)], sends[rank], kind_of);
+                phase += 1;
+                cell(rank, phase).1.write(buffer.bits());
                 if sends[rank] {
-                    self.spaces[space.index()].write(beat);
+                    self.pool[buffer.index()].write(phase);
                 }
-                line(rank, beat).0.set(beat);
-                bell.ring();
+                cell(rank, phase).0.set(phase);
+                wakeup.notify();
                 if step == 0 {
-                    common = beat;
-                    await_peer(beat);
+                    published_by_all = phase;
+                    await_peer(phase);
                 } else if sends[1 - rank] {
-                    read(beat - 1);
-                    await_peer(beat);
+                    read(phase - 1);
+                    await_peer(phase);
                 }
             }
             if sends[1 - rank] {
-                read(beat);
+                read(phase);
             }
         }
         is_right
@@ -176,60 +176,60 @@ impl Pair {
 }
 
 #[test]
-fn two_ranks_never_use_one_space_at_once() {
+fn two_ranks_never_use_one_staging_buffer_at_once() {
     model::<Pair>(2, 1, |pair, rank| assert!(pair.run(rank, [[true, true], [true, false]], 1)));
     model::<Pair>(2, 1, |pair, rank| assert!(pair.run(rank, [[true, false], [false, true]], 1)));
 }
 
 #[test]
-fn taking_a_space_before_reading_it_would_lose_data() {
+fn taking_a_staging_buffer_before_reading_it_would_lose_data() {
     model::<Pair>(2, 1, |pair, rank| assert!(!pair.run(rank, [[true; 2]; 2], 0)));
 }
 
 #[test]
 fn the_last_to_arrive_wakes_all_sleepers() {
-    model::<Beats>(3, 2, |beats, rank| {
-        beats.slots[rank][1].0.set(1);
-        until(&beats.bell, &beats.alarm, || beats.slots.iter().all(|slots| slots[1].0.get() == 1)).unwrap();
-        beats.bell.ring();
+    model::<Phases>(3, 2, |phases, rank| {
+        phases.slots[rank][1].0.set(1);
+        until(&phases.wakeup, &phases.failure, || phases.slots.iter().all(|slots| slots[1].0.get() == 1)).unwrap();
+        phases.wakeup.notify();
     });
 }
 
 /// Two leaders, and one more rank in the domain of the first.
 #[derive(Default)]
-struct Relays {
-    alarm: Alarm,
-    bell: Bell,
-    arrivals: Bell,
-    results: Bell,
+struct Leaders {
+    failure: FailureFlag,
+    wakeup: EventCount,
+    arrivals: EventCount,
+    results: EventCount,
     arrived: Flag,
-    sums: [[(Flag, Data); 2]; 2],
+    partials: [[(Flag, Data); 2]; 2],
     totals: [(Flag, Data); 2],
 }
 
 #[test]
-fn leaders_reuse_their_lines_every_other_meeting() {
-    model::<Relays>(3, 1, |relays, rank| {
-        for meeting in 1..=3 {
-            let turn = meeting as usize % 2;
-            let publish = |line: &(Flag, Data)| (line.1.write(meeting), line.0.set(meeting));
-            let read = |bell, line: &(Flag, Data)| {
-                until(bell, &relays.alarm, || line.0.get() >= meeting).unwrap();
-                assert_eq!(line.1.read(), meeting);
+fn leaders_reuse_their_cells_every_other_barrier() {
+    model::<Leaders>(3, 1, |leaders, rank| {
+        for barrier in 1..=3 {
+            let turn = barrier as usize % 2;
+            let publish = |cell: &(Flag, Data)| (cell.1.write(barrier), cell.0.set(barrier));
+            let read = |wakeup, cell: &(Flag, Data)| {
+                until(wakeup, &leaders.failure, || cell.0.get() >= barrier).unwrap();
+                assert_eq!(cell.1.read(), barrier);
             };
             if rank == 2 {
-                relays.arrived.set(meeting);
-                relays.arrivals.ring();
-                read(&relays.results, &relays.totals[turn]);
+                leaders.arrived.set(barrier);
+                leaders.arrivals.notify();
+                read(&leaders.results, &leaders.totals[turn]);
                 continue;
             }
-            until(&relays.arrivals, &relays.alarm, || rank == 1 || relays.arrived.get() == meeting).unwrap();
-            publish(&relays.sums[rank][turn]);
-            read(&relays.bell, &relays.sums[1 - rank][turn]);
-            relays.bell.ring();
+            until(&leaders.arrivals, &leaders.failure, || rank == 1 || leaders.arrived.get() == barrier).unwrap();
+            publish(&leaders.partials[rank][turn]);
+            read(&leaders.wakeup, &leaders.partials[1 - rank][turn]);
+            leaders.wakeup.notify();
             if rank == 0 {
-                publish(&relays.totals[turn]);
-                relays.results.ring();
+                publish(&leaders.totals[turn]);
+                leaders.results.notify();
             }
         }
     });
@@ -237,8 +237,8 @@ fn leaders_reuse_their_lines_every_other_meeting() {
 
 #[derive(Default)]
 struct Channel {
-    bells: [Bell; 2],
-    alarm: Alarm,
+    wakeups: [EventCount; 2],
+    failure: FailureFlag,
     cell: (Flag, Data),
     taken: Flag,
 }
@@ -248,15 +248,15 @@ fn a_full_channel_wakes_both_ends() {
     model::<Channel>(2, 3, |channel, rank| {
         for message in 1..=2 {
             if rank == 0 {
-                until(&channel.bells[0], &channel.alarm, || channel.taken.get() == message - 1).unwrap();
+                until(&channel.wakeups[0], &channel.failure, || channel.taken.get() == message - 1).unwrap();
                 channel.cell.1.write(message);
                 channel.cell.0.set(message);
             } else {
-                until(&channel.bells[1], &channel.alarm, || channel.cell.0.get() == message).unwrap();
+                until(&channel.wakeups[1], &channel.failure, || channel.cell.0.get() == message).unwrap();
                 assert_eq!(channel.cell.1.read(), message);
                 channel.taken.set(message);
             }
-            channel.bells[1 - rank].ring();
+            channel.wakeups[1 - rank].notify();
         }
     });
 }
@@ -264,39 +264,39 @@ fn a_full_channel_wakes_both_ends() {
 /// Two ranks with two plans. Everything is indexed by the rank that writes it.
 #[derive(Default)]
 struct Plans {
-    bells: [Bell; 2],
-    counters: [Ordinal; 2],
-    slots: [[[(Ordinal, Data); 2]; 2]; 2],
+    wakeups: [EventCount; 2],
+    counters: [Sequence; 2],
+    slots: [[[(Sequence, Data); 2]; 2]; 2],
 }
 
 impl Plans {
     /// Runs each rank's `plans` in order, and leaves `overlap` exchanges under way while it posts the next.
     fn run(&self, rank: usize, plans: [&[usize]; 2], overlap: usize) {
         let (peer, count) = (1 - rank, plans[rank].len());
-        let mut handovers = [Handover::default(), Handover::default()];
+        let mut double_buffers = [DoubleBuffer::default(), DoubleBuffer::default()];
         for step in 0..count + overlap {
             if let Some(&plan) = plans[rank].get(step) {
-                let (front, cells) = &self.slots[rank][plan][handovers[plan].slot()];
+                let (front, cells) = &self.slots[rank][plan][double_buffers[plan].slot()];
                 cells.write(step as u32 + 1);
-                handovers[plan].post(step as u64 + 1, front, &self.counters[rank]);
-                self.bells[peer].ring();
+                double_buffers[plan].post(step as u64 + 1, front, &self.counters[rank]);
+                self.wakeups[peer].notify();
             }
             let Some(step) = step.checked_sub(overlap) else { continue };
             let plan = plans[rank][step];
-            let (front, cells) = &self.slots[peer][plan][handovers[plan].slot()];
+            let (front, cells) = &self.slots[peer][plan][double_buffers[plan].slot()];
             // As in a halo update, the counter is read only once the wait is about to sleep.
             let (is_late, mut outcome) = (std::cell::Cell::new(false), None);
             let poll = || {
-                outcome = handovers[plan].poll(front, is_late.get().then_some(&self.counters[peer]));
+                outcome = double_buffers[plan].poll(front, is_late.get().then_some(&self.counters[peer]));
                 Ok(outcome.map_or(Progress::Idle, |_| Progress::Done))
             };
             let check = |_| {
                 is_late.set(true);
                 Ok(())
             };
-            wait(&self.bells[rank], &SLEEP_AT_ONCE, poll, check).unwrap();
-            assert_eq!(outcome == Some(Outcome::Met), plans[peer][step] == plan);
-            assert!(outcome == Some(Outcome::Missed) || cells.read() == step as u32 + 1);
+            wait(&self.wakeups[rank], &SLEEP_AT_ONCE, poll, check).unwrap();
+            assert_eq!(outcome == Some(Outcome::Matched), plans[peer][step] == plan);
+            assert!(outcome == Some(Outcome::Mismatched) || cells.read() == step as u32 + 1);
         }
     }
 }
@@ -319,9 +319,9 @@ fn two_plans_may_be_under_way_at_once() {
 
 #[derive(Default)]
 struct Failure {
-    bell: Bell,
-    alarm: Alarm,
-    visitors: Visitors,
+    wakeup: EventCount,
+    failure: FailureFlag,
+    accesses: AccessCount,
     data: Data,
     racy: AtomicU32,
 }
@@ -331,10 +331,10 @@ fn a_sleeper_hears_of_a_failure_and_its_cause() {
     model::<Failure>(2, 4, |group, rank| {
         if rank == 0 {
             group.data.write(7);
-            group.alarm.raise(rank);
-            group.bell.ring();
+            group.failure.raise(rank);
+            group.wakeup.notify();
         } else {
-            until(&group.bell, &group.alarm, || false).unwrap_err();
+            until(&group.wakeup, &group.failure, || false).unwrap_err();
             assert_eq!(group.data.read(), 7);
         }
     });
@@ -344,12 +344,12 @@ fn a_sleeper_hears_of_a_failure_and_its_cause() {
 fn a_thread_that_gives_up_waits_for_its_readers() {
     model::<Failure>(2, 4, |group, rank| {
         if rank == 0 {
-            group.alarm.raise(rank);
-            while !group.visitors.is_idle() {
+            group.failure.raise(rank);
+            while !group.accesses.is_idle() {
                 loom::thread::yield_now();
             }
             group.data.write(1);
-        } else if let Some(_reading) = group.visitors.enter(&group.alarm) {
+        } else if let Some(_reading) = group.accesses.enter(&group.failure) {
             assert_eq!(group.data.read(), 0);
         }
     });
@@ -359,11 +359,11 @@ fn a_thread_that_gives_up_waits_for_its_readers() {
 fn a_process_never_trusts_what_it_read_after_the_owner_gave_up() {
     model::<Failure>(2, 4, |group, rank| {
         if rank == 0 {
-            group.alarm.raise(rank);
+            group.failure.raise(rank);
             group.racy.store(1, Relaxed);
         } else {
             let seen = group.racy.load(Relaxed);
-            assert!(seen == 0 || !group.alarm.held());
+            assert!(seen == 0 || !group.failure.is_clear());
         }
     });
 }

@@ -40,34 +40,34 @@ impl Flag {
 /// fences make at least one of them see the other.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Bell(AtomicU32);
+pub(crate) struct EventCount(AtomicU32);
 
-impl Bell {
-    /// Declares the intent to sleep. Look for news once more between this and [`Self::sleep`].
-    pub fn arm(&self) -> u32 {
-        let armed = self.0.fetch_or(1, Relaxed) | 1;
+impl EventCount {
+    /// Declares the intent to sleep. Look for news once more between this and [`Self::wait`].
+    pub fn prepare_wait(&self) -> u32 {
+        let epoch = self.0.fetch_or(1, Relaxed) | 1;
         fence(SeqCst);
-        armed
+        epoch
     }
 
-    /// Sleeps for at most `nap`, unless the bell has rung since it was `armed`.
-    pub fn sleep(&self, armed: u32, nap: Duration) {
-        futex::wait(&self.0, armed, nap);
+    /// Sleeps for at most `max_sleep`, unless the bell has rung since it was `epoch`.
+    pub fn wait(&self, epoch: u32, max_sleep: Duration) {
+        futex::wait(&self.0, epoch, max_sleep);
     }
 
     /// Wakes all sleepers. It writes nothing and makes no system call if there are none.
     #[inline]
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         fence(SeqCst);
         self.wake();
     }
 
-    /// As [`Self::ring`], with a fence that holds back speculative loads too.
+    /// As [`Self::notify`], with a fence that holds back speculative loads too.
     ///
     /// A rank that polls its peer's line before the peer has written it takes the line away, and both pay a second
     /// trip. Waiting here keeps two ranks in step, so that neither polls early.
     #[inline]
-    pub fn settle_and_ring(&self) {
+    pub fn serialize_and_notify(&self) {
         #[cfg(all(target_arch = "x86_64", not(loom)))]
         // SAFETY: every x86-64 processor has it. It orders all accesses, for the compiler too.
         unsafe {
@@ -90,12 +90,12 @@ impl Bell {
 /// Says whether a group has failed: zero, or one more than the rank that said so first.
 ///
 /// A rank raises it before it takes back a buffer that peers may be reading. A reader therefore asks afterwards
-/// whether [what it read is good](Self::held).
+/// whether [what it read is good](Self::is_clear).
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Alarm(AtomicU32);
+pub(crate) struct FailureFlag(AtomicU32);
 
-impl Alarm {
+impl FailureFlag {
     /// Publishes what `rank` wrote about the failure, if it is the first.
     pub fn raise(&self, rank: usize) {
         let _first = self.0.compare_exchange(0, rank as u32 + 1, Release, Relaxed);
@@ -109,7 +109,7 @@ impl Alarm {
 
     /// Whether no rank had given up before this thread's reads so far.
     #[inline]
-    pub fn held(&self) -> bool {
+    pub fn is_clear(&self) -> bool {
         fence(SeqCst);
         self.raised_by().is_none()
     }
@@ -118,20 +118,20 @@ impl Alarm {
 /// Counts a rank's threads that read another thread's memory or write a peer's, whose owner must not take it back.
 ///
 /// A visitor counts itself and then looks at the alarm; an owner raises the alarm and then waits for the counts to
-/// fall. The fences in [`Alarm`] make at least one of them see the other.
+/// fall. The fences in [`FailureFlag`] make at least one of them see the other.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Visitors(AtomicU32);
+pub(crate) struct AccessCount(AtomicU32);
 
 /// Permission to use peers' memory.
-pub(crate) struct Visit<'a>(&'a Visitors);
+pub(crate) struct AccessGuard<'a>(&'a AccessCount);
 
-impl Visitors {
+impl AccessCount {
     /// Gives permission, unless the group has failed.
-    pub fn enter(&self, alarm: &Alarm) -> Option<Visit<'_>> {
+    pub fn enter(&self, failure: &FailureFlag) -> Option<AccessGuard<'_>> {
         self.0.fetch_add(1, Relaxed);
-        let visit = Visit(self);
-        alarm.held().then_some(visit)
+        let guard = AccessGuard(self);
+        failure.is_clear().then_some(guard)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -139,7 +139,7 @@ impl Visitors {
     }
 }
 
-impl Drop for Visit<'_> {
+impl Drop for AccessGuard<'_> {
     fn drop(&mut self) {
         self.0.0.fetch_sub(1, Release);
     }
@@ -148,32 +148,32 @@ impl Drop for Visit<'_> {
 /// The number, from 1, of an exchange among all those of two ranks, whatever their plan. It has one writer.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Ordinal(AtomicU64);
+pub(crate) struct Sequence(AtomicU64);
 
 /// How an exchange through slots ended. Both ranks find the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Outcome {
     /// The peer has filled the slot, which may be read until the next post.
-    Met,
+    Matched,
     /// The peer posted this ordinal to another plan's slot.
-    Missed,
+    Mismatched,
 }
 
 /// One rank's side of a planned exchange with one peer, as of a halo. Each direction has two slots for each plan.
 ///
-/// - A rank fills a slot and *posts* it, by writing the [`Ordinal`] in front. It then writes the ordinal to a *counter*
+/// - A rank fills a slot and *posts* it, by writing the [`Sequence`] in front. It then writes the ordinal to a *counter*
 ///   that all plans share. A receiver that finds the counter at its ordinal, and then not that ordinal in its slot,
 ///   knows that the sender ran another plan.
 /// - Otherwise the two have met, and both change slots. A rank therefore returns to a slot only after it has seen the
 ///   peer's next post, which the peer made after it had emptied that slot.
 #[derive(Default)]
-pub(crate) struct Handover {
+pub(crate) struct DoubleBuffer {
     slot: usize,
     /// The ordinal of the exchange that has been posted and has not ended.
     awaited: Option<u64>,
 }
 
-impl Handover {
+impl DoubleBuffer {
     /// Which of the two slots the exchange under way uses, or else the next.
     #[inline]
     pub fn slot(&self) -> usize {
@@ -187,22 +187,22 @@ impl Handover {
 
     /// Publishes what was written to the outgoing slot. The last exchange must have ended.
     #[inline]
-    pub fn post(&mut self, ordinal: u64, slot: &Ordinal, counter: &Ordinal) {
-        self.awaited = Some(ordinal);
-        slot.0.store(ordinal, Release);
-        counter.0.store(ordinal, Release);
+    pub fn post(&mut self, sequence: u64, slot: &Sequence, counter: &Sequence) {
+        self.awaited = Some(sequence);
+        slot.0.store(sequence, Release);
+        counter.0.store(sequence, Release);
     }
 
     /// Ends the exchange under way if the peer has posted. Only a look at its `counter` finds a miss.
     #[inline]
-    pub fn poll(&mut self, slot: &Ordinal, counter: Option<&Ordinal>) -> Option<Outcome> {
-        let ordinal = self.awaited?;
-        let has_posted = counter.is_some_and(|counter| counter.0.load(Acquire) >= ordinal);
-        if slot.0.load(Acquire) == ordinal {
+    pub fn poll(&mut self, slot: &Sequence, counter: Option<&Sequence>) -> Option<Outcome> {
+        let sequence = self.awaited?;
+        let has_posted = counter.is_some_and(|counter| counter.0.load(Acquire) >= sequence);
+        if slot.0.load(Acquire) == sequence {
             *self = Self { slot: 1 - self.slot, awaited: None };
-            Some(Outcome::Met)
+            Some(Outcome::Matched)
         } else {
-            self.awaited.take_if(|_| has_posted).map(|_| Outcome::Missed)
+            self.awaited.take_if(|_| has_posted).map(|_| Outcome::Mismatched)
         }
     }
 }

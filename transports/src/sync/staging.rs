@@ -7,11 +7,11 @@ use crate::sync::protocol::SLOTS;
 
 /// One of the `2 * SLOTS` spaces, and whether it is filled, as the second byte of a line's `kind` tells.
 #[derive(Clone, Copy)]
-pub(crate) struct Space(u8);
+pub(crate) struct StagingBuffer(u8);
 
 const FILLED: u8 = 0x80;
 
-impl Space {
+impl StagingBuffer {
     #[inline]
     pub fn of(kind: u32) -> Self {
         Self((kind >> 8) as u8)
@@ -29,45 +29,47 @@ impl Space {
 }
 
 /// The spaces that a rank owns. It is at most three beats ahead of its gifts, so one is always left.
-pub(crate) struct Spaces {
+pub(crate) struct StagingPool {
     /// One per byte, the most recently read lowest.
     stack: u64,
     len: u32,
     /// The last beat of the peer whose space has been taken.
-    gifts: u32,
+    taken_up_to: u32,
 }
 
-impl Spaces {
+impl StagingPool {
     pub fn new(rank: usize) -> Self {
         let stack = (0..SLOTS).fold(0, |stack, index| stack << 8 | (rank % 2 * SLOTS + index) as u64);
-        Self { stack, len: SLOTS as u32, gifts: 0 }
+        Self { stack, len: SLOTS as u32, taken_up_to: 0 }
     }
 
-    /// The space for the beat after `beat`. The peer has published `common`, this rank has yet to read the last
+    /// The space for the beat after `phase`. The peer has published `published_by_all`, this rank has yet to read the last
     /// `unread` beats, and `kind_of` gives the `kind` of the peer's line in a beat.
     #[inline(always)]
-    pub fn pass(&mut self, [beat, common, unread]: [u32; 3], filled: bool, kind_of: impl Fn(u32) -> u32) -> Space {
-        let finished = beat.wrapping_sub(unread.max(beat.wrapping_sub(common)));
-        while self.gifts != finished {
-            self.gifts = self.gifts.wrapping_add(1);
-            self.take(Space::of(kind_of(self.gifts)));
+    pub fn pass(&mut self, phases: [u32; 3], filled: bool, kind_of: impl Fn(u32) -> u32) -> StagingBuffer {
+        let [phase, published_by_all, unread] = phases;
+        let finished = phase.wrapping_sub(unread.max(phase.wrapping_sub(published_by_all)));
+        while self.taken_up_to != finished {
+            self.taken_up_to = self.taken_up_to.wrapping_add(1);
+            self.take(StagingBuffer::of(kind_of(self.taken_up_to)));
         }
         self.give(filled)
     }
 
     #[inline]
-    fn give(&mut self, filled: bool) -> Space {
+    fn give(&mut self, filled: bool) -> StagingBuffer {
         self.len = self.len.checked_sub(1).expect("a rank has a space for each beat that it may be ahead");
-        let space = if filled { self.stack as u8 | FILLED } else { (self.stack >> (8 * self.len)) as u8 };
+        let buffer = if filled { self.stack as u8 | FILLED } else { (self.stack >> (8 * self.len)) as u8 };
         self.stack = if filled { self.stack >> 8 } else { self.stack & !(0xff << (8 * self.len)) };
-        Space(space)
+        StagingBuffer(buffer)
     }
 
     /// Takes the space of a peer's beat that this rank has finished with.
     #[inline]
-    fn take(&mut self, space: Space) {
-        let index = space.index() as u64;
-        self.stack = if space.0 & FILLED != 0 { self.stack << 8 | index } else { self.stack | index << (8 * self.len) };
+    fn take(&mut self, buffer: StagingBuffer) {
+        let index = buffer.index() as u64;
+        self.stack =
+            if buffer.0 & FILLED != 0 { self.stack << 8 | index } else { self.stack | index << (8 * self.len) };
         self.len += 1;
     }
 }
@@ -77,16 +79,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_rank_stages_where_it_has_just_read_and_no_space_has_two_owners() {
-        let mut ranks = [0, 1].map(Spaces::new);
+    fn a_rank_stages_where_it_has_just_read_and_no_buffer_has_two_owners() {
+        let mut ranks = [0, 1].map(StagingPool::new);
         let mut last_read = [None; 2];
         for pattern in 0..1000 {
             let filled = [0, 1].map(|rank| crate::mix(pattern) >> rank & 1 == 1);
             let given = [0, 1].map(|rank| ranks[rank].give(filled[rank]));
             for rank in 0..2 {
                 let wanted = last_read[rank].take_if(|_| filled[rank]);
-                assert!(wanted.is_none_or(|space| space == given[rank].index()));
-                ranks[rank].take(Space::of(given[1 - rank].bits()));
+                assert!(wanted.is_none_or(|buffer| buffer == given[rank].index()));
+                ranks[rank].take(StagingBuffer::of(given[1 - rank].bits()));
                 last_read[rank] = if filled[1 - rank] { Some(given[1 - rank].index()) } else { last_read[rank] };
             }
             let mut owned: Vec<u8> =

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use super::protocol::Bell;
-use crate::{Fault, Pace, Progress, Watch};
+use super::protocol::EventCount;
+use crate::{Backoff, Fault, Progress, Watch};
 
 /// A yield that takes longer than this gave the core to a task that keeps it for a whole time slice.
 const SLOW_YIELD: Duration = Duration::from_micros(700);
@@ -60,25 +60,25 @@ pub fn poll_until_done(
     poll: impl FnMut() -> Result<Progress, Fault>,
     mut check: impl FnMut() -> Result<(), Fault>,
 ) -> Result<(), Fault> {
-    wait(&Bell::default(), watch, poll, |_| check())
+    wait(&EventCount::default(), watch, poll, |_| check())
 }
 
 /// Polls until done. `check` looks for a reason to stop, given the time since the last progress.
 #[inline(always)]
 pub(crate) fn wait(
-    bell: &Bell,
+    wakeup: &EventCount,
     watch: &dyn Watch,
     mut poll: impl FnMut() -> Result<Progress, Fault>,
     mut check: impl FnMut(Duration) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
-    let pace = watch.pace();
+    let backoff = watch.backoff();
     let mut spins = 0;
     loop {
         // Each outcome is looked at where it lies: moving a result that might hold a fault stalls the core.
         match poll() {
             Ok(Progress::Done) => return Ok(()),
             Ok(Progress::Moved) => spins = 0,
-            Ok(Progress::Idle) if spins < pace.spins && WAITED.get().is_none() => {
+            Ok(Progress::Idle) if spins < backoff.spins && WAITED.get().is_none() => {
                 spins += 1;
                 std::hint::spin_loop();
             }
@@ -88,7 +88,7 @@ pub(crate) fn wait(
                     let of_peers = check(waited);
                     watch.check(waited).and(of_peers)
                 };
-                if linger(bell, pace, &mut poll, check)? == Progress::Done {
+                if wait_slowly(wakeup, backoff, &mut poll, check)? == Progress::Done {
                     return Ok(());
                 }
                 spins = 0;
@@ -100,14 +100,14 @@ pub(crate) fn wait(
 
 /// Waits until a poll achieves something. A wait that is timed comes here at once, and does its spinning here.
 #[cold]
-fn linger(
-    bell: &Bell,
-    pace: Pace,
+fn wait_slowly(
+    wakeup: &EventCount,
+    backoff: Backoff,
     poll: &mut dyn FnMut() -> Result<Progress, Fault>,
     check: &mut dyn FnMut(Duration) -> Result<(), Fault>,
 ) -> Result<Progress, Fault> {
     if WAITED.get().is_none() {
-        return rest(bell, pace, poll, check);
+        return yield_then_sleep(wakeup, backoff, poll, check);
     }
     // The poll that achieves something is work, and no part of the wait.
     let mut since = Instant::now();
@@ -116,26 +116,26 @@ fn linger(
         WAITED.set(WAITED.get().map(|waited| waited + (since - idle)));
         poll()
     };
-    for _ in 0..pace.spins {
+    for _ in 0..backoff.spins {
         match timed_poll()? {
             Progress::Idle => std::hint::spin_loop(),
             progress => return Ok(progress),
         }
     }
-    rest(bell, pace, &mut timed_poll, check)
+    yield_then_sleep(wakeup, backoff, &mut timed_poll, check)
 }
 
 /// Yields and then sleeps until a poll achieves something.
-fn rest(
-    bell: &Bell,
-    pace: Pace,
+fn yield_then_sleep(
+    wakeup: &EventCount,
+    backoff: Backoff,
     poll: &mut dyn FnMut() -> Result<Progress, Fault>,
     check: &mut dyn FnMut(Duration) -> Result<(), Fault>,
 ) -> Result<Progress, Fault> {
     let start = Instant::now();
     let mut waited = Duration::ZERO;
     let mut yielding = SKIP_YIELDS.replace(SKIP_YIELDS.get().saturating_sub(1)) == 0;
-    while yielding && waited < pace.yield_for {
+    while yielding && waited < backoff.yield_for {
         std::thread::yield_now();
         let before = std::mem::replace(&mut waited, start.elapsed());
         if waited - before > SLOW_YIELD {
@@ -148,14 +148,14 @@ fn rest(
         }
     }
     loop {
-        let armed = bell.arm();
+        let epoch = wakeup.prepare_wait();
         // Checking first and polling second means that a peer which did its part and then left is no fault.
         let verdict = check(start.elapsed());
         match poll()? {
             Progress::Idle => verdict?,
             progress => return Ok(progress),
         }
-        bell.sleep(armed, pace.nap);
+        wakeup.wait(epoch, backoff.max_sleep);
         match poll()? {
             Progress::Idle => {}
             progress => return Ok(progress),

@@ -2,9 +2,9 @@
 
 use super::*;
 use crate::link::Deadline;
-use crate::{Buffers, Fold, Header, Link, Pace, Round, Route, Shape, all_gather};
+use crate::{Backoff, Buffers, Fold, Header, Link, Round, Route, Shape, all_gather};
 
-const WATCH: &Deadline = &Deadline(Pace::CROWDED);
+const WATCH: &Deadline = &Deadline(Backoff::OVERSUBSCRIBED);
 
 /// Keeps the first operand.
 struct First;
@@ -20,14 +20,14 @@ impl Fold for First {
     }
 }
 
-/// Rank 0 alone spreads its fold, after rounds that have filled the slots with what reads as an invitation to `bait`.
-fn spread_on_one_rank(group: &Group, bait: usize) -> Result<Header, Fault> {
+/// Rank 0 alone spreads its fold, after rounds that have filled the slots with what reads as an invitation to `victim`.
+fn push_on_one_rank(group: &Group, victim: usize) -> Result<Header, Fault> {
     const SHARE: usize = 64;
     let (rank, size) = (group.rank(), group.size());
     let shares: Vec<_> = (0..size).map(|rank| rank * SHARE..(rank + 1) * SHARE).collect();
     let mut buffer = group.allocate(1, 100, &vec![size * SHARE; size], 1, WATCH)?;
     let mut stale = [[0u64; 32]; 1024];
-    stale[512][..5].copy_from_slice(&[1, 0, bait as u64, 0, SHARE as u64]);
+    stale[512][..5].copy_from_slice(&[1, 0, victim as u64, 0, SHARE as u64]);
     for _ in 0..8 {
         all_gather(group, stale, WATCH)?;
     }
@@ -35,32 +35,32 @@ fn spread_on_one_rank(group: &Group, bait: usize) -> Result<Header, Fault> {
         header: None,
         // SAFETY: the buffer is this rank's, and lives to the end.
         buffers: Buffers::InPlace(unsafe { buffer.bytes().as_mut() }),
-        shape: Shape::Pieces,
+        shape: Shape::Scatter,
         sends: &shares,
         receives: &vec![shares[rank].clone(); size],
         fold: Some(&First),
-        route: Route { spreads: rank == 0, in_place_from: 0, ..Route::STAGED },
+        route: Route { push_result: rank == 0, pull_shared_from: 0, ..Route::STAGED },
     };
-    // SAFETY: the ranks agree on all but `spreads`, and their shares are disjoint.
+    // SAFETY: the ranks agree on all but `push_result`, and their shares are disjoint.
     let outcome = unsafe { group.round(round, WATCH) };
     buffer.detach();
     outcome
 }
 
 #[test]
-fn a_fold_that_only_one_rank_spreads_is_a_fault() {
+fn a_result_that_only_one_rank_pushes_is_a_fault() {
     for size in [2, 3] {
-        let mut bait = [7u8; 64];
-        let address = bait.as_mut_ptr().expose_provenance();
+        let mut victim = [7u8; 64];
+        let address = victim.as_mut_ptr().expose_provenance();
         let outcomes: Vec<_> = std::thread::scope(|scope| {
-            let start = |seat: Seat| {
+            let start = |handle: RankHandle| {
                 let thread = std::thread::Builder::new().stack_size(16 << 20);
-                thread.spawn_scoped(scope, move || spread_on_one_rank(&seat.join(WATCH)?, address)).unwrap()
+                thread.spawn_scoped(scope, move || push_on_one_rank(&handle.join(WATCH)?, address)).unwrap()
             };
-            let ranks: Vec<_> = seats(size).into_iter().map(start).collect();
+            let ranks: Vec<_> = rank_handles(size).into_iter().map(start).collect();
             ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
         });
-        assert_eq!(std::hint::black_box(bait), [7; 64]);
+        assert_eq!(std::hint::black_box(victim), [7; 64]);
         assert_eq!(outcomes, vec![Err(Fault::System("only some ranks spread their folds".into())); size]);
     }
 }

@@ -5,7 +5,7 @@
 //! domain once, and all its holders share the work of fetching it.
 
 use allhands_transports::local::Domains;
-use allhands_transports::{Buffers, Fold, Lanes, Shape, Span};
+use allhands_transports::{Buffers, Fold, Multicast, Shape, Span};
 
 use super::super::Parts;
 use super::super::rounds::{Rounds, Step};
@@ -25,12 +25,12 @@ impl<'a> Holders<'a> {
     }
 
     fn domain(self, rank: usize) -> usize {
-        self.domains.place(rank).0
+        self.domains.locate(rank).0
     }
 
     /// Which share `rank` holds, if any.
     fn held_by(self, rank: usize) -> Option<usize> {
-        Some(self.domains.place(rank).1).filter(|&position| position < self.count)
+        Some(self.domains.locate(rank).1).filter(|&position| position < self.count)
     }
 
     fn share(self, segment: &Span, rank: usize, unit: usize) -> Span {
@@ -48,13 +48,13 @@ impl<'a> Holders<'a> {
         let (me, own) = (team.rank, share(team.rank));
         let passes = |from, to| from != to && Some(to) != has_all && self.domain(from) == self.domain(to);
         let receives = |from| if passes(from, me) { share(from) } else { 0..0 };
-        team.copy(Buffers::InPlace(data), Shape::Whole, |to| span_if(passes(me, to), &own), receives)
+        team.copy(Buffers::InPlace(data), Shape::Broadcast, |to| span_if(passes(me, to), &own), receives)
     }
 }
 
 /// Takes a step in which the staging space is divided among positions or domains, and not among all ranks.
-fn with_lanes(lanes: Lanes, team: &mut Team<'_>, step: impl FnOnce(&mut Team<'_>) -> Step) -> Step {
-    team.with_route(|route| route.lanes = lanes, step)
+fn with_multicast(multicast: Multicast, team: &mut Team<'_>, step: impl FnOnce(&mut Team<'_>) -> Step) -> Step {
+    team.with_route(|route| route.multicast = multicast, step)
 }
 
 pub(super) fn broadcast(team: &mut Team<'_>, domains: &Domains, data: &mut [u8], root: usize) -> Step {
@@ -62,8 +62,8 @@ pub(super) fn broadcast(team: &mut Team<'_>, domains: &Domains, data: &mut [u8],
     segments(data.len(), holders.count * SHARE_IN_CACHE, 1).try_for_each(|segment| {
         let share = |rank| holders.share(&segment, rank, 1);
         let scattered = |from, to| span_if(from == root && to != root, &share(to));
-        with_lanes(Lanes::Positions, team, |team| {
-            team.copy(Buffers::InPlace(data), Shape::Pieces, |to| scattered(me, to), |from| scattered(from, me))
+        with_multicast(Multicast::ByPosition, team, |team| {
+            team.copy(Buffers::InPlace(data), Shape::Scatter, |to| scattered(me, to), |from| scattered(from, me))
         })?;
         holders.pass_on(team, data, share, Some(root))
     })
@@ -75,8 +75,8 @@ pub(super) fn all_gather(team: &mut Team<'_>, domains: &Domains, mut buffers: Bu
     let fetches = |holder, from: usize| holders.held_by(holder) == Some(from * holders.count / size);
     let (own, mut spans) = (own_part(&buffers, parts, me, buffers.source().len()), parts.spans());
     team.copy(
-        buffers.lend(),
-        Shape::Whole,
+        buffers.reborrow(),
+        Shape::Broadcast,
         |to| span_if(fetches(to, me), &own),
         |from| span_if(fetches(me, from), &spans(from)),
     )?;
@@ -103,28 +103,28 @@ pub(super) fn reduce(
         let held = |rank| span_if(is_in_my_domain(rank), &holders.share(&segment, rank, unit));
         let all = 0..held(me).len();
         let partial = grow_to(scratch, all.len());
-        with_lanes(Lanes::Positions, team, |team| {
-            let (buffers, fold) = (Buffers::Apart(buffers.source(), partial), &reducer.stage(false));
-            team.round(buffers, Shape::Pieces, held, |from| span_if(is_in_my_domain(from), &all), Some(fold))
+        with_multicast(Multicast::ByPosition, team, |team| {
+            let (buffers, fold) = (Buffers::Separate(buffers.source(), partial), &reducer.stage(false));
+            team.round(buffers, Shape::Scatter, held, |from| span_if(is_in_my_domain(from), &all), Some(fold))
         })?;
         let piece =
-            |rank| span_if(holds_same_share(rank), &share(&all, holders.domain(rank), domains.runs().len(), unit));
+            |rank| span_if(holds_same_share(rank), &share(&all, holders.domain(rank), domains.ranges().len(), unit));
         let (own, fold) = (piece(me), &reducer.stage(true));
-        with_lanes(Lanes::Domains, team, |team| {
+        with_multicast(Multicast::ByDomain, team, |team| {
             team.round(
                 Buffers::InPlace(partial),
-                Shape::Pieces,
+                Shape::Scatter,
                 piece,
                 |from| span_if(holds_same_share(from), &own),
                 Some(fold),
             )
         })?;
         let sends = |to| span_if(to != me && holds_same_share(to) && needs(to), &own);
-        team.copy(Buffers::InPlace(partial), Shape::Whole, sends, |from| {
+        team.copy(Buffers::InPlace(partial), Shape::Broadcast, sends, |from| {
             span_if(from != me && needs(me), &piece(from))
         })?;
         let sends = |to| span_if(is_in_my_domain(to) && gets(to), &all);
-        team.copy(Buffers::Apart(partial, buffers.target()), Shape::Whole, sends, |from| {
+        team.copy(Buffers::Separate(partial, buffers.target()), Shape::Broadcast, sends, |from| {
             span_if(gets(me), &held(from))
         })?;
     }

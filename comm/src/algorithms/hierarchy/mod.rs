@@ -13,7 +13,7 @@ mod stages;
 use std::cell::RefCell;
 use std::time::Duration;
 
-use allhands_transports::{Buffers, Fault, Fold, Header, Pace, Watch};
+use allhands_transports::{Backoff, Buffers, Fault, Fold, Header, Watch};
 
 use super::Work;
 use super::rounds::Step;
@@ -59,13 +59,13 @@ impl Hierarchy<'_, '_> {
                 self.run_stages(&Broadcast::new(group, data.len(), root), Buffers::InPlace(data))
             }
             Work::Reduce { ref mut buffers, reducer, root } => {
-                self.run_stages(&Reduce::new(group, buffers.source().len(), reducer, root), buffers.lend())
+                self.run_stages(&Reduce::new(group, buffers.source().len(), reducer, root), buffers.reborrow())
             }
             Work::ReduceScatter { ref mut buffers, reducer, parts } => {
-                self.run_stages(&ReduceScatter(Blocks::new(group, parts, reducer.unit()), reducer), buffers.lend())
+                self.run_stages(&ReduceScatter(Blocks::new(group, parts, reducer.unit()), reducer), buffers.reborrow())
             }
             Work::Gather { ref mut buffers, parts, .. } => {
-                self.run_stages(&AllGather(Blocks::new(group, parts, 1)), buffers.lend())
+                self.run_stages(&AllGather(Blocks::new(group, parts, 1)), buffers.reborrow())
             }
             _ => self.with_header(&Nothing, Buffers::none()),
         }
@@ -95,8 +95,9 @@ impl Hierarchy<'_, '_> {
         }
         // Only the leader knows the verdict.
         let verdict = Header { same: 0, sum: if is_leader { merged.sum } else { 0 } };
-        let down =
-            |team: &mut Team<'_>| if verdict.agrees() { stages.down(0, team, relay, buffers.lend()) } else { Ok(()) };
+        let down = |team: &mut Team<'_>| {
+            if verdict.agrees() { stages.down(0, team, relay, buffers.reborrow()) } else { Ok(()) }
+        };
         Ok(self.team.run_with_header(header.map(|_| verdict), down)?.agrees())
     }
 
@@ -107,7 +108,7 @@ impl Hierarchy<'_, '_> {
         let (group, route, watch) = (self.team.group, self.team.route, self.team.watch);
         let mut on_host = |stage: HostStage, relay: &mut Vec<u8>| {
             unchecked(self.team, |team| match stage {
-                HostStage::Down(index) => stages.down(index, team, relay, buffers.lend()),
+                HostStage::Down(index) => stages.down(index, team, relay, buffers.reborrow()),
                 HostStage::Up(index) => stages.up(index, team, self.scratch, buffers.source(), relay),
             })
         };
@@ -147,15 +148,15 @@ struct Overlapping<'a> {
 }
 
 impl Watch for Overlapping<'_> {
-    fn pace(&self) -> Pace {
-        self.watch.pace()
+    fn backoff(&self) -> Backoff {
+        self.watch.backoff()
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
         self.watch.check(waited)
     }
 
-    fn meanwhile(&self) -> Result<bool, Fault> {
+    fn overlap(&self) -> Result<bool, Fault> {
         self.next_host_stage.borrow_mut()()
     }
 }

@@ -56,8 +56,8 @@ fn on_leader<'a>(host: &Team<'_>, relay: &'a mut Vec<u8>, len: usize) -> &'a mut
 fn on_level(team: &mut Team<'_>, scratch: &mut Vec<u8>, operation: Operation, mut work: Work<'_>) -> Step {
     let table = if team.is_network { &team.group.tables.leaders } else { &team.group.tables.host };
     let algorithm = table.choose(operation, work.bytes(team.size)).algorithm;
-    let max_transfer = if team.is_network { team.route.split.min(EAGER_PIECE) } else { team.route.split };
-    let change = |route: &mut Route| (route.bypass_cache, route.split) = (false, max_transfer);
+    let max_transfer = if team.is_network { team.route.max_transfer.min(EAGER_PIECE) } else { team.route.max_transfer };
+    let change = |route: &mut Route| (route.bypass_cache, route.max_transfer) = (false, max_transfer);
     team.with_route(change, |team| flat::run(team, &mut work, algorithm, scratch))
 }
 
@@ -69,7 +69,8 @@ fn reduce_up(
     partial: &mut [u8],
     reducer: Reducer<'_>,
 ) -> Step {
-    let work = Work::Reduce { buffers: Buffers::Apart(source, partial), reducer: reducer.stage(false), root: Some(0) };
+    let work =
+        Work::Reduce { buffers: Buffers::Separate(source, partial), reducer: reducer.stage(false), root: Some(0) };
     on_level(host, scratch, Operation::Reduce, work)
 }
 
@@ -124,7 +125,7 @@ impl Stages for Broadcast {
 
     fn up(&self, index: usize, host: &mut Team<'_>, _: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Step {
         let source = &source[self.segments.get(index)];
-        let buffers = Buffers::Apart(source, on_leader(host, relay, source.len()));
+        let buffers = Buffers::Separate(source, on_leader(host, relay, source.len()));
         self.local_root.map_or(Ok(()), |root| multicast(host, buffers, 0..source.len(), root, |to| to == 0))
     }
 
@@ -136,7 +137,7 @@ impl Stages for Broadcast {
     fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Step {
         let target = &mut buffers.target()[self.segments.get(index)];
         let all = 0..target.len();
-        multicast(host, Buffers::Apart(relay, target), all, 0, |to| Some(to) != self.local_root)
+        multicast(host, Buffers::Separate(relay, target), all, 0, |to| Some(to) != self.local_root)
     }
 }
 
@@ -174,7 +175,7 @@ impl Stages for Reduce<'_> {
         let (segment, neighbours) = (self.segments.get(index), host.group.topology.neighbours(host.group.rank));
         let target = buffers.target().get_mut(segment.clone()).unwrap_or_default();
         let gets = |to: usize| self.root.is_none_or(|root| root == neighbours[to]);
-        multicast(host, Buffers::Apart(relay, target), 0..segment.len(), 0, gets)
+        multicast(host, Buffers::Separate(relay, target), 0..segment.len(), 0, gets)
     }
 }
 
@@ -263,8 +264,8 @@ impl Stages for AllGather<'_> {
         let (blocks, segment) = (&self.0, self.0.segment(index));
         // A source that is as long as the part has it at its start, whether or not it is the target too.
         let own = blocks.own(&segment, source.len() != blocks.parts.len(blocks.group.rank));
-        let buffers = Buffers::Apart(source, on_leader(host, relay, segment.len));
-        host.copy(buffers, Shape::Whole, |to| span_if(to == 0, &own), |from| blocks.in_relay(&segment, from))
+        let buffers = Buffers::Separate(source, on_leader(host, relay, segment.len));
+        host.copy(buffers, Shape::Broadcast, |to| span_if(to == 0, &own), |from| blocks.in_relay(&segment, from))
     }
 
     fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Step {
@@ -321,7 +322,7 @@ impl Stages for ReduceScatter<'_> {
     fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Step {
         let (blocks, segment) = (&self.0, self.0.segment(index));
         let own = blocks.own(&segment, matches!(buffers, Buffers::InPlace(_)));
-        let buffers = Buffers::Apart(relay, buffers.target());
-        host.copy(buffers, Shape::Pieces, |to| blocks.in_relay(&segment, to), |from| span_if(from == 0, &own))
+        let buffers = Buffers::Separate(relay, buffers.target());
+        host.copy(buffers, Shape::Scatter, |to| blocks.in_relay(&segment, to), |from| span_if(from == 0, &own))
     }
 }

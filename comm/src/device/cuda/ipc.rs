@@ -15,17 +15,17 @@ use super::plan::Plan;
 impl Run<'_, '_> {
     pub fn through_ipc(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Step {
         let (connection, queue, me, size) = (self.connection, self.queue, plan.rank, plan.sends.len());
-        let step = self.step(plan, Arena::LEN / 2, if plan.shape == Shape::Whole { 1 } else { size });
+        let step = self.step(plan, Arena::LEN / 2, if plan.shape == Shape::Broadcast { 1 } else { size });
         let phases = self.longest_anywhere(plan)?.div_ceil(step);
         // Where `from` puts a piece of `len` bytes for `to`.
         let slot = |phase: usize, from: usize, to: usize, len: usize| {
             let half = connection.arena_of(from).piece(phase % 2, Arena::LEN / 2);
-            half.piece(if plan.shape == Shape::Whole { 0 } else { to }, step).slice(0..len)
+            half.piece(if plan.shape == Shape::Broadcast { 0 } else { to }, step).slice(0..len)
         };
         let for_others = plan.sends.iter().enumerate().filter(|&(to, _)| to != me);
         let outgoing: Vec<(usize, Region<'_>)> = match plan.shape {
-            Shape::Whole => vec![(0, common(for_others.map(|(_, sent)| sent)))],
-            Shape::Pieces => for_others.map(|(to, sent)| (to, *sent)).collect(),
+            Shape::Broadcast => vec![(0, common(for_others.map(|(_, sent)| sent)))],
+            Shape::Scatter => for_others.map(|(to, sent)| (to, *sent)).collect(),
         };
         connection.with_arena(self.executor.call, queue, |_| {
             for phase in 0..phases {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use allhands_transports::Worker;
 use allhands_transports::gpu::{nccl, start_worker};
-use allhands_transports::{Departure, Fault, Pace, Progress, Watch, explain, lock, report};
+use allhands_transports::{Backoff, Departure, Fault, Progress, Watch, explain, lock, report};
 
 use super::{Connection, Device};
 use crate::base::IS_HELPER_THREAD;
@@ -33,14 +33,14 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 pub(super) struct Polling<'a, D>(Watchdog<'a, D>, &'a Device);
 
 impl<D: Waiting> Watch for Polling<'_, D> {
-    fn pace(&self) -> Pace {
-        // With a network, the pace is that one already.
-        if self.0.group.links.network.is_some() { self.0.pace() } else { self.0.pace().polling() }
+    fn backoff(&self) -> Backoff {
+        // With a network, the backoff is that one already.
+        if self.0.group.links.network.is_some() { self.0.backoff() } else { self.0.backoff().polling() }
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
         let group = self.0.group;
-        group.links.tend()?;
+        group.links.progress()?;
         if waited > GRACE {
             group.links.first_crash().map_or(Ok(()), Err)?;
         }
@@ -55,8 +55,8 @@ impl<D: Waiting> Watch for Polling<'_, D> {
 struct Patient<'a>(Polling<'a, OnGpu>);
 
 impl Watch for Patient<'_> {
-    fn pace(&self) -> Pace {
-        self.0.pace()
+    fn backoff(&self) -> Backoff {
+        self.0.backoff()
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
@@ -70,8 +70,8 @@ impl Watch for Patient<'_> {
 struct Yielding<'a>(Polling<'a, OnGpu>);
 
 impl Watch for Yielding<'_> {
-    fn pace(&self) -> Pace {
-        Pace { spins: 0, ..self.0.pace() }
+    fn backoff(&self) -> Backoff {
+        Backoff { spins: 0, ..self.0.backoff() }
     }
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
@@ -115,7 +115,7 @@ impl Device {
             let end = stream.record_event(None)?;
             self.poll(&Patient(self.polling(OnGpu(call))), || Ok(end.try_is_complete()?))?;
             // A peer that gives up says so first, and only then aborts its kernels, which may let ours end on garbage.
-            self.group.links.tend()
+            self.group.links.progress()
         };
         wait().map_err(|fault| self.give_up(call, fault))?;
         self.group.poison().cloned().map_or(Ok(()), Err)

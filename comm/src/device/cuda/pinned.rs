@@ -29,11 +29,11 @@ impl Run<'_, '_> {
         let (queue, me, size) = (self.queue, plan.rank, plan.sends.len());
         let is_one_array = matches!(work, Work::Broadcast { .. } | Work::Reduce { .. } | Work::Scan { .. });
         let one = |regions| vec![common(regions)];
-        let sources = if plan.shape == Shape::Whole { one(&plan.sends) } else { plan.sends.clone() };
+        let sources = if plan.shape == Shape::Broadcast { one(&plan.sends) } else { plan.sends.clone() };
         let targets = if is_one_array || plan.unit.is_some() { one(&plan.receives) } else { plan.receives.clone() };
         // What a rank merely copies to itself stays on the GPU, though it keeps its room in the blocks.
         let kept = (!is_one_array && plan.unit.is_none()).then_some(me);
-        let not_sent = kept.filter(|_| plan.shape == Shape::Pieces);
+        let not_sent = kept.filter(|_| plan.shape == Shape::Scatter);
         if kept.is_some() {
             queue.copy(plan.receives[me], plan.sends[me])?;
         }
@@ -91,26 +91,27 @@ impl Run<'_, '_> {
                 let data = if root == self.executor.group.rank { source } else { target };
                 (Operation::Broadcast, Work::Broadcast { data, root })
             }
-            Work::Reduce { reducer, root, .. } => {
-                (self.executor.call.operation, Work::Reduce { buffers: Buffers::Apart(source, target), reducer, root })
-            }
+            Work::Reduce { reducer, root, .. } => (
+                self.executor.call.operation,
+                Work::Reduce { buffers: Buffers::Separate(source, target), reducer, root },
+            ),
             Work::Scan { reducer, inclusive, .. } => (
                 self.executor.call.operation,
-                Work::Scan { buffers: Buffers::Apart(source, target), reducer, inclusive },
+                Work::Scan { buffers: Buffers::Separate(source, target), reducer, inclusive },
             ),
             Work::ReduceScatter { reducer, .. } => {
-                let buffers = Buffers::Apart(source, target);
+                let buffers = Buffers::Separate(source, target);
                 (Operation::ReduceScatterV, Work::ReduceScatter { buffers, reducer, parts: sends })
             }
             Work::Gather { root, .. } => {
                 let operation = if root.is_some() { Operation::GatherV } else { Operation::AllGatherV };
-                (operation, Work::Gather { buffers: Buffers::Apart(source, target), parts: receives, root })
+                (operation, Work::Gather { buffers: Buffers::Separate(source, target), parts: receives, root })
             }
             Work::Scatter { root, .. } => {
-                (Operation::ScatterV, Work::Scatter { buffers: Buffers::Apart(source, target), parts: sends, root })
+                (Operation::ScatterV, Work::Scatter { buffers: Buffers::Separate(source, target), parts: sends, root })
             }
             Work::AllToAll { .. } => {
-                (Operation::AllToAllV, Work::AllToAll { buffers: Buffers::Apart(source, target), sends, receives })
+                (Operation::AllToAllV, Work::AllToAll { buffers: Buffers::Separate(source, target), sends, receives })
             }
         };
         Ok(self.executor.run_agreed(operation, work)?)

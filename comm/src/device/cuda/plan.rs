@@ -33,7 +33,7 @@ pub(super) fn plan<'a>(
     let mut planner = Planner { rank: group.rank, size: group.size(), source, target, rounds: Vec::new() };
     let _never_stops = match (algorithm, work) {
         (Algorithm::Split, Work::Reduce { buffers, reducer, root: None }) => {
-            flat::reduce_split(&mut planner, buffers.lend(), reducer, None, &mut Vec::new())
+            flat::reduce_split(&mut planner, buffers.reborrow(), reducer, None, &mut Vec::new())
         }
         (_, work) => flat::direct(&mut planner, work),
     };

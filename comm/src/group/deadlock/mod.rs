@@ -86,7 +86,7 @@ impl Detector {
     /// Fails all of this rank's communicators that a verdict names, before the rank can leave one and be blamed for that.
     fn enforce(&self, Verdict { comms, report }: &Verdict) {
         for group in self.communicators().iter().map(|comm| comm.group()).filter(|group| comms.contains(&group.id)) {
-            group.links.all().filter(|link| link.tend().is_ok()).for_each(|link| _ = link.fail(deadlock(report)));
+            group.links.all().filter(|link| link.progress().is_ok()).for_each(|link| _ = link.fail(deadlock(report)));
         }
     }
 }

@@ -63,7 +63,7 @@ impl Engine {
                 let Some(rank) = messages[index].label.open_peer() else { continue };
                 let (mailbox, peer) = (&mut *self.mailboxes[0], &mut self.peers[rank]);
                 // With no entries and no backlog, there are no other events.
-                let Some(Event::Note(note, payload)) = mailbox.next(peer.number)? else { break };
+                let Some(Event::Envelope(note, payload)) = mailbox.next(peer.number)? else { break };
                 let theirs = Notice::decode(note);
                 peer.count(theirs, false);
                 let is_other_end = |Message { label, .. }: &&mut Message<'_>| {

@@ -12,53 +12,53 @@ mod push;
 
 use std::mem::DropGuard;
 
-use phases::Tally;
+use phases::Summary;
 
-use super::pull::{Kept, Place, Remote};
-use super::segment::{INLINE, Opening};
+use super::pull::{HeldAllocation, Location, PeerData};
+use super::segment::{INLINE, RoundInfo};
 use super::{Domains, Endpoint};
 use crate::copy::{copy, copy_unfenced, fence};
 use crate::link::{RawBuffers, clip};
-use crate::sync::staging::Spaces;
-use crate::{Departure, Fault, Fold, Header, Lanes, Round, Route, Shape, Span, Watch};
+use crate::sync::staging::StagingPool;
+use crate::{Departure, Fault, Fold, Header, Multicast, Round, Route, Shape, Span, Watch};
 
 /// How much of each foreign source a fold pulls at once: enough to hide the system call, little enough to stay in L2.
 const PULL_PIECE: usize = 128 << 10;
 /// From this length, a result that peers will read is worth writing in whole lines.
-const PASSED_ON_FROM: usize = 32 << 10;
+const WHOLE_LINES_FROM: usize = 32 << 10;
 
 /// What a lane holds when the data is not staged: its place, and the span that the receiver gets.
-type Directions = ([u64; 3], [usize; 2]);
+type SpanDescriptor = ([u64; 3], [usize; 2]);
 
 /// The values of the low byte of a line's `kind`.
 const KIND_MASK: u32 = 0xff;
 const STAGED: u32 = 0;
-const IN_PLACE: u32 = 1;
-const INVITING: u32 = 2;
+const PULLED: u32 = 1;
+const EXPOSED: u32 = 2;
 /// The bit of `kind` that says that a rank with data in place has also invited all to spread their folds.
-const SPREADING: u32 = 1 << 16;
+const PUSHES_RESULT: u32 = 1 << 16;
 
 /// Where one rank's data for this rank is.
 #[derive(Clone, Copy)]
 enum Source {
     Nothing,
     Staged { longest: usize },
-    Remote(Remote),
+    Pulled(PeerData),
 }
 
 /// What a rank keeps between rounds, so that a round allocates nothing.
 pub(super) struct State {
     /// The last beat that this rank published.
-    beat: u32,
+    phase: u32,
     /// The last beat that all ranks are known to have published.
-    common: u32,
+    published_by_all: u32,
     /// How many meetings have gone through leaders.
-    meetings: u32,
-    is_new: bool,
+    barriers: u32,
+    needs_first_touch: bool,
     /// Of two ranks: this one's staging spaces.
-    spaces: Spaces,
+    pool: StagingPool,
     sources: Vec<Source>,
-    kept: Vec<Kept>,
+    held: Vec<HeldAllocation>,
     operands: Vec<*const u8>,
     targets: Vec<*mut u8>,
     scratch: Vec<u8>,
@@ -93,14 +93,14 @@ impl State {
 
     pub fn new(rank: usize, size: usize) -> Self {
         Self {
-            beat: 0,
-            common: 0,
-            meetings: 0,
+            phase: 0,
+            published_by_all: 0,
+            barriers: 0,
             // Two ranks swap their slots, so neither is at home in any.
-            is_new: size > 2,
-            spaces: Spaces::new(rank),
+            needs_first_touch: size > 2,
+            pool: StagingPool::new(rank),
             sources: vec![Source::Nothing; size],
-            kept: Vec::new(),
+            held: Vec::new(),
             operands: Vec::with_capacity(size),
             targets: Vec::with_capacity(size),
             scratch: Vec::new(),
@@ -109,7 +109,7 @@ impl State {
 
     #[inline]
     pub fn run(&mut self, end: &Endpoint, round: &mut Round<'_>, watch: &dyn Watch) -> Result<Header, Fault> {
-        if end.members.len() == 2 {
+        if end.local_ranks.len() == 2 {
             self.run_as::<true>(end, round, watch)
         } else {
             self.run_as::<false>(end, round, watch)
@@ -123,28 +123,28 @@ impl State {
         round: &mut Round<'_>,
         watch: &dyn Watch,
     ) -> Result<Header, Fault> {
-        let size = if PAIR { 2 } else { end.members.len() };
+        let size = if PAIR { 2 } else { end.local_ranks.len() };
         let raw = round.checked(end.rank, size);
-        let lanes = match (round.shape, round.route.lanes) {
+        let sections = match (round.shape, round.route.multicast) {
             _ if PAIR => 1,
-            (Shape::Whole, _) => 1,
-            (Shape::Pieces, Lanes::Ranks) => (size - 1).max(1),
-            (Shape::Pieces, Lanes::Positions) => domains(end).largest(),
-            (Shape::Pieces, Lanes::Domains) => domains(end).runs().len(),
+            (Shape::Broadcast, _) => 1,
+            (Shape::Scatter, Multicast::None) => (size - 1).max(1),
+            (Shape::Scatter, Multicast::ByPosition) => domains(end).largest(),
+            (Shape::Scatter, Multicast::ByDomain) => domains(end).ranges().len(),
         };
         let unit = round.fold.map_or(1, Fold::unit);
         let room = end.segment.layout.slot_len.min(round.route.chunk);
-        let lane_len = if lanes == 1 { room } else { room / lanes };
-        let lane_len = if lane_len >= 64 { lane_len & !63 } else { lane_len };
-        let chunk = if unit.is_power_of_two() { lane_len & !(unit - 1) } else { lane_len / unit * unit }.max(unit);
+        let room = if sections == 1 { room } else { room / sections };
+        let room = if room >= 64 { room & !63 } else { room };
+        let chunk = if unit.is_power_of_two() { room & !(unit - 1) } else { room / unit * unit }.max(unit);
         // If a fold panics, the group must fail before the unwinding frees memory that peers read.
-        let guard = DropGuard::new(end, |end| _ = end.fail(end.site.host.gone(end.site.member, Departure::Panicked)));
-        let target_len = round.buffers.target().len();
+        let panicked = || end.session.backend.gone(end.session.local_rank, Departure::Panicked);
+        let guard = DropGuard::new((), |()| _ = end.fail(panicked()));
         let mut merged = Header::default();
-        let run = &mut Run::<PAIR> { state: self, end, round, raw, target_len, lanes, chunk, invites: false, watch };
+        let run = &mut ActiveRound::<PAIR> { state: self, end, round, raw, sections, chunk, is_exposed: false, watch };
         let outcome = run.run(&mut merged);
         DropGuard::dismiss(guard);
-        self.kept.clear();
+        self.held.clear();
         match outcome {
             Ok(()) => Ok(merged),
             Err(fault) => Err(end.fail(fault)),
@@ -153,23 +153,22 @@ impl State {
 }
 
 /// One round in progress. It is compiled apart for a `PAIR` of ranks, where the loops over ranks and lanes vanish.
-struct Run<'a, const PAIR: bool> {
+struct ActiveRound<'a, const PAIR: bool> {
     state: &'a mut State,
     end: &'a Endpoint,
     round: &'a Round<'a>,
     raw: RawBuffers,
-    target_len: usize,
-    lanes: usize,
+    sections: usize,
     /// The bytes of one lane in one beat.
     chunk: usize,
-    invites: bool,
+    is_exposed: bool,
     watch: &'a dyn Watch,
 }
 
-impl<'a, const PAIR: bool> Run<'a, PAIR> {
+impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
     #[inline(always)]
     fn size(&self) -> usize {
-        if PAIR { 2 } else { self.end.members.len() }
+        if PAIR { 2 } else { self.end.local_ranks.len() }
     }
 
     /// The remainder changes nothing, but tells the compiler that indexing by it needs no check.
@@ -179,8 +178,8 @@ impl<'a, const PAIR: bool> Run<'a, PAIR> {
     }
 
     #[inline(always)]
-    fn lane_count(&self) -> usize {
-        if PAIR { 1 } else { self.lanes }
+    fn section_count(&self) -> usize {
+        if PAIR { 1 } else { self.sections }
     }
 
     #[inline(always)]
@@ -196,180 +195,180 @@ impl<'a, const PAIR: bool> Run<'a, PAIR> {
     #[inline(always)]
     fn run(&mut self, merged: &mut Header) -> Result<(), Fault> {
         let (end, header) = (self.end, self.round.header.unwrap_or_default());
-        end.alarm()?;
-        if std::mem::take(&mut self.state.is_new) {
-            self.move_in()?;
+        end.check_failure()?;
+        if std::mem::take(&mut self.state.needs_first_touch) {
+            self.first_touch()?;
         }
-        let longest = self.lanes().fold(0, |longest, (_, span)| span.len().max(longest));
+        let longest = self.sections().fold(0, |longest, (_, span)| span.len().max(longest));
         let source = std::ptr::slice_from_raw_parts(self.raw.source, self.raw.source_len);
-        let place = if self.round.route.spreads {
+        let location = if self.round.route.push_result {
             end.shared(source).filter(|_| !self.raw.overwrites_sends).expect("only shared buffers are spread from")
         } else if self.raw.overwrites_sends {
-            Place::Staged
+            Location::Staged
         } else {
-            end.place(source, longest * self.lane_count(), self.round.route)
+            end.location(source, longest * self.section_count(), self.round.route)
         };
-        let staging = if place == Place::Staged { longest } else { 0 };
-        let first = self.claim_slot(staging * self.lane_count() > INLINE, 0)?;
-        let line = end.segment.line(end.rank, first);
+        let staging = if location == Location::Staged { longest } else { 0 };
+        let first = self.claim_slot(staging * self.section_count() > INLINE, 0)?;
+        let cell = end.segment.cell(end.rank, first);
         if PAIR {
             // Writing the second cache line too, needed or not, makes it move to the peer as the first does.
             // SAFETY: the slot is ours to write until we set its flag.
-            unsafe { line.inline.get().cast::<u8>().add(INLINE - 1).write_volatile(0) };
+            unsafe { cell.inline.get().cast::<u8>().add(INLINE - 1).write_volatile(0) };
         }
-        let kind = if place != Place::Staged {
-            self.direct(first, place);
-            if self.round.route.spreads {
-                assert!(self.invite(first, self.sends()));
+        let kind = if location != Location::Staged {
+            self.describe_sends(first, location);
+            if self.round.route.push_result {
+                assert!(self.expose(first, self.sends()));
                 // SAFETY: the slot is ours to write until we set its flag.
-                unsafe { *line.kind.get() |= SPREADING };
+                unsafe { *cell.kind.get() |= PUSHES_RESULT };
             }
-            IN_PLACE
-        } else if longest == 0 && self.wants_help() && self.invite(first, self.receives()) {
-            self.invites = true;
-            INVITING
+            PULLED
+        } else if longest == 0 && self.wants_pushes() && self.expose(first, self.receives()) {
+            self.is_exposed = true;
+            EXPOSED
         } else {
             self.stage(first, 0, staging);
             STAGED
         };
         // SAFETY: the slot is ours to write until we set its flag.
         unsafe {
-            *line.kind.get() |= kind;
-            line.body.get().write(Opening { header, longest: longest as u64 });
+            *cell.kind.get() |= kind;
+            cell.body.get().write(RoundInfo { header, longest: longest as u64 });
         }
-        let own = Tally { header, staged: staging, in_place: kind == IN_PLACE };
-        let tally @ Tally { header, staged, in_place } = self.meet(Some(own))?;
+        let own = Summary { header, staged: staging, any_pulled: kind == PULLED };
+        let summary @ Summary { header, staged, any_pulled } = self.barrier(Some(own))?;
         *merged = header;
         if !header.agrees() {
             return Ok(());
         }
         self.find_sources(first)?;
-        if staged <= self.chunk && !in_place {
+        if staged <= self.chunk && !any_pulled {
             return self.write(first, 0..usize::MAX);
         }
-        self.go_on(first, kind, staging, tally)
+        self.run_later_phases(first, kind, staging, summary)
     }
 
     /// The rest of a round in which this rank is `staging` so many bytes, and that takes more than its `first` beat.
     #[inline(never)]
-    fn go_on(&mut self, first: u32, kind: u32, staging: usize, all: Tally) -> Result<(), Fault> {
-        let Tally { staged, in_place, .. } = all;
-        if kind == IN_PLACE && self.round.route.pushed > 0 {
+    fn run_later_phases(&mut self, first: u32, kind: u32, staging: usize, all: Summary) -> Result<(), Fault> {
+        let Summary { staged, any_pulled, .. } = all;
+        if kind == PULLED && self.round.route.push_one_in > 0 {
             self.push(first)?;
         }
 
-        let (mut beat, mut done) = (first, 0);
+        let (mut phase, mut done) = (first, 0);
         while done + self.chunk < staged {
             // Staging ahead keeps peers busy while this rank reads.
             let next = self.claim_slot(done + self.chunk < staging, 1)?;
             self.stage(next, done + self.chunk, staging);
             self.publish();
-            self.end.segment.commons().bell.ring();
-            self.consume(beat, done..done + self.chunk, in_place)?;
-            (beat, done) = (next, done + self.chunk);
+            self.end.segment.group_state().wakeup.notify();
+            self.consume(phase, done..done + self.chunk, any_pulled)?;
+            (phase, done) = (next, done + self.chunk);
             // A rank that only sends waits for nobody here, and may be gone before the others have read.
             let stages_more = |from: usize| {
                 matches!(self.state.sources[from], Source::Staged { .. }) && self.receives()[from].len() > done
             };
-            self.await_flags(beat, stages_more, false)?;
+            self.await_flags(phase, stages_more, false)?;
         }
-        self.consume(beat, done..usize::MAX, in_place)?;
-        if in_place {
+        self.consume(phase, done..usize::MAX, any_pulled)?;
+        if any_pulled {
             self.claim_slot(false, 0)?;
-            self.meet(None)?;
+            self.barrier(None)?;
         }
         Ok(())
     }
 
     /// The lanes that this rank fills, with the span of the source that each carries.
     #[inline]
-    fn lanes(&self) -> impl Iterator<Item = (usize, Span)> {
-        (0..self.lane_count()).map(|lane| match (self.round.shape, self.round.route.lanes) {
-            _ if PAIR => (lane, self.sends()[1 - self.rank()].clone()),
-            (Shape::Whole, _) => (lane, self.round.whole(self.rank())),
-            (Shape::Pieces, Lanes::Ranks) => {
-                (lane, self.sends().get(lane + usize::from(lane >= self.rank())).cloned().unwrap_or_default())
+    fn sections(&self) -> impl Iterator<Item = (usize, Span)> {
+        (0..self.section_count()).map(|section| match (self.round.shape, self.round.route.multicast) {
+            _ if PAIR => (section, self.sends()[1 - self.rank()].clone()),
+            (Shape::Broadcast, _) => (section, self.round.broadcast_span(self.rank())),
+            (Shape::Scatter, Multicast::None) => {
+                (section, self.sends().get(section + usize::from(section >= self.rank())).cloned().unwrap_or_default())
             }
-            (Shape::Pieces, _) => (lane, self.common_lane(lane)),
+            (Shape::Scatter, _) => (section, self.multicast_span(section)),
         })
     }
 
     /// The span of a lane that several ranks may read.
     #[inline(never)]
-    fn common_lane(&self, lane: usize) -> Span {
-        let runs = domains(self.end).runs();
+    fn multicast_span(&self, section: usize) -> Span {
+        let ranges = domains(self.end).ranges();
         let span = |to: usize| Some(self.sends()[to].clone()).filter(|span| to != self.rank() && !span.is_empty());
-        match self.round.route.lanes {
-            Lanes::Positions => runs.iter().find_map(|run| span(run.clone().nth(lane)?)),
-            _ => runs[lane].clone().find_map(span),
+        match self.round.route.multicast {
+            Multicast::ByPosition => ranges.iter().find_map(|run| span(run.clone().nth(section)?)),
+            _ => ranges[section].clone().find_map(span),
         }
         .unwrap_or_default()
     }
 
-    /// Where lane `lane` of `rank` starts in `beat`, when each lane holds up to `len` bytes.
+    /// Where lane `section` of `rank` starts in `phase`, when each lane holds up to `len` bytes.
     #[inline(always)]
-    fn lane(&self, rank: usize, beat: u32, lane: usize, len: usize) -> *mut u8 {
-        let packed = self.lane_count() * len <= INLINE;
+    fn section(&self, rank: usize, phase: u32, section: usize, len: usize) -> *mut u8 {
+        let packed = self.section_count() * len <= INLINE;
         let stride = if packed { len } else { len.next_multiple_of(64).min(self.chunk.max(len)) };
-        self.end.segment.payload(rank, beat, self.lane_count() * stride).wrapping_add(lane * stride)
+        self.end.segment.payload(rank, phase, self.section_count() * stride).wrapping_add(section * stride)
     }
 
     /// This rank's lane among those of `from`.
     #[inline(always)]
-    fn incoming(&self, from: usize, beat: u32, len: usize) -> *const u8 {
-        let lane = match self.round.route.lanes {
-            _ if self.lane_count() == 1 => 0,
-            Lanes::Ranks => self.rank() - usize::from(self.rank() > from),
-            Lanes::Positions => domains(self.end).place(self.rank()).1,
-            Lanes::Domains => domains(self.end).place(self.rank()).0,
+    fn incoming(&self, from: usize, phase: u32, len: usize) -> *const u8 {
+        let section = match self.round.route.multicast {
+            _ if self.section_count() == 1 => 0,
+            Multicast::None => self.rank() - usize::from(self.rank() > from),
+            Multicast::ByPosition => domains(self.end).locate(self.rank()).1,
+            Multicast::ByDomain => domains(self.end).locate(self.rank()).0,
         };
-        self.lane(from, beat, lane, len)
+        self.section(from, phase, section, len)
     }
 
-    /// Copies the chunk at `offset` of each send into the slot of `beat`.
+    /// Copies the chunk at `offset` of each send into the slot of `phase`.
     #[inline(always)]
-    fn stage(&self, beat: u32, offset: usize, longest: usize) {
+    fn stage(&self, phase: u32, offset: usize, longest: usize) {
         if offset >= longest {
             return;
         }
-        for (lane, span) in self.lanes() {
+        for (section, span) in self.sections() {
             let part = clip(&span, &(offset..offset + self.chunk));
-            let lane = self.lane(self.rank(), beat, lane, longest.min(self.chunk));
+            let section = self.section(self.rank(), phase, section, longest.min(self.chunk));
             // SAFETY: the span was checked, the lane holds a chunk, and the slot is ours until we set its flag.
-            unsafe { copy(self.raw.source.wrapping_add(part.start), lane, part.len(), false) };
+            unsafe { copy(self.raw.source.wrapping_add(part.start), section, part.len(), false) };
         }
     }
 
     /// Tells each receiver where its data lies.
-    fn direct(&self, beat: u32, place: Place) {
-        for (lane, span) in self.lanes() {
-            let lane = self.lane(self.rank(), beat, lane, size_of::<Directions>());
+    fn describe_sends(&self, phase: u32, location: Location) {
+        for (section, span) in self.sections() {
+            let section = self.section(self.rank(), phase, section, size_of::<SpanDescriptor>());
             // SAFETY: the lane has room, and the slot is ours until we set its flag.
-            unsafe { lane.cast::<Directions>().write_unaligned((place.encode(), [span.start, span.len()])) };
+            unsafe { section.cast::<SpanDescriptor>().write_unaligned((location.encode(), [span.start, span.len()])) };
         }
     }
 
     #[inline]
-    fn opening(&self, rank: usize, beat: u32) -> (u32, Opening) {
-        let line = self.end.segment.line(rank, beat);
+    fn round_info(&self, rank: usize, phase: u32) -> (u32, RoundInfo) {
+        let cell = self.end.segment.cell(rank, phase);
         // SAFETY: the rank has published the beat, and reuses the slot only after this rank has moved on.
-        unsafe { (line.kind.get().read() & KIND_MASK, line.body.get().read()) }
+        unsafe { (cell.kind.get().read() & KIND_MASK, cell.body.get().read()) }
     }
 
     #[inline]
-    fn find_sources(&mut self, beat: u32) -> Result<(), Fault> {
+    fn find_sources(&mut self, phase: u32) -> Result<(), Fault> {
         for (from, span) in self.receives().iter().enumerate() {
             self.state.sources[from] = if span.is_empty() {
                 Source::Nothing
             } else if from == self.rank() {
-                Source::Remote(Remote::Mapped(self.raw.source.wrapping_add(self.sends()[from].start)))
-            } else if let (STAGED | INVITING, opening) = self.opening(from, beat) {
-                assert!(span.len() as u64 <= opening.longest, "a receive is longer than its send");
-                Source::Staged { longest: opening.longest as usize }
+                Source::Pulled(PeerData::Mapped(self.raw.source.wrapping_add(self.sends()[from].start)))
+            } else if let (STAGED | EXPOSED, round_info) = self.round_info(from, phase) {
+                assert!(span.len() as u64 <= round_info.longest, "a receive is longer than its send");
+                Source::Staged { longest: round_info.longest as usize }
             } else {
-                let descriptor = self.incoming(from, beat, size_of::<Directions>()).cast();
+                let descriptor = self.incoming(from, phase, size_of::<SpanDescriptor>()).cast();
                 // SAFETY: the rank wrote the descriptor before it published the phase.
-                Source::Remote(self.resolve(from, unsafe { std::ptr::read_unaligned(descriptor) }, span.len())?)
+                Source::Pulled(self.resolve(from, unsafe { std::ptr::read_unaligned(descriptor) }, span.len())?)
             };
         }
         Ok(())
@@ -377,52 +376,52 @@ impl<'a, const PAIR: bool> Run<'a, PAIR> {
 
     /// Finds the span of `len` bytes that `peer` has described.
     #[inline]
-    fn resolve(&mut self, peer: usize, (place, span): Directions, len: usize) -> Result<Remote, Fault> {
+    fn resolve(&mut self, peer: usize, (location, span): SpanDescriptor, len: usize) -> Result<PeerData, Fault> {
         assert_eq!(span[1], len, "a receive differs from its send");
-        self.end.find(peer, Place::decode(place), span[0], &mut self.state.kept)
+        self.end.find(peer, Location::decode(location), span[0], &mut self.state.held)
     }
 
-    /// Writes the bytes at offsets `window` of each receive. Staged ones are in the slots of `beat`.
+    /// Writes the bytes at offsets `window` of each receive. Staged ones are in the slots of `phase`.
     #[inline(always)]
-    fn consume(&mut self, beat: u32, window: Span, in_place: bool) -> Result<(), Fault> {
+    fn consume(&mut self, phase: u32, window: Span, any_pulled: bool) -> Result<(), Fault> {
         let end = self.end;
-        if !in_place {
-            return self.write(beat, window);
+        if !any_pulled {
+            return self.write(phase, window);
         }
-        end.reading(|| self.write(beat, window))?;
-        end.check_kept(&self.state.kept)
+        end.read_peers(|| self.write(phase, window))?;
+        end.check_held(&self.state.held)
     }
 
     #[inline(always)]
-    fn write(&mut self, beat: u32, window: Span) -> Result<(), Fault> {
+    fn write(&mut self, phase: u32, window: Span) -> Result<(), Fault> {
         match self.round.fold {
-            Some(fold) if self.round.route.spreads => self.spread(fold, beat),
-            Some(fold) => self.fold(fold, beat, window),
-            None => self.copy(beat, window),
+            Some(fold) if self.round.route.push_result => self.fold_and_push(fold, phase),
+            Some(fold) => self.fold(fold, phase, window),
+            None => self.copy(phase, window),
         }
     }
 
     #[inline(always)]
-    fn copy(&self, beat: u32, window: Span) -> Result<(), Fault> {
+    fn copy(&self, phase: u32, window: Span) -> Result<(), Fault> {
         let (rank, size, route) = (self.rank(), self.size(), self.round.route);
         // Each rank starts with itself, so that no source is read by all at once.
         for turn in 0..size {
             let from = if rank + turn < size { rank + turn } else { rank + turn - size };
             let mut span = self.receives()[from].clone();
-            if self.invites && from != rank && matches!(self.state.sources[from], Source::Remote(_)) {
-                span.end = span.start + self.unpushed(span.len());
+            if self.is_exposed && from != rank && matches!(self.state.sources[from], Source::Pulled(_)) {
+                span.end = span.start + self.pulled_len(span.len());
             }
             let part = clip(&span, &window);
             let target = self.raw.target.wrapping_add(part.start);
             match self.state.sources[from] {
                 _ if part.is_empty() => {}
                 Source::Nothing => {}
-                Source::Remote(Remote::Mapped(own)) if own.wrapping_add(window.start) == target => {}
+                Source::Pulled(PeerData::Mapped(own)) if own.wrapping_add(window.start) == target => {}
                 // SAFETY: the span was checked, and the lane holds this chunk of it.
                 Source::Staged { longest } => unsafe {
-                    copy(self.incoming(from, beat, self.chunk.min(longest)), target, part.len(), route.bypass_cache);
+                    copy(self.incoming(from, phase, self.chunk.min(longest)), target, part.len(), route.bypass_cache);
                 },
-                Source::Remote(remote) => {
+                Source::Pulled(remote) => {
                     let target = std::ptr::slice_from_raw_parts_mut(target, part.len());
                     // SAFETY: the span was checked, the data is as long, and `consume` guards peers' memory.
                     unsafe { self.end.fetch(from, remote, window.start, target, route) }?;
@@ -433,16 +432,16 @@ impl<'a, const PAIR: bool> Run<'a, PAIR> {
     }
 
     #[inline]
-    fn fold(&mut self, fold: &dyn Fold, beat: u32, window: Span) -> Result<(), Fault> {
+    fn fold(&mut self, fold: &dyn Fold, phase: u32, window: Span) -> Result<(), Fault> {
         let (folded, route) = (self.round.folded(), self.round.route);
-        let is_foreign = |source: &&Source| matches!(source, Source::Remote(Remote::Foreign(_)));
-        let foreign = self.state.sources.iter().filter(is_foreign).count();
+        let is_unmapped = |source: &&Source| matches!(source, Source::Pulled(PeerData::OtherProcess(_)));
+        let unmapped = self.state.sources.iter().filter(is_unmapped).count();
         let mut piece = usize::MAX;
         // Only the copy loops write whole lines without fetching them first.
-        let via_scratch = route.bypass_cache || (route.passed_on && folded.len() >= PASSED_ON_FROM);
-        if foreign > 0 || via_scratch {
-            piece = if foreign > 0 { PULL_PIECE } else { scratch_piece(route) } / fold.unit() * fold.unit();
-            self.state.scratch.resize(self.state.scratch.len().max((foreign + 1) * piece + 64), 0);
+        let via_scratch = route.bypass_cache || (route.peers_read_output && folded.len() >= WHOLE_LINES_FROM);
+        if unmapped > 0 || via_scratch {
+            piece = if unmapped > 0 { PULL_PIECE } else { scratch_piece(route) } / fold.unit() * fold.unit();
+            self.state.scratch.resize(self.state.scratch.len().max((unmapped + 1) * piece + 64), 0);
         }
         let (mut at, stop) = (window.start, window.end.min(folded.len()));
         while at < stop {
@@ -454,14 +453,14 @@ impl<'a, const PAIR: bool> Run<'a, PAIR> {
                 let operand = match source {
                     Source::Nothing => continue,
                     Source::Staged { longest } => {
-                        self.incoming(from, beat, self.chunk.min(longest)).wrapping_add(at - window.start)
+                        self.incoming(from, phase, self.chunk.min(longest)).wrapping_add(at - window.start)
                     }
-                    Source::Remote(Remote::Mapped(data)) => data.wrapping_add(at),
-                    Source::Remote(foreign) => {
+                    Source::Pulled(PeerData::Mapped(data)) => data.wrapping_add(at),
+                    Source::Pulled(unmapped) => {
                         let pulled = std::ptr::slice_from_raw_parts_mut(spare, len);
                         spare = spare.wrapping_add(piece);
                         // SAFETY: the scratch has a piece for each foreign source, and `consume` guards peers' memory.
-                        unsafe { self.end.fetch(from, foreign, at, pulled, route) }?;
+                        unsafe { self.end.fetch(from, unmapped, at, pulled, route) }?;
                         pulled.cast_const().cast()
                     }
                 };
