@@ -170,6 +170,38 @@ pub fn slow(comm: Communicator, _: &str) {
     say("only the last was found");
 }
 
+/// A ring of receives, which a rank of a job that one of rank 3's threads has spawned breaks after a while.
+pub fn lent_to_an_inner_job(comm: Communicator, _: &str) {
+    let rank = comm.rank();
+    std::thread::scope(|scope| {
+        if rank == 3 {
+            let builder = allhands::Builder::new().transport(allhands::Transport::Shm);
+            let comm = &comm;
+            scope.spawn(move || builder.spawn(1, |_| (sleep(LONG), send(comm, 0, 0).unwrap())).unwrap());
+        }
+        recv(&comm, (rank + 3) % 4, 0).unwrap();
+        (rank < 3).then(|| send(&comm, rank + 1, 0).unwrap());
+    });
+}
+
+/// Rank 0 spawns a job whose two ranks wait for each other, until a thread of one has heard from a slow outer rank.
+pub fn waiting_for_an_outer_job(world: Communicator, _: &str) {
+    let inner = |comm: Communicator| {
+        std::thread::scope(|scope| {
+            if comm.rank() == 0 {
+                scope.spawn(|| recv(&world, 1, 0).and_then(|()| send(&comm, 1, 0)).unwrap());
+            }
+            recv(&comm, 1 - comm.rank(), 0).unwrap();
+            (comm.rank() == 1).then(|| send(&comm, 0, 0).unwrap());
+        })
+    };
+    match world.rank() {
+        0 => drop(allhands::Builder::new().transport(allhands::Transport::Shm).spawn(2, inner).unwrap()),
+        1 => (sleep(LONG), send(&world, 0, 0).unwrap()).1,
+        _ => {}
+    }
+}
+
 /// A ring of sends, which another thread of rank 0 breaks once the trial has seen the report and made `file`.
 pub fn likely(comm: Communicator, file: &str) {
     let rank = comm.rank();

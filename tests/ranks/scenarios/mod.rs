@@ -56,6 +56,8 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "stall" => faults::stall,
         "deadlocks" => deadlocks::certain,
         "slow-ranks" => deadlocks::slow,
+        "lent-to-inner-job" => deadlocks::lent_to_an_inner_job,
+        "waiting-for-outer-job" => deadlocks::waiting_for_an_outer_job,
         "likely-deadlock" => deadlocks::likely,
         "shrink-among-rows" => deadlocks::shrink_among_rows,
         "shrink-after-deadlocks" => deadlocks::shrink_after_deadlocks,

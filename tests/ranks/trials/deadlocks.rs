@@ -28,6 +28,8 @@ pub fn on(name: &str, job: &Job) -> Vec<Trial> {
         on_job("slow_ranks_are_none", |job| {
             job.run("slow-ranks", "").says("only the last was found", 4).says("likely deadlock", 0);
         }),
+        on_job("a_rank_of_an_inner_job_may_end_one", |job| drop(job.passes("lent-to-inner-job", ""))),
+        on_job("a_wait_in_an_outer_job_may_end_one", |job| drop(job.passes("waiting-for-outer-job", ""))),
         on_job("a_likely_one_is_reported", a_likely_one_is_reported_and_may_still_end),
         on_job("errors_blame_the_right_ranks", |job| {
             impatient(job.clone()).run("blame", "").says("the right ranks were blamed", 1).says("panicked", 0);

@@ -108,7 +108,7 @@ pub(crate) fn check(
             end_stall(group);
             return Ok(());
         };
-        lock(&detector.state).update_stall(thread, Wait { need, text });
+        lock(&detector.state).update_stall(thread, detector.thread_ranks.get(), Wait { need, text });
         IS_STALLED.set(true);
     }
     // This may become the last reference to a communicator, whose drop must not happen under the lock.
@@ -159,14 +159,14 @@ fn withdraw(group: &Group) {
 }
 
 impl State {
-    fn update_stall(&mut self, thread: ThreadId, wait: Wait) {
+    fn update_stall(&mut self, thread: ThreadId, thread_ranks: Option<&Arc<ThreadRanks>>, wait: Wait) {
         let (updated, is_helper) = (Instant::now(), IS_HELPER_THREAD.get());
         match self.stalls.iter_mut().find(|stall| stall.thread == thread) {
             Some(stall) => (stall.wait, stall.updated) = (wait, updated),
             None => self.stalls.push(Stall {
                 thread,
                 is_helper,
-                enrolment: Role::Stalled.assume(),
+                enrolment: Role::Stalled(thread_ranks.map(|ranks| ranks.id())).assume(),
                 wait,
                 updated,
                 fault: None,

@@ -22,8 +22,9 @@ pub(crate) enum Role {
     Bystander,
     /// It is a rank of a [`ThreadRanks`] or waits for one, and makes no calls for other ranks.
     Rank,
-    /// It is in a long wait, from which it wakes now and then only to look.
-    Stalled,
+    /// It is in a long wait, from which it wakes now and then only to look. The wait is in the job of the [`ThreadRanks`]
+    /// with this [id](ThreadRanks::id), if that job has one.
+    Stalled(Option<usize>),
 }
 
 static ROLES: Mutex<Vec<(Task, Role)>> = Mutex::new(Vec::new());
@@ -64,8 +65,8 @@ pub(crate) fn starting_library<R>(start: impl FnOnce() -> R) -> R {
 #[derive(Default)]
 pub(crate) struct ThreadRanks {
     ranks: Mutex<HashMap<Task, usize>>,
-    /// The threads that slept when the job began, with how often they had run.
-    sleepers: OnceLock<HashMap<Task, u64>>,
+    /// The other threads that there were when the job began. For those that slept, how often they had run.
+    earlier: OnceLock<HashMap<Task, Option<u64>>>,
 }
 
 impl ThreadRanks {
@@ -79,17 +80,24 @@ impl ThreadRanks {
     /// Makes these the ranks of `job`, and notes who sleeps, before any rank can have lent its communicator.
     pub fn begin(self: &Arc<Self>, job: &Job) {
         job.detector.thread_ranks.get_or_init(|| self.clone());
-        self.sleepers.get_or_init(|| {
+        self.earlier.get_or_init(|| {
             let ranks = lock(&self.ranks);
             let others = Task::all().into_iter().flatten().filter(|task| !ranks.contains_key(task));
-            others.filter_map(|task| Some((task, task.switches_while_asleep()?))).collect()
+            others.map(|task| (task, task.switches_while_asleep())).collect()
         });
     }
 
-    /// Whether `task` belongs to none of the ranks: it has slept since before the job, or is a harness that waits.
-    fn is_outsider(&self, task: Task) -> bool {
-        let before = self.sleepers.get().and_then(|sleepers| sleepers.get(&task));
-        before.is_some_and(|&before| task.switches_while_asleep() == Some(before))
+    /// Tells it from the other jobs of the process.
+    pub fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Whether `task` belongs to none of the ranks: it has slept since before the job, is a harness that waits, or is
+    /// part of an earlier job. A rank may have spawned a later job, and lent its communicator to that one's ranks.
+    fn is_outsider(&self, task: Task, is_rank: bool) -> bool {
+        let has_slept = |before: Option<u64>| before.is_some() && task.switches_while_asleep() == before;
+        let before = self.earlier.get().and_then(|earlier| earlier.get(&task));
+        before.is_some_and(|&before| is_rank || has_slept(before))
             || (Task::main() == Some(task) && task.sleep().is_some())
     }
 }
@@ -116,9 +124,7 @@ impl ThreadCensus {
             match ranks.get(&task) {
                 _ if is(task, Role::Bystander) || is_library() => {}
                 Some(&owner) => own.extend((owner == rank).then_some(task)),
-                None if thread_ranks
-                    .is_some_and(|thread_ranks| is(task, Role::Rank) || thread_ranks.is_outsider(task)) =>
-                {
+                None if thread_ranks.is_some_and(|ranks| ranks.is_outsider(task, is(task, Role::Rank))) => {
                     outsiders.push(task)
                 }
                 None => own.push(task),
@@ -129,8 +135,13 @@ impl ThreadCensus {
             own.append(&mut outsiders);
         }
         let switches = |task: Task| match task.sleep() {
-            // The wait of another rank, whose status tells whether it can end.
-            _ if thread_ranks.is_some() && is(task, Role::Stalled) && !is(task, Role::Rank) => Some(0),
+            // The wait of another rank of this job, whose status tells whether it can end.
+            _ if thread_ranks.is_some()
+                && is(task, Role::Stalled(thread_ranks.map(ThreadRanks::id)))
+                && !is(task, Role::Rank) =>
+            {
+                Some(0)
+            }
             Some(Sleep::Indefinite) => task.switches_while_asleep(),
             _ => None,
         };
