@@ -155,7 +155,7 @@ mod tests {
     fn a_misspelling_gets_the_valid_names() {
         for (text, hint) in [
             ("allreduce=shm", "all_reduce, reduce_scatter"),
-            ("barrier=smh", "shm, cma, threads, mpi, nccl, ipc, pinned, auto"),
+            ("barrier=smh", "shm, cma, threads, mpi, nccl, ipc, pinned, custom, auto"),
             ("reduce=shm/ring", "direct, split, tree"),
             ("reduce:1X..=shm", "64K"),
             ("reduce:2M..1M=shm", "no size is in that range"),

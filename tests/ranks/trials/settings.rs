@@ -35,7 +35,7 @@ fn messages_have_the_path_of_send_recv() {
 
 fn bad_values_are_explained() {
     for (name, value, hint) in [
-        ("ALLHANDS_TRANSPORT", "shmem", "use one of shm, cma, threads, mpi, nccl, ipc, pinned, auto"),
+        ("ALLHANDS_TRANSPORT", "shmem", "use one of shm, cma, threads, mpi, nccl, ipc, pinned, custom, auto"),
         ("ALLHANDS_TRANSPORT", "mpi", "ALLHANDS_TRANSPORT asks for mpi, but"),
         ("ALLHANDS_TRANSPORT", "threads", "the ranks are processes"),
         ("ALLHANDS_PATHS", "alltoall=shm", "all_to_all, all_to_all_v"),
