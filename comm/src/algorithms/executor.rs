@@ -2,12 +2,13 @@
 
 use std::sync::MutexGuard;
 
-use allhands_transports::{Buffers, Fault, Header};
+use allhands_transports::{Buffers, Fault, Header, Watch};
 use bytemuck::Pod;
 
 use super::{Parts, Work, Workspace};
 use crate::base::apart;
-use crate::group::{Group, InCollective, Watchdog};
+use crate::group::deadlock::Kind;
+use crate::group::{Group, WaitIn, Watchdog};
 use crate::{Algorithm, Call, Error, Operation, Result};
 
 /// Runs algorithms for one collective call. While it lives, no other collective runs on its communicator.
@@ -17,10 +18,19 @@ pub(crate) struct Executor<'a> {
     pub workspace: MutexGuard<'a, Workspace>,
 }
 
-impl<'a> Executor<'a> {
-    #[inline]
-    pub fn watchdog(&self) -> Watchdog<'a, InCollective<'_>> {
-        Watchdog { group: self.group, call: InCollective(&self.call) }
+/// The watchdog of the collective `call`, which cannot end before all ranks have begun it.
+#[inline]
+fn watchdog<'a>(group: &'a Group, call: &'a Call) -> impl Watch {
+    let all_ranks = |group: &Group| {
+        let earlier = call.sequence.checked_sub(1)?;
+        Some(group.need(Kind::Collective, (0..group.size()).map(|rank| (rank, earlier))))
+    };
+    Watchdog { group, call: WaitIn(call, all_ranks) }
+}
+
+impl Executor<'_> {
+    pub fn watchdog(&self) -> impl Watch {
+        watchdog(self.group, &self.call)
     }
 
     pub fn fail(&self, fault: Fault) -> Error {
@@ -35,7 +45,7 @@ impl<'a> Executor<'a> {
         {
             return self.gather_packed(operation, header, buffers.reborrow(), *parts);
         }
-        let watchdog = Watchdog { group: self.group, call: InCollective(&self.call) };
+        let watchdog = watchdog(self.group, &self.call);
         super::run(self.group, &mut self.workspace, operation, header, work, &watchdog)
             .map_err(|fault| self.fail(fault))
     }

@@ -42,9 +42,9 @@ pub(crate) fn route(is_oversubscribed: bool, ranks: usize, operation: Operation,
 #[inline]
 fn chunk(is_oversubscribed: bool, ranks: usize, operation: Operation, bytes: usize) -> usize {
     match operation {
-        // Every beat costs a context switch.
+        // The barrier after every chunk costs a context switch.
         _ if is_oversubscribed => usize::MAX,
-        // Data that goes one way is read only once its first chunk is there, but each beat costs two trips.
+        // Small chunks let the receiver start sooner, but each costs a barrier.
         Broadcast | Reduce | Operation::ExclusiveScan if bytes <= 1 << 20 => (bytes / 2).clamp(32 << 10, 128 << 10),
         Broadcast | Reduce | Operation::ExclusiveScan => usize::MAX,
         _ => ranks * (64 << 10),

@@ -15,7 +15,7 @@ use allhands_transports::{Backoff, Departure, Fault, Link, Route};
 pub(crate) use helper::HelperThread;
 pub(crate) use job::Job;
 pub(crate) use leaving::{GRACE, Leaving};
-pub(crate) use watchdog::{Deadline, InCollective, Waiting, Watchdog};
+pub(crate) use watchdog::{Deadline, WaitIn, Waiting, Watchdog};
 
 use crate::base::IS_HELPER_THREAD;
 use crate::config::{self, Rule, Shape, Tables};

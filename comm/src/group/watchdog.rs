@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use allhands_transports::{Backoff, Departure, Fault, Watch, lock};
 
 use super::Group;
-use super::deadlock::{self, Kind, Need};
+use super::deadlock::{self, Need};
 use crate::Call;
 use crate::config::Settings;
 use crate::links::group_ranks;
@@ -45,22 +45,20 @@ pub(crate) trait Waiting: Display {
     }
 }
 
-impl Waiting for Call {}
 impl Waiting for &str {}
 
-/// A wait in a collective, which cannot end before all ranks have begun it.
-pub(crate) struct InCollective<'a>(pub &'a Call);
+/// A wait in `call` whose [need](Waiting::need) is what a closure gives.
+pub(crate) struct WaitIn<'a, N>(pub &'a Call, pub N);
 
-impl Display for InCollective<'_> {
+impl<N> Display for WaitIn<'_, N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl Waiting for InCollective<'_> {
+impl<N: Fn(&Group) -> Option<Need>> Waiting for WaitIn<'_, N> {
     fn need(&self, group: &Group) -> Option<Need> {
-        let earlier = self.0.sequence.checked_sub(1)?;
-        Some(group.need(Kind::Collective, (0..group.size()).map(|rank| (rank, earlier))))
+        self.1(group)
     }
 }
 

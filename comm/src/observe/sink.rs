@@ -21,7 +21,7 @@ use crate::links::{Links, Placement, SharedMemory};
 /// Viewers cannot open much more than this. A rank that has used its share writes only its failed and its slow calls.
 const TIMELINE_BYTES: usize = 1 << 30;
 const LEAST_SHARE: usize = 16 << 20;
-/// How long a rank waits at its end for the uplink, where nothing will tend that later.
+/// How long a rank waits at its end for the uplink, if nothing will send its lines on later.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 /// Starts the line that carries a rank's counters.
 const COUNTERS_MARK: char = '#';

@@ -14,9 +14,9 @@ use std::time::Duration;
 use allhands_transports::lock;
 
 const END: &str = "]\n";
-/// A rank that is stopped while it writes holds the others up for so many naps, and then only loses them events.
-const PATIENCE: u32 = 2000;
-const NAP: Duration = Duration::from_micros(500);
+/// A rank that is stopped while it writes holds the others up for so many retries, and then only loses them events.
+const MOST_RETRIES: u32 = 2000;
+const RETRY_DELAY: Duration = Duration::from_micros(500);
 
 /// The first line. Its token tells this job's file from any other of the same name.
 fn heading(token: u64) -> String {
@@ -76,13 +76,13 @@ impl Timeline {
     }
 
     fn locked(&mut self, write: impl FnOnce(&mut Self) -> io::Result<()>) -> io::Result<()> {
-        let mut naps = if std::mem::replace(&mut self.is_held_up, true) { PATIENCE } else { 0 };
+        let mut retries = if std::mem::replace(&mut self.is_held_up, true) { MOST_RETRIES } else { 0 };
         while let Err(error) = self.file.try_lock() {
-            if naps == PATIENCE || matches!(error, TryLockError::Error(_)) {
+            if retries == MOST_RETRIES || matches!(error, TryLockError::Error(_)) {
                 return Err(error.into());
             }
-            std::thread::sleep(NAP);
-            naps += 1;
+            std::thread::sleep(RETRY_DELAY);
+            retries += 1;
         }
         self.is_held_up = false;
         let written = write(self);

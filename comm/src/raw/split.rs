@@ -1,14 +1,12 @@
 //! New communicators from old.
 
-use std::fmt::{self, Display};
-
 use allhands_transports::{Fault, Link, mix};
 use bytemuck::{Pod, Zeroable};
 
 use crate::call::Signature;
 use crate::config::{Rule, parse_rules};
-use crate::group::deadlock::{Kind, Need};
-use crate::group::{Group, Members, Waiting, Watchdog};
+use crate::group::deadlock::Kind;
+use crate::group::{Group, Members, WaitIn, Watchdog};
 use crate::links::{Reservation, Topology};
 use crate::{Call, Communicator, Error, Operation, Result};
 
@@ -116,32 +114,18 @@ impl Communicator {
         }
         group.fail(call, Fault::System("a rank has shrunk the communicator".into()));
         let _probe = group.tracer.probe(call);
-        let shrunk =
-            self.shrinking(|earlier| group.links.shrink(&Watchdog { group, call: Shrinking { call, earlier } }));
+        let shrunk = self.shrinking(|earlier| {
+            let all_survivors = |group: &Group| {
+                let survivors = (0..group.size()).filter(|&rank| !group.links.host().is_gone(rank));
+                Some(group.need(Kind::Shrink, survivors.map(|rank| (rank, earlier))))
+            };
+            group.links.shrink(&Watchdog { group, call: WaitIn(&call, all_survivors) })
+        });
         let (links, ranks, id) = shrunk.map_err(|fault| group.tracer.note_error(group.error(call, fault)))?;
         let (id, rank, topology, rules) =
             (mix(group.id) ^ id, links.host().rank(), topology_of(group, &ranks), group.rules.clone());
         let child =
             Self::new(group.job.clone(), Members { id, origin: Some(call), rank, topology, links, rules }, Some(self));
         child.connect_devices().map(|()| child)
-    }
-}
-
-/// A call of `shrink`, after so many `earlier` ones on its communicator.
-struct Shrinking {
-    call: Call,
-    earlier: u64,
-}
-
-impl Display for Shrinking {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.call.fmt(f)
-    }
-}
-
-impl Waiting for Shrinking {
-    fn need(&self, group: &Group) -> Option<Need> {
-        let survivors = (0..group.size()).filter(|&rank| !group.links.host().is_gone(rank));
-        Some(group.need(Kind::Shrink, survivors.map(|rank| (rank, self.earlier))))
     }
 }

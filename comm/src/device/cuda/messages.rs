@@ -166,7 +166,8 @@ impl<'a> Exchange<'a> {
             })
         };
         let check = || lock(&messenger.engine).check_peers(self.first_id..u64::MAX, |_| true);
-        let outcome = self.group.links.wait(&self.device.polling(self.call), poll, check);
+        let outcome =
+            self.group.links.wait(&self.device.watchdog(self.call, super::monitor::Awaited::Work), poll, check);
         // The engine must let go of the futures' buffers before they are dropped.
         outcome.inspect_err(|fault| lock(&messenger.engine).abandon(fault))
     }

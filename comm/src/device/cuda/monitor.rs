@@ -29,53 +29,41 @@ const GRACE: Duration = Duration::from_millis(100);
 /// How long a dropped communicator lets NCCL flush its sends. NCCL may also wait for peers that drop theirs later.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
-/// The watch over a wait for a GPU, which rings no bell.
-pub(super) struct Polling<'a, D>(Watchdog<'a, D>, &'a Device);
+/// What a wait for a GPU is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Awaited {
+    /// Work that this library has enqueued.
+    Work,
+    /// A whole stream. The program's own kernels on it may take as long as they like.
+    Stream,
+    /// The thread that NCCL starts for a call. It inherits this thread's cores, of which there may be only one, so
+    /// spinning would keep it from running.
+    NcclThread,
+}
 
-impl<D: Waiting> Watch for Polling<'_, D> {
+/// The watchdog of a wait for a GPU, which has to be polled since it wakes nobody.
+struct Polling<'a>(Watchdog<'a, OnGpu>, &'a Device, Awaited);
+
+impl Watch for Polling<'_> {
     fn backoff(&self) -> Backoff {
-        // With a network, the backoff is that one already.
-        if self.0.group.links.network.is_some() { self.0.backoff() } else { self.0.backoff().polling() }
+        let Self(watchdog, device, awaited) = self;
+        // With a network, the group's backoff is one for polling already.
+        let backoff =
+            if device.group.links.network.is_some() { watchdog.backoff() } else { watchdog.backoff().polling() };
+        if *awaited == Awaited::NcclThread { Backoff { spins: 0, ..backoff } } else { backoff }
     }
 
-    fn check(&self, waited: Duration) -> Result<(), Fault> {
-        let group = self.0.group;
-        group.links.progress()?;
+    fn check(&self, mut waited: Duration) -> Result<(), Fault> {
+        let Self(watchdog, device, awaited) = self;
+        if *awaited == Awaited::Stream && device.connection.get().and_then(Connection::last_work).is_none() {
+            waited = Duration::ZERO;
+        }
+        device.group.links.progress()?;
         if waited > GRACE {
-            group.links.first_crash().map_or(Ok(()), Err)?;
+            device.group.links.first_crash().map_or(Ok(()), Err)?;
         }
-        if let Some(nccl) = self.1.nccl() {
-            nccl.is_ready()?;
-        }
-        self.0.check(waited)
-    }
-}
-
-/// The watch over a wait for a whole stream. The program's own kernels may take as long as they like.
-struct Patient<'a>(Polling<'a, OnGpu>);
-
-impl Watch for Patient<'_> {
-    fn backoff(&self) -> Backoff {
-        self.0.backoff()
-    }
-
-    fn check(&self, waited: Duration) -> Result<(), Fault> {
-        let needs_peers = self.0.1.connection.get().is_some_and(|connection| connection.last_work().is_some());
-        self.0.check(if needs_peers { waited } else { Duration::ZERO })
-    }
-}
-
-/// The watch over a wait for the thread that NCCL starts for a call. That thread inherits this one's cores, of which
-/// there may be only one, so spinning would keep it from running.
-struct Yielding<'a>(Polling<'a, OnGpu>);
-
-impl Watch for Yielding<'_> {
-    fn backoff(&self) -> Backoff {
-        Backoff { spins: 0, ..self.0.backoff() }
-    }
-
-    fn check(&self, waited: Duration) -> Result<(), Fault> {
-        self.0.check(waited)
+        device.nccl().map(nccl::Communicator::is_ready).transpose()?;
+        watchdog.check(waited)
     }
 }
 
@@ -91,29 +79,30 @@ impl Display for OnGpu {
 }
 
 impl Device {
-    fn poll(&self, watch: &dyn Watch, is_done: impl Fn() -> Result<bool, Fault>) -> Result<(), Fault> {
-        self.group.links.wait(watch, || Ok(if is_done()? { Progress::Done } else { Progress::Idle }), || Ok(()))
+    fn poll(&self, call: Call, awaited: Awaited, is_done: impl Fn() -> Result<bool, Fault>) -> Result<(), Fault> {
+        let poll = || Ok(if is_done()? { Progress::Done } else { Progress::Idle });
+        self.group.links.wait(&self.watchdog(call, awaited), poll, || Ok(()))
     }
 
-    pub(super) fn polling<D>(&self, call: D) -> Polling<'_, D> {
-        Polling(Watchdog { group: &self.group, call }, self)
+    pub(super) fn watchdog(&self, call: Call, awaited: Awaited) -> impl Watch {
+        Polling(Watchdog { group: &self.group, call: OnGpu(call) }, self, awaited)
     }
 
     /// Waits until NCCL's last call has taken effect.
     pub(super) fn await_nccl(&self, call: Call, nccl: &nccl::Communicator) -> Result<(), Fault> {
-        self.poll(&Yielding(self.polling(OnGpu(call))), || nccl.is_ready())
+        self.poll(call, Awaited::NcclThread, || nccl.is_ready())
     }
 
     /// Waits for `event`, or until a peer dies, NCCL fails or the timeout passes.
     pub(super) fn await_event(&self, call: Call, event: &CudaEvent) -> Result<(), Fault> {
-        self.poll(&self.polling(OnGpu(call)), || Ok(event.try_is_complete()?))
+        self.poll(call, Awaited::Work, || Ok(event.try_is_complete()?))
     }
 
     /// Waits for `stream`, with a deadline only for as long as a call of this communicator is unfinished.
     pub fn await_stream(&self, call: Call, stream: &CudaStream) -> Result<(), Error> {
         let wait = || {
             let end = stream.record_event(None)?;
-            self.poll(&Patient(self.polling(OnGpu(call))), || Ok(end.try_is_complete()?))?;
+            self.poll(call, Awaited::Stream, || Ok(end.try_is_complete()?))?;
             // A peer that gives up says so first, and only then aborts its kernels, which may let ours end on garbage.
             self.group.links.progress()
         };
@@ -208,7 +197,7 @@ impl Device {
                 return Ok(true);
             }
             // Work that has ended meanwhile is not at fault, and NCCL may have been closed after it.
-            let verdict = self.polling(OnGpu(call)).check(since.elapsed());
+            let verdict = self.watchdog(call, Awaited::Work).check(since.elapsed());
             verdict.map(|()| false).or_else(|fault| if has_ended()? { Ok(true) } else { Err(fault) })
         };
         look().unwrap_or_else(|fault| {
