@@ -64,7 +64,7 @@ pub(crate) struct Wires {
     /// Whether all qubits have been classical since the last batch, so that the earlier state no longer matters.
     restart: bool,
     /// The global phase, which no operation applies.
-    global: Complex64,
+    global_phase: Complex64,
     /// Whether the operations will be planned however narrow the state is, as those of a gradient are.
     needs_plan: bool,
     pub(super) tolerance: Tolerance,
@@ -76,7 +76,8 @@ impl Wires {
     /// The wires of |0…0>, or else of a state that is `loaded` from a file, in which qubit `q` has slot `q`.
     pub fn new(qubits: usize, loaded: bool, needs_plan: bool) -> Self {
         let wire = Wire { pending: IDENTITY, slot: None, dense: None, generators: Generators::default() };
-        let mut wires = Self { wires: vec![wire; qubits], global: ONE, needs_plan, norm: [1.0; 2], ..Self::default() };
+        let mut wires =
+            Self { wires: vec![wire; qubits], global_phase: ONE, needs_plan, norm: [1.0; 2], ..Self::default() };
         (0..qubits as u32).filter(|_| loaded).for_each(|qubit| _ = wires.use_slot(qubit));
         wires
     }
@@ -118,13 +119,13 @@ impl Wires {
     }
 
     /// The global phase that the stored amplitudes lack.
-    pub fn global(&self) -> Complex64 {
+    pub fn global_phase(&self) -> Complex64 {
         let entry = |wire: &Wire| Some(wire.pending[usize::from(wire.classical()?)][0]);
-        unit(self.global * self.wires.iter().filter_map(entry).product::<Complex64>())
+        unit(self.global_phase * self.wires.iter().filter_map(entry).product::<Complex64>())
     }
 
     pub fn scale(&mut self, factor: Complex64) {
-        self.global *= factor;
+        self.global_phase *= factor;
     }
 
     pub fn one_qubit(&mut self, qubit: u32, gate: &Matrix2) {
@@ -454,7 +455,7 @@ impl Wires {
         let flipped = flips(&wire.pending) == Some(true);
         let [zero, one] = [0, 1].map(|from| unit(wire.pending[from ^ usize::from(flipped)][from]));
         wire.pending = if flipped { NOT } else { IDENTITY };
-        self.global *= zero;
+        self.global_phase *= zero;
         self.push_phase(qubit, one * zero.conj());
     }
 

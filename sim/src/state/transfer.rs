@@ -45,7 +45,7 @@ impl<E: Engine> Executor<E> {
         let State { layout, gain, memory, .. } = state;
         let exchange = self.env().exchange_for_storing(layout, wires);
         exchange.iter().try_for_each(|exchange| self.engine.exchange(memory, exchange, None))?;
-        let (local_qubits, factor) = (wires.qubits() as u32, wires.global() / *gain);
+        let (local_qubits, factor) = (wires.qubits() as u32, wires.global_phase() / *gain);
         let mut order = FileOrder { qubit_at: [0; 64], local_qubits, quantum: 0, classical: 0, factor };
         for qubit in 0..local_qubits {
             match wires.place(qubit) {

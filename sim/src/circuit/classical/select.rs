@@ -104,7 +104,7 @@ fn read_axes(value: &Value, axes: &[Value]) -> Fallible<Value> {
 
 /// Carries out `target[selectors[0]][selectors[1]]… = value`, keeping the target's type.
 ///
-/// It may be repeated after a [`Fault::Needs`]: whatever it has written by then is written again.
+/// It may be repeated after a `Fault::Needs`: whatever it has written by then is written again.
 pub(crate) fn write(target: &mut Value, selectors: &[Value], value: &Value) -> Fallible {
     match selectors {
         [] => write_axes(target, &[], value),

@@ -140,7 +140,7 @@ impl<E: Engine> Backend<Lowering> for VectorBackend<'_, E> {
         let masks: Vec<_> = indices.iter().map(|&index| basis_state_on_slots(&from.wires, index)).collect();
         let possible: Vec<_> = masks.iter().flatten().copied().collect();
         let (mut stored, phase) =
-            (self.executor.amplitudes(&mut self.state, &possible)?.into_iter(), from.wires.global());
+            (self.executor.amplitudes(&mut self.state, &possible)?.into_iter(), from.wires.global_phase());
         Ok(masks.iter().map(|mask| mask.and_then(|_| stored.next()).map_or(Complex64::ZERO, |x| x * phase)).collect())
     }
 
