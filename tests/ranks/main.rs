@@ -10,29 +10,41 @@ mod case;
 mod device;
 mod job;
 mod scenarios;
+mod sockets;
 mod trials;
 mod wrappers;
 
 use std::process::ExitCode;
 
-use allhands::Launcher;
+use allhands::{Communicator, Launcher};
 
 #[global_allocator]
 static ALLOCATOR: scenarios::costs::Counting = scenarios::costs::Counting;
 
+fn as_rank(comm: allhands::Result<Communicator>, scenario: &str, argument: &str) -> ExitCode {
+    match comm {
+        Ok(comm) => {
+            scenarios::find(scenario)(comm, argument);
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            job::say(error);
+            ExitCode::from(job::INIT_FAILED)
+        }
+    }
+}
+
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
     match &args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["as-rank", scenario, argument] => match allhands::init() {
-            Ok(comm) => {
-                scenarios::find(scenario)(comm, argument);
-                ExitCode::SUCCESS
-            }
-            Err(error) => {
-                job::say(error);
-                ExitCode::from(job::INIT_FAILED)
-            }
-        },
+        ["as-rank", scenario, argument] => as_rank(allhands::init(), scenario, argument),
+        ["on-sockets", folder, hosts, _program, "as-rank", scenario, argument] => {
+            as_rank(sockets::init(folder.as_ref(), hosts), scenario, argument)
+        }
+        ["interrupted-in-init", ..] => {
+            scenarios::raw::front::a_hook_ends_init();
+            ExitCode::from(job::INIT_FAILED)
+        }
         ["as-threads", ranks, _program, "as-rank", scenario, argument] => {
             allhands::spawn(ranks.parse().unwrap(), |comm| scenarios::find(scenario)(comm, argument)).unwrap();
             ExitCode::SUCCESS

@@ -53,6 +53,13 @@ pub fn churn(comm: &Communicator, seed: u64, between: &dyn Fn()) -> Error {
     run().unwrap_err()
 }
 
+/// Churns until the trial kills a rank, where the survivors cannot go on without it.
+pub fn churn_until_an_error(comm: Communicator, seed: &str) {
+    comm.barrier().unwrap();
+    say(format!("rank {} has pid {}", comm.rank(), std::process::id()));
+    say(churn(&comm, seed.parse().unwrap(), &|| ()));
+}
+
 /// Asserts that `error` names `lost`, and that the survivors can go on without it.
 pub fn survive(comm: &Communicator, error: &Error, lost: usize, how: Departure) {
     let cause = if let Error::Poisoned { cause, .. } = error { cause } else { error };

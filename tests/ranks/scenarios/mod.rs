@@ -16,6 +16,7 @@ mod messages;
 mod mistakes;
 mod ordering;
 mod pipelines;
+pub mod raw;
 mod requests;
 mod values;
 
@@ -26,10 +27,21 @@ use crate::job::say;
 pub fn find(name: &str) -> fn(Communicator, &str) {
     match name {
         "conformance" => |comm, _| conformance(&comm),
-        "collectives" => |comm, _| collectives::all_forms(&comm),
+        "collectives" => |comm, _| {
+            collectives::all_forms(&comm);
+            raw::all(&comm);
+        },
+        "sites" => raw::front::sites,
+        "rendezvous" => raw::front::rendezvous,
         "messages" => |comm, _| messages::all(&comm),
-        "mistakes" => |comm, seed| mistakes::all(&comm, seed.parse().unwrap()),
-        "past-the-caches" => |comm, _| collectives::past_the_caches(&comm),
+        "mistakes" => |comm, seed| {
+            mistakes::all(&comm, seed.parse().unwrap());
+            raw::mistakes::all(&comm);
+        },
+        "past-the-caches" => |comm, _| {
+            collectives::past_the_caches(&comm);
+            raw::long(&comm);
+        },
         "pipelines" => |comm, _| pipelines::all(&comm),
         "ordering" => |comm, _| ordering::all(&comm),
         "requests" => |comm, _| requests::all(&comm),
@@ -51,6 +63,7 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "unmet-update" => grids::nobody_meets_a_dropped_update,
         #[cfg(feature = "mpi")]
         "unmet-send" => requests::nobody_receives_a_dropped_send,
+        "churn" => faults::churn_until_an_error,
         "victim" => faults::victim,
         "leaver" => faults::leaver,
         "stall" => faults::stall,
@@ -79,6 +92,7 @@ fn conformance(comm: &Communicator) {
     elements::all(comm);
     messages::all(comm);
     memory::all(comm);
+    raw::all(comm);
     describe(comm);
 }
 

@@ -9,8 +9,10 @@ mod gpu;
 mod grids;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod raw;
 mod resources;
 mod settings;
+mod sockets;
 
 use std::panic::resume_unwind;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -28,6 +30,8 @@ pub fn all() -> Vec<Trial> {
         containers::trials(),
         resources::trials(),
         settings::trials(),
+        raw::trials(),
+        sockets::trials(),
         #[cfg(feature = "nccl")]
         gpu::trials(),
         #[cfg(feature = "mpi")]

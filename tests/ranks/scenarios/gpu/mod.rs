@@ -5,6 +5,7 @@ mod faults;
 mod kernels;
 mod messages;
 mod patterns;
+mod raw;
 
 use allhands::{
     Communicator, Complex, Disagreement, Error, Located, Number, Op, Operation, bf16, f16, gpu, reduce_local,
@@ -47,6 +48,7 @@ pub fn run(comm: Communicator, argument: &str) {
             wrong_memory(&comm);
             messages::mistakes(&comm);
         }
+        "raw" => raw::all(&comm),
         "brief" => mixed_forms(&comm),
         "connect" => gpu::connect(&comm).unwrap(),
         "duplicate" => [&comm, &comm.duplicate().unwrap()].into_iter().for_each(mixed_forms),
