@@ -108,7 +108,7 @@ pub struct DevicePointer {
 impl DevicePointer {
     /// The `count` elements at `address`. Calls on them are ordered with the other work on `stream`.
     ///
-    /// It fails if the address is not aligned as kernels need it for a predefined `data_type`.
+    /// It fails if the address is not aligned as kernels need it for a number of `data_type`.
     ///
     /// # Safety
     /// The memory is on the stream's GPU, and stays allocated until the work of all calls on it has ended. Nothing else
@@ -116,7 +116,8 @@ impl DevicePointer {
     pub unsafe fn new(stream: &Arc<CudaStream>, address: u64, data_type: DataType, count: usize) -> Result<Self> {
         let alignment = match data_type {
             DataType::COMPLEX_F32 | DataType::COMPLEX_F64 => data_type.size / 2,
-            _ if data_type.size.is_power_of_two() && DataType::from_id(data_type.id).is_some() => data_type.size,
+            // The types that are neither real nor complex numbers have no kernels, and are only copied.
+            DataType { id, size, .. } if id <= DataType::F64.id => size,
             _ => 1,
         };
         if !address.is_multiple_of(alignment as u64) {

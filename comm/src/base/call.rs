@@ -40,10 +40,7 @@ impl Call {
     /// Its place in the program, as `file:line`.
     pub(crate) fn place(self) -> impl fmt::Display {
         fmt::from_fn(move |f| match self.foreign_site {
-            // A wait describes its call, and must not unwind while peers use its buffers.
-            Some(site) => {
-                f.write_str(catch_unwind(|| (site.describe)(site.token)).as_deref().unwrap_or("an unknown site"))
-            }
+            Some(site) => write!(f, "{site}"),
             None => write!(f, "{}:{}", self.site.file(), self.site.line()),
         })
     }
@@ -67,6 +64,13 @@ pub struct ForeignSite {
     /// Turns the token into text such as `solver.c:40`. It may be slow, since only errors, reports and timelines need
     /// it. It may be called on any thread and long after the call, and must not call this library.
     pub describe: fn(usize) -> String,
+}
+
+impl fmt::Display for ForeignSite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A wait describes its call, and must not unwind while peers use its buffers.
+        f.write_str(catch_unwind(|| (self.describe)(self.token)).as_deref().unwrap_or("an unknown site"))
+    }
 }
 
 impl PartialEq for ForeignSite {

@@ -23,7 +23,7 @@ impl Origin {
     }
 
     pub fn digest(self) -> u64 {
-        let place = self.foreign_site.map_or_else(|| self.site.to_string(), |site| (site.describe)(site.token));
+        let place = self.foreign_site.map_or_else(|| self.site.to_string(), |site| site.to_string());
         mix(digest(place.as_bytes())) ^ self.key
     }
 }
