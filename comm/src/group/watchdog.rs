@@ -139,8 +139,8 @@ impl<D: Waiting> Watch for Watchdog<'_, D> {
 
     fn check(&self, waited: Duration) -> Result<(), Fault> {
         // A wait that makes progress just now ignores this verdict, and the hook may not repeat it, so the links keep it.
-        let fail = |fault| self.group.links.all().fold(fault, |fault, link| link.fail(fault));
-        self.group.job.settings.poll_wait_hook().map_err(fail)?;
+        let fail = |fault: &Fault| self.group.links.all().for_each(|link| _ = link.fail(fault.clone()));
+        self.group.job.settings.poll_wait_hook().inspect_err(fail)?;
         // A rank that is on its way out needs nobody, since it gives up by itself.
         let need = || self.call.need(self.group).filter(|_| !self.group.leaving.has_begun());
         deadlock::check(self.group, waited, || Some((need()?, self.describe())))?;

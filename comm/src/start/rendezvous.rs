@@ -49,7 +49,14 @@ impl Builder {
     /// other's memory once a round has reported that their calls agree.
     pub unsafe fn init_over(&self, network: Box<dyn Link>) -> Result<Communicator> {
         let settings = self.settings()?;
-        world::assemble(&settings, connect_over(Transport::Custom, network, &settings)?)
+        let (size, lacks_uplink) = (network.size(), network.uplink().is_none());
+        let connections = connect_over(Transport::Custom, network, &settings)?;
+        if (settings.trace.is_some() || settings.summary) && lacks_uplink && connections.local_ranks.len() < size {
+            return Err(Error::Config(
+                "a timeline or a summary of several hosts needs a network with an uplink".into(),
+            ));
+        }
+        world::assemble(&settings, connections)
     }
 }
 
