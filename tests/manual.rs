@@ -20,6 +20,7 @@ pages! {
     #[cfg(feature = "nccl")]
     gpu = "../docs/gpu.md",
     grids = "../docs/grids.md",
+    raw_api = "../docs/raw-api.md",
     simulator = "../docs/simulator.md",
     #[cfg(target_os = "linux")]
     testing = "../docs/testing.md",

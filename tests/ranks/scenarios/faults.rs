@@ -28,10 +28,12 @@ pub fn churn(comm: &Communicator, seed: u64, between: &dyn Fn()) -> Error {
                     comm.send_recv(&inputs(rank, len), next, &mut private[..len], previous)?;
                     assert!(private[..len] == inputs(previous, len));
                 }
-                2 => comm.window(&mut shared, &[Region { owner: next, range: 0..len }], |lent| {
-                    between();
-                    lent[0].fill(1);
-                })?,
+                2 if comm.hosts() == 1 => {
+                    comm.window(&mut shared, &[Region { owner: next, range: 0..len }], |lent| {
+                        between();
+                        lent[0].fill(1);
+                    })?
+                }
                 3 => drop(comm.alloc::<u8>(len)?),
                 4 => drop(comm.duplicate()?),
                 5 => drop(comm.all_reduce_vec(&private[..len.max(size * 16)], |a: u32, _: u32| (between(), a).1)?),

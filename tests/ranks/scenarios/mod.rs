@@ -31,6 +31,7 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
             collectives::all_forms(&comm);
             raw::all(&comm);
         },
+        "raw" => |comm, seed| raw::short(&comm, seed.parse().unwrap()),
         "sites" => raw::front::sites,
         "rendezvous" => raw::front::rendezvous,
         "messages" => |comm, _| messages::all(&comm),

@@ -83,7 +83,9 @@ impl Node {
         self.inbox.entry(queue).or_default()
     }
 
-    /// Writes and reads all that the sockets allow, and tells whether any bytes moved.
+    /// Writes and reads all that the sockets allow, and tells whether a long frame has moved on.
+    ///
+    /// A frame that arrives in one piece does not count, or the announcements of waiting ranks would put off timeouts.
     pub fn progress(&mut self) -> bool {
         let mut has_moved = false;
         for connection in self.connections.iter_mut().flatten() {
@@ -91,7 +93,6 @@ impl Node {
             connection.write();
             let read = connection.socket.read_to_end(&mut connection.unread);
             connection.is_closed |= !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-            has_moved |= before != (connection.unsent.len(), connection.unread.len());
             while let Some((prefix, rest)) = connection.unread.split_at_checked(size_of::<Prefix>())
                 && let [group, lane, rank, len] = bytemuck::pod_read_unaligned::<Prefix>(prefix)
                 && let Some(frame) = rest.get(..len as usize)
@@ -99,6 +100,7 @@ impl Node {
                 self.inbox.entry([group, lane, rank]).or_default().push_back(frame.to_vec());
                 connection.unread.drain(..size_of::<Prefix>() + len as usize);
             }
+            has_moved |= before != (connection.unsent.len(), connection.unread.len());
         }
         has_moved
     }

@@ -63,7 +63,9 @@ fn on_any_gpu() -> Vec<Trial> {
         trials.push(trial(format!("gpu::raw::{transport}"), move || {
             for (size, algorithm) in [(1, "direct"), (2, "split"), (3, "direct")] {
                 let job = ranks(size, transport).env("ALLHANDS_PATHS", &format!("*={transport}/{algorithm}"));
-                job.env("ALLHANDS_SPLIT", LOW_SPLIT).passes("gpu", "raw").says(&format!("by {transport}/"), 1);
+                job.env("ALLHANDS_SPLIT", LOW_SPLIT)
+                    .passes("gpu", &format!("raw:{size}"))
+                    .says(&format!("by {transport}/"), 1);
             }
         }));
         // A rule that names an algorithm has our kernels reduce, whose results are those of the host.

@@ -17,6 +17,10 @@ fn foreign_sites_are_reported(job: Job) {
 
 pub fn trials() -> Vec<Trial> {
     vec![
+        trial("raw::relayed_through_domains", || {
+            let job = Job::local(5).env("ALLHANDS_DOMAINS", "2");
+            job.env("ALLHANDS_PATHS", "*=auto/split").passes("raw", "1");
+        }),
         trial("raw::foreign_sites::threads", || foreign_sites_are_reported(Job::threads(2))),
         trial("raw::foreign_sites::processes", || foreign_sites_are_reported(Job::local(2))),
         trial("raw::hook::ends_every_kind_of_wait", front::a_hook_ends_every_kind_of_wait),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use libtest_mimic::Trial;
 
 use super::containers::is_allowed;
-use super::faults::impatient;
+use super::faults::{hostname, impatient};
 use super::{signal, trial};
 use crate::job::{Ended, Job, Running, this_program};
 
@@ -43,15 +43,27 @@ fn a_killed_rank_is_named(job: &Job, hosts: &str) {
 pub fn trials() -> Vec<Trial> {
     let on_one_host = [
         trial("sockets::forced", || suites(&forced(Job::local(3)), "", "3 ranks on 3 hosts", "by custom/")),
+        trial("sockets::algorithms", || {
+            for algorithm in ["split", "tree"] {
+                let job = forced(Job::local(5)).env("ALLHANDS_PATHS", &format!("*=auto/{algorithm}"));
+                run(&job, "", "raw", "2", |_| ()).succeeded();
+            }
+        }),
         trial("sockets::for_long_data_only", || {
             let job = Job::local(2).env("ALLHANDS_PATHS", "barrier=shm,*:4K..=custom");
             suites(&job, "", "2 ranks on 1 hosts", "by custom/");
         }),
         trial("sockets::a_killed_rank_is_named", || a_killed_rank_is_named(&forced(Job::keeping_going(3)), "")),
         trial("sockets::a_rank_that_leaves_is_named", || {
-            for (how, words) in [("returns", "left without making this call"), ("panics", ") panicked")] {
-                run(&forced(Job::keeping_going(3)), "", "leaver", how, |_| ()).says(words, 2);
+            for (how, words) in [("returns", "left without making this call"), ("panics", "panicked")] {
+                let ended = run(&forced(Job::keeping_going(3)), "", "leaver", how, |_| ());
+                ended.says(&format!("rank 2 (host {}) {words}", hostname()), 2);
             }
+        }),
+        trial("sockets::a_summary_needs_an_uplink", || {
+            let job = Job::keeping_going(2).env("ALLHANDS_SUMMARY", "on");
+            run(&job, "", "describe", "", |_| ()).succeeded();
+            run(&forced(job), "", "describe", "", |_| ()).failed().says("needs a network with an uplink", 2);
         }),
         trial("sockets::a_deadlock_ends_with_the_timeout", || {
             run(&impatient(forced(Job::local(3))), "", "stall", "unmatched", |_| ()).succeeded().says("reported: ", 3);

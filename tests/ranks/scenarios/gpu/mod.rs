@@ -48,7 +48,7 @@ pub fn run(comm: Communicator, argument: &str) {
             wrong_memory(&comm);
             messages::mistakes(&comm);
         }
-        "raw" => raw::all(&comm),
+        "raw" => raw::all(&comm, argument.parse().unwrap()),
         "brief" => mixed_forms(&comm),
         "connect" => gpu::connect(&comm).unwrap(),
         "duplicate" => [&comm, &comm.duplicate().unwrap()].into_iter().for_each(mixed_forms),

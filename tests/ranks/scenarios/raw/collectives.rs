@@ -218,8 +218,8 @@ impl Call {
 }
 
 /// Draws each form of each collective once for each of `lens`, the bytes of a part. A brief run has fewer types.
-pub fn random_calls(comm: &Communicator, lens: &[usize], is_brief: bool, perform: Perform<'_>) {
-    let rng = &mut Rng::with_seed(comm.size() as u64);
+pub fn random_calls(comm: &Communicator, lens: &[usize], seed: u64, is_brief: bool, perform: Perform<'_>) {
+    let rng = &mut Rng::with_seed(seed);
     for (&bytes, operation) in lens.iter().flat_map(|bytes| OPERATIONS.map(|operation| (bytes, operation))) {
         use Operation::*;
         let has_parts = matches!(operation, ReduceScatter | Gather | AllGather | Scatter | AllToAll);
@@ -232,12 +232,12 @@ pub fn random_calls(comm: &Communicator, lens: &[usize], is_brief: bool, perform
 }
 
 /// Random calls in host memory: unaligned, and private or shared, differently on each rank.
-pub fn in_host_memory(comm: &Communicator, lens: &[usize]) {
+pub fn in_host_memory(comm: &Communicator, lens: &[usize], seed: u64) {
     let room = (lens.iter().max().unwrap() + 1000) * comm.size();
     let (mut private, mut shared) =
         ([(); 2].map(|()| vec![0; room]), [(); 2].map(|()| comm.alloc::<u8>(room).unwrap()));
-    let (mut common, mut own) = (Rng::with_seed(0), Rng::with_seed(1 + comm.rank() as u64));
-    random_calls(comm, lens, false, &mut |collective, data_type, send, recv| {
+    let (mut common, mut own) = (Rng::with_seed(!seed), Rng::with_seed(seed << 16 | comm.rank() as u64));
+    random_calls(comm, lens, seed, false, &mut |collective, data_type, send, recv| {
         // Some algorithms are taken only if all buffers are shared.
         let all_are_shared = common.u8(..3) == 0;
         let [source, target] = std::array::from_fn(|_| own.bool() || all_are_shared);

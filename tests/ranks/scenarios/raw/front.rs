@@ -167,7 +167,7 @@ pub fn rendezvous(world: Communicator, _: &str) {
     let forced = refusal(Builder::new().transport(allhands::Transport::Custom), Ok);
     assert!(forced.contains("not started by `Builder::init_over`"), "{forced}");
     assert!(comm.all_gather_one(world.rank()).unwrap().into_iter().eq((0..world.size()).rev()));
-    super::collectives::in_host_memory(&comm, &[5000]);
+    super::collectives::in_host_memory(&comm, &[5000], 0);
     // The others wait for long enough to ask whether rank 0 is alive.
     std::thread::sleep(Duration::from_millis(if comm.rank() == 0 { 200 } else { 0 }));
     comm.barrier().unwrap();

@@ -11,15 +11,20 @@ use allhands::{Communicator, Complex, Error, Located, Message, Number, Op, Pod, 
 const LENS: [usize; 7] = [0, 1, 1, 24, 24, 5000, 150_001];
 
 pub fn all(comm: &Communicator) {
-    collectives::in_host_memory(comm, &LENS);
+    collectives::in_host_memory(comm, &LENS, comm.size() as u64);
     predefined_types(comm);
     raw_calls_meet_typed_ones(comm);
     messages(comm);
 }
 
+/// Many calls that are short enough to be quick on any path.
+pub fn short(comm: &Communicator, seed: u64) {
+    collectives::in_host_memory(comm, &[[1, 24, 300, 40_000]; 3].concat(), seed);
+}
+
 /// With parts that are longer than a segment of any algorithm.
 pub fn long(comm: &Communicator) {
-    collectives::in_host_memory(comm, &[1_100_003]);
+    collectives::in_host_memory(comm, &[1_100_003], 0);
 }
 
 fn input<T: Pod>(data: &[T]) -> Input<'_> {
