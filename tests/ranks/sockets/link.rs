@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use allhands::raw::transports::{
-    Departure, Event, Fault, Header, Link, Mailbox, Note, Notes, Progress, Round, Watch, lock, poll_until_done,
+    Departure, Envelope, EnvelopeCounts, Event, Fault, Header, Link, Mailbox, Progress, Round, Watch, lock,
+    poll_until_done,
 };
 
 use super::node::Node;
@@ -13,7 +14,7 @@ use super::node::Node;
 #[derive(Clone, Copy)]
 enum Lane {
     Round,
-    Note,
+    Envelope,
     /// How a rank has left. It comes after all that the rank has sent.
     Departure,
     /// The group's faults. All are filed under rank 0, so that the first to arrive stays the first.
@@ -141,7 +142,7 @@ impl Link for SocketLink {
         Box::new(SocketMailbox { end: self.0.clone(), peers, last_frame: Vec::new() })
     }
 
-    fn reserve(&self) -> u64 {
+    fn reserve_id(&self) -> u64 {
         let mut node = lock(&self.0.node);
         node.last_group_id += 1;
         node.last_group_id
@@ -157,7 +158,7 @@ impl Link for SocketLink {
         self.0.fail(fault)
     }
 
-    fn tend(&self) -> Result<(), Fault> {
+    fn progress(&self) -> Result<(), Fault> {
         self.0.check(&mut self.0.node(), None)
     }
 
@@ -175,7 +176,7 @@ impl Link for SocketLink {
         (0..self.0.job_size).for_each(|process| _ = lock(&self.0.node).send(process, queue, &[text.as_bytes()]));
     }
 
-    fn heard(&self, rank: usize) -> (u64, String) {
+    fn last_announcement(&self, rank: usize) -> (u64, String) {
         let mut node = self.0.node();
         let texts = node.queue([0, Lane::Announcement as u64, self.0.members[rank].0 as u64]);
         (texts.len() as u64, texts.back().map(|text| String::from_utf8_lossy(text).into()).unwrap_or_default())
@@ -191,37 +192,37 @@ impl Drop for SocketLink {
 /// It has no payload limit, so each message is one frame.
 struct SocketMailbox {
     end: Endpoint,
-    /// For each rank, the counts of notes, and the ends of the frames that may not have been sent yet.
-    peers: Vec<(Notes, VecDeque<usize>)>,
+    /// For each rank, the counts of envelopes, and the ends of the frames that may not have been sent yet.
+    peers: Vec<(EnvelopeCounts, VecDeque<usize>)>,
     last_frame: Vec<u8>,
 }
 
 impl Mailbox for SocketMailbox {
-    fn post(&mut self, to: usize, note: Note, payload: &[u8]) -> Result<(), Fault> {
-        let (notes, unsent) = &mut self.peers[to];
-        unsent.push_back(self.end.send(to, Lane::Note, self.end.rank, &[bytemuck::bytes_of(&note), payload]));
-        notes.posted += 1;
+    fn post(&mut self, to: usize, envelope: Envelope, payload: &[u8]) -> Result<(), Fault> {
+        let (counts, unsent) = &mut self.peers[to];
+        unsent.push_back(self.end.send(to, Lane::Envelope, self.end.rank, &[bytemuck::bytes_of(&envelope), payload]));
+        counts.posted += 1;
         Ok(())
     }
 
     fn next(&mut self, peer: usize) -> Result<Option<Event<'_>>, Fault> {
         let node = &mut *lock(&self.end.node);
         let moved = node.progress().then_some(Event::Moved);
-        let Some(frame) = self.end.frames(node, Lane::Note, peer).pop_front() else { return Ok(moved) };
+        let Some(frame) = self.end.frames(node, Lane::Envelope, peer).pop_front() else { return Ok(moved) };
         self.peers[peer].0.taken += 1;
         self.last_frame = frame;
-        let (note, payload) = self.last_frame.split_at(size_of::<Note>());
-        Ok(Some(Event::Note(bytemuck::pod_read_unaligned(note), payload)))
+        let (envelope, payload) = self.last_frame.split_at(size_of::<Envelope>());
+        Ok(Some(Event::Envelope(bytemuck::pod_read_unaligned(envelope), payload)))
     }
 
-    fn notes(&self, peer: usize) -> Notes {
+    fn envelope_counts(&self, peer: usize) -> EnvelopeCounts {
         self.peers[peer].0
     }
 
     fn flush(&mut self, peer: usize) -> Result<u64, Fault> {
-        let (node, (notes, unsent)) = (lock(&self.end.node), &mut self.peers[peer]);
+        let (node, (counts, unsent)) = (lock(&self.end.node), &mut self.peers[peer]);
         unsent.retain(|&frame_end| !node.has_sent(self.end.members[peer].0, frame_end));
-        Ok(notes.posted - unsent.len() as u64)
+        Ok(counts.posted - unsent.len() as u64)
     }
 
     fn check(&mut self, peer: usize) -> Result<(), Fault> {

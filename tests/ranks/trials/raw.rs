@@ -11,7 +11,10 @@ fn foreign_sites_are_reported(job: Job) {
     job.env("ALLHANDS_TRACE", timeline.path().to_str().unwrap()).passes("sites", "");
     let events = std::fs::read_to_string(timeline).unwrap();
     for line in [10, 11, 20, 21, 30, 39, 40, 41] {
-        assert!(events.contains(&format!(r#""site":"my \u0022app\u0022\u005csolver.py:{line}""#)), "line {line}:\n{events}");
+        assert!(
+            events.contains(&format!(r#""site":"my \u0022app\u0022\u005csolver.py:{line}""#)),
+            "line {line}:\n{events}"
+        );
     }
 }
 
