@@ -13,7 +13,9 @@ const PADDING: usize = 4;
 pub fn all(comm: &Communicator, seed: u64) {
     let stream = gpu::context(comm).unwrap().new_stream().unwrap();
     let upload = |data_type: DataType, bytes: &[u8]| {
-        let memory = stream.clone_htod(&[&[0; PADDING], bytes].concat()).unwrap();
+        let padded = [&[0; PADDING], bytes].concat();
+        let memory = stream.clone_htod(&padded).unwrap();
+        stream.synchronize().unwrap();
         // Libraries give an empty array the address 0.
         let address = if bytes.is_empty() { 0 } else { memory.device_ptr(&stream).0 + PADDING as u64 };
         // SAFETY: callers keep the memory until they have waited for the stream, and use it only on that.
@@ -24,7 +26,7 @@ pub fn all(comm: &Communicator, seed: u64) {
         let (source, (memory, target)) = (send.map(|send| upload(data_type, send)), upload(data_type, recv));
         let (mut input, mut target) = (source.as_ref().map(|(_, pointer)| pointer.as_ref().unwrap().input()), target?);
         // One of the two buffers may be an empty one of the host.
-        if send == Some(&[]) {
+        if send == Some(&[]) && !recv.is_empty() {
             input = Some(Input::empty(data_type));
         }
         let has_only_input = recv.is_empty() && send.is_some_and(|send| !send.is_empty());

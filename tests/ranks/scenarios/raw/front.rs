@@ -1,7 +1,7 @@
 //! What a front gives the library besides its calls: call sites, a wait hook and a rendezvous.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
 use std::time::Duration;
 
 use allhands::raw::{ForeignSite, Rendezvous, with_call_site};
@@ -86,7 +86,9 @@ pub fn a_hook_ends_every_kind_of_wait() {
                 move || if panics { std::panic::resume_unwind(Box::new(())) } else { Err("Ctrl-C".into()) },
             );
         let (reason, ended) = (if panics { "its hook panicked" } else { "interrupted: Ctrl-C" }, AtomicUsize::new(0));
+        let have_started = Barrier::new(3);
         let rank = |comm: Communicator| {
+            have_started.wait();
             if comm.rank() == 2 {
                 eventually("the others have been interrupted", PATIENCE, || ended.load(Ordering::Relaxed) == 2);
                 return is_interruption(comm.barrier(), reason);
@@ -113,7 +115,9 @@ pub fn progress_does_not_swallow_an_interruption() {
         reach(&in_hook, 2);
         Err("Ctrl-C".into())
     });
+    let have_started = Barrier::new(2);
     let rank = |comm: Communicator| {
+        have_started.wait();
         if comm.rank() == 1 {
             reach(&stage, 1);
             let _first = comm.start_send(vec![0u8], 0, 1);
@@ -160,7 +164,7 @@ pub fn rendezvous(world: Communicator, _: &str) {
     let refusal = |builder: Builder, change| builder.init_with(&Through(&reversed, change)).unwrap_err().to_string();
     assert!(refusal(Builder::new(), |_| Err(std::io::Error::other("no store"))).ends_with("failed: no store"));
     assert!(refusal(Builder::new(), |all| Ok(all[1..].into())).contains("the rendezvous gave rank"));
-    let comm = match Builder::new().init_with(&Through(&reversed, Ok)) {
+    let comm = match interrupted_once(|| Err("Ctrl-C".into())).init_with(&Through(&reversed, Ok)) {
         Ok(comm) => comm,
         Err(error) => return say(error),
     };
@@ -171,7 +175,13 @@ pub fn rendezvous(world: Communicator, _: &str) {
     // The others wait for long enough to ask whether rank 0 is alive.
     std::thread::sleep(Duration::from_millis(if comm.rank() == 0 { 200 } else { 0 }));
     comm.barrier().unwrap();
-    drop(comm);
+
+    // The hook of rank 0 ends the wait of all that are waiting for the last rank.
+    world.barrier().unwrap();
+    IS_WATCHED.set(comm.rank() == 0);
+    if comm.rank() + 1 < comm.size() {
+        is_interruption(comm.barrier(), "Ctrl-C");
+    }
     world.barrier().unwrap();
     say("the ranks met");
 }
