@@ -71,32 +71,33 @@ impl Executor<'_> {
         Ok(agreed)
     }
 
-    /// Does further `work` of a call that all ranks have agreed on, on the path of `operation`.
-    pub fn run_agreed(&mut self, operation: Operation, mut work: Work<'_>) -> Result<()> {
+    /// Does further `work` on the path of `operation`, and compares no signatures. Here and in the methods below, all ranks
+    /// must be known to be at the same point of the same call.
+    pub fn run_unchecked(&mut self, operation: Operation, mut work: Work<'_>) -> Result<()> {
         self.run_if_agreed(operation, Header::default(), &mut work).map(|_agreed| ())
     }
 
-    /// Waits for all ranks, once they have agreed on the call.
+    /// Waits for all ranks.
     pub fn barrier(&mut self) -> Result<()> {
-        self.run_agreed(Operation::Barrier, Work::Nothing)
+        self.run_unchecked(Operation::Barrier, Work::Nothing)
     }
 
-    /// Gathers a value from every rank, once all have agreed on the call.
+    /// Gathers a value from every rank.
     pub fn all_gather<T: Pod>(&mut self, own: T) -> Result<Vec<T>> {
         let mut all = vec![T::zeroed(); self.group.size()];
-        self.run_agreed(Operation::AllGather, Work::all_gather(&own, &mut all))?;
+        self.run_unchecked(Operation::AllGather, Work::all_gather(&own, &mut all))?;
         Ok(all)
     }
 
-    /// Joins all ranks' lists, whose lengths all know, once all have agreed on the call.
+    /// Joins all ranks' lists, whose lengths all know.
     pub fn all_gather_v<T: Pod>(&mut self, own: &[T], lens: &[usize]) -> Result<Vec<T>> {
         let mut all = bytemuck::zeroed_vec(lens.iter().sum());
         let parts = Parts::Counts(lens, size_of::<T>());
-        self.run_agreed(Operation::AllGatherV, Work::Gather { buffers: apart(own, &mut all), parts, root: None })?;
+        self.run_unchecked(Operation::AllGatherV, Work::Gather { buffers: apart(own, &mut all), parts, root: None })?;
         Ok(all)
     }
 
-    /// Gathers a text from every rank, once all have agreed on the call.
+    /// Gathers a text from every rank.
     pub fn all_gather_text(&mut self, own: &str) -> Result<Vec<String>> {
         let lens = self.all_gather(own.len())?;
         let bytes =

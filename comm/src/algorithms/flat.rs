@@ -12,7 +12,7 @@ mod domains;
 
 use allhands_transports::{Buffers, Fold, Route, Shape, Span};
 
-use super::rounds::{Rounds, Step, Stop};
+use super::rounds::{Outcome, Rounds, Stop};
 use super::team::{Team, grow_to};
 use super::{Parts, Work};
 use crate::Algorithm;
@@ -21,7 +21,7 @@ use crate::reduction::Reducer;
 /// A share of this many bytes stays in L2.
 pub(super) const SHARE_IN_CACHE: usize = 128 << 10;
 
-/// From a share of this many bytes, an all-reduce can afford a round to find out whether [`reduce_shared`] applies.
+/// From a share of this many bytes, an all-reduce can afford a round to find out whether [`try_reduce_in_one_pass`] applies.
 const ONE_PASS_FROM: usize = 64 << 10;
 
 /// `span` if `condition` holds, and else nothing.
@@ -53,7 +53,7 @@ pub(super) fn own_part(buffers: &Buffers<'_>, parts: Parts<'_>, rank: usize, len
 
 /// Does `work` with `algorithm`, or with the direct one if it has no such form.
 #[inline]
-pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm, scratch: &mut Vec<u8>) -> Step {
+pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm, scratch: &mut Vec<u8>) -> Outcome {
     let group = team.group;
     if algorithm == Algorithm::Split
         && !team.is_network
@@ -73,7 +73,7 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
     if let Work::Reduce { ref mut buffers, ref reducer, root: None } = *work
         && buffers.source().len() >= team.size * ONE_PASS_FROM
         && algorithm != Algorithm::Tree
-        && reduce_shared(team, buffers.reborrow(), *reducer, scratch)?
+        && try_reduce_in_one_pass(team, buffers.reborrow(), *reducer, scratch)?
     {
         return Ok(());
     }
@@ -93,7 +93,7 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
 
 /// The one round of the direct algorithm, in host memory or on a GPU.
 #[inline(always)]
-pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Step {
+pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Outcome {
     let me = team.rank();
     match *work {
         Work::Nothing => Ok(()),
@@ -153,7 +153,7 @@ pub(super) fn multicast(
     span: Span,
     root: usize,
     gets: impl Fn(usize) -> bool,
-) -> Step {
+) -> Outcome {
     let me = team.rank();
     team.copy(
         buffers,
@@ -163,7 +163,7 @@ pub(super) fn multicast(
     )
 }
 
-fn broadcast(team: &mut Team<'_>, data: &mut [u8], root: usize, algorithm: Algorithm) -> Step {
+fn broadcast(team: &mut Team<'_>, data: &mut [u8], root: usize, algorithm: Algorithm) -> Outcome {
     let (me, size, all) = (team.rank, team.size, 0..data.len());
     match algorithm {
         Algorithm::Tree => {
@@ -186,9 +186,9 @@ fn broadcast(team: &mut Team<'_>, data: &mut [u8], root: usize, algorithm: Algor
     }
 }
 
-/// An all-reduce for buffers that all come from `alloc`. Each rank reduces its share and writes it straight into all
-/// ranks' targets, so memory is read once and written once. It tells whether all buffers did, and else does nothing.
-fn reduce_shared(
+/// Spends a round on asking whether all ranks' buffers come from `Communicator::alloc`, and returns false if not. If they
+/// do, each rank reduces its share and writes it straight into all targets, so memory is read once and written once.
+fn try_reduce_in_one_pass(
     team: &mut Team<'_>,
     mut buffers: Buffers<'_>,
     reducer: Reducer<'_>,
@@ -218,7 +218,7 @@ pub(crate) fn reduce_split(
     fold: &dyn Fold,
     root: Option<usize>,
     scratch: &mut Vec<u8>,
-) -> Step {
+) -> Outcome {
     let (me, size, unit) = (team.rank(), team.size(), fold.unit());
     let gets = |rank| root.is_none_or(|root| root == rank);
     for segment in segments(team.lens(&mut buffers).0, team.segment_len(), unit) {
@@ -247,7 +247,7 @@ fn reduce_tree(
     reducer: Reducer<'_>,
     root: Option<usize>,
     scratch: &mut Vec<u8>,
-) -> Step {
+) -> Outcome {
     let (me, all) = (team.rank, 0..buffers.source().len());
     let partial = grow_to(scratch, all.len());
     partial.copy_from_slice(buffers.source());

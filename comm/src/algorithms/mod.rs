@@ -164,10 +164,10 @@ fn run(
     let bytes = work.bytes(group.size());
     let path = group.tables.all.choose(operation, bytes);
     tracing::debug!("rank {}: {operation} of {bytes} bytes takes {path}", group.rank);
-    group.tracer.note_step(path, bytes);
+    group.tracer.note_path(path, bytes);
     let Workspace { lists, scratch, leader } = workspace;
     let mut team = Team::of_host(group, lists, group.route(operation, path, bytes), watch);
-    // It is taken once it has travelled. Until then it can ride with the algorithm's first round.
+    // This becomes `None` once a round has carried it. Otherwise the algorithm's first round does.
     let mut header = Some(header);
     if group.topology.has_two_levels() {
         let mut hierarchy = hierarchy::Hierarchy { team: &mut team, header: header.take(), scratch, leader };

@@ -10,7 +10,7 @@ pub(crate) enum Stop {
 }
 
 /// The outcome of some rounds.
-pub(crate) type Step = Result<(), Stop>;
+pub(crate) type Outcome = Result<(), Stop>;
 
 /// A function from a rank to a span of a buffer, which is empty if nothing moves. It is called for all ranks in order.
 pub(crate) trait Spans: FnMut(usize) -> Span {}
@@ -26,8 +26,8 @@ pub(crate) trait Rounds {
     /// How many bytes of a buffer a split algorithm takes through all its rounds at a time.
     fn segment_len(&self) -> usize;
 
-    /// Takes `steps` with a `change` to the hints on how data should move in host memory.
-    fn with_route(&mut self, change: impl FnOnce(&mut Route), steps: impl FnOnce(&mut Self) -> Step) -> Step;
+    /// Runs `rounds` with a `change` to the hints on how data should move in host memory.
+    fn with_route(&mut self, change: impl FnOnce(&mut Route), rounds: impl FnOnce(&mut Self) -> Outcome) -> Outcome;
 
     /// The bytes of the source and of the target.
     fn lens(&self, buffers: &mut Buffers<'_>) -> (usize, usize);
@@ -42,11 +42,11 @@ pub(crate) trait Rounds {
         sends: impl Spans,
         receives: impl Spans,
         fold: Option<&dyn Fold>,
-    ) -> Step;
+    ) -> Outcome;
 
     /// A round with no fold.
     #[inline(always)]
-    fn copy(&mut self, buffers: Buffers<'_>, shape: Shape, sends: impl Spans, receives: impl Spans) -> Step {
+    fn copy(&mut self, buffers: Buffers<'_>, shape: Shape, sends: impl Spans, receives: impl Spans) -> Outcome {
         self.round(buffers, shape, sends, receives, None)
     }
 }

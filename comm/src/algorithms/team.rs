@@ -4,7 +4,7 @@ use allhands_transports::{Buffers, Fault, Fold, Header, Link, Round, Route, Shap
 
 use super::flat::SHARE_IN_CACHE;
 use super::hierarchy::LeaderMemory;
-use super::rounds::{Rounds, Spans, Step, Stop};
+use super::rounds::{Outcome, Rounds, Spans, Stop};
 use crate::group::Group;
 
 /// For each rank, what the current round sends it and where it puts its data.
@@ -90,7 +90,7 @@ impl<'a> Team<'a> {
     pub fn run_with_header(
         &mut self,
         header: Option<Header>,
-        algorithm: impl FnOnce(&mut Self) -> Step,
+        algorithm: impl FnOnce(&mut Self) -> Outcome,
     ) -> Result<Header, Fault> {
         (self.header, self.merged) = (header, Header::default());
         let mut outcome = algorithm(self);
@@ -104,7 +104,7 @@ impl<'a> Team<'a> {
     }
 
     /// Takes the spans of this host's ranks out of the lists, and copies them through shared memory.
-    fn copy_within_host(&mut self, buffers: Buffers<'_>, shape: Shape) -> Step {
+    fn copy_within_host(&mut self, buffers: Buffers<'_>, shape: Shape) -> Outcome {
         let neighbours = self.group.topology.neighbours(self.rank);
         let take = |spans: &mut [Span]| neighbours.iter().map(|&rank| std::mem::take(&mut spans[rank])).collect();
         let (sends, receives) = (take(&mut self.lists.sends), take(&mut self.lists.receives));
@@ -113,7 +113,7 @@ impl<'a> Team<'a> {
 
     /// Has the link run the round whose spans are in the lists.
     #[inline(always)]
-    fn run(&mut self, buffers: Buffers<'_>, shape: Shape, fold: Option<&dyn Fold>) -> Step {
+    fn run(&mut self, buffers: Buffers<'_>, shape: Shape, fold: Option<&dyn Fold>) -> Outcome {
         let SpanLists { sends, receives } = &mut *self.lists;
         let header = self.header.take();
         let round = &mut Round { header, buffers, shape, sends, receives, fold, route: self.route };
@@ -172,10 +172,10 @@ impl Rounds for Team<'_> {
     }
 
     #[inline]
-    fn with_route(&mut self, change: impl FnOnce(&mut Route), steps: impl FnOnce(&mut Self) -> Step) -> Step {
+    fn with_route(&mut self, change: impl FnOnce(&mut Route), rounds: impl FnOnce(&mut Self) -> Outcome) -> Outcome {
         let route = self.route;
         change(&mut self.route);
-        let outcome = steps(self);
+        let outcome = rounds(self);
         self.route = route;
         outcome
     }
@@ -193,7 +193,7 @@ impl Rounds for Team<'_> {
         sends: impl Spans,
         receives: impl Spans,
         fold: Option<&dyn Fold>,
-    ) -> Step {
+    ) -> Outcome {
         list(&mut self.lists.sends, self.size, sends);
         list(&mut self.lists.receives, self.size, receives);
         if fold.is_none() && self.is_mixed {

@@ -92,7 +92,7 @@ impl Operation {
     pub const WITH_PATHS: &[Self] = Self::ALL.split_at(Self::SendRecv as usize + 1).0;
 
     /// The operation whose path this one takes.
-    pub(crate) fn routed_as(self) -> Self {
+    pub(crate) fn path_of(self) -> Self {
         if matches!(self, Self::Send | Self::Recv | Self::Exchange) { Self::SendRecv } else { self }
     }
 

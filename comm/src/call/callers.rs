@@ -193,7 +193,6 @@ impl CallGuard<'_> {
         let (group, callers) = (self.group, self.callers);
         let origin = lock(&callers.unfinished).running().unwrap_or(Origin::new(&self.call, self.key)).digest();
         let is_contested = callers.is_contested.swap(false, Ordering::SeqCst);
-        // What each rank tells the others, as words.
         let own = [has_begun.into(), callers.have_collided.load(Ordering::SeqCst).into(), is_contested.into(), origin];
         let all = group.tracer.unnoted(|| self.all_gather(own))?;
         let origins_differ = all.iter().any(|&[.., theirs]| theirs != origin);

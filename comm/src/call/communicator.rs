@@ -214,7 +214,7 @@ impl Communicator {
 
     /// The path that `operation` takes when a rank's largest buffer has `bytes` of host memory, and why.
     pub fn path(&self, operation: Operation, bytes: usize) -> Path {
-        self.group().tables.all.choose(operation.routed_as(), bytes)
+        self.group().tables.all.choose(operation.path_of(), bytes)
     }
 }
 

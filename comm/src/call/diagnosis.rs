@@ -1,4 +1,4 @@
-//! Putting a mismatch into words. Ranks exchange their signatures in full only after their headers have differed.
+//! Explaining a mismatch. Ranks exchange their signatures in full only after their headers have differed.
 
 use super::{Counts, PerRank, Signature};
 use crate::base::{Key, memory_kind};
@@ -31,7 +31,7 @@ const SEPARATOR: char = '\0';
 const EXCERPT: usize = 200;
 
 impl Signature<'_> {
-    /// This rank's *statement*: the signature in words, as [`Field`]s, with any `problem` in its own arguments.
+    /// This rank's *statement*: the signature as text, as [`Field`]s, with any `problem` in its own arguments.
     pub fn statement(&self, call: Call, key: Option<&Key>, size: usize, problem: Option<&str>) -> String {
         let list = |counts: PerRank<'_>| match counts {
             PerRank::Each(list) if list.len() != size => String::new(),

@@ -123,9 +123,9 @@ impl CallGuard<'_> {
         Ok(all)
     }
 
-    /// As [`Self::run`], on the path that the tables give for `routed_as`.
+    /// As [`Self::run`], on the path that the tables give for `path_of`.
     #[inline(always)]
-    fn run_as(&mut self, routed_as: Operation, signature: &Signature<'_>, work: &mut Validated<'_>) -> Result<()> {
+    fn run_as(&mut self, path_of: Operation, signature: &Signature<'_>, work: &mut Validated<'_>) -> Result<()> {
         let (group, key, Call { operation, sequence, .. }) = (self.group, self.key, self.call);
         if let Some(root) = signature.root.filter(|&root| root >= group.size()) {
             *work = Err(format!("the root is {root}, but the last rank is {}", group.size() - 1));
@@ -144,7 +144,7 @@ impl CallGuard<'_> {
             if checks_callers {
                 self.begin_callers_check()?;
             }
-            if self.run_if_agreed(routed_as, header(problem.is_none() && !checks_callers), work)? {
+            if self.run_if_agreed(path_of, header(problem.is_none() && !checks_callers), work)? {
                 return Ok(());
             }
             if !self.end_callers_check(checks_callers)? {
@@ -153,7 +153,7 @@ impl CallGuard<'_> {
         }
     }
 
-    /// Exchanges the ranks' signatures in words, after their headers have differed, and gives the error.
+    /// Exchanges the ranks' signatures as text, after their headers have differed, and gives the error.
     #[cold]
     fn explain(&mut self, signature: &Signature<'_>, problem: Option<&str>) -> Result<Error> {
         let (group, call) = (self.group, self.call);

@@ -11,9 +11,9 @@ const BYPASS_CACHE_FROM: usize = 32 << 20;
 /// From this size, data that all ranks get is worth a second step, so that it enters each domain once.
 const RELAY_FROM: usize = 32 << 10;
 
-/// What a table depends on besides the settings.
+/// What a communicator's table depends on besides the settings.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct Situation {
     pub ranks: usize,
     pub hosts: usize,
     /// The transport that reads a peer's private memory, if there is one.
@@ -77,8 +77,8 @@ fn push_one_in(ranks: usize, operation: Operation) -> usize {
 }
 
 /// The size from which a reduction is better split, and a broadcast too if it is ever.
-fn split_from(shape: Shape, over_network: bool) -> usize {
-    match (shape.ranks, over_network) {
+fn split_from(situation: Situation, over_network: bool) -> usize {
+    match (situation.ranks, over_network) {
         // Two ranks move the same bytes either way, and splitting only halves the arithmetic and the reads.
         (..=2, false) => 16 << 20,
         (..=2, true) => 256 << 10,
@@ -88,50 +88,51 @@ fn split_from(shape: Shape, over_network: bool) -> usize {
 }
 
 /// The algorithm that suits a flat team.
-fn algorithm(shape: Shape, over_network: bool, operation: Operation, bytes: usize) -> Algorithm {
+fn algorithm(situation: Situation, over_network: bool, operation: Operation, bytes: usize) -> Algorithm {
     match operation {
-        Broadcast | AllGather | AllGatherV if shape.has_domains && !over_network && bytes >= RELAY_FROM => {
+        Broadcast | AllGather | AllGatherV if situation.has_domains && !over_network && bytes >= RELAY_FROM => {
             Algorithm::Split
         }
         Broadcast if !over_network => Algorithm::Direct,
-        Broadcast | Reduce if shape.ranks <= 2 => Algorithm::Direct,
-        AllReduce | Reduce | Broadcast if shape.ranks > 1 && bytes >= split_from(shape, over_network) => {
+        Broadcast | Reduce if situation.ranks <= 2 => Algorithm::Direct,
+        AllReduce | Reduce | Broadcast if situation.ranks > 1 && bytes >= split_from(situation, over_network) => {
             Algorithm::Split
         }
-        AllReduce | Reduce | Broadcast if over_network && shape.ranks > 8 => Algorithm::Tree,
+        AllReduce | Reduce | Broadcast if over_network && situation.ranks > 8 => Algorithm::Tree,
         _ => Algorithm::Direct,
     }
 }
 
-pub(super) fn rules(shape: Shape) -> Vec<Rule> {
+pub(super) fn rules(situation: Situation) -> Vec<Rule> {
     let from = |operation, bytes, transport| Rule { operation, bytes: bytes..usize::MAX, transport, algorithm: None };
-    // A rule that chooses nothing still starts a step, at which `feasible` chooses the algorithm anew.
-    let mut rules =
-        [split_from(shape, false), split_from(shape, true), RELAY_FROM].map(|bytes| from(None, bytes, None)).to_vec();
-    match shape.pull {
+    // A rule that chooses nothing still starts a range of sizes, for which `feasible` chooses the algorithm anew.
+    let mut rules = [split_from(situation, false), split_from(situation, true), RELAY_FROM]
+        .map(|bytes| from(None, bytes, None))
+        .to_vec();
+    match situation.pull {
         Some(Transport::Threads) => {
             let pulled = |&operation: &Operation| {
                 from(
                     Some(operation),
-                    pull_shared_from(shape.is_oversubscribed, shape.ranks / shape.hosts, operation),
-                    shape.pull,
+                    pull_shared_from(situation.is_oversubscribed, situation.ranks / situation.hosts, operation),
+                    situation.pull,
                 )
             };
             rules.extend(Operation::WITH_PATHS.iter().map(pulled));
         }
         // Two copies through the caches beat the kernel's one, which pins each page, until there are so many ranks
         // that the staging space for each pair is small.
-        Some(_) if shape.ranks / shape.hosts >= 16 => {
+        Some(_) if situation.ranks / situation.hosts >= 16 => {
             let dealt = [Operation::AllToAll, Operation::AllToAllV, Operation::Scatter, Operation::ScatterV];
-            rules.extend(dealt.map(|operation| from(Some(operation), 2 << 20, shape.pull)));
-            rules.push(from(Some(Operation::SendRecv), 128 << 10, shape.pull));
+            rules.extend(dealt.map(|operation| from(Some(operation), 2 << 20, situation.pull)));
+            rules.push(from(Some(Operation::SendRecv), 128 << 10, situation.pull));
         }
         _ => {}
     }
     rules
 }
 
-impl Shape {
+impl Situation {
     /// What comes closest to the wanted transport and algorithm on this team.
     pub fn feasible(
         self,

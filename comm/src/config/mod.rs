@@ -5,7 +5,7 @@ mod path;
 mod rules;
 mod settings;
 
-pub(crate) use builtin::{Shape, route};
+pub(crate) use builtin::{Situation, route};
 pub(crate) use path::Tables;
 pub use path::{Algorithm, Path, Reason, Transport};
 pub(crate) use rules::{Rule, Tuning, parse_rules, parse_size};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::builtin::{self, Shape};
+use super::builtin::{self, Situation};
 use super::{Rule, Settings};
 use crate::base::{Operation, named_enum};
 
@@ -45,7 +45,7 @@ impl Transport {
 named_enum! {
     /// A pattern of communication. An operation that has no such pattern uses the direct one.
     "algorithm" Algorithm {
-        /// All data goes straight to where it is needed, in one step.
+        /// All data goes straight to where it is needed, in one range.
         Direct = "direct",
         /// Each rank reduces or passes on a share of the data.
         Split = "split",
@@ -106,50 +106,50 @@ pub(crate) struct Table(Vec<Vec<(usize, Path)>>);
 
 impl Table {
     /// Resolves `rules` for a team. For the transport and for the algorithm, the first rule that names one wins.
-    fn new(shape: Shape, chosen: &[(Reason, &Rule)]) -> Self {
-        let builtin = builtin::rules(shape);
+    fn new(situation: Situation, chosen: &[(Reason, &Rule)]) -> Self {
+        let builtin = builtin::rules(situation);
         let rules: Vec<_> = chosen.iter().copied().chain(builtin.iter().map(|rule| (Reason::BuiltIn, rule))).collect();
-        let steps = |&operation: &Operation| {
+        let ranges = |&operation: &Operation| {
             let rules = || rules.iter().filter(|(_, rule)| rule.operation.is_none_or(|named| named == operation));
             let resolve = |bytes: usize| {
                 let matching = || rules().filter(move |(_, rule)| rule.bytes.contains(&bytes));
                 let transport = matching().find_map(|(_, rule)| rule.transport).unwrap_or(Transport::Shm);
                 let algorithm = matching().find_map(|(_, rule)| rule.algorithm);
                 let reason = matching().next().map_or(Reason::BuiltIn, |(reason, _)| *reason);
-                let (transport, algorithm) = shape.feasible(operation, bytes, (transport, algorithm));
+                let (transport, algorithm) = situation.feasible(operation, bytes, (transport, algorithm));
                 Path { transport, algorithm, reason }
             };
             let mut starts: Vec<usize> = rules().flat_map(|(_, rule)| [rule.bytes.start, rule.bytes.end]).collect();
             starts.push(0);
             starts.retain(|&start| start != usize::MAX);
             starts.sort_unstable();
-            let mut steps: Vec<(usize, Path)> = starts.into_iter().map(|start| (start, resolve(start))).collect();
+            let mut ranges: Vec<(usize, Path)> = starts.into_iter().map(|start| (start, resolve(start))).collect();
             if operation.has_private_size() {
                 // Ranks know different sizes, yet must all use the network or all not.
-                let last = steps[steps.len() - 1].1;
+                let last = ranges[ranges.len() - 1].1;
                 let differs = |path: &Path| path.transport.is_network() != last.transport.is_network();
-                steps.iter_mut().filter(|step| differs(&step.1)).for_each(|step| step.1 = last);
+                ranges.iter_mut().filter(|range| differs(&range.1)).for_each(|range| range.1 = last);
             }
-            steps.dedup_by_key(|step| step.1);
-            steps
+            ranges.dedup_by_key(|range| range.1);
+            ranges
         };
-        Self(Operation::ALL.iter().map(steps).collect())
+        Self(Operation::ALL.iter().map(ranges).collect())
     }
 
     #[inline]
     pub fn choose(&self, operation: Operation, bytes: usize) -> Path {
-        let steps = &self.0[operation as usize];
-        steps.iter().rfind(|step| step.0 <= bytes).unwrap_or(&steps[0]).1
+        let ranges = &self.0[operation as usize];
+        ranges.iter().rfind(|range| range.0 <= bytes).unwrap_or(&ranges[0]).1
     }
 
-    pub fn steps(&self, operation: Operation) -> &[(usize, Path)] {
+    pub fn ranges(&self, operation: Operation) -> &[(usize, Path)] {
         &self.0[operation as usize]
     }
 
     /// The paths of `operation` in one line.
     pub fn describe(&self, operation: Operation) -> String {
-        let steps = self.steps(operation).iter().map(|(from, path)| format!("from {from} bytes {path}"));
-        steps.collect::<Vec<_>>().join(", ")
+        let ranges = self.ranges(operation).iter().map(|(from, path)| format!("from {from} bytes {path}"));
+        ranges.collect::<Vec<_>>().join(", ")
     }
 }
 
@@ -167,18 +167,18 @@ pub(crate) struct Tables {
 
 impl Tables {
     /// The tables of a communicator with its own `rules`, of whose ranks `ranks_here` are on this host.
-    pub fn new(settings: &Settings, rules: &[Rule], shape: Shape, ranks_here: usize) -> Self {
-        let Shape { ranks, hosts, .. } = shape;
+    pub fn new(settings: &Settings, rules: &[Rule], situation: Situation, ranks_here: usize) -> Self {
+        let Situation { ranks, hosts, .. } = situation;
         let forced = settings.transport.map(Rule::everything);
         let chosen = (rules.iter().map(|rule| (Reason::Rule, rule)))
             .chain(forced.iter().map(|rule| (Reason::Forced, rule)))
             .chain(settings.tuning.rules_for(ranks, hosts).iter().map(|rule| (Reason::Tuned, rule)))
             .filter(|(_, rule)| !rule.transport.is_some_and(Transport::is_for_gpus));
-        let all = Table::new(shape, &chosen.collect::<Vec<_>>());
+        let all = Table::new(situation, &chosen.collect::<Vec<_>>());
         if hosts == 1 || hosts == ranks {
             return Self { all, ..Self::default() };
         }
-        let builtin = |ranks, hosts| Table::new(Shape { ranks, hosts, ..shape }, &[]);
+        let builtin = |ranks, hosts| Table::new(Situation { ranks, hosts, ..situation }, &[]);
         Self { all, network: builtin(ranks, ranks), host: builtin(ranks_here, 1), leaders: builtin(hosts, hosts) }
     }
 }

@@ -102,7 +102,7 @@ impl Tuning {
             let locate = |error: &str| format!("line {}: {error}", index + 1);
             match (parse_heading(line), sections.last_mut()) {
                 _ if line.is_empty() => {}
-                (Some(shape), _) => sections.push((shape, Vec::new())),
+                (Some(size), _) => sections.push((size, Vec::new())),
                 (None, Some(section)) if !line.starts_with('[') => {
                     section.1.extend(parse_rules(line).map_err(|error| locate(&error))?);
                 }
@@ -116,13 +116,13 @@ impl Tuning {
         }
     }
 
-    /// What is amiss if there is a table, but no section for this shape.
+    /// What is amiss if there is a table, but no section for so many ranks and hosts.
     pub fn gap(&self, ranks: usize, hosts: usize) -> Option<String> {
         let is_missing = !self.0.is_empty() && self.0.iter().all(|section| section.0 != (ranks, hosts));
         is_missing.then(|| format!("the table of ALLHANDS_TUNING has no section [ranks={ranks} hosts={hosts}]"))
     }
 
-    /// The rules of the last section for this shape.
+    /// The rules of the last section for so many ranks and hosts.
     pub fn rules_for(&self, ranks: usize, hosts: usize) -> &[Rule] {
         self.0.iter().rfind(|section| section.0 == (ranks, hosts)).map_or(&[], |section| &section.1)
     }

@@ -19,6 +19,8 @@ pub(crate) struct Job {
     pub placements: Vec<Placement>,
     /// The transport that reaches all ranks, if there is more to the job than shared memory.
     pub network: Option<Transport>,
+    /// The transport by which this host's ranks read each other's private memory, if there is one.
+    pub pull: Option<Transport>,
     /// For each transport, why it cannot be had.
     pub obstacles: Vec<Option<String>>,
     /// This rank's share of the cores. A job of one rank finds it only when asked, which makes its start quicker.

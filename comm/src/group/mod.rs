@@ -18,10 +18,10 @@ pub(crate) use leaving::{GRACE, Leaving};
 pub(crate) use watchdog::{Deadline, WaitIn, Waiting, Watchdog};
 
 use crate::base::IS_HELPER_THREAD;
-use crate::config::{self, Rule, Shape, Tables};
+use crate::config::{self, Rule, Situation, Tables};
 use crate::links::{Links, Placement, Topology, list_ranks};
 use crate::observe::{Tracer, Traffic};
-use crate::{Call, Error, Operation, Path, Result, Transport};
+use crate::{Call, Error, Operation, Path, Result};
 use deadlock::{Counts, Kind, Need};
 
 /// What a group's waits and failures need from the communicator that owns it, which is in a higher layer.
@@ -75,13 +75,10 @@ pub(crate) struct Group {
 impl Group {
     pub fn new(job: Arc<Job>, members: Members, owner: Weak<dyn Owner>) -> Self {
         let Members { id, origin, rank, topology, links, rules } = members;
-        let shape = Shape {
+        let situation = Situation {
             ranks: topology.job_ranks.len(),
             hosts: topology.hosts.len(),
-            pull: match links.ranks_are_threads() {
-                true => Some(Transport::Threads),
-                false => links.pull_obstacle().is_none().then_some(Transport::Cma),
-            },
+            pull: job.pull,
             is_oversubscribed: job.is_oversubscribed,
             network: job.network,
             has_domains: links.domains().is_some(),
@@ -91,7 +88,7 @@ impl Group {
         let [program, helper] =
             backoffs.map(|backoff| if links.network.is_some() { backoff.polling() } else { backoff });
         Self {
-            tables: Tables::new(&job.settings, &rules, shape, links.host().size()),
+            tables: Tables::new(&job.settings, &rules, situation, links.host().size()),
             tracer: Tracer::new(job.observer.clone(), id, &topology.job_ranks),
             backoffs: [job.settings.wait_hook.as_ref().map_or(program, |hook| hook.limit(program)), helper],
             leaving: Leaving::default(),

@@ -266,7 +266,7 @@ impl Tracer {
 
     /// Records a step of the current call. Its last step with data stands for it, unless it has been [described](Self::note_whole).
     #[inline(always)]
-    pub fn note_step(&self, path: Path, bytes: usize) {
+    pub fn note_path(&self, path: Path, bytes: usize) {
         if let Some(observer) = &self.observer {
             observer.note(move |call| {
                 if !call.is_described && (bytes > 0 || call.path.is_none()) {
@@ -293,7 +293,7 @@ impl Tracer {
         error
     }
 
-    /// Records that the current call is moving only the words of an error from here on.
+    /// Records that the current call is moving only the text of an error from here on.
     pub fn note_disagreement(&self) {
         if let Some(observer) = &self.observer {
             observer.note(|call| call.is_described = true);

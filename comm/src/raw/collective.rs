@@ -69,7 +69,7 @@ pub fn collective(
         None => (Buffers::InPlace(recv.host), None, data_type),
     };
     let mut signature = Signature::new(data_type, Counts::Same(arguments.source().count));
-    let (operation, mut work) = arguments.describe(collective, buffers, &mut signature);
+    let (operation, mut work) = arguments.validate(collective, buffers, &mut signature);
     if (send_type.id, send_type.size) != (data_type.id, data_type.size) {
         work = Err(format!("`send` holds {}, but `recv` holds {}", send_type.name, data_type.name));
     }
@@ -96,10 +96,10 @@ impl Arguments {
         self.send.unwrap_or(self.recv)
     }
 
-    /// Gives the operation and the work of `collective`, and completes its `signature`, which so far says that all ranks
-    /// pass as many elements as this one reads.
+    /// Checks the arguments of `collective`, and gives its operation and its work. It completes the `signature`, which so far
+    /// says that all ranks pass as many elements as this one reads.
     #[inline(always)]
-    fn describe<'a>(
+    fn validate<'a>(
         &self,
         collective: Collective<'a>,
         buffers: Buffers<'a>,

@@ -172,7 +172,7 @@ impl<'a, T> Operands<'a, T> {
         }
         let offset = at * size_of::<T>();
         let load = |source: *const u8| {
-            // A long array is most likely followed by its next piece.
+            // This prefetches past the end too, since the next call usually goes on there.
             if N > 1 && self.count * size_of::<T>() >= PREFETCH_AHEAD {
                 prefetch(source.wrapping_add(offset + PREFETCH_AHEAD));
             }

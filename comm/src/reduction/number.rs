@@ -20,7 +20,7 @@ impl<T: Pod + Sealed> Number for T {}
 pub trait Sealed: Sized {
     fn supports(op: Op) -> bool;
 
-    /// Whether partial results can be stored as elements, and combined in another grouping, with no loss of accuracy.
+    /// Whether partial results fit the element type, so that ranks can be reduced in groups. Rounding may then differ.
     fn regroups(_op: Op) -> bool {
         true
     }

@@ -53,8 +53,8 @@ impl<'a> Inspector<'a> {
 
     /// The sizes from which `operation` takes each path, with who chose it.
     pub fn paths(self, operation: Operation) -> Vec<(usize, String, String)> {
-        let steps = self.0.group().tables.all.steps(operation).iter();
-        steps
+        let ranges = self.0.group().tables.all.ranges(operation).iter();
+        ranges
             .map(|(from, path)| (*from, format!("{}/{}", path.transport, path.algorithm), path.reason.words().into()))
             .collect()
     }

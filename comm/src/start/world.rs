@@ -75,8 +75,20 @@ pub(super) fn assemble(settings: &Settings, connections: Connections) -> Result<
         .map_err(startup_error)?;
     let (cores, is_oversubscribed) = if size == 1 { (OnceLock::new(), false) } else { share_cores(&hellos, rank) };
     let obstacles = Transport::ALL.iter().map(|&transport| obstacle(transport, network, &links, &hellos)).collect();
-    let mut job =
-        Job { settings: settings.clone(), placements, network, obstacles, cores, is_oversubscribed, ..Job::default() };
+    let pull = match links.ranks_are_threads() {
+        true => Some(Transport::Threads),
+        false => links.pull_obstacle().is_none().then_some(Transport::Cma),
+    };
+    let mut job = Job {
+        settings: settings.clone(),
+        placements,
+        network,
+        pull,
+        obstacles,
+        cores,
+        is_oversubscribed,
+        ..Job::default()
+    };
     check_settings(&job, topology.hosts.len())?;
     job.observer = Observer::start(settings, &links, &job.placements, watch).map_err(startup_error)?;
     let members = Members { id: 0, origin: None, rank, topology, links, rules: settings.paths.clone() };

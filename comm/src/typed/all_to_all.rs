@@ -59,7 +59,7 @@ impl Communicator {
         guard.run(Signature::inferred::<T>(), work)?;
         let mut received = bytemuck::zeroed_vec(recv_counts.iter().sum());
         let [sends, receives] = [&send_counts, &recv_counts].map(|counts| Parts::Counts(counts, size_of::<T>()));
-        guard.run_agreed(
+        guard.run_unchecked(
             Operation::AllToAllV,
             Work::AllToAll { buffers: apart(&joined, &mut received), sends, receives },
         )?;

@@ -31,7 +31,7 @@ impl Communicator {
         let mut guard = self.begin_call(Operation::Broadcast)?;
         let len = guard.gather(signature.with_root(root), data.clone().map(<[T]>::len))?[root];
         let mut copy = if self.rank() == root { data.unwrap_or_default().to_vec() } else { bytemuck::zeroed_vec(len) };
-        guard.run_agreed(Operation::Broadcast, Work::Broadcast { data: bytes_mut(&mut copy), root })?;
+        guard.run_unchecked(Operation::Broadcast, Work::Broadcast { data: bytes_mut(&mut copy), root })?;
         Ok(copy)
     }
 }

@@ -111,7 +111,8 @@ impl Communicator {
         }
         let mut joined = bytemuck::zeroed_vec(counts.iter().sum());
         let buffers = apart(send.unwrap_or_default(), &mut joined);
-        guard.run_agreed(operation, Work::Gather { buffers, parts: Parts::Counts(&counts, size_of::<T>()), root })?;
+        guard
+            .run_unchecked(operation, Work::Gather { buffers, parts: Parts::Counts(&counts, size_of::<T>()), root })?;
         Ok((joined, counts))
     }
 }

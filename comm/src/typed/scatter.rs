@@ -47,7 +47,7 @@ impl Communicator {
         guard.run(Signature::inferred::<T>().with_root(root), work)?;
         let mut own = bytemuck::zeroed_vec(count[0]);
         let parts = Parts::Counts(&counts, size_of::<T>());
-        guard.run_agreed(Operation::ScatterV, Work::Scatter { buffers: apart(&joined, &mut own), parts, root })?;
+        guard.run_unchecked(Operation::ScatterV, Work::Scatter { buffers: apart(&joined, &mut own), parts, root })?;
         Ok(own)
     }
 }

@@ -8,7 +8,7 @@ use allhands_transports::local::Domains;
 use allhands_transports::{Buffers, Fold, Multicast, Shape, Span};
 
 use super::super::Parts;
-use super::super::rounds::{Rounds, Step};
+use super::super::rounds::{Outcome, Rounds};
 use super::super::team::{Team, grow_to};
 use super::{SHARE_IN_CACHE, own_part, segments, share, span_if};
 use crate::reduction::Reducer;
@@ -44,7 +44,7 @@ impl<'a> Holders<'a> {
         data: &mut [u8],
         share: impl Fn(usize) -> Span,
         has_all: Option<usize>,
-    ) -> Step {
+    ) -> Outcome {
         let (me, own) = (team.rank, share(team.rank));
         let passes = |from, to| from != to && Some(to) != has_all && self.domain(from) == self.domain(to);
         let receives = |from| if passes(from, me) { share(from) } else { 0..0 };
@@ -52,12 +52,12 @@ impl<'a> Holders<'a> {
     }
 }
 
-/// Takes a step in which the staging space is divided among positions or domains, and not among all ranks.
-fn with_multicast(multicast: Multicast, team: &mut Team<'_>, step: impl FnOnce(&mut Team<'_>) -> Step) -> Step {
+/// Runs a round in which the staging space is divided among positions or domains, and not among all ranks.
+fn with_multicast(multicast: Multicast, team: &mut Team<'_>, round: impl FnOnce(&mut Team<'_>) -> Outcome) -> Outcome {
     team.with_route(|route| route.multicast = multicast, step)
 }
 
-pub(super) fn broadcast(team: &mut Team<'_>, domains: &Domains, data: &mut [u8], root: usize) -> Step {
+pub(super) fn broadcast(team: &mut Team<'_>, domains: &Domains, data: &mut [u8], root: usize) -> Outcome {
     let (me, holders) = (team.rank, Holders::new(domains));
     segments(data.len(), holders.count * SHARE_IN_CACHE, 1).try_for_each(|segment| {
         let share = |rank| holders.share(&segment, rank, 1);
@@ -70,7 +70,12 @@ pub(super) fn broadcast(team: &mut Team<'_>, domains: &Domains, data: &mut [u8],
 }
 
 /// Each holder fetches the parts of a run of consecutive ranks, and passes them on within its domain.
-pub(super) fn all_gather(team: &mut Team<'_>, domains: &Domains, mut buffers: Buffers<'_>, parts: Parts<'_>) -> Step {
+pub(super) fn all_gather(
+    team: &mut Team<'_>,
+    domains: &Domains,
+    mut buffers: Buffers<'_>,
+    parts: Parts<'_>,
+) -> Outcome {
     let (me, size, holders) = (team.rank, team.size, Holders::new(domains));
     let fetches = |holder, from: usize| holders.held_by(holder) == Some(from * holders.count / size);
     let (own, mut spans) = (own_part(&buffers, parts, me, buffers.source().len()), parts.spans());
@@ -93,7 +98,7 @@ pub(super) fn reduce(
     mut buffers: Buffers<'_>,
     (reducer, root): (Reducer<'_>, Option<usize>),
     scratch: &mut Vec<u8>,
-) -> Step {
+) -> Outcome {
     let (me, holders, unit) = (team.rank, Holders::new(domains), reducer.unit());
     let is_in_my_domain = |rank| holders.domain(rank) == holders.domain(me);
     let holds_same_share = |rank| holders.held_by(rank) == holders.held_by(me);

@@ -16,7 +16,7 @@ use std::time::Duration;
 use allhands_transports::{Backoff, Buffers, Fault, Fold, Header, Watch};
 
 use super::Work;
-use super::rounds::Step;
+use super::rounds::Outcome;
 use super::team::{SpanLists, Team};
 use crate::links::Topology;
 use stages::{AllGather, Blocks, Broadcast, Nothing, Reduce, ReduceScatter, Stages};
@@ -131,7 +131,7 @@ impl Hierarchy<'_, '_> {
 }
 
 /// Runs a stage of a call that all ranks have agreed on.
-fn unchecked<'a>(team: &mut Team<'a>, stage: impl FnOnce(&mut Team<'a>) -> Step) -> Result<(), Fault> {
+fn unchecked<'a>(team: &mut Team<'a>, stage: impl FnOnce(&mut Team<'a>) -> Outcome) -> Result<(), Fault> {
     team.run_with_header(None, stage).map(drop)
 }
 

@@ -4,7 +4,7 @@ use allhands_transports::{Buffers, Fold, Route, Shape, Span};
 
 use crate::Operation;
 use crate::algorithms::flat::{self, multicast, span_if};
-use crate::algorithms::rounds::{Rounds, Step};
+use crate::algorithms::rounds::{Outcome, Rounds};
 use crate::algorithms::team::{Team, grow_to};
 use crate::algorithms::{Parts, Work};
 use crate::group::Group;
@@ -27,17 +27,17 @@ pub(super) trait Stages {
     fn segments(&self) -> usize;
 
     /// Fills `relay` with the segment `index` of the sources of the ranks of this `host`.
-    fn up(&self, _index: usize, _host: &mut Team<'_>, _: &mut Vec<u8>, _: &[u8], _relay: &mut Vec<u8>) -> Step {
+    fn up(&self, _index: usize, _host: &mut Team<'_>, _: &mut Vec<u8>, _: &[u8], _relay: &mut Vec<u8>) -> Outcome {
         Ok(())
     }
 
     /// Does the collective on the relays of all `leaders`.
-    fn across(&self, _index: usize, _leaders: &mut Team<'_>, _scratch: &mut Vec<u8>, _relay: &mut [u8]) -> Step {
+    fn across(&self, _index: usize, _leaders: &mut Team<'_>, _scratch: &mut Vec<u8>, _relay: &mut [u8]) -> Outcome {
         Ok(())
     }
 
     /// Writes the targets of the ranks of this `host` from `relay`.
-    fn down(&self, _index: usize, _host: &mut Team<'_>, _relay: &[u8], _buffers: Buffers<'_>) -> Step {
+    fn down(&self, _index: usize, _host: &mut Team<'_>, _relay: &[u8], _buffers: Buffers<'_>) -> Outcome {
         Ok(())
     }
 }
@@ -53,7 +53,7 @@ fn on_leader<'a>(host: &Team<'_>, relay: &'a mut Vec<u8>, len: usize) -> &'a mut
 }
 
 /// Runs `work`, whose output is a relay, with the algorithm that suits the team's level.
-fn on_level(team: &mut Team<'_>, scratch: &mut Vec<u8>, operation: Operation, mut work: Work<'_>) -> Step {
+fn on_level(team: &mut Team<'_>, scratch: &mut Vec<u8>, operation: Operation, mut work: Work<'_>) -> Outcome {
     let table = if team.is_network { &team.group.tables.leaders } else { &team.group.tables.host };
     let algorithm = table.choose(operation, work.bytes(team.size)).algorithm;
     let max_transfer = if team.is_network { team.route.max_transfer.min(EAGER_PIECE) } else { team.route.max_transfer };
@@ -68,7 +68,7 @@ fn reduce_up(
     source: &[u8],
     partial: &mut [u8],
     reducer: Reducer<'_>,
-) -> Step {
+) -> Outcome {
     let work =
         Work::Reduce { buffers: Buffers::Separate(source, partial), reducer: reducer.stage(false), root: Some(0) };
     on_level(host, scratch, Operation::Reduce, work)
@@ -123,18 +123,18 @@ impl Stages for Broadcast {
         self.segments.count()
     }
 
-    fn up(&self, index: usize, host: &mut Team<'_>, _: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Step {
+    fn up(&self, index: usize, host: &mut Team<'_>, _: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Outcome {
         let source = &source[self.segments.get(index)];
         let buffers = Buffers::Separate(source, on_leader(host, relay, source.len()));
         self.local_root.map_or(Ok(()), |root| multicast(host, buffers, 0..source.len(), root, |to| to == 0))
     }
 
-    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Step {
+    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Outcome {
         let data = &mut relay[..self.segments.get(index).len()];
         on_level(leaders, scratch, Operation::Broadcast, Work::Broadcast { data, root: self.root_host })
     }
 
-    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Step {
+    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Outcome {
         let target = &mut buffers.target()[self.segments.get(index)];
         let all = 0..target.len();
         multicast(host, Buffers::Separate(relay, target), all, 0, |to| Some(to) != self.local_root)
@@ -158,20 +158,27 @@ impl Stages for Reduce<'_> {
         self.segments.count()
     }
 
-    fn up(&self, index: usize, host: &mut Team<'_>, scratch: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Step {
+    fn up(
+        &self,
+        index: usize,
+        host: &mut Team<'_>,
+        scratch: &mut Vec<u8>,
+        source: &[u8],
+        relay: &mut Vec<u8>,
+    ) -> Outcome {
         let source = &source[self.segments.get(index)];
         let partial = on_leader(host, relay, source.len());
         reduce_up(host, scratch, source, partial, self.reducer)
     }
 
-    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Step {
+    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Outcome {
         let buffers = Buffers::InPlace(&mut relay[..self.segments.get(index).len()]);
         let root = self.root.map(|root| leaders.group.topology.host_of[root]);
         let operation = if root.is_some() { Operation::Reduce } else { Operation::AllReduce };
         on_level(leaders, scratch, operation, Work::Reduce { buffers, reducer: self.reducer.stage(true), root })
     }
 
-    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Step {
+    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Outcome {
         let (segment, neighbours) = (self.segments.get(index), host.group.topology.neighbours(host.group.rank));
         let target = buffers.target().get_mut(segment.clone()).unwrap_or_default();
         let gets = |to: usize| self.root.is_none_or(|root| root == neighbours[to]);
@@ -260,7 +267,7 @@ impl Stages for AllGather<'_> {
         self.0.count
     }
 
-    fn up(&self, index: usize, host: &mut Team<'_>, _: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Step {
+    fn up(&self, index: usize, host: &mut Team<'_>, _: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Outcome {
         let (blocks, segment) = (&self.0, self.0.segment(index));
         // A source that is as long as the part has it at its start, whether or not it is the target too.
         let own = blocks.own(&segment, source.len() != blocks.parts.len(blocks.group.rank));
@@ -268,13 +275,13 @@ impl Stages for AllGather<'_> {
         host.copy(buffers, Shape::Broadcast, |to| span_if(to == 0, &own), |from| blocks.in_relay(&segment, from))
     }
 
-    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Step {
+    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Outcome {
         let segment = self.0.segment(index);
         let (buffers, parts) = (Buffers::InPlace(&mut relay[..segment.len]), Parts::Counts(&segment.host_lens, 1));
         on_level(leaders, scratch, Operation::AllGatherV, Work::Gather { buffers, parts, root: None })
     }
 
-    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Step {
+    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Outcome {
         let (segment, target) = (self.0.segment(index), buffers.target());
         if host.rank == 0 {
             segment
@@ -293,7 +300,14 @@ impl Stages for ReduceScatter<'_> {
         self.0.count
     }
 
-    fn up(&self, index: usize, host: &mut Team<'_>, scratch: &mut Vec<u8>, source: &[u8], relay: &mut Vec<u8>) -> Step {
+    fn up(
+        &self,
+        index: usize,
+        host: &mut Team<'_>,
+        scratch: &mut Vec<u8>,
+        source: &[u8],
+        relay: &mut Vec<u8>,
+    ) -> Outcome {
         let segment = self.0.segment(index);
         let mut rest = on_leader(host, relay, segment.len);
         for run in segment.runs() {
@@ -312,14 +326,14 @@ impl Stages for ReduceScatter<'_> {
         Ok(())
     }
 
-    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Step {
+    fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Outcome {
         let segment = self.0.segment(index);
         let (buffers, parts) = (Buffers::InPlace(&mut relay[..segment.len]), Parts::Counts(&segment.host_lens, 1));
         let work = Work::ReduceScatter { buffers, reducer: self.1.stage(true), parts };
         on_level(leaders, scratch, Operation::ReduceScatterV, work)
     }
 
-    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Step {
+    fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Outcome {
         let (blocks, segment) = (&self.0, self.0.segment(index));
         let own = blocks.own(&segment, matches!(buffers, Buffers::InPlace(_)));
         let buffers = Buffers::Separate(relay, buffers.target());

@@ -32,9 +32,9 @@ pub(super) fn arithmetic(reducer: &Reducer<'_>) -> Option<Arithmetic> {
     Some(Arithmetic { number, op: reducer.op()?.name() })
 }
 
-pub(super) type Step = Result<(), Fault>;
+pub(super) type Outcome = Result<(), Fault>;
 
-/// Lets a step on the host end a [`Step`]. It has poisoned the communicator, so the caller still gets its own error.
+/// Lets a step on the host end a [`Outcome`]. It has poisoned the communicator, so the caller still gets its own error.
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         Self::System(error.to_string())
@@ -70,7 +70,7 @@ impl Device {
 }
 
 impl Run<'_, '_> {
-    fn work(&mut self, work: &mut Work<'_>, source: Region<'_>, target: Region<'_>) -> Step {
+    fn work(&mut self, work: &mut Work<'_>, source: Region<'_>, target: Region<'_>) -> Outcome {
         let (group, operation) = (self.executor.group, self.executor.call.operation);
         let bytes = work.bytes_known_to_all(group.size()).unwrap_or(source.len().max(target.len()));
         let Choice { path, names_algorithm } = self.connection.choose(operation, bytes);

@@ -9,11 +9,11 @@
 use allhands_transports::Shape;
 use allhands_transports::gpu::{Arena, Kernel, Region};
 
-use super::collective::{Run, Step, common, deliver};
+use super::collective::{Outcome, Run, common, deliver};
 use super::plan::Plan;
 
 impl Run<'_, '_> {
-    pub fn through_ipc(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Step {
+    pub fn through_ipc(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Outcome {
         let (connection, queue, me, size) = (self.connection, self.queue, plan.rank, plan.sends.len());
         let step = self.step(plan, Arena::LEN / 2, if plan.shape == Shape::Broadcast { 1 } else { size });
         let phases = self.longest_anywhere(plan)?.div_ceil(step);
@@ -42,7 +42,7 @@ impl Run<'_, '_> {
     }
 
     /// Returns once all ranks' streams have done what they have been given.
-    fn synchronise(&mut self) -> Step {
+    fn synchronise(&mut self) -> Outcome {
         self.device.await_event(self.executor.call, &self.queue.mark()?)?;
         Ok(self.executor.barrier()?)
     }

@@ -69,7 +69,7 @@ impl Device {
 
     /// The path of `operation` on device buffers of `bytes`, once the ranks have [connected](Self::connect).
     pub fn path(&self, operation: Operation, bytes: usize) -> Option<Path> {
-        Some(self.connection.get()?.choose(operation.routed_as(), bytes).path)
+        Some(self.connection.get()?.choose(operation.path_of(), bytes).path)
     }
 
     fn nccl(&self) -> Option<&gpu::nccl::Communicator> {

@@ -3,7 +3,7 @@
 use allhands_transports::gpu::nccl::{Call, Reduction};
 use allhands_transports::gpu::{Arena, Arithmetic, Kernel, Region};
 
-use super::collective::{Run, Step, deliver, longest};
+use super::collective::{Outcome, Run, deliver, longest};
 use super::plan::Plan;
 use crate::Operation;
 use crate::algorithms::{Parts, Work};
@@ -27,7 +27,7 @@ pub(super) fn own_call<'a>(work: &Work<'_>, arithmetic: Option<Arithmetic>, plan
 
 impl Run<'_, '_> {
     /// Puts `calls` on the stream. All ranks start the same number of groups.
-    fn start<'a>(&mut self, calls: impl IntoIterator<Item = Call<'a>>) -> Step {
+    fn start<'a>(&mut self, calls: impl IntoIterator<Item = Call<'a>>) -> Outcome {
         self.barrier_among_threads()?;
         self.device.start_nccl(self.executor.call, self.queue, calls)?;
         self.barrier_among_threads()
@@ -35,20 +35,20 @@ impl Run<'_, '_> {
 
     /// Thread ranks take a barrier before and after a launch. Allocating, freeing or loading a module can wait for the kernels on
     /// all GPUs of the process and keep other threads from launching, so none may do that while only some have launched.
-    fn barrier_among_threads(&mut self) -> Step {
+    fn barrier_among_threads(&mut self) -> Outcome {
         if self.executor.group.links.ranks_are_threads() {
             self.executor.barrier()?;
         }
         Ok(())
     }
 
-    pub fn by_one_nccl_call(&mut self, call: Call<'_>) -> Step {
+    pub fn by_one_nccl_call(&mut self, call: Call<'_>) -> Outcome {
         let (connection, queue) = (self.connection, self.queue);
         connection.with_arena(self.executor.call, queue, |_| self.start([call]))?
     }
 
     /// Data that is folded, or that would overwrite what is being sent, arrives in the arena, a piece at a time.
-    pub fn through_nccl(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Step {
+    pub fn through_nccl(&mut self, plan: &Plan<'_>, kernel: Option<&Kernel>) -> Outcome {
         let (connection, queue, call, size) = (self.connection, self.queue, self.executor.call, plan.sends.len());
         let others = || (0..size).filter(|&rank| rank != plan.rank);
         let step = self.step(plan, Arena::LEN, size);
@@ -60,7 +60,7 @@ impl Run<'_, '_> {
             Operation::AllToAll => plan.source == plan.target,
             _ => kernel.is_some(),
         };
-        let round = |arena: Region<'_>| -> Step {
+        let round = |arena: Region<'_>| -> Outcome {
             if !goes_in_pieces {
                 let sends = others().map(|to| Call::Send { data: plan.sends[to], to });
                 self.start(sends.chain(others().map(|from| Call::Receive { data: plan.receives[from], from })))?;

@@ -6,7 +6,7 @@
 use allhands_transports::gpu::{Pinned, Region};
 use allhands_transports::{Buffers, Fault, Shape};
 
-use super::collective::{Run, Step, common};
+use super::collective::{Outcome, Run, common};
 use super::plan::Plan;
 use crate::Operation;
 use crate::algorithms::{Parts, Work};
@@ -25,7 +25,7 @@ fn lens(pieces: &[(usize, Region<'_>)]) -> Vec<usize> {
 }
 
 impl Run<'_, '_> {
-    pub fn through_pinned(&mut self, work: &Work<'_>, plan: &Plan<'_>) -> Step {
+    pub fn through_pinned(&mut self, work: &Work<'_>, plan: &Plan<'_>) -> Outcome {
         let (queue, me, size) = (self.queue, plan.rank, plan.sends.len());
         let is_one_array = matches!(work, Work::Broadcast { .. } | Work::Reduce { .. } | Work::Scan { .. });
         let one = |regions| vec![common(regions)];
@@ -76,7 +76,7 @@ impl Run<'_, '_> {
         sent: &[usize],
         target: &mut Pinned<'_>,
         received: &[usize],
-    ) -> Step {
+    ) -> Outcome {
         let (mut source_len, mut target_len) = (sent.iter().sum::<usize>(), received.iter().sum::<usize>());
         if let Work::Scan { .. } = work {
             // The first rank of an exclusive scan receives nothing, and the last sends nothing.
@@ -114,6 +114,6 @@ impl Run<'_, '_> {
                 (Operation::AllToAllV, Work::AllToAll { buffers: Buffers::Separate(source, target), sends, receives })
             }
         };
-        Ok(self.executor.run_agreed(operation, work)?)
+        Ok(self.executor.run_unchecked(operation, work)?)
     }
 }

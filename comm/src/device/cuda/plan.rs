@@ -4,7 +4,7 @@ use allhands_transports::gpu::Region;
 use allhands_transports::{Buffers, Fold, Route, Shape};
 
 use crate::Algorithm;
-use crate::algorithms::rounds::{Rounds, Spans, Step};
+use crate::algorithms::rounds::{Outcome, Rounds, Spans};
 use crate::algorithms::{Work, flat};
 use crate::group::Group;
 
@@ -69,8 +69,8 @@ impl Rounds for Planner<'_> {
         usize::MAX
     }
 
-    fn with_route(&mut self, _: impl FnOnce(&mut Route), steps: impl FnOnce(&mut Self) -> Step) -> Step {
-        steps(self)
+    fn with_route(&mut self, _: impl FnOnce(&mut Route), rounds: impl FnOnce(&mut Self) -> Outcome) -> Outcome {
+        rounds(self)
     }
 
     fn lens(&self, buffers: &mut Buffers<'_>) -> (usize, usize) {
@@ -84,7 +84,7 @@ impl Rounds for Planner<'_> {
         sends: impl Spans,
         receives: impl Spans,
         fold: Option<&dyn Fold>,
-    ) -> Step {
+    ) -> Outcome {
         let source = self.source(&buffers);
         self.rounds.push(Plan {
             rank: self.rank,
