@@ -54,7 +54,7 @@ impl<'a> Holders<'a> {
 
 /// Runs a round in which the staging space is divided among positions or domains, and not among all ranks.
 fn with_multicast(multicast: Multicast, team: &mut Team<'_>, round: impl FnOnce(&mut Team<'_>) -> Outcome) -> Outcome {
-    team.with_route(|route| route.multicast = multicast, step)
+    team.with_route(|route| route.multicast = multicast, round)
 }
 
 pub(super) fn broadcast(team: &mut Team<'_>, domains: &Domains, data: &mut [u8], root: usize) -> Outcome {
