@@ -26,7 +26,6 @@
 mod movement;
 mod pairing;
 mod reduce;
-mod scalar;
 mod tape;
 
 use bytemuck::Pod;
@@ -38,10 +37,10 @@ pub use reduce::{
     all_reduce, all_reduce_in_place, exclusive_scan, exclusive_scan_in_place, reduce, reduce_in_place, reduce_scatter,
     reduce_scatter_in_place, reduce_scatter_v, scan, scan_in_place,
 };
-pub use scalar::Scalar;
 pub use tape::{Gradients, Tape, Var};
 
 use crate::call::Signature;
+pub use crate::reduction::scalar::Scalar;
 use crate::{Communicator, Operation, Result};
 
 /// Checks that all ranks are in the adjoint of `operation`, with this `signature`. An adjoint is made of ordinary calls, so

@@ -1,11 +1,11 @@
 //! Adjoints of the calls that move data. Each makes the call that moves data the opposite way, and sums the gradients
 //! of all copies of an element.
 
-use super::scalar::widened;
 use super::{Scalar, add, add_wide, agree_on_adjoint, clear};
 use crate::base::expect_len;
 use crate::call::Signature;
 use crate::grid::{ArrayMut, Grid, Halo, Reshard};
+use crate::reduction::scalar::widened;
 use crate::{Communicator, Op, Operation, Result};
 
 /// Checks that all ranks are in the adjoint of `operation`, and returns zeros to receive the term for `d_send` in.

@@ -7,10 +7,10 @@
 
 use std::ops::Range;
 
-use super::scalar::{Sealed, widened};
 use super::{Scalar, add_wide, agree_on_adjoint, clear};
 use crate::base::expect_len;
 use crate::call::Signature;
+use crate::reduction::scalar::{Sealed, widened};
 use crate::{Communicator, Op, Operation, Result};
 
 /// Which ranks get which results of a reduction.

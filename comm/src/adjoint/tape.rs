@@ -3,11 +3,11 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::pairing::Pairing;
-use super::scalar::widened;
 use super::{Scalar, add};
 use crate::base::expect_len;
 use crate::call::Signature;
 use crate::grid::{Grid, Halo, Reshard};
+use crate::reduction::scalar::widened;
 use crate::{Communicator, Op, Result, adjoint};
 
 /// Names an array on a [`Tape`].

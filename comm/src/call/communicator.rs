@@ -73,9 +73,9 @@ impl Owner for State {
             has_failed: group.poison().is_some() || group.links.progress().is_err(),
             collectives: self.collectives_begun.load(Ordering::Relaxed),
             shrinks: self.shrinks_begun.load(Ordering::Relaxed),
-            notices: by_peer(&|peer| Some(engine.notices(peer).posted).filter(|&posted| posted > 0)),
+            envelopes: by_peer(&|peer| Some(engine.envelope_counts(peer).posted).filter(|&posted| posted > 0)),
             halos: by_peer(&|peer| Some(halos.as_ref()?[peer]).filter(|&posted| posted > 0)),
-            taken: by_peer(&|peer| engine.is_receiving(peer).then(|| engine.notices(peer).taken)),
+            taken: by_peer(&|peer| engine.is_receiving(peer).then(|| engine.envelope_counts(peer).taken)),
         })
     }
 

@@ -20,6 +20,7 @@ pub struct View<'a, T> {
     pub(super) layout: Option<(&'a [usize], &'a [isize])>,
 }
 
+/// What an [`Array`] does. It cannot be named outside this crate, and so not be implemented there.
 pub trait Read<T> {
     fn cells(&self) -> View<'_, T>;
 }

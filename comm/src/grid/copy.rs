@@ -2,8 +2,8 @@
 
 use bytemuck::Pod;
 
-/// A run this long comes from an array that sweeps the caches between exchanges. Storing it past them spares fetching
-/// the target's lines from memory or from the peer.
+/// A run of this many bytes is packed with non-temporal stores. Its array is too large to leave the slot in cache
+/// between exchanges, so ordinary stores would first fetch each line from memory or from the peer.
 const BYPASS_CACHE_FROM: usize = 1 << 20;
 
 /// The strides of a row-major array, in elements.
@@ -74,36 +74,36 @@ impl<T: Pod> Action<T> for Clear {
 
 /// One loop: its length, and its step on each side in elements.
 #[derive(Clone, Copy)]
-pub(super) struct Level {
+pub(super) struct Loop {
     pub len: usize,
     pub strides: [isize; 2],
 }
 
 /// A box as nested loops around a *run* of elements that are adjacent on both sides.
-pub(super) struct Nest {
+pub(super) struct LoopNest {
     offsets: [isize; 2],
     /// From the outside in. There is at least one.
-    levels: Vec<Level>,
+    loops: Vec<Loop>,
     run: usize,
 }
 
-impl Nest {
-    /// Orders the loops of a box for locality, and fuses those that continue each other.
-    pub fn new(offsets: [isize; 2], levels: impl Iterator<Item = Level>) -> Self {
-        let mut levels: Vec<Level> = levels.filter(|level| level.len != 1).collect();
-        levels.sort_by_key(|level| level.strides[0].unsigned_abs() + level.strides[1].unsigned_abs());
-        levels.insert(0, Level { len: 1, strides: [1, 1] });
-        levels.dedup_by(|outer, inner| {
+impl LoopNest {
+    /// Orders the loops of a box by stride, and fuses an outer loop that goes on where its inner one ends.
+    pub fn new(offsets: [isize; 2], loops: impl Iterator<Item = Loop>) -> Self {
+        let mut loops: Vec<Loop> = loops.filter(|dimension| dimension.len != 1).collect();
+        loops.sort_by_key(|Loop { strides, .. }| strides[0].unsigned_abs() + strides[1].unsigned_abs());
+        loops.insert(0, Loop { len: 1, strides: [1, 1] });
+        loops.dedup_by(|outer, inner| {
             let continues = outer.strides == inner.strides.map(|stride| stride * inner.len as isize);
             inner.len *= if continues { outer.len } else { 1 };
             continues
         });
-        let run = levels.remove(0).len;
-        levels.reverse();
-        if levels.is_empty() {
-            levels.push(Level { len: 1, strides: [0, 0] });
+        let run = loops.remove(0).len;
+        loops.reverse();
+        if loops.is_empty() {
+            loops.push(Loop { len: 1, strides: [0, 0] });
         }
-        Self { offsets, levels, run }
+        Self { offsets, loops, run }
     }
 
     /// Applies `action` from the array of side `reading` to the other.
@@ -118,18 +118,18 @@ impl Nest {
         // `memcpy` would cost more than moving the narrow runs of a halo in the last dimension.
         unsafe {
             match self.run {
-                1 => walk(&self.levels, reading, from, to, &|from, to| action.apply(from, to, 1)),
-                2 => walk(&self.levels, reading, from, to, &|from, to| action.apply(from, to, 2)),
-                3 => walk(&self.levels, reading, from, to, &|from, to| action.apply(from, to, 3)),
-                4 => walk(&self.levels, reading, from, to, &|from, to| action.apply(from, to, 4)),
-                run => walk(&self.levels, reading, from, to, &|from, to| action.apply(from, to, run)),
+                1 => walk(&self.loops, reading, from, to, &|from, to| action.apply(from, to, 1)),
+                2 => walk(&self.loops, reading, from, to, &|from, to| action.apply(from, to, 2)),
+                3 => walk(&self.loops, reading, from, to, &|from, to| action.apply(from, to, 3)),
+                4 => walk(&self.loops, reading, from, to, &|from, to| action.apply(from, to, 4)),
+                run => walk(&self.loops, reading, from, to, &|from, to| action.apply(from, to, run)),
             }
         }
     }
 }
 
-fn walk<T>(levels: &[Level], reading: usize, from: *const T, to: *mut T, visit: &impl Fn(*const T, *mut T)) {
-    let (Level { len, strides }, inner) = (levels[0], &levels[1..]);
+fn walk<T>(loops: &[Loop], reading: usize, from: *const T, to: *mut T, visit: &impl Fn(*const T, *mut T)) {
+    let (Loop { len, strides }, inner) = (loops[0], &loops[1..]);
     let (from_stride, to_stride) = (strides[reading], strides[1 - reading]);
     let steps =
         (0..len as isize).map(|step| (from.wrapping_offset(step * from_stride), to.wrapping_offset(step * to_stride)));

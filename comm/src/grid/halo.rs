@@ -8,7 +8,7 @@ use super::overlap::Fill;
 use super::plan::Plan;
 use super::{Array, ArrayMut, Pending, Sharding};
 use crate::Result;
-use crate::adjoint::Scalar;
+use crate::reduction::scalar::Scalar;
 
 /// Whether a halo update fills the cells that are outside the shard in more than one dimension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

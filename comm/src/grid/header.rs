@@ -1,20 +1,20 @@
-//! What ranks tell each other about an exchange.
+//! The header that travels with the cells of an exchange, by which two ranks check that they make the same one.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::{Call, Communicator, Disagreement, Error};
 
-/// How an array differs from the local shape.
+/// How an array differs from the local shape. All zeros, the default, say that it does not.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Misfit {
-    /// [`Self::LEN`], [`Self::DIMENSIONS`] or a dimension.
+pub(super) struct ShapeMismatch {
+    /// [`Self::LEN`], [`Self::DIMENSIONS`] or the dimension whose length differs.
     what: usize,
     given: usize,
     needed: usize,
 }
 
-impl Misfit {
+impl ShapeMismatch {
     pub const LEN: usize = usize::MAX;
     pub const DIMENSIONS: usize = usize::MAX - 1;
 
@@ -28,7 +28,7 @@ impl Misfit {
     }
 }
 
-impl std::fmt::Display for Misfit {
+impl std::fmt::Display for ShapeMismatch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.what {
             Self::LEN => write!(f, "the array has {} elements", self.given),
@@ -39,13 +39,13 @@ impl std::fmt::Display for Misfit {
     }
 }
 
-/// Two ranks agree if their headers are equal and name no misfit.
+/// Two ranks agree if their headers are equal and report no shape mismatch.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Header {
     /// Twice the number of the call that made the plan, and one more for the adjoint. It is never zero.
     pub exchange: u64,
-    pub misfit: Misfit,
+    pub shape_mismatch: ShapeMismatch,
 }
 
 impl Header {
@@ -53,8 +53,8 @@ impl Header {
     #[cold]
     pub fn explain(self, comm: &Communicator, call: Call, rank: usize, theirs: Self) -> Error {
         let who = comm.group().name(&[rank]);
-        if theirs.misfit.exists() {
-            return Error::InvalidArgument { call, rank, detail: format!("on {who}, {}", theirs.misfit) };
+        if theirs.shape_mismatch.exists() {
+            return Error::InvalidArgument { call, rank, detail: format!("on {who}, {}", theirs.shape_mismatch) };
         }
         let [theirs, own] = [theirs, self].map(|header| match (header.exchange / 2, header.exchange % 2) {
             (0, _) => "another halo update or reshard".into(),

@@ -20,12 +20,11 @@
 //! A grid has *axes* and an array has *dimensions*. A rank's *shard* is the part of the array that it owns, and its
 //! *local array* is the shard with the halo around it.
 
-mod abandoned;
 mod array;
 mod copy;
 mod halo;
 mod header;
-mod links;
+mod neighbourhood;
 mod overlap;
 mod plan;
 mod reshard;
@@ -36,13 +35,13 @@ mod slots;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use abandoned::Abandoned;
 pub use array::{Array, ArrayMut};
 pub use halo::{Corners, Halo};
+use neighbourhood::Abandoned;
 pub use plan::Pending;
 pub use reshard::Reshard;
 pub use sharding::{Sharding, Split};
-use slots::Counters;
+use slots::ExchangeCounters;
 
 use crate::algorithms::Work;
 use crate::call::Signature;
@@ -53,16 +52,16 @@ use crate::{Communicator, Operation, Result};
 /// A grid talks over a duplicate of the communicator, so its messages never meet the program's. Clones share it.
 #[derive(Clone)]
 pub struct Grid {
-    /// It comes before `comm`, so that this rank leaves only once these have ended.
+    /// It is dropped before `comm`, so that this rank leaves only once these exchanges have ended.
     abandoned: Arc<Abandoned>,
-    counters: Arc<Counters>,
+    counters: Arc<ExchangeCounters>,
     comm: Arc<Communicator>,
     shape: Vec<usize>,
     periodic: Vec<bool>,
     coordinates: Vec<usize>,
 }
 
-/// Checks that all ranks give one `value` and element type, and that all are `valid`. Returns the call's number.
+/// Checks that all ranks give one `value` and data type, and that all are `valid`. Returns the call's number.
 #[track_caller]
 fn agree<T: 'static>(comm: &Communicator, name: &str, value: &dyn Debug, valid: Result<(), String>) -> Result<u64> {
     let mut guard = comm.begin_call(Operation::Agree)?;
@@ -70,7 +69,8 @@ fn agree<T: 'static>(comm: &Communicator, name: &str, value: &dyn Debug, valid: 
     Ok(guard.call.sequence)
 }
 
-/// The falling factors of `ranks`, none above `limit`, with the first as small as can be, then the second, and so on.
+/// `count` factors of `ranks` in falling order, none above `limit`, and as even as can be: the first is the smallest
+/// possible, then the second, and so on.
 fn factors(ranks: usize, count: usize, limit: usize) -> Option<Vec<usize>> {
     if ranks == 1 || count == 0 {
         return (ranks == 1).then(|| vec![1; count]);
@@ -79,14 +79,15 @@ fn factors(ranks: usize, count: usize, limit: usize) -> Option<Vec<usize>> {
     firsts.find_map(|first| Some([vec![first], factors(ranks / first, count - 1, first)?].concat()))
 }
 
-/// Fills in the free axes of `wish`.
-fn complete_shape(wish: &[usize], ranks: usize) -> Result<Vec<usize>, String> {
+/// Fills in the free axes of the `requested` shape, as `MPI_Dims_create` does.
+fn complete_shape(requested: &[usize], ranks: usize) -> Result<Vec<usize>, String> {
     let fixed =
-        wish.iter().filter(|&&len| len != Grid::FREE).fold(1, |product: usize, &len| product.saturating_mul(len));
-    let free = wish.iter().filter(|&&len| len == Grid::FREE).count();
+        requested.iter().filter(|&&len| len != Grid::FREE).fold(1, |product: usize, &len| product.saturating_mul(len));
+    let free = requested.iter().filter(|&&len| len == Grid::FREE).count();
     let chosen = factors(ranks / fixed, free, ranks).filter(|_| ranks.is_multiple_of(fixed));
-    let mut chosen = chosen.ok_or_else(|| format!("{ranks} ranks cannot fill a grid of shape {wish:?}"))?.into_iter();
-    Ok(wish.iter().filter_map(|&len| if len == Grid::FREE { chosen.next() } else { Some(len) }).collect())
+    let mut chosen =
+        chosen.ok_or_else(|| format!("{ranks} ranks cannot fill a grid of shape {requested:?}"))?.into_iter();
+    Ok(requested.iter().filter_map(|&len| if len == Grid::FREE { chosen.next() } else { Some(len) }).collect())
 }
 
 impl Grid {
@@ -105,7 +106,7 @@ impl Grid {
         agree::<()>(comm, "the periodic axes", &periodic, valid)?;
         let coordinates = unravel(comm.rank(), &shape);
         let comm = Arc::new(comm.duplicate()?);
-        let counters = Arc::new(Counters::new(&comm)?);
+        let counters = Arc::new(ExchangeCounters::new(&comm)?);
         Ok(Self { abandoned: Arc::default(), counters, comm, shape, periodic: periodic.to_vec(), coordinates })
     }
 
@@ -147,7 +148,7 @@ impl Grid {
     /// # Panics
     /// If there is no such axis.
     pub fn neighbour(&self, axis: usize, offset: isize) -> Option<usize> {
-        self.step(axis, offset as i128)
+        self.rank_at_offset(axis, offset as i128)
     }
 
     /// A communicator of the ranks whose coordinates differ from this rank's only in `axes`, of which the last runs
@@ -163,7 +164,7 @@ impl Grid {
         &self.comm
     }
 
-    fn step(&self, axis: usize, offset: i128) -> Option<usize> {
+    fn rank_at_offset(&self, axis: usize, offset: i128) -> Option<usize> {
         let mut coordinates = self.coordinates.clone();
         let there = coordinates[axis] as i128 + offset;
         let there = if self.periodic[axis] { there.rem_euclid(self.shape[axis] as i128) } else { there };

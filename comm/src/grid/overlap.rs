@@ -11,7 +11,7 @@ pub(super) enum Fill {
     WholeHalo,
 }
 
-/// The side of a [`Span`] in the source array, and that in the target array.
+/// The two *sides* of an exchange, as indices into pairs such as [`Span::starts`].
 pub(super) const SOURCE: usize = 0;
 pub(super) const TARGET: usize = 1;
 
@@ -24,10 +24,10 @@ pub(super) struct Span {
     is_halo: bool,
 }
 
-/// A span for each dimension.
+/// A box of cells: a span for each dimension.
 pub(super) type Cuboid = Vec<Span>;
 
-/// Where the shard `source`, and its images if the dimension wraps around, meet the local array `target`.
+/// Where the shard `source`, and its periodic images if the dimension wraps around, meet the local array `target`.
 fn spans(source: &Extent, target: &Extent, fill: Fill) -> Vec<Span> {
     let [before, after] = if fill == Fill::Shard { [0, 0] } else { target.halo.map(|width| width as isize) };
     let (start, end) = (target.owned.start as isize, target.owned.end as isize);
@@ -37,9 +37,9 @@ fn spans(source: &Extent, target: &Extent, fill: Fill) -> Vec<Span> {
     }
     for (wanted, is_halo) in [(start - before..start, true), (start..end, false), (end..end + after, true)] {
         let period = source.period.unwrap_or(0) as isize;
-        let turn = |index: isize| index.checked_div_euclid(period).unwrap_or(0);
-        for turn in turn(wanted.start)..=turn(wanted.end - 1) {
-            let image = source.owned.start as isize + turn * period;
+        let wraps = |index: isize| index.checked_div_euclid(period).unwrap_or(0);
+        for wrap in wraps(wanted.start)..=wraps(wanted.end - 1) {
+            let image = source.owned.start as isize + wrap * period;
             let common = wanted.start.max(image)..wanted.end.min(image + source.owned.len() as isize);
             if !common.is_empty() {
                 let starts =
@@ -51,7 +51,8 @@ fn spans(source: &Extent, target: &Extent, fill: Fill) -> Vec<Span> {
     spans
 }
 
-/// What rank `from` gives rank `to`, in an order that both compute alike. A rank takes from its own replica.
+/// What rank `from` gives rank `to`, in an order that both compute alike. If the array is replicated, a rank takes
+/// cells only from the replica that it holds a part of.
 pub(super) fn cuboids([source, target]: [&Sharding; 2], from: usize, to: usize, fill: Fill) -> Vec<Cuboid> {
     if source.replica(from) != source.replica(to) {
         return Vec::new();

@@ -9,29 +9,30 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::array::{ArrayMut, View};
-use super::copy::{Action, Clear, Each, Level, Nest, Overwrite, Pack, dense_strides};
-use super::header::{Header, Misfit};
-use super::links::Links;
+use super::copy::{Action, Clear, Each, Loop, LoopNest, Overwrite, Pack, dense_strides};
+use super::header::{Header, ShapeMismatch};
+use super::neighbourhood::Neighbourhood;
 use super::overlap::{Cuboid, Fill, SOURCE, TARGET, cuboids, volume};
 use super::{Sharding, agree};
-use crate::adjoint::Scalar;
+use crate::reduction::scalar::Scalar;
 use crate::{Communicator, Operation, Result};
 
-/// The sides of a nest between an array and packed cells.
+/// The two sides of a loop nest between an array and packed cells.
 const ARRAY: usize = 0;
 const PACKED: usize = 1;
 
 /// The source or the target array.
 struct Side {
+    /// [`SOURCE`] or [`TARGET`].
     index: usize,
     shape: Vec<usize>,
     len: usize,
     dense_strides: Vec<isize>,
-    /// The boxes of each link, and last those that this rank gives itself.
+    /// The boxes for each peer, and last those that this rank copies from its own source to its own target.
     cuboids: Vec<Vec<Cuboid>>,
     /// The strides of the last array seen, and the loops that pack its boxes.
     strides: Vec<isize>,
-    nests: Vec<Vec<Nest>>,
+    nests: Vec<Vec<LoopNest>>,
 }
 
 impl Side {
@@ -48,14 +49,15 @@ impl Side {
         }
     }
 
-    /// Checks that `view` has the local shape and fits the nests to it. Tells whether they changed.
+    /// *Binds* `view`: checks that it has the local shape, and makes the loop nests for its strides unless they are the
+    /// last array's. Tells whether they changed.
     #[inline]
-    fn bind<T>(&mut self, view: &View<'_, T>) -> Result<bool, Misfit> {
+    fn bind<T>(&mut self, view: &View<'_, T>) -> Result<bool, ShapeMismatch> {
         if let Some((shape, _)) = view.layout {
-            Misfit::check(Misfit::DIMENSIONS, shape.len(), self.shape.len())?;
-            (0..shape.len()).try_for_each(|index| Misfit::check(index, shape[index], self.shape[index]))?;
+            ShapeMismatch::check(ShapeMismatch::DIMENSIONS, shape.len(), self.shape.len())?;
+            (0..shape.len()).try_for_each(|index| ShapeMismatch::check(index, shape[index], self.shape[index]))?;
         }
-        Misfit::check(Misfit::LEN, view.len, self.len)?;
+        ShapeMismatch::check(ShapeMismatch::LEN, view.len, self.len)?;
         let strides = view.layout.map_or(&self.dense_strides[..], |layout| layout.1);
         let is_new = self.nests.is_empty() || !strides.iter().eq(&self.strides);
         if is_new {
@@ -77,7 +79,7 @@ impl Side {
     }
 
     /// Packed boxes lie one after another, each in row-major order.
-    fn packing(&self, cuboids: &[Cuboid]) -> Vec<Nest> {
+    fn packing(&self, cuboids: &[Cuboid]) -> Vec<LoopNest> {
         let mut end = 0;
         let pack = |cuboid: &Cuboid| {
             let start = end as isize;
@@ -88,7 +90,7 @@ impl Side {
         cuboids.iter().map(pack).collect()
     }
 
-    fn own_nests(&self) -> &[Nest] {
+    fn own_nests(&self) -> &[LoopNest] {
         &self.nests[self.nests.len() - 1]
     }
 
@@ -97,17 +99,17 @@ impl Side {
     }
 }
 
-fn nest(cuboid: &Cuboid, offsets: [isize; 2], strides: [&[isize]; 2]) -> Nest {
-    let level = |index: usize| Level { len: cuboid[index].len, strides: strides.map(|strides| strides[index]) };
-    Nest::new(offsets, (0..cuboid.len()).map(level))
+fn nest(cuboid: &Cuboid, offsets: [isize; 2], strides: [&[isize]; 2]) -> LoopNest {
+    let over_dimension = |index: usize| Loop { len: cuboid[index].len, strides: strides.map(|strides| strides[index]) };
+    LoopNest::new(offsets, (0..cuboid.len()).map(over_dimension))
 }
 
-/// [`Nest::apply`] for a list of boxes.
+/// [`LoopNest::apply`] for a list of boxes.
 ///
 /// # Safety
 /// As for that, with each nest.
 #[inline]
-unsafe fn apply<T>(nests: &[Nest], origins: [*mut T; 2], reading: usize, action: impl Action<T>) {
+unsafe fn apply<T>(nests: &[LoopNest], origins: [*mut T; 2], reading: usize, action: impl Action<T>) {
     // SAFETY: the caller vouches for the arrays.
     nests.iter().for_each(|nest| unsafe { nest.apply(origins, reading, action) });
 }
@@ -117,13 +119,13 @@ pub(crate) struct Plan<T> {
     id: u64,
     sides: [Side; 2],
     /// The loops for the boxes that this rank gives itself, if they are up to date with both sides' strides.
-    direct: Option<Vec<Nest>>,
+    own_copies: Option<Vec<LoopNest>>,
     /// Those boxes, packed, during a non-blocking exchange.
     snapshot: Vec<T>,
     /// For the adjoint of half floats, a sum for each offset in the source. All are zero between calls, and only the
     /// pages that are used take memory.
     sums: Vec<f32>,
-    links: Links,
+    neighbourhood: Neighbourhood,
 }
 
 impl<T: Pod> Plan<T> {
@@ -141,7 +143,7 @@ impl<T: Pod> Plan<T> {
         let valid = valid.and_then(|()| shardings.iter().try_for_each(|sharding| sharding.check_bytes(size_of::<T>())));
         let id = agree::<T>(comm, "the exchange to plan", &format_args!("{description}"), valid)?;
         let (mut peers, mut sent, mut received) = (Vec::new(), Vec::new(), Vec::new());
-        for peer in Links::order(grid).into_iter().chain([rank]) {
+        for peer in Neighbourhood::order(grid).into_iter().chain([rank]) {
             let boxes = [(rank, peer), (peer, rank)].map(|(from, to)| cuboids(shardings, from, to, fill));
             if peer == rank || boxes.iter().any(|boxes| !boxes.is_empty()) {
                 peers.push((
@@ -154,18 +156,18 @@ impl<T: Pod> Plan<T> {
             }
         }
         let operation = if matches!(fill, Fill::Shard) { Operation::Reshard } else { Operation::Halo };
-        let links = Links::new(grid, &peers[..peers.len() - 1], operation)?;
+        let neighbourhood = Neighbourhood::new(grid, &peers[..peers.len() - 1], operation)?;
         let sides = [Side::new(SOURCE, shardings[SOURCE], sent), Side::new(TARGET, shardings[TARGET], received)];
-        Ok(Self { id, sides, direct: None, snapshot: Vec::new(), sums: Vec::new(), links })
+        Ok(Self { id, sides, own_copies: None, snapshot: Vec::new(), sums: Vec::new(), neighbourhood })
     }
 
     pub fn target_len(&self) -> usize {
         self.sides[TARGET].len
     }
 
-    /// See [`Links::last_exchange`].
+    /// See [`Neighbourhood::last_exchange`].
     pub fn last_exchange(&self) -> (&Communicator, Vec<(usize, u64)>) {
-        self.links.last_exchange()
+        self.neighbourhood.last_exchange()
     }
 
     /// Fills the target from the source.
@@ -174,7 +176,7 @@ impl<T: Pod> Plan<T> {
     /// The target may be written. The two are disjoint, or they are one array and the plan fills its halo.
     #[track_caller]
     pub unsafe fn forward(&mut self, arrays: [&View<'_, T>; 2]) -> Result<()> {
-        let _probe = self.links.probe("");
+        let _probe = self.neighbourhood.probe("");
         self.exchange(arrays, SOURCE)?;
         // SAFETY: the exchange was agreed, and the caller vouches for the arrays.
         unsafe { self.deliver(arrays, SOURCE, Overwrite) };
@@ -190,7 +192,7 @@ impl<T: Pod> Plan<T> {
     where
         T: Scalar,
     {
-        let _probe = self.links.probe("");
+        let _probe = self.neighbourhood.probe("");
         self.exchange(arrays, TARGET)?;
         // SAFETY: the exchange was agreed, so both arrays are bound. The caller vouches for the rest.
         unsafe {
@@ -224,23 +226,23 @@ impl<T: Pod> Plan<T> {
         let collect = |term: T, cell: *mut T| sum_of(cell).update(|sum| sum + term.to_wide());
         // SAFETY: the caller vouches for the arrays, and `deliver` passes cells of the source.
         unsafe {
-            let settle = |_: T, cell: *mut T| {
+            let store_sum = |_: T, cell: *mut T| {
                 let sum = sum_of(cell).replace(Zeroable::zeroed());
                 cell.write_unaligned(T::from_wide(cell.read_unaligned().to_wide() + sum));
             };
             self.deliver(arrays, TARGET, Each(collect));
-            self.deliver(arrays, TARGET, Each(settle));
+            self.deliver(arrays, TARGET, Each(store_sum));
         }
         self.sums = memory;
     }
 
-    /// Binds both arrays, sends the cells of the side that is `sending`, and waits for the peers'.
+    /// [Binds](Side::bind) both arrays, sends the cells of the side that is `sending`, and waits for the peers'.
     #[inline]
     #[track_caller]
     fn exchange(&mut self, arrays: [&View<'_, T>; 2], sending: usize) -> Result<()> {
         let fit = self.bind(1 - sending, arrays[1 - sending]);
         self.send(arrays[sending], sending, fit, false)?;
-        self.links.wait()
+        self.neighbourhood.wait()
     }
 
     /// Applies `action` to the cells that have come, and to those that this rank gives itself.
@@ -251,7 +253,7 @@ impl<T: Pod> Plan<T> {
     #[inline]
     unsafe fn deliver(&mut self, arrays: [&View<'_, T>; 2], sending: usize, action: impl Action<T>) {
         let [source, target] = &self.sides;
-        let direct = self.direct.get_or_insert_with(|| {
+        let own_copies = self.own_copies.get_or_insert_with(|| {
             let copy = |cuboid| {
                 nest(cuboid, [source.offset(cuboid), target.offset(cuboid)], [&source.strides, &target.strides])
             };
@@ -259,7 +261,7 @@ impl<T: Pod> Plan<T> {
         });
         // SAFETY: the exchange was agreed, so both arrays are bound. The caller vouches for the rest.
         unsafe {
-            apply(direct, arrays.map(|array| array.origin), sending, action);
+            apply(own_copies, arrays.map(|array| array.origin), sending, action);
             self.unpack(arrays[1 - sending], 1 - sending, action);
         }
     }
@@ -267,7 +269,7 @@ impl<T: Pod> Plan<T> {
     /// Packs and sends the source's cells, which are not looked at again.
     #[track_caller]
     pub fn start(&mut self, source: &View<'_, T>) -> Pending<'_, T> {
-        let _probe = self.links.probe("started, ");
+        let _probe = self.neighbourhood.probe("started, ");
         let sent = self.send(source, SOURCE, Ok(()), true);
         if sent == Ok(true) {
             let side = &self.sides[SOURCE];
@@ -279,33 +281,33 @@ impl<T: Pod> Plan<T> {
     }
 
     #[inline]
-    fn bind(&mut self, side: usize, view: &View<'_, T>) -> Result<(), Misfit> {
+    fn bind(&mut self, side: usize, view: &View<'_, T>) -> Result<(), ShapeMismatch> {
         if self.sides[side].bind(view)? {
-            self.direct = None;
+            self.own_copies = None;
         }
         Ok(())
     }
 
-    /// Posts the header and, if the arrays fit, the cells of `view`. Tells whether they did.
+    /// Posts the header and, if both arrays have the right shape, the cells of `view`. Tells whether they have.
     #[inline]
     #[track_caller]
     fn send(
         &mut self,
         view: &View<'_, T>,
         side: usize,
-        other_fits: Result<(), Misfit>,
+        other_fits: Result<(), ShapeMismatch>,
         in_background: bool,
     ) -> Result<bool> {
         let fit = self.bind(side, view).and(other_fits);
-        for (index, outbox) in self.links.open(side)?.enumerate() {
+        for (index, outbox) in self.neighbourhood.open(side)?.enumerate() {
             if fit.is_ok() {
                 // SAFETY: the array is bound, and the outbox has room for its boxes that nobody else uses now.
                 unsafe { apply(&self.sides[side].nests[index], [view.origin, outbox.cast()], ARRAY, Pack) };
             }
         }
-        let header = Header { exchange: 2 * self.id + side as u64, misfit: fit.err().unwrap_or_default() };
+        let header = Header { exchange: 2 * self.id + side as u64, shape_mismatch: fit.err().unwrap_or_default() };
         // SAFETY: the exchange has been opened.
-        unsafe { self.links.post(header, in_background) };
+        unsafe { self.neighbourhood.post(header, in_background) };
         Ok(fit.is_ok())
     }
 
@@ -313,7 +315,7 @@ impl<T: Pod> Plan<T> {
     /// The exchange was agreed, and `view` is bound to `side` and may be written.
     #[inline]
     unsafe fn unpack(&mut self, view: &View<'_, T>, side: usize, action: impl Action<T>) {
-        for (inbox, nests) in self.links.inboxes().zip(&self.sides[side].nests) {
+        for (inbox, nests) in self.neighbourhood.inboxes().zip(&self.sides[side].nests) {
             // SAFETY: the peer packed these boxes and leaves them alone. The caller vouches for the array.
             unsafe { apply(nests, [view.origin, inbox.cast()], PACKED, action) };
         }
@@ -334,7 +336,7 @@ pub struct Pending<'a, T> {
 impl<T: Pod> Pending<'_, T> {
     /// Whether [`finish`](Self::finish) would not have to wait.
     pub fn is_finished(&mut self) -> bool {
-        self.sent.is_err() || self.plan.links.is_finished()
+        self.sent.is_err() || self.plan.neighbourhood.is_finished()
     }
 
     /// Waits for the peers' cells and writes them to `target`. If that has the wrong shape, only this rank fails.
@@ -342,10 +344,10 @@ impl<T: Pod> Pending<'_, T> {
     pub fn finish(self, target: &mut (impl ArrayMut<T> + ?Sized)) -> Result<()> {
         let (plan, target) = (self.plan, target.cells_mut());
         self.sent?;
-        let _probe = plan.links.probe_wait();
-        plan.links.wait()?;
-        if let Err(misfit) = plan.bind(TARGET, &target) {
-            return Err(plan.links.refuse(Header { misfit, ..Header::default() }));
+        let _probe = plan.neighbourhood.probe_wait();
+        plan.neighbourhood.wait()?;
+        if let Err(shape_mismatch) = plan.bind(TARGET, &target) {
+            return Err(plan.neighbourhood.refuse(Header { shape_mismatch, ..Header::default() }));
         }
         let own = plan.sides[TARGET].own_nests();
         // SAFETY: the exchange was agreed, so the snapshot was taken. The target is bound and borrowed mutably.

@@ -8,7 +8,7 @@ use super::overlap::Fill;
 use super::plan::Plan;
 use super::{Array, ArrayMut, Pending, Sharding};
 use crate::Result;
-use crate::adjoint::Scalar;
+use crate::reduction::scalar::Scalar;
 
 /// A planned move of a global array from one [`Sharding`] to another. Ranks check each other as in a
 /// [`Halo`](super::Halo).
@@ -48,7 +48,7 @@ impl<T: Pod> Reshard<T> {
     }
 
     /// Fills the shard in `target` from the shards in all ranks' `source`. No halo is read or written. Where the
-    /// source has copies, a rank takes from the copy that it helps to hold.
+    /// source has copies, a rank takes from the copy that it holds a part of.
     #[track_caller]
     pub fn run(&self, source: &(impl Array<T> + ?Sized), target: &mut (impl ArrayMut<T> + ?Sized)) -> Result<()> {
         // SAFETY: the target is borrowed mutably, and so is disjoint from the source.

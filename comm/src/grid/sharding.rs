@@ -42,7 +42,7 @@ impl Split {
     }
 }
 
-/// As the calls that make it.
+/// It is written as the calls that make it.
 impl fmt::Debug for Split {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.axes.is_empty() { write!(f, "whole()") } else { write!(f, "over({:?})", self.axes) }?;
@@ -98,7 +98,7 @@ impl Sharding {
         let sharding = Self::describe(grid, shape, splits);
         agree::<()>(&grid.comm, "the shape of the array", &shape, Ok(()))?;
         agree::<()>(&grid.comm, "the splits", &splits, sharding.as_ref().map(drop).map_err(String::clone))?;
-        Ok(sharding.expect("a rank with a problem agrees with nobody"))
+        Ok(sharding.expect("`agree` fails if this rank's arguments are invalid"))
     }
 
     fn describe(grid: &Grid, shape: &[usize], splits: &[Split]) -> Result<Self, String> {
@@ -181,7 +181,7 @@ impl Sharding {
         self.splits.iter().zip(&self.bounds).zip(&self.shape).map(extent).collect()
     }
 
-    /// Which copy of the array `rank` helps to hold.
+    /// The number of the replica of the global array that `rank` holds a part of.
     pub(super) fn replica(&self, rank: usize) -> usize {
         self.grid.position(&unravel(rank, &self.grid.shape), self.grid.other_axes(&axes_of(&self.splits)))
     }
@@ -199,7 +199,7 @@ fn axes_of(splits: &[Split]) -> Vec<usize> {
     splits.iter().flat_map(|split| split.axes.iter().copied()).collect()
 }
 
-/// It is the same on all ranks.
+/// The text is the same on all ranks, which compare it when they make a plan.
 impl fmt::Debug for Sharding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} split {:?} on a {:?} grid", self.shape, self.splits, self.grid.shape)

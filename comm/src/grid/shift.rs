@@ -3,16 +3,16 @@
 use bytemuck::Pod;
 
 use super::array::View;
-use super::copy::{Level, Nest, Overwrite, dense_strides};
+use super::copy::{Loop, LoopNest, Overwrite, dense_strides};
 use super::{Array, ArrayMut, Grid, agree};
 use crate::{Communicator, Result};
 
 /// The loops between a strided array (side 0) and its cells in row-major order, unless it is in that order already.
-fn packing<T>(view: &View<'_, T>) -> Option<Nest> {
+fn packing<T>(view: &View<'_, T>) -> Option<LoopNest> {
     let (shape, strides) = view.layout.filter(|_| view.len > 0)?;
     let dense = dense_strides(shape);
-    let levels = (0..shape.len()).map(|index| Level { len: shape[index], strides: [strides[index], dense[index]] });
-    (strides != dense).then(|| Nest::new([0, 0], levels))
+    let loops = (0..shape.len()).map(|index| Loop { len: shape[index], strides: [strides[index], dense[index]] });
+    (strides != dense).then(|| LoopNest::new([0, 0], loops))
 }
 
 impl Grid {
@@ -32,9 +32,9 @@ impl Grid {
         let (comm, to, from) = self.agree_on_shift::<T>("the shift", axis, offset)?;
         let (send, recv) = (send.cells(), recv.cells_mut());
         let (pack, unpack) = (packing(&send), packing(&recv).filter(|_| from.is_some()));
-        let staging = |nest: &Option<Nest>, len| bytemuck::zeroed_vec::<T>(if nest.is_some() { len } else { 0 });
+        let staging = |nest: &Option<LoopNest>, len| bytemuck::zeroed_vec::<T>(if nest.is_some() { len } else { 0 });
         let (mut packed, mut received) = (staging(&pack, send.len), staging(&unpack, recv.len));
-        // SAFETY: each staging buffer has room for its array's cells. An array with no nest is dense, and borrowed
+        // SAFETY: each staging buffer has room for its array's cells. An array with no loops is dense, and borrowed
         // as its slice is.
         unsafe {
             pack.iter().for_each(|nest| nest.apply([send.origin, packed.as_mut_ptr()], 0, Overwrite));
@@ -57,6 +57,6 @@ impl Grid {
         offset: isize,
     ) -> Result<(&Communicator, Option<usize>, Option<usize>)> {
         agree::<T>(&self.comm, name, &format_args!("{offset:+} along axis {axis}"), self.check_axes(&[axis]))?;
-        Ok((&self.comm, self.step(axis, offset as i128), self.step(axis, -(offset as i128))))
+        Ok((&self.comm, self.rank_at_offset(axis, offset as i128), self.rank_at_offset(axis, -(offset as i128))))
     }
 }

@@ -1,13 +1,13 @@
-//! What a wait for messages is for, in words and as a need.
+//! What a wait for messages is waiting for: in words for a timeout's report, and as a [`Need`] to find deadlocks by.
 
 use std::fmt;
 use std::ops::Range;
+use std::time::Duration;
 
-use allhands_transports::lock;
+use allhands_transports::{Backoff, Fault, Watch, lock};
 
-use super::Messenger;
-use super::batch::Batch;
 use super::engine::Engine;
+use super::{Message, Messenger};
 use crate::group::deadlock::{Kind, Need};
 use crate::group::{Group, Waiting};
 use crate::{Call, Departure, Error};
@@ -16,46 +16,62 @@ use crate::{Call, Departure, Error};
 const MOST_SHOWN: usize = 3;
 
 impl Messenger {
-    /// A clause on a pending end of `peer` that would match ours but for its tag, if there is one.
+    /// A clause for an error, if `peer` has a message that would pair with this rank's but for its tag.
     pub(super) fn other_tag(&self, engine: &Engine, peer: usize, is_send: bool, tag: u64) -> Option<String> {
         let (other, end) = (engine.other_tag(peer, is_send, tag)?, if is_send { "receive" } else { "send" });
         Some(format!("{} has a pending {end} with tag {other}", self.group.world_ranks(&[peer])))
     }
 }
 
-/// A wait for the end of a batch.
-pub(super) struct Awaiting<'a>(pub &'a Messenger, pub &'a Batch);
+/// The watch of the progress thread, which waits for as long as the program takes.
+pub(super) struct Unlimited<'a>(pub &'a Group);
+
+impl Watch for Unlimited<'_> {
+    fn backoff(&self) -> Backoff {
+        self.0.backoff()
+    }
+
+    fn check(&self, _waited: Duration) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+/// A wait for the messages of a call.
+pub(super) struct Awaiting<'a> {
+    pub messenger: &'a Messenger,
+    pub call: Call,
+    pub messages: &'a [Message<'a>],
+}
 
 impl fmt::Display for Awaiting<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (group, engine) = (&self.0.group, lock(&self.0.engine));
-        write!(f, "{}", self.1.call)?;
-        engine.unfinished(self.1.ids.clone()).take(MOST_SHOWN).try_for_each(|(_, half)| {
-            let (is_send, tag) = (half.notice.is_send, half.notice.tag);
+        let (messenger, engine) = (self.messenger, lock(&self.messenger.engine));
+        write!(f, "{}", self.call)?;
+        engine.unfinished(self.messages).take(MOST_SHOWN).try_for_each(|(peer, message)| {
+            let (is_send, tag) = (message.is_send(), message.tag());
             let action = if is_send { "sending to" } else { "receiving from" };
-            write!(f, ", {action} {} with tag {tag}", group.world_ranks(&[half.peer]))?;
-            self.0.other_tag(&engine, half.peer, is_send, tag).map_or(Ok(()), |clause| write!(f, " ({clause})"))
+            write!(f, ", {action} {} with tag {tag}", messenger.group.world_ranks(&[peer]))?;
+            messenger.other_tag(&engine, peer, is_send, tag).map_or(Ok(()), |clause| write!(f, " ({clause})"))
         })
     }
 }
 
 impl Waiting for Awaiting<'_> {
     fn need(&self, group: &Group) -> Option<Need> {
-        let engine = lock(&self.0.engine);
-        let halves: Vec<_> = engine.unmatched(self.1.ids.clone()).collect();
-        let kind =
-            if halves.iter().any(|half| engine.other_tag(half.peer, half.notice.is_send, half.notice.tag).is_some()) {
-                Kind::OtherTag
-            } else if halves.iter().all(|half| half.notice.is_send) {
-                Kind::Send
-            } else {
-                Kind::Receive
-            };
-        Some(group.need(kind, halves.iter().map(|half| (half.peer, engine.notices(half.peer).taken))))
+        let engine = lock(&self.messenger.engine);
+        let unpaired = || engine.unfinished(self.messages).filter(|(_, message)| engine.agreed_len(message).is_none());
+        let kind = if unpaired().any(|(peer, own)| engine.other_tag(peer, own.is_send(), own.tag()).is_some()) {
+            Kind::OtherTag
+        } else if unpaired().all(|(_, message)| message.is_send()) {
+            Kind::Send
+        } else {
+            Kind::Receive
+        };
+        Some(group.need(kind, unpaired().map(|(peer, _)| (peer, engine.envelope_counts(peer).taken))))
     }
 }
 
-/// A wait for one of `peers` to send a message of any length.
+/// A blocking probe: a wait for one of `peers` to send a message of any length.
 pub(super) struct Probing<'a> {
     pub messenger: &'a Messenger,
     pub call: Call,
@@ -102,7 +118,7 @@ impl Waiting for Probing<'_> {
         let peers: Vec<usize> = self.peers.clone().filter(|peer| !gone.contains(peer)).collect();
         // The wait is about to end if there is a message, and to fail if all the others have left.
         let is_deserted = !gone.is_empty() && peers.iter().all(|&peer| peer == group.rank);
-        if is_deserted || peers.iter().any(|&peer| engine.has_waiting_send(peer, self.tag)) {
+        if is_deserted || peers.iter().any(|&peer| engine.peer(peer).unexpected_send(self.tag).is_some()) {
             return None;
         }
         let kind = match self.peers.len() {
@@ -110,6 +126,6 @@ impl Waiting for Probing<'_> {
             1 => Kind::Receive,
             _ => Kind::AnySender,
         };
-        Some(group.need(kind, peers.into_iter().map(|peer| (peer, engine.notices(peer).taken))))
+        Some(group.need(kind, peers.into_iter().map(|peer| (peer, engine.envelope_counts(peer).taken))))
     }
 }

@@ -1,14 +1,12 @@
 //! Receives whose length is not known beforehand.
 
 use super::{DataType, Output};
-use crate::{Communicator, Message, Operation, Result};
+use crate::{Call, Communicator, Message, Operation, Result};
 
 /// Receives a message that may be shorter than `data`, and returns its count.
 #[track_caller]
 pub fn recv_at_most(comm: &Communicator, data: Output<'_>, from: usize, tag: u32) -> Result<usize> {
-    let mut message = Message::recv_raw(data, from, tag);
-    message.label.notice.at_most = true;
-    comm.run_messages(Operation::Recv, &mut [message])
+    comm.run_messages(Operation::Recv, &mut [Message::recv_raw(data, from, tag).at_most()])
 }
 
 /// Receives a message of any length from the rank `from`, or with `None` from any rank, and returns the sender.
@@ -22,5 +20,5 @@ pub fn recv_any<'a>(
     tag: u32,
     allocate: impl FnOnce(usize) -> Output<'a>,
 ) -> Result<usize> {
-    comm.run_probed(data_type, from, tag, allocate)
+    comm.messenger().probe_and_receive(Call::new(Operation::Recv), (data_type, comm.key()), (from, tag), allocate)
 }

@@ -5,6 +5,7 @@ mod halves;
 mod kernel;
 mod number;
 mod reducer;
+pub(crate) mod scalar;
 
 use bytemuck::Pod;
 

@@ -52,7 +52,7 @@ impl Communicator {
     pub fn exchange<'a>(&self, mut messages: impl AsMut<[Message<'a>]>) -> Result<()> {
         let messages = messages.as_mut();
         let outcome = self.run_messages(Operation::Exchange, messages).map(|_| ());
-        messages.iter_mut().for_each(|message| message.label.reset());
+        messages.iter_mut().for_each(Message::reset);
         outcome
     }
 

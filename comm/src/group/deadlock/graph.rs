@@ -150,17 +150,17 @@ mod tests {
     }
 
     #[test]
-    fn a_notice_on_its_way_is_no_deadlock() {
+    fn an_envelope_on_its_way_is_no_deadlock() {
         let mut ranks = [waiting(Kind::Receive, [1]), waiting(Kind::Receive, [0])];
         assert_eq!(certain(&ranks), [0, 1]);
-        ranks[1].counts[0].notices.push((0, 1));
+        ranks[1].counts[0].envelopes.push((0, 1));
         assert_eq!(certain(&ranks), []);
     }
 
     #[test]
-    fn a_notice_that_a_started_receive_has_yet_to_read_is_no_deadlock() {
+    fn an_envelope_that_a_started_receive_has_yet_to_read_is_no_deadlock() {
         let mut ranks = [waiting(Kind::Send, [1]), waiting(Kind::Collective, 0..2)];
-        (ranks[0].counts[0].notices, ranks[1].counts[0].taken) = (vec![(1, 1)], vec![(0, 0)]);
+        (ranks[0].counts[0].envelopes, ranks[1].counts[0].taken) = (vec![(1, 1)], vec![(0, 0)]);
         assert_eq!(certain(&ranks), []);
         ranks[1].counts[0].taken = vec![(0, 1)];
         assert_eq!(certain(&ranks), [0, 1]);

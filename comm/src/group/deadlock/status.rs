@@ -60,10 +60,10 @@ pub(crate) struct Counts {
     pub has_failed: bool,
     pub collectives: u64,
     pub shrinks: u64,
-    /// How many notices of messages, and halo exchanges, it has posted to each peer. Zeros are left out.
-    pub notices: Vec<(usize, u64)>,
+    /// How many envelopes of messages, and halo exchanges, it has posted to each peer. Zeros are left out.
+    pub envelopes: Vec<(usize, u64)>,
     pub halos: Vec<(usize, u64)>,
-    /// How many notices it has taken from each peer for which it has an unmatched receive.
+    /// How many envelopes it has taken from each peer for which it has an unmatched receive.
     pub taken: Vec<(usize, u64)>,
 }
 
@@ -104,10 +104,10 @@ impl Status {
             Kind::Collective => counts.collectives <= seen,
             Kind::Halo => look_up(&counts.halos, waiter).unwrap_or(0) <= seen,
             Kind::Send | Kind::Receive | Kind::OtherTag | Kind::AnySender => {
-                let posted = own.counts_on(need.comm).and_then(|own| look_up(&own.notices, peer)).unwrap_or(0);
-                // A receive that the peer has begun may yet answer a notice that is on its way there.
+                let posted = own.counts_on(need.comm).and_then(|own| look_up(&own.envelopes, peer)).unwrap_or(0);
+                // A receive that the peer has begun may yet answer an envelope that is on its way there.
                 let has_read_all = look_up(&counts.taken, waiter).is_none_or(|taken| taken >= posted);
-                has_read_all && look_up(&counts.notices, waiter).unwrap_or(0) <= seen
+                has_read_all && look_up(&counts.envelopes, waiter).unwrap_or(0) <= seen
             }
         }
     }
@@ -140,10 +140,10 @@ mod tests {
             need: Need::new(u64::MAX, kind, [(5, 1), (0, 1), (1, 1), (2, 9)].into_iter()),
             text: "recv at größe|1.rs:4".into(),
         };
-        let (notices, halos, taken) = (vec![(1, 2), (3, 4)], vec![(5, 6)], vec![(7, 0)]);
+        let (envelopes, halos, taken) = (vec![(1, 2), (3, 4)], vec![(5, 6)], vec![(7, 0)]);
         let status = Status {
             waits: [Kind::Collective, Kind::AnySender].map(wait).into(),
-            counts: vec![Counts { comm: 1, has_failed: true, collectives: 2, shrinks: 3, notices, halos, taken }],
+            counts: vec![Counts { comm: 1, has_failed: true, collectives: 2, shrinks: 3, envelopes, halos, taken }],
             wakers: Some(Vec::new()),
             verdict: Some(Verdict { comms: vec![0, 7], report: "deadlock".into() }),
         };

@@ -1,10 +1,13 @@
-//! The element types that have gradients.
+//! The data types that have gradients, which both the grid and the adjoints add up.
 
 use std::borrow::Cow;
 use std::fmt::Debug;
 use std::ops::{Add, Mul};
 
-use crate::{Complex, Number, Op, bf16, f16};
+use half::{bf16, f16};
+use num_complex::Complex;
+
+use super::{Number, Op};
 
 /// `f16`, `bf16`, `f32`, `f64` or a `Complex` of the last two.
 ///
@@ -38,7 +41,7 @@ pub trait Sealed: Copy + PartialEq + Debug {
 }
 
 /// `values` in the type of their arithmetic. Only half floats are copied.
-pub(super) fn widened<T: Scalar>(values: &[T]) -> Cow<'_, [T::Wide]> {
+pub(crate) fn widened<T: Scalar>(values: &[T]) -> Cow<'_, [T::Wide]> {
     if T::IS_HALF { values.iter().map(|value| value.to_wide()).collect() } else { bytemuck::cast_slice(values).into() }
 }
 
