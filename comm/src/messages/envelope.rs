@@ -1,15 +1,12 @@
 //! What the two ends of a message tell each other, whether they agree, and the error if they do not.
 
-use bytemuck::{Pod, Zeroable};
-
 use super::Message;
 use crate::base::{DataType, Key, memory_kind};
 use crate::group::Group;
 use crate::{Call, Disagreement, Error};
 
 /// What one end sends or expects, in the three words in which it travels.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
+#[derive(Clone, Copy)]
 pub(super) struct Envelope {
     /// A program's tags have 32 bits. Longer ones, of up to 59 bits, are the library's own.
     tag_and_flags: u64,
@@ -29,7 +26,16 @@ impl Envelope {
     const FLAG_BITS: u32 = 5;
 
     pub fn new(is_send: bool, tag: u32, data_type: DataType, count: usize) -> Self {
-        Self { tag_and_flags: is_send.into(), type_id: data_type.id, count: count as u64 }.with_tag(tag.into())
+        Self::decode([is_send.into(), data_type.id, count as u64]).with_tag(tag.into())
+    }
+
+    pub fn encode(self) -> [u64; 3] {
+        [self.tag_and_flags, self.type_id, self.count]
+    }
+
+    /// It goes word by word. A cast would load two words that were just stored one by one, which stalls the core.
+    pub fn decode([tag_and_flags, type_id, count]: [u64; 3]) -> Self {
+        Self { tag_and_flags, type_id, count }
     }
 
     pub fn has(self, flag: u64) -> bool {

@@ -139,7 +139,7 @@ impl Matcher<'_> {
             message.state.set(State::Offered(id));
             payload = bytemuck::bytes_of(&id);
         }
-        self.mailbox.post(self.peer.address, bytemuck::cast(message.envelope.get()), payload)?;
+        self.mailbox.post(self.peer.address, message.envelope.get().encode(), payload)?;
         message.flush_target.set(self.mailbox.queued(self.peer.address));
         Ok(())
     }
@@ -154,7 +154,7 @@ impl Matcher<'_> {
             Some(Event::Sent(serial)) => (SENDS, serial),
             Some(Event::Received(serial)) => (RECEIVES, serial),
             Some(Event::Envelope(words, payload)) => {
-                let envelope: Envelope = bytemuck::cast(words);
+                let envelope = Envelope::decode(words);
                 let side = usize::from(!envelope.has(Envelope::SEND));
                 let Some(message) = peer.posted[side].take(|posted| posted.tag() == envelope.tag()) else {
                     let mut kept = self.spare_payloads.pop().unwrap_or_default();
