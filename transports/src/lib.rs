@@ -1,11 +1,11 @@
 //! The transports that move bytes for `allhands`. Programs use that crate, not this one, whose interface may
 //! change in any release.
 //!
-//! A [`Link`] joins a fixed group of ranks and offers two services:
+//! A [`Link`] is one rank's connection to a fixed group of ranks, like an MPI communicator. It offers two services:
 //!
-//! - a collective [`Round`], in which each rank sends spans of one buffer and copies or folds spans into another,
-//!   provided that all ranks' [`Header`]s agree. Every collective algorithm is a sequence of rounds;
-//! - a [`Mailbox`] for point-to-point notes and transfers.
+//! - a collective [`Round`], like an `MPI_Alltoallv` that can also reduce what it receives, and that writes nothing
+//!   unless all ranks' [`Header`]s agree. Every collective algorithm is a sequence of rounds;
+//! - a [`Mailbox`] for point-to-point messages.
 //!
 //! This layer knows nothing of element types, operations or error messages. It holds all calls to the operating
 //! system and to foreign libraries.

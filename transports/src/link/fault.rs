@@ -8,7 +8,7 @@ pub enum Departure {
     Left,
     /// It panicked.
     Panicked,
-    /// Its process or thread ended without a word, as when it is killed.
+    /// Its process or thread ended without telling the group, as when it is killed.
     Died,
     /// It waits in `shrink`, on another communicator, for a rank that waits for it here.
     Shrinking,

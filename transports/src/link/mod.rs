@@ -17,7 +17,7 @@ pub trait Link: Send + Sync {
     /// How many ranks the group has.
     fn size(&self) -> usize;
 
-    /// Runs one round with all other ranks and returns their merged headers.
+    /// Runs one round with all other ranks and returns their merged headers. No header counts as agreement.
     ///
     /// Unless the result [agrees](Header::agrees), nothing was written, and the ranks may have passed any spans at
     /// all. Peers do not touch the buffers once this returns, whatever it returns.
@@ -39,16 +39,16 @@ pub trait Link: Send + Sync {
     /// The group's point-to-point service. Call this once.
     fn mailbox(&self) -> Box<dyn Mailbox>;
 
-    /// A number, never given before, that this rank contributes to the making of a subgroup.
+    /// A new id, which this rank contributes to the making of a [subgroup](Self::subgroup).
     fn reserve_id(&self) -> u64;
 
     /// Makes a group of `members`, each given as its rank here and what it [reserved](Self::reserve_id). Only they call.
     fn subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Link>, Fault>;
 
-    /// Gives the group up, so that peers stop waiting for this rank. Returns the first fault that any rank gave.
+    /// Marks the group as failed, so that peers stop waiting for this rank. Returns the first fault of any rank.
     fn fail(&self, fault: Fault) -> Fault;
 
-    /// Keeps the group's messages moving while this rank waits elsewhere, and fails if the group has.
+    /// Lets the transport make progress while this rank waits elsewhere. It is an error if the group has failed.
     fn progress(&self) -> Result<(), Fault>;
 
     /// Tells the others that this rank takes no further part. Dropping the group does so too.
@@ -63,10 +63,10 @@ pub trait Link: Send + Sync {
         &()
     }
 
-    /// Tells the whole job what this rank is waiting in.
+    /// Tells the whole job which call this rank is waiting in, so that a timeout can report who was where.
     fn announce(&self, text: &str);
 
-    /// How many announcements of `rank` have been heard, and the last of them.
+    /// How many announcements of `rank` have arrived, and the last of them.
     fn last_announcement(&self, rank: usize) -> (u64, String);
 
     /// Whether threads other than the one that joined may use the group.
@@ -74,7 +74,7 @@ pub trait Link: Send + Sync {
         true
     }
 
-    /// The way to rank 0 of the job, if this is a network.
+    /// The channel that carries trace output to rank 0 of the job, if this is a network.
     fn uplink(&self) -> Option<std::sync::Arc<dyn Uplink>> {
         None
     }

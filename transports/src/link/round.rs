@@ -1,4 +1,5 @@
-//! The description of one collective step.
+//! The description of a *round*: one step of a collective, in which each rank sends a span of its *source* buffer to
+//! each rank, and receives into spans of its *target* buffer. To *fold* is to reduce what arrives, in rank order.
 
 use std::ops::Range;
 
@@ -16,18 +17,18 @@ pub const fn mix(word: u64) -> u64 {
     word ^ (word >> 31)
 }
 
-/// What ranks compare before a round writes anything.
+/// What ranks compare before a round writes anything, to find out whether they are all making the same call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Header {
-    /// Must be equal on all ranks.
+    /// A hash of the arguments that must be equal on all ranks.
     pub same: u64,
-    /// Must add up to zero over all ranks, wrapping.
+    /// A checksum in which each send cancels its receive, so that it adds up to zero over all ranks, wrapping.
     pub sum: u64,
 }
 
 impl Header {
-    /// The header that stands for the ranks of both. A difference in `same` is carried on in `sum`.
+    /// Combines two ranks' headers. If they differ in `same`, a hash is added to `sum`, so that it no longer cancels.
     #[inline]
     #[must_use]
     pub fn merge(self, other: Self) -> Self {
@@ -42,7 +43,7 @@ impl Header {
     }
 }
 
-/// Combines arrays element by element.
+/// A reduction, such as a sum of `f64`: it combines arrays element by element.
 pub trait Fold {
     /// The size of an element, at most [`MAX_FOLD_UNIT`].
     fn unit(&self) -> usize;
@@ -60,7 +61,7 @@ pub trait Fold {
 pub enum Buffers<'a> {
     /// A source and a target.
     Separate(&'a [u8], &'a mut [u8]),
-    /// One buffer that is both. A send either equals or avoids each receive, and is read before it is overwritten.
+    /// As `MPI_IN_PLACE`. A send either equals or avoids each receive, and is read before it is overwritten.
     InPlace(&'a mut [u8]),
 }
 
@@ -101,45 +102,50 @@ impl Buffers<'_> {
 /// How a rank's sends relate to each other. It is the same on all ranks of a round.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
-    /// All sends to other ranks that are not empty are the same span, so shared memory holds it once.
+    /// The other ranks are all sent the same span, or nothing, so shared memory needs only one copy of it.
     Broadcast,
     /// Each rank is sent its own span.
     Scatter,
 }
 
-/// Which ranks are sent the same span, or nothing, in a round of [`Shape::Scatter`]. Shared memory holds it once.
+/// Which ranks are sent the same span, or nothing, in a round of [`Shape::Scatter`], so that it is staged only once. A
+/// *domain* is a range of ranks that share a last-level cache or a NUMA node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Multicast {
-    /// No two.
+    /// Each rank may be sent another span.
     None,
-    /// Those with the same position in their [domains](crate::local::ByDomain).
+    /// The ranks with the same position in their domains.
     ByPosition,
-    /// Those of one domain.
+    /// The ranks of one domain.
     ByDomain,
 }
 
-/// How data should travel within a host.
+/// How data should travel within a host. The sender can *stage* it, by copying it into shared memory for the receiver
+/// to copy out. With one copy fewer, the receiver can *pull* it from the sender's buffer, or the sender can *push* it
+/// into the receiver's. A *shared buffer* is one that all ranks of the group have mapped.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
-    /// Let peers read this rank's private memory, instead of staging it. Ranks may differ in this.
+    /// Let peers pull from this rank's private memory. Ranks may differ in this.
     pub pull_private: bool,
-    /// The bytes from which peers read a shared buffer where it lies. Ranks may differ in this.
+    /// The length in bytes from which peers pull from a shared buffer. Ranks may differ in this.
     pub pull_shared_from: usize,
-    /// The bytes that a rank stages at a time. It is the same on all ranks of a round.
+    /// The most bytes that a rank stages at a time. It is the same on all ranks of a round.
     pub chunk: usize,
     /// The most bytes handed to the kernel or to a library at once. It is the same on all ranks.
     pub max_transfer: usize,
-    /// The output will be read by peers, so its lines are likely to be in their caches from the last time.
+    /// Peers will read the target next, and probably still cache it from the last call. A fold then writes it with a
+    /// copy loop that does not first fetch each cache line back from them.
     pub peers_read_output: bool,
-    /// The output is too large for the caches, so write past them.
+    /// The target is too large for the caches, so write it with non-temporal stores.
     pub bypass_cache: bool,
-    /// Unless it is 0, a sender writes one in so many of its bytes itself, where both sides are shared buffers and the
-    /// receiver sends nothing. It is the same on all ranks.
+    /// Unless it is 0, a sender pushes the last `1 / push_one_in` of a span while the receiver pulls the rest, where
+    /// both sides are shared buffers and the receiver sends nothing. It is the same on all ranks.
     pub push_one_in: usize,
-    /// Each rank's fold also goes to the same span of every other rank's target. It is a fault unless all ranks say so.
-    /// They fold disjoint spans from all, and have only buffers that the group [maps](crate::local::Group::maps).
+    /// Each rank also pushes the result of its fold to the same span of every other target, which makes a
+    /// reduce-scatter an all-reduce. It is a fault unless all ranks say so. They fold disjoint spans from all, in
+    /// shared buffers only.
     pub push_result: bool,
-    /// It is the same on all ranks of a round.
+    /// Which receivers share a span. It is the same on all ranks of a round.
     pub multicast: Multicast,
 }
 
@@ -162,9 +168,9 @@ impl Route {
 pub struct Round<'a> {
     /// Checked before anything is written. All ranks have one, or none has.
     pub header: Option<Header>,
-    /// This rank's data.
+    /// This rank's source and target.
     pub buffers: Buffers<'a>,
-    /// How the sends relate.
+    /// Whether all peers are sent the same span.
     pub shape: Shape,
     /// For each rank, this one included, the span of the source that it gets.
     pub sends: &'a [Span],
@@ -183,7 +189,7 @@ pub(crate) struct RawBuffers {
     pub source_len: usize,
     pub target: *mut u8,
     pub target_len: usize,
-    /// Something sent to another rank is overwritten in this round.
+    /// Something that is sent to another rank is also overwritten in this round, so it must be copied before that.
     pub overwrites_sends: bool,
 }
 
@@ -221,7 +227,7 @@ impl Round<'_> {
         RawBuffers { source: target, source_len, target, target_len, overwrites_sends }
     }
 
-    /// The span that a fold writes.
+    /// The span of the target that a fold writes.
     #[inline]
     pub(crate) fn folded(&self) -> Span {
         self.receives.iter().find(|span| !span.is_empty()).cloned().unwrap_or_default()

@@ -1,4 +1,4 @@
-//! How ranks that have waited for a while tell each other what for.
+//! How ranks that have waited for a while tell each other what they wait for, which lets them detect a deadlock.
 
 /// Holds one line of text for each rank of a job, its *status*. Ranks are numbered as in the job, and no method waits.
 ///

@@ -1,6 +1,6 @@
-//! A side channel to a job's first rank, and the end of the process.
+//! A side channel that carries trace output to a job's first rank.
 
-/// What takes the lines that arrive, some at a time.
+/// The function to which rank 0 passes the lines that arrive, several at a time.
 pub type Sink = Box<dyn Fn(&str) + Send + Sync>;
 
 /// Carries lines of text to rank 0. It belongs to no group, so it works on after they have all failed or been left.
@@ -11,7 +11,7 @@ pub trait Uplink: Send + Sync {
     /// Has rank 0 pass all that arrives from now on to `sink`, until the process ends.
     fn receive(&self, sink: Sink);
 
-    /// Moves lines on, and tells whether more of this rank's have yet to leave.
+    /// Makes progress, and tells whether some of this rank's lines have yet to leave.
     fn progress(&self) -> bool;
 
     /// Whether the network library is the program's. It may then be shut down at any time, so only the program's own

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Fault;
 
-/// How long each stage of a wait lasts.
+/// How long each stage of a wait lasts: it spins, then yields the core between polls, and then sleeps.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     /// Polls before the core is first yielded.
@@ -24,14 +24,14 @@ impl Backoff {
     /// For a helper thread, which must leave the core to the program.
     pub const BACKGROUND: Self = Self { yield_for: Duration::ZERO, ..Self::OVERSUBSCRIBED };
 
-    /// This pace for a wait on a network library, which moves data only while it is polled and rings no bell.
+    /// This backoff for a network library, which moves data only while it is polled and cannot wake a sleeper.
     #[must_use]
     pub fn polling(self) -> Self {
         Self { yield_for: self.yield_for * 50, max_sleep: Duration::from_micros(200), ..self }
     }
 }
 
-/// The caller's say in a wait.
+/// The caller's control over a wait: how it backs off, and when it gives up.
 pub trait Watch {
     /// How to wait.
     fn backoff(&self) -> Backoff;

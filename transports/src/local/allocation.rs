@@ -26,9 +26,9 @@ const FLAG_STRIDE: usize = 128;
 
 pub(super) struct Allocation {
     pub id: u64,
-    /// The parts, and then a trailer: a window flag for each member, and the state of each member's part.
+    /// The parts, and then a trailer: a window flag for each rank, and the state of each rank's part.
     pub mapping: Arc<Mapping>,
-    /// By member.
+    /// By rank.
     parts: Vec<Option<Range<usize>>>,
 }
 
@@ -44,7 +44,7 @@ impl Allocation {
         Self { id, mapping, parts }
     }
 
-    /// The `index`th of the entries, one for each member and `stride` bytes apart, that end `before` the mapping does.
+    /// The `index`th of the entries, one for each rank and `stride` bytes apart, that end `before` the mapping does.
     fn trailer(&self, before: usize, stride: usize, index: usize) -> *mut u8 {
         assert!(index < self.parts.len());
         self.mapping.base().wrapping_add(self.mapping.len() - before - (self.parts.len() - index) * stride)
@@ -72,7 +72,7 @@ impl Allocation {
         self.part(local_rank).is_some() && self.state(local_rank).load(SeqCst) == state
     }
 
-    /// The members that may still use their parts.
+    /// The ranks that may still use their parts.
     pub fn holders(&self) -> impl Iterator<Item = usize> {
         (0..self.parts.len()).filter(|&local_rank| self.is(local_rank, HELD))
     }
@@ -101,7 +101,7 @@ impl Allocation {
     /// Leaves the part of `local_rank` to [`Self::free_abandoned`].
     ///
     /// # Safety
-    /// That member uses no part any more.
+    /// That rank uses no part any more.
     pub unsafe fn abandon(&self, local_rank: usize) {
         let _unless_dropped = self.state(local_rank).compare_exchange(HELD, ABANDONED, SeqCst, SeqCst);
     }

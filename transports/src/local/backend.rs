@@ -7,34 +7,35 @@ use std::time::{Duration, Instant};
 use crate::os::Mapping;
 use crate::{Departure, Fault};
 
-/// What one member hands to another outside any segment.
+/// What one rank sends another outside any segment, in order to set one up.
 pub(crate) enum SetupMessage {
     Memory(Arc<Mapping>),
     Text(String),
 }
 
-/// What the transport needs from whatever runs the ranks. The defaults are right for threads.
+/// What the transport needs from threads or processes. Ranks are local ranks. The defaults are right for threads.
 pub(crate) trait Backend: Send + Sync {
-    /// Makes zeroed memory and sends it to the members `to` under `key`.
+    /// Makes zeroed memory and sends it to the ranks `to` under `key`.
     fn share(&self, len: usize, to: &[usize], key: u64) -> io::Result<Arc<Mapping>>;
-    /// Sends a short text, unless the member has ended.
+    /// Sends a short text, unless the receiver has ended.
     fn tell(&self, to: usize, key: u64, text: &str);
     /// Takes what `from` sent under `key`, waiting at most `timeout`.
     fn receive(&self, from: usize, key: u64, timeout: Duration) -> io::Result<Option<SetupMessage>>;
+    /// Whether the rank has ended, or is only waiting to exit. It may cost a system call.
     fn has_ended(&self, local_rank: usize) -> bool;
-    /// Whether nothing of `local_rank` is left that could use its buffers. Those of a thread can outlive it.
+    /// Whether the rank's process is gone, so that nothing can use its buffers. Those of a thread can outlive it.
     fn has_died(&self, _rank: usize) -> bool {
         false
     }
-    /// Whether this process is a forked child of the member, and shares memory with it.
+    /// Whether this process is a forked child of the rank, and so shares memory with it.
     fn is_inherited(&self) -> bool {
         false
     }
-    /// Keeps this member from being seen as ended while one of its threads can still write peers' memory.
+    /// While the guard lives, peers do not see this rank as ended, since one of its threads may write their memory.
     fn guard_exit(&self) -> Option<RwLockReadGuard<'_, ()>> {
         None
     }
-    /// Whether all ranks have one address space.
+    /// Whether all ranks have one address buffer.
     fn is_threads(&self) -> bool;
     /// Why ranks cannot read each other's private memory, if they cannot.
     fn pull_obstacle(&self) -> Option<&str> {
@@ -53,7 +54,7 @@ pub(crate) trait Backend: Send + Sync {
     }
 }
 
-/// Waits for the parcel that rank `from` of `local_ranks` sends under `key`.
+/// Waits for the message that rank `from` of the group sends under `key`. `check` looks for a reason to stop.
 pub(super) fn receive_setup(
     backend: &dyn Backend,
     local_ranks: &[usize],
@@ -69,7 +70,7 @@ pub(super) fn receive_setup(
             Some(message) => return Ok(message),
             None => verdict?,
         }
-        // The first rank knows who is missing, so the others give it time to say so.
+        // Rank 0 knows who is missing, so the others wait for it a little longer, which gives it time to say so.
         verdict = check(start.elapsed().mul_f32(if from == 0 { 0.8 } else { 1.0 }))
             .map_err(|fault| fault.with_note(&format!("local rank {sender} did not arrive")));
         if backend.has_ended(sender) {
@@ -96,7 +97,7 @@ pub(super) fn share_memory(
     }
 }
 
-/// Sends the other members `fault` in place of the memory that they wait for.
+/// Sends the other ranks `fault` in place of the memory that they wait for.
 pub(super) fn send_fault(backend: &dyn Backend, local_ranks: &[usize], key: u64, fault: Fault) -> Fault {
     local_ranks[1..].iter().for_each(|&local_rank| backend.tell(local_rank, key, &fault.encode()));
     fault

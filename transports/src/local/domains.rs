@@ -1,6 +1,6 @@
 //! The ranks of a host that share a last-level cache or a NUMA node.
 //!
-//! A *domain* is a run of consecutive ranks, so that folding within domains and then across them keeps rank order.
+//! A *domain* is a range of consecutive ranks, so that folding within domains and then across them keeps rank order.
 //! Its first rank is its *leader*.
 
 use std::ops::Range;
@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::os::topology;
 use crate::{Cpus, Fault};
 
-/// Below this, looking at every rank's flag costs less than the two more trips through leaders.
+/// With fewer ranks, reading every rank's flag costs less than the two further steps through leaders.
 const WORTHWHILE_FROM: usize = 16;
 /// Splits the host's ranks into so many domains, for machines that hide their layout.
 const VARIABLE: &str = "ALLHANDS_DOMAINS";
@@ -20,7 +20,7 @@ const VARIABLE: &str = "ALLHANDS_DOMAINS";
 #[repr(C)]
 pub(super) struct Affinity {
     domain: u64,
-    /// None if the domain was set by hand.
+    /// Empty if the domain was set by hand.
     cpus: Cpus,
 }
 
@@ -48,11 +48,11 @@ pub struct Domains {
 }
 
 impl Domains {
-    /// The domains of ranks with these homes, if going through them pays.
+    /// The domains of ranks with these affinities, if a barrier through their leaders pays.
     pub(super) fn of(affinities: &[Affinity]) -> Option<Self> {
         let (mut ranges, mut domain_of) = (Vec::new(), Vec::new());
         for range in affinities.chunk_by(|a, b| a.domain == b.domain) {
-            // Where ranks share cores, each further trip is a context switch.
+            // Where ranks share cores, each further step of a barrier is a context switch.
             let cpus: std::collections::HashSet<usize> =
                 range.iter().flat_map(|affinity| affinity.cpus.iter()).collect();
             (cpus.is_empty() || (cpus.len() >= range.len() && affinities.len() >= WORTHWHILE_FROM)).then_some(())?;
@@ -100,8 +100,8 @@ mod tests {
         assert_eq!(sizes((0..22).map(|rank| rank / 8), 1), Some(vec![8, 8, 6]));
         assert_eq!(sizes((0..8).map(|rank| rank / 4), 1), None, "few ranks");
         assert_eq!(sizes((0..32).map(|_| 7), 1), None, "one domain");
-        assert_eq!(sizes((0..32).map(|rank| rank % 2), 1), None, "ranks dealt round the sockets");
+        assert_eq!(sizes((0..32).map(|rank| rank % 2), 1), None, "ranks that alternate between sockets");
         assert_eq!(sizes((0..18).map(|rank| rank / 16), 1), None, "lopsided");
-        assert_eq!(sizes((0..32).map(|rank| rank / 8), 2), None, "crowded");
+        assert_eq!(sizes((0..32).map(|rank| rank / 8), 2), None, "oversubscribed");
     }
 }

@@ -7,7 +7,7 @@ use super::{Domains, Endpoint};
 use crate::{Departure, Fault, lock};
 
 impl Endpoint {
-    /// How `rank` went, if it has. Asking the host, which also finds ranks that died, may cost a system call.
+    /// How `rank` went, if it has. To `detect_deaths`, which no rank announces, may cost a system call.
     pub(super) fn departure(&self, rank: usize, detect_deaths: bool) -> Option<Departure> {
         let ended = detect_deaths && rank != self.rank && self.session.backend.has_ended(self.local_ranks[rank]);
         let said = self.segment.rank_state(rank).departure.get().checked_sub(1);
@@ -34,7 +34,7 @@ impl Endpoint {
         Err(crash.unwrap_or_else(|| self.session.backend.gone(self.local_ranks[rank], how)))
     }
 
-    /// The fault for `rank`, if it has gone otherwise than by leaving.
+    /// The fault for `rank`, if it has panicked or died.
     pub(super) fn crash(&self, rank: usize) -> Option<Fault> {
         let how = self.departure(rank, true).filter(|&how| how != Departure::Left)?;
         Some(self.session.backend.gone(self.local_ranks[rank], how))
@@ -55,7 +55,7 @@ impl Endpoint {
         const PATIENCE: Duration = Duration::from_secs(10);
         let (backend, start, is_threads) = (&self.session.backend, Instant::now(), self.session.backend.is_threads());
         for (rank, &local_rank) in self.local_ranks.iter().enumerate() {
-            // A process takes its visitors with it, but the helpers of a thread that has ended run on.
+            // The accesses of a process end with it, but the helper threads of a rank that was a thread run on.
             while !self.segment.rank_state(rank).accesses.is_idle() && (is_threads || !backend.has_ended(local_rank)) {
                 if start.elapsed() > PATIENCE && !is_threads {
                     crate::report(format_args!(
@@ -68,7 +68,7 @@ impl Endpoint {
         }
     }
 
-    /// Raises the alarm, and returns the first fault once no rank uses another's memory.
+    /// Raises the failure flag, and returns the first fault once no rank uses another's memory.
     #[cold]
     pub(super) fn fail(&self, fault: Fault) -> Fault {
         /// Two threads of a rank may fail at once, and must not mix their texts.

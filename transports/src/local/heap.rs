@@ -37,7 +37,7 @@ impl Heap {
 }
 
 impl Session {
-    /// Frees the parts of the members that have died. It costs a system call for each member that holds any.
+    /// Frees the parts of the ranks that have died. It costs a system call for each rank that holds any.
     pub(super) fn reclaim(&self) {
         // Freeing is slow, and other threads need the list meanwhile.
         let (allocations, mut deaths) = (lock(&self.heap.0).clone(), HashMap::new());
@@ -60,16 +60,16 @@ pub struct Buffer {
     allocation: Arc<Allocation>,
     local_rank: usize,
     range: Range<usize>,
-    /// What stands in for the part once it has been given up to peers that may still use it.
+    /// Private memory that replaces the part once it has been left to peers that may still use it.
     detached: Option<Mapping>,
 }
 
-/// While it exists, no part of an allocation is freed because its owner has died.
+/// A time in which ranks use each other's parts, like an access epoch of MPI. No dead rank's part is freed during it.
 pub struct Window {
     session: Arc<Session>,
     allocation: Arc<Allocation>,
     local_rank: usize,
-    /// A member of the group whose part had been abandoned before that, and may be zeros.
+    /// A rank of the group whose part had been abandoned before the window opened, and may be zeros.
     lost: Option<usize>,
 }
 
@@ -96,7 +96,7 @@ impl Group {
         self.end.session.reclaim();
     }
 
-    /// Prepares for lending the parts that this group's ranks have in the allocation of `buffer`.
+    /// Opens a window on the parts that this group's ranks have in the allocation of `buffer`.
     pub fn window(&self, buffer: &mut Buffer) -> Window {
         let Buffer { session, allocation, local_rank, .. } = buffer;
         allocation.set_in_window(*local_rank, true);

@@ -1,8 +1,8 @@
 //! Point-to-point messages in shared memory.
 //!
-//! Each directed pair has a ring of cells. A payload that does not fit its cell goes in a *block*. The receiver keeps
-//! that block for its own next payload, since reading has moved it into its cache, unless the sender is short of blocks
-//! and only lends it. A transfer is either read where it lies and acknowledged with a cell, or streamed in blocks.
+//! Each directed pair has a *channel*, a ring of cells. A payload that does not fit its cell goes in a *block*. The
+//! block is *given* to the receiver, whose cache now has it, for its own next payload; a sender that is short of blocks
+//! only *lends* it. A transfer is either pulled and acknowledged with a cell, or *streamed* through blocks.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,8 +16,8 @@ use crate::{Envelope, EnvelopeCounts, Event, Fault, Mailbox, Route, TransferId};
 /// The payload that fits in a cell, beside its acknowledgement.
 const INLINE: usize = segment::INLINE - size_of::<u32>();
 
-/// Where a cell with a payload of `len` says how many cells its sender has finished with. That spares two ranks that
-/// talk to each other the trips for the channel's own count. It is in the flag's cache line if there is room.
+/// Where a cell with a payload of `len` says how many cells its sender has taken. Ranks that answer each other then
+/// need not read the channel's own count, a cache miss. It is in the flag's cache line if there is room.
 #[inline]
 fn acknowledgement(cell: &Cell<Envelope>, len: usize) -> *mut u32 {
     const BESIDE_FLAG: usize = INLINE - 64;
@@ -27,7 +27,7 @@ fn acknowledgement(cell: &Cell<Envelope>, len: usize) -> *mut u32 {
         .cast()
 }
 
-/// What a cell holds. The bits above say which block has its payload, whether that is a gift, and its length.
+/// The low bits of a cell's `kind`. Those above have its payload's block, whether that is given, and its length.
 const ENVELOPE: u32 = 0;
 const DATA: u32 = 1;
 const PULL_DONE: u32 = 2;
@@ -36,13 +36,13 @@ const BLOCK_SHIFT: u32 = 2;
 const GIVEN: u32 = 1 << 7;
 const LEN_SHIFT: u32 = 8;
 
-/// The blocks that a rank does not give away, so that it can always keep a stream going.
+/// How many blocks a rank does not give away, so that it can always keep a stream going.
 const KEPT_BLOCKS: usize = 2;
 
 /// The first piece of a stream whose receiver has nothing else to do. Each later one is as long as all before it.
 const FIRST_PIECE: usize = 32 << 10;
 
-/// The rest of a streamed transfer.
+/// A streamed transfer, of which `done` bytes have been copied.
 struct Stream {
     serial: u64,
     data: *mut [u8],
@@ -134,7 +134,7 @@ impl LocalMailbox {
         unsafe {
             copy(payload.as_ptr(), target, payload.len(), false);
             cell.kind.get().write(kind | (payload.len() as u32) << LEN_SHIFT);
-            // A wide load of the note would wait for all earlier stores, among them the last cell's trip.
+            // A vector load of the envelope would stall until all earlier stores are done, the last cell's among them.
             (0..envelope.len()).for_each(|word| cell.body.get().cast::<u64>().add(word).write_volatile(envelope[word]));
             acknowledgement(cell, payload.len()).write(pair.released);
         }

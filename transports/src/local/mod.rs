@@ -1,7 +1,8 @@
 //! The transport between the ranks of one host.
 //!
-//! Each group has a segment of its own, so groups never see each other's messages. A *member* is a rank's number in
-//! the host's first group, which stays the same in all subgroups.
+//! Each group maps a *segment* of shared memory of its own, so groups never see each other's messages. A rank's *local
+//! rank* is its number in the *first group*, that of all the host's ranks. A *key* is a number that tells one piece of
+//! shared memory from the others while it is being handed out. Collectives are in `rounds`.
 
 mod allocation;
 mod backend;
@@ -31,17 +32,17 @@ use crate::os::process::fork_depth;
 use crate::sync::wait::wait;
 use crate::{Departure, Fault, Header, Link, Mailbox, Progress, Round, StatusBoard, Watch, all_gather, lock, mix};
 
-/// What all of a rank's groups have in common.
+/// The state that all of one rank's groups share.
 struct Session {
     backend: Arc<dyn Backend>,
     heap: Heap,
-    /// The segment of the first group, which carries announcements.
+    /// The segment of the first group, which carries announcements and statuses.
     first: Arc<Segment>,
     local_rank: usize,
     /// By local rank, the version of its status that this rank last took.
     taken_statuses: Mutex<Vec<u32>>,
     next_key: AtomicU64,
-    /// By member, once the first group has met.
+    /// By local rank, once the first group has gathered them.
     affinities: OnceLock<Vec<Affinity>>,
 }
 
@@ -89,7 +90,7 @@ impl Endpoint {
 /// One rank's end of a group of ranks that share memory.
 pub struct Group {
     end: Arc<Endpoint>,
-    /// Callers take turns anyway, and this lock opens without an atomic operation.
+    /// Callers never contend for it, and a spin lock is released with a plain store.
     rounds: SpinMutex<rounds::State>,
 }
 
@@ -98,7 +99,7 @@ const VERSION_KEY: u64 = 0;
 const FIRST_KEY: u64 = 1;
 
 impl Group {
-    /// Makes the group of all the host's members. Versions are compared first, since the layout depends on them.
+    /// Makes the group of all the host's ranks. Versions are compared first, since the layout depends on them.
     pub(crate) fn first(backend: Arc<dyn Backend>, rank: usize, size: usize, watch: &dyn Watch) -> Result<Self, Fault> {
         const VERSION: &str = env!("CARGO_PKG_VERSION");
         let local_ranks: Vec<usize> = (0..size).collect();
@@ -195,12 +196,12 @@ impl Group {
         self.end.check([rank], true)
     }
 
-    /// The first rank that has gone otherwise than by leaving.
+    /// The fault for the first rank that has panicked or died.
     pub fn crash(&self) -> Option<Fault> {
         (0..self.size()).find_map(|rank| self.end.crash(rank))
     }
 
-    /// Polls until done, sleeping until there is news in this rank's mailbox. `check` looks for a reason to stop.
+    /// Polls until done, and sleeps until this rank's mailbox changes. `check` looks for a reason to stop.
     #[inline]
     pub fn wait_for_mail(
         &self,
@@ -214,8 +215,8 @@ impl Group {
     /// Makes a group of the ranks that are not gone, all of which must call once they have failed this group. Also
     /// returns their ranks in this group.
     ///
-    /// An attempt takes in exactly those that joined it before they went, so all make the same list. If one of them
-    /// goes before the new group has met, all try again.
+    /// An attempt includes exactly the ranks that joined it before they went, so all make the same list. If one of them
+    /// goes before the new group has completed a round, all try again.
     pub fn shrink(&self, watch: &dyn Watch) -> Result<(Self, Vec<usize>), Fault> {
         let (end, segment) = (&self.end, &self.end.segment);
         loop {

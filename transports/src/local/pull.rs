@@ -1,4 +1,4 @@
-//! Reading a peer's data where it lies.
+//! Pulling: reading a peer's data straight from its buffer, through a mapping or by cross-memory attach.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use super::allocation::Allocation;
 use crate::copy::copy;
 use crate::{Departure, Fault, Route};
 
-/// The bytes from which two cores at one copy beat one that stages while the other reads.
+/// The length from which a copy that sender and receiver share is faster than staging, if the route allows pushes.
 const PUSH_FROM: usize = 512 << 10;
 
 /// Where a rank tells peers to find its data.
@@ -40,16 +40,16 @@ impl Location {
     }
 }
 
-/// Data that is not staged, as this rank can get at it.
+/// A peer's data that is to be pulled, as this rank can reach it.
 #[derive(Clone, Copy)]
 pub(super) enum PeerData {
-    /// In this address space.
+    /// In this address buffer.
     Mapped(*const u8),
     /// At an address of another process.
     OtherProcess(usize),
 }
 
-/// An allocation that stays mapped while a member's data in it is used.
+/// Keeps an allocation mapped while the data of `local_rank` in it is used.
 pub(super) struct HeldAllocation {
     allocation: Arc<Allocation>,
     local_rank: usize,
@@ -102,13 +102,13 @@ impl Endpoint {
 
     /// Runs `read`, which reads peers' memory, and fails unless all owners kept it for us throughout.
     pub(super) fn read_peers(&self, read: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
-        // A process cannot harm its readers, and so need not wait for one that may be stopped.
+        // A process that frees its buffer cannot crash a reader, and so need not wait for one that may be stopped.
         if self.session.backend.is_threads() { self.with_peer_access(read) } else { read() }?;
         if self.segment.group_state().failure.is_clear() { Ok(()) } else { self.check_failure() }
     }
 
-    /// Follows [`Self::read_peers`], and fails if what was read may have been freed because its owner died. Any group can
-    /// have found that out, so this one's alarm does not tell.
+    /// Follows [`Self::read_peers`], and fails if what was read may have been freed because its owner died. Any group
+    /// can have found that out, so this one's failure flag does not tell.
     pub(super) fn check_held(&self, held: &[HeldAllocation]) -> Result<(), Fault> {
         let Some(lost) = held.iter().find(|held| held.allocation.is_abandoned_by(held.local_rank)) else {
             return Ok(());
@@ -116,11 +116,11 @@ impl Endpoint {
         self.check_failure().and_then(|()| Err(self.session.backend.gone(lost.local_rank, Departure::Died)))
     }
 
-    /// Runs `visit` unless the group has failed. No rank returns from a failure until it is over.
-    pub(super) fn with_peer_access(&self, visit: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
+    /// Runs `access`, which uses peers' memory, unless the group has failed. A rank that fails waits for it to end.
+    pub(super) fn with_peer_access(&self, access: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
         let _exit_guard = self.session.backend.guard_exit();
         let permit = self.segment.rank_state(self.rank).accesses.enter(&self.segment.group_state().failure);
-        if permit.is_some() { visit() } else { self.check_failure() }
+        if permit.is_some() { access() } else { self.check_failure() }
     }
 
     /// Fills `target` from `offset` bytes into `from`'s data.

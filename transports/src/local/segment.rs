@@ -1,4 +1,8 @@
 //! The layout of the memory that a group shares.
+//!
+//! A *cell* is two cache lines with a flag and the few bytes that the flag publishes. A *slot* is a cell followed by a
+//! staging buffer; each rank has [`SLOTS`] of them for collectives. A *channel* is a ring of cells for the messages
+//! from one rank to another, and *blocks* hold the payloads that do not fit those cells.
 
 use std::cell::UnsafeCell;
 use std::sync::Arc;
@@ -12,15 +16,15 @@ use crate::sync::protocol::{AccessCount, EventCount, FailureFlag, Flag, SLOTS};
 use crate::sync::staging::StagingBuffer;
 use crate::{Envelope, Header, MAX_FOLD_UNIT};
 
-/// The payload that fits beside a flag: half of the flag's cache line, and the line after it.
+/// The payload that fits in a cell: half of the flag's cache line, and the line after it.
 pub(super) const INLINE: usize = 96;
 const LINE: usize = 128;
-/// How many notes can be under way from one rank to another.
+/// How many envelopes can be under way from one rank to another.
 pub(super) const CELLS: usize = 8;
 /// How many blocks for longer payloads each rank starts with for each peer.
 pub(super) const BLOCKS: usize = 4;
 
-/// A flag, what it publishes, and a small payload, in two adjacent cache lines.
+/// A flag and what it publishes. `kind` has bits that say where the payload is: `inline` or elsewhere.
 #[repr(C, align(128))]
 pub(super) struct Cell<T> {
     pub flag: Flag,
@@ -32,7 +36,7 @@ pub(super) struct Cell<T> {
 #[cfg(not(loom))]
 const _: () = assert!(size_of::<Cell<RoundInfo>>() == LINE && size_of::<Cell<Envelope>>() == LINE);
 
-/// What a rank says in the first beat of a round.
+/// The body of a rank's cell in the first phase of a round.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct RoundInfo {
@@ -61,25 +65,25 @@ impl<const N: usize> Text<N> {
     }
 }
 
-/// What concerns all ranks.
+/// The part of the segment that all ranks write.
 #[repr(C)]
 pub(super) struct GroupState {
-    /// Rung when a beat is complete.
+    /// Notified when a rank has published a phase that others may be waiting for.
     pub wakeup: CachePadded<EventCount>,
     pub failure: CachePadded<FailureFlag>,
 }
 
-/// What one rank writes, apart from its bell.
+/// The part of the segment that one rank writes, apart from `wakeup`.
 #[repr(C)]
 pub(super) struct RankState {
-    /// Rung when there is news in the rank's mailbox.
+    /// Notified by peers when the rank's mailbox has changed.
     pub wakeup: CachePadded<EventCount>,
     pub accesses: CachePadded<AccessCount>,
     /// Zero, or one more than the rank's [`Departure`](crate::Departure).
     pub departure: Flag,
     /// How many attempts at shrinking the rank has joined.
     pub shrinks: Flag,
-    /// Set once the rank has touched its lines.
+    /// Set once the rank has written its cells for the first time, which puts their pages on its NUMA node.
     pub has_touched_cells: Flag,
     pub announcement: Text<512>,
     pub fault: Text<2048>,
@@ -87,20 +91,20 @@ pub(super) struct RankState {
     pub status: Text<{ 16 << 10 }>,
 }
 
-/// What the leader of a domain passes on in a meeting. Meetings take turns with the lines.
+/// What the leader of a domain publishes in a two-level barrier. Even and odd barriers use different cells.
 #[repr(C)]
 pub(super) struct LeaderCells {
-    /// What its domain said, for the other leaders.
+    /// The summary of its domain, for the other leaders.
     pub partials: [Cell<RoundInfo>; 2],
-    /// What all said, for its domain.
+    /// The summary of all ranks, for its domain.
     pub totals: [Cell<RoundInfo>; 2],
-    /// Rung for the leader by a rank that arrives.
+    /// Notified by each rank of the domain as it arrives.
     pub arrivals: CachePadded<EventCount>,
-    /// Rung by the leader when there is a total.
+    /// Notified by the leader when there is a total.
     pub results: CachePadded<EventCount>,
 }
 
-/// The notes from one rank to another.
+/// The envelopes from one rank to another.
 #[repr(C)]
 pub(super) struct Channel {
     pub cells: [Cell<Envelope>; CELLS],
@@ -112,12 +116,12 @@ pub(super) struct Channel {
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
     size: usize,
-    /// The staging space of a rank for one beat.
+    /// The length of a slot's staging buffer.
     pub slot_len: usize,
     /// The length of a payload block. It falls as ranks are added, which keeps the total about linear.
     pub block_len: usize,
     channels: usize,
-    /// Each rank has a *home* of whole pages, for its slots and its relay.
+    /// Where the *areas* start. Each rank has one, of whole pages, for its slots and its leader cells.
     areas: usize,
     area_len: usize,
     blocks: usize,
@@ -136,8 +140,8 @@ impl Layout {
         Self { size, slot_len, block_len, channels, areas, area_len, blocks, len }
     }
 
-    /// Where slot `index` of `rank` starts. Homes begin at different offsets in their first page, so that the lines of
-    /// one beat fall into different sets of a cache.
+    /// Where slot `index` of `rank` starts. Areas begin at different offsets in their first page, so that the cells of
+    /// one phase fall into different sets of a cache.
     #[inline]
     fn slot(&self, rank: usize, index: usize) -> usize {
         self.areas + rank * self.area_len + rank * SLOTS * LINE % PAGE + index * (LINE + self.slot_len)
@@ -148,7 +152,7 @@ impl Layout {
 pub(super) struct Segment {
     mapping: Arc<Mapping>,
     pub layout: Layout,
-    /// For each rank, [`Self::slot`] in the beats of one cycle.
+    /// For each rank, [`Self::slot`] by phase, which repeats after `2 * SLOTS` phases.
     slots: Box<[[usize; 2 * SLOTS]]>,
 }
 
@@ -186,12 +190,12 @@ impl Segment {
         self.entry(self.layout.channels, from * self.layout.size + to, self.layout.size * self.layout.size)
     }
 
-    /// The offset of the slot that `rank` writes in `phase`: a line, and then the staging space. Lines are this far apart
-    /// so that fetching one never fetches another, which is about to be written, with it.
+    /// The offset of the slot that `rank` writes in `phase`. The staging buffers keep cells so far apart that the
+    /// prefetcher never fetches one, which is about to be written, along with another.
     ///
-    /// Reading a line that another core has written tends to move it into the reader's cache. So two ranks swap their
-    /// lines after each use: each then writes lines that it already has, which nearly halves a small exchange.
-    /// They pass their staging [spaces](super::pool) on separately.
+    /// Reading a cache line that another core has written tends to move it into the reader's cache. So a group of two
+    /// ranks swaps its cells after each use: each then writes lines that it already has, which nearly halves the time
+    /// of a small exchange. They pass their staging buffers on [separately](crate::sync::staging).
     #[inline]
     fn slot(&self, rank: usize, phase: u32) -> usize {
         self.slots[rank][phase as usize % (2 * SLOTS)]
@@ -202,7 +206,7 @@ impl Segment {
         self.entry(self.layout.slot(leader, SLOTS), 0, 1)
     }
 
-    /// Backs the pages of the lines of `rank`, before its first beat.
+    /// Writes all cells of `rank` before its first phase, so that their pages come from the caller's NUMA node.
     pub fn touch_cells(&self, rank: usize) {
         let leader_cells = self.leader_cells(rank);
         let slots = (0..SLOTS as u32).map(|phase| self.cell(rank, phase));
@@ -223,7 +227,7 @@ impl Segment {
         assert!(len <= self.layout.slot_len);
         let mut slot = self.slot(rank, phase);
         if self.layout.size == 2 {
-            // SAFETY: the rank names its space before it fills it, and peers ask only about published beats.
+            // SAFETY: the rank names its buffer before it fills it, and peers ask only about published phases.
             let buffer = StagingBuffer::of(unsafe { self.cell(rank, phase).kind.get().read() }).index();
             slot = self.layout.slot(buffer / SLOTS, buffer % SLOTS);
         }

@@ -38,7 +38,7 @@ pub(super) struct Address {
     pub tag: c_int,
 }
 
-/// Whose MPI it is.
+/// Whether this library or the program initialised MPI.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Ownership {
     /// We initialised it, and finalise it.
@@ -47,7 +47,7 @@ pub(super) enum Ownership {
     Borrowed(Option<ThreadId>),
 }
 
-/// The right to call MPI.
+/// The lock under which MPI may be called, with the calls as its methods.
 pub(super) struct Library(#[expect(dead_code, reason = "held for its lifetime")] MutexGuard<'static, ()>);
 
 fn checked(name: &str, code: c_int) -> Result<(), Fault> {
@@ -322,7 +322,7 @@ impl Library {
         }
     }
 
-    /// Receives and drops all that has come with `tag`, or with any. It must be no longer than a letter.
+    /// Receives and drops all that has come with `tag`, or with any. It must be no longer than a batch of envelopes.
     pub fn discard(&self, comm: Comm, tag: Option<c_int>) -> Result<(), Fault> {
         // SAFETY: it is a constant.
         let tag = tag.unwrap_or(unsafe { ffi::RSMPI_ANY_TAG });

@@ -1,4 +1,4 @@
-//! Point-to-point messages over MPI. Notes that are posted together travel in one *letter*.
+//! Point-to-point messages over MPI. Envelopes that are posted together travel in one MPI message, a *batch*.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
@@ -8,10 +8,10 @@ use super::library::{Address, Library, PersistentReceive, Request, pieces};
 use super::{Endpoint, Stream, tags};
 use crate::{Envelope, EnvelopeCounts, Event, Fault, Mailbox, Route, TransferId};
 
-/// A note and the length of its payload, which follows. The top bit says that another note comes after that.
+/// An envelope and the length of its payload, which follows. The top bit says that the batch goes on after that.
 type EnvelopeHeader = [u64; 4];
 const MORE: u64 = 1 << 63;
-/// It stays below the 4 KiB up to which Open MPI sends through shared memory without a handshake.
+/// Up to 4 KiB, Open MPI sends through shared memory without a handshake.
 pub(super) const MAX_BATCH: usize = 4000;
 /// Open MPI finishes a send of up to this length in the call that starts it. Asking about a longer one so soon would
 /// let the answer arrive before its receive is posted, which costs a copy.
@@ -33,15 +33,15 @@ struct Transfer {
 
 #[derive(Default)]
 struct Peer {
-    /// The next letter, and its receive if that has been posted.
+    /// The next batch, and its receive if that has been posted.
     batch: Vec<u8>,
     expecting: Option<Request>,
     persistent: Option<PersistentReceive>,
-    /// Where its next note starts, while it is being read.
+    /// Where its next envelope starts, while it is being read.
     unread: Option<usize>,
-    /// The letter being written, and where its last note starts.
+    /// The batch being written, and where its last envelope starts.
     draft: (Vec<u8>, usize),
-    /// Letters in flight, each with the number of notes up to its last.
+    /// Batches in flight, each with the number of envelopes up to its last.
     posted: VecDeque<(Request, Vec<u8>, u64)>,
     queued: u64,
     flushed: u64,
@@ -55,17 +55,17 @@ pub(super) struct MpiMailbox {
     spare_batches: Vec<Vec<u8>>,
     transfer_count: u64,
     /// The tags of transfers that have been sent. A receiver may have yet to start its side of one, but does so before
-    /// it reads a later ticket from this mailbox. So this group can use them again, and no other can.
+    /// it reads a later id from this mailbox. So this group can use them again, and no other can.
     spare_tags: Vec<c_int>,
 }
 
 impl MpiMailbox {
-    /// Sends the letter being written, if there is one.
+    /// Sends the batch being written, if there is one.
     #[inline]
     fn send_draft(&mut self, mpi: &Library, to: usize) -> Result<(), Fault> {
         let peer = &mut self.peers[to];
         if !peer.draft.0.is_empty() {
-            // SAFETY: the letter is left alone until the request has completed, or `posted` keeps it for ever.
+            // SAFETY: the batch is left alone until the request has completed, or `posted` keeps it for ever.
             let mut request = unsafe { mpi.send(self.end.to(to, Stream::Envelopes), &peer.draft.0[..]) }?;
             if peer.posted.is_empty() && peer.draft.0.len() <= SENT_AT_ONCE && mpi.test(&mut request) == Ok(true) {
                 peer.flushed = peer.queued;
@@ -78,7 +78,7 @@ impl MpiMailbox {
         Ok(())
     }
 
-    /// Does a bounded amount of work with `from`. Returns the end of a transfer, or else looks for a letter.
+    /// Does a bounded amount of work with `from`. Returns the end of a transfer, or else looks for a batch.
     #[inline]
     fn advance(&mut self, from: usize) -> Result<Option<Event<'static>>, Fault> {
         let mpi = self.end.session.library()?;
@@ -101,7 +101,7 @@ impl MpiMailbox {
             none => {
                 peer.batch.resize(MAX_BATCH, 0);
                 let (address, batch) = (self.end.from(from, Stream::Envelopes), &raw mut peer.batch[..]);
-                // SAFETY: the letter never moves, is left alone until the request has completed, and is leaked if it
+                // SAFETY: the batch never moves, is left alone until the request has completed, and is leaked if it
                 // never does.
                 none.insert(unsafe { mpi.start_persistent(&mut peer.persistent, address, batch) }?)
             }
@@ -234,7 +234,7 @@ impl Drop for MpiMailbox {
         for mut peer in self.peers.drain(..) {
             let cancel = |request| mpi.as_ref().is_ok_and(|mpi| mpi.cancel(request) == Ok(true));
             if !(peer.expecting.as_mut().is_none_or(cancel) && peer.posted.is_empty()) {
-                // MPI may still use its letters.
+                // MPI may still use its batches.
                 std::mem::forget(peer);
             } else if let (Ok(mpi), Some(persistent)) = (&mpi, peer.persistent) {
                 // SAFETY: its last request has completed or been taken back.

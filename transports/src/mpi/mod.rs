@@ -3,6 +3,8 @@
 //! MPI only moves bytes here, with non-blocking sends and receives, so that every wait has a deadline and our own
 //! kernels do the reducing. Until ranks are known to agree, it is given none but our own buffers. If a group fails
 //! while MPI holds a caller's buffer, the job is aborted, because MPI cannot be made to give that buffer back.
+//!
+//! All groups of one `session` share its MPI communicators, and are told apart by tags. Collectives are in `rounds`.
 
 mod closing;
 mod library;
@@ -28,7 +30,7 @@ use session::{Control, Session};
 
 use crate::{Fault, Header, Link, Mailbox, Round, StatusBoard, Watch, lock};
 
-/// The kinds of message of a group. Each has a tag of its own.
+/// A group's three streams of messages, each with its own tag: two for rounds, and one for the mailbox.
 #[derive(Clone, Copy)]
 enum Stream {
     Headers,
@@ -42,8 +44,8 @@ const STREAMS: u64 = 3;
 struct Endpoint {
     session: Arc<Session>,
     rank: usize,
-    /// Each member's rank in the session, and its *context*: the number that it gave the group, from which the tags
-    /// of the messages to it follow.
+    /// Each member's rank in the session, and its *context id*: the number that it reserved for the group, from which
+    /// the tags of the messages to it follow.
     members: Vec<(usize, u64)>,
     /// The first of each member's tags.
     tags: Vec<c_int>,
@@ -145,7 +147,7 @@ impl Link for Group {
         let session = &self.end.session;
         let context = session.tags.contexts.fresh();
         if session.tags.contexts.is_recycled(context) {
-            // An earlier group with these tags may have been sent a letter that it never read.
+            // An earlier group with these tags may have been sent envelopes that it never read.
             let tag = session.tags.first_of_group(context) + Stream::Envelopes as c_int;
             let _the_next_call_fails_too = session.library().and_then(|mpi| mpi.discard(session.comm, Some(tag)));
         }

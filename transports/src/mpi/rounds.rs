@@ -1,8 +1,9 @@
 //! Collective rounds over MPI.
 //!
-//! Headers follow a pattern that depends on the group's size alone, and go into buffers of a fixed size, so ranks
-//! that disagree on everything else still meet. In a small group each rank sends every other an *envelope*: its
-//! header, and its data for that rank if that is short. A large group merges headers by recursive doubling.
+//! A round first merges the headers. They follow a pattern that depends on the group's size alone, and go into buffers
+//! of a fixed size, so their sends and receives match even if the ranks disagree on everything else. In a small group
+//! each rank sends every other a *packet*: its header, and its data for that rank if that is short enough to be
+//! *eager*. A large group uses recursive doubling. Other data is sent only once the headers agree.
 
 use std::mem::DropGuard;
 use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut};
@@ -12,10 +13,10 @@ use super::{Endpoint, Stream};
 use crate::link::{RawBuffers, clip};
 use crate::{Departure, Fault, Fold, Header, Progress, Round, Shape, Span, Watch, poll_until_done};
 
-/// The largest group in which all send envelopes to all.
+/// The largest group in which all send packets to all.
 const SMALL_GROUP: usize = 8;
 const HEADER: usize = size_of::<Header>();
-/// It stays below the 4 KiB up to which Open MPI sends through shared memory without a handshake.
+/// The length of a packet. Up to 4 KiB, Open MPI sends through shared memory without a handshake.
 const PACKET: usize = 4000;
 
 /// A short exchange ends within this many polls, and then takes the library's lock only once.
@@ -26,7 +27,7 @@ const POLLS_UNDER_LOCK: u32 = 32;
 struct Pending(Vec<(usize, Request)>);
 
 impl Pending {
-    /// Pops the requests that have completed. Testing one moves all of them.
+    /// Pops the requests that have completed. Testing one lets MPI make progress on all of them.
     #[inline]
     fn poll(&mut self, mpi: &Library) -> Result<Progress, Fault> {
         let before = self.0.len();
@@ -69,9 +70,9 @@ impl Pending {
 pub(super) struct State {
     /// For the chunk that is being folded and the one after it.
     pending: [Pending; 2],
-    /// An incoming and an outgoing envelope for each rank.
+    /// An incoming and an outgoing packet for each rank.
     packets: Vec<u8>,
-    /// In a small group, the receive of each rank's envelope.
+    /// In a small group, the receive of each rank's packet.
     persistent: [Option<PersistentReceive>; SMALL_GROUP],
     scratch: Vec<u8>,
     operands: Vec<*const u8>,
@@ -92,7 +93,7 @@ impl State {
             Some(header) => run.merge_by_doubling(header),
         };
         let merged = merged.map_err(|fault| {
-            // MPI keeps the envelopes.
+            // MPI may still use the packets, so they are leaked.
             std::mem::forget(std::mem::take(run.state));
             end.fail(fault)
         })?;
@@ -110,7 +111,7 @@ impl State {
         Ok(merged)
     }
 
-    /// Gives back what MPI keeps for the group.
+    /// Frees the group's persistent requests.
     pub fn release(&mut self, end: &Endpoint) {
         if let Ok(mpi) = end.session.library() {
             // SAFETY: a round completes its requests, or forgets this state.
@@ -125,7 +126,7 @@ struct ActiveRound<'a> {
     end: &'a Endpoint,
     round: &'a Round<'a>,
     raw: RawBuffers,
-    /// Data of up to this length has come with the headers.
+    /// Spans of up to this length have come in the packets.
     eager_limit: usize,
     watch: &'a dyn Watch,
 }
@@ -140,10 +141,10 @@ impl ActiveRound<'_> {
         self.state.packets.as_mut_ptr().wrapping_add((2 * index + usize::from(outgoing)) * PACKET)
     }
 
-    /// Posts the outgoing envelope `index` to `peer`, with `header` and the `data` that is already in it.
+    /// Starts to send packet `index` to `peer`. It already holds the header and so many bytes of `data`.
     fn send_packet(&mut self, mpi: &Library, peer: usize, index: usize, data: usize) -> Result<(), Fault> {
         let packet = slice_from_raw_parts(self.packet(index, true), HEADER + data);
-        // SAFETY: envelopes are left alone until their requests have completed, and are leaked if they never do.
+        // SAFETY: packets are left alone until their requests have completed, and are leaked if they never do.
         let request = unsafe { mpi.send(self.end.to(peer, Stream::Headers), packet) }?;
         self.state.pending[0].0.push((peer, request));
         Ok(())
@@ -152,7 +153,7 @@ impl ActiveRound<'_> {
     fn receive_packet(&mut self, mpi: &Library, peer: usize, index: usize) -> Result<(), Fault> {
         let packet = slice_from_raw_parts_mut(self.packet(index, false), PACKET);
         let from = self.end.from(peer, Stream::Headers);
-        // SAFETY: as in `send_packet`. In a small group, each peer always has the same envelope.
+        // SAFETY: as in `send_packet`. In a small group, each peer always has the same packet.
         let request = unsafe {
             match self.end.members.len() <= SMALL_GROUP {
                 true => mpi.start_persistent(&mut self.state.persistent[peer], from, packet),
@@ -163,10 +164,10 @@ impl ActiveRound<'_> {
         Ok(())
     }
 
-    /// Fills the outgoing envelope `index`, which is not in flight, with `header` and `span` of the source.
+    /// Fills the outgoing packet `index`, which is not in flight, with `header` and `span` of the source.
     fn pack(&mut self, index: usize, header: Header, span: &Span) {
         let packet = self.packet(index, true);
-        // SAFETY: the span was checked, and callers pass only one that rides.
+        // SAFETY: the span was checked, and callers pass only one that is within the eager limit.
         unsafe {
             packet.cast::<Header>().write_unaligned(header);
             packet.add(HEADER).copy_from_nonoverlapping(self.raw.source.wrapping_add(span.start), span.len());
@@ -174,10 +175,11 @@ impl ActiveRound<'_> {
     }
 
     fn received_header(&mut self, index: usize) -> Header {
-        // SAFETY: the envelope is not in flight.
+        // SAFETY: the packet is not in flight.
         unsafe { self.packet(index, false).cast::<Header>().read_unaligned() }
     }
 
+    /// Exchanges packets with all other ranks, and returns the merged header.
     fn exchange_packets(&mut self, header: Header) -> Result<Header, Fault> {
         let (round, eager_limit) = (self.round, self.eager_limit);
         let if_eager = |span: Span| if span.len() <= eager_limit { span } else { 0..0 };
@@ -198,7 +200,8 @@ impl ActiveRound<'_> {
         Ok(self.peers().fold(header, |merged, peer| merged.merge(self.received_header(peer))))
     }
 
-    /// Ranks beyond the largest power of two hand their headers to a partner first, and get the result from it.
+    /// Merges the headers by recursive doubling. Each rank beyond the largest power of two is the `extra` of a partner,
+    /// to which it hands its header first, and from which it gets the result.
     fn merge_by_doubling(&mut self, mut merged: Header) -> Result<Header, Fault> {
         let (rank, size) = (self.end.rank, self.end.members.len());
         let power_of_two = 1 << size.ilog2();
@@ -223,7 +226,8 @@ impl ActiveRound<'_> {
         step(merged, extra, None).map(|_| merged)
     }
 
-    /// Posts the bytes at offsets `window` of all spans that did not ride. `target` says where a peer's go.
+    /// Starts the receives and sends of the bytes at offsets `window` of all spans that were not eager. `target` says
+    /// where a peer's bytes go, and `set` which of the two lists of pending requests gets them.
     ///
     /// # Safety
     /// `source` holds the sends, and `target` gives room for each part. Both last until `pending[set]` has finished.
@@ -253,12 +257,13 @@ impl ActiveRound<'_> {
         Ok(())
     }
 
-    /// The length of the longest span that did not ride.
+    /// The length of the longest span that was not eager.
     fn longest(&self) -> usize {
         let lens = self.peers().map(|peer| self.round.sends[peer].len().max(self.round.receives[peer].len()));
         lens.filter(|&len| len > self.eager_limit).max().unwrap_or(0)
     }
 
+    /// Moves the data of a round without a fold. The local and eager spans are copied while the others travel.
     fn copy(&mut self) -> Result<(), Fault> {
         let (round, raw, rank, longest) = (self.round, self.raw, self.end.rank, self.longest());
         // SAFETY: the source is this long, and nothing is in flight yet.
@@ -297,8 +302,8 @@ impl ActiveRound<'_> {
             self.state.scratch.resize(2 * size * room, 0);
         }
         let scratch = self.state.scratch.as_mut_ptr();
-        // One peer's data goes straight to a target that holds no operand. That spares the caches a buffer, and the
-        // copy claims the target's lines faster than the fold would.
+        // One peer's data is received straight into the target, unless that is the source too. This spares the caches a
+        // buffer, and MPI's copy gets the target's cache lines faster than the fold would.
         let direct = self.peers().find(|&peer| raw.source != raw.target && !round.receives[peer].is_empty());
         let landing = |index: usize, peer: usize| match direct == Some(peer) {
             true => raw.target.wrapping_add(folded.start + index * chunk),

@@ -1,4 +1,5 @@
-//! A process's use of MPI: the news that ranks send each other out of band, and the end of the job.
+//! A process's use of MPI, from joining to exit. Ranks tell each other of departures, failures and long waits with
+//! *control messages*, which have a tag of their own. A session is *tainted* once one of its groups has failed.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -18,19 +19,19 @@ use crate::{Departure, Fault, Sink, lock};
 
 const CONTROL_TAG: c_int = 0;
 const MAX_CONTROL: usize = 2048;
-/// What is left of it after the context and the kind.
+/// The room for text in a control message, after the context id and the kind.
 pub(super) const MAX_TEXT: usize = MAX_CONTROL - 9;
 /// How many bytes of lines go to the sink at a time, if there are that many.
 const SINK_BATCH: usize = 1 << 20;
-/// News can overtake data, so a rank that has left is waited for this much longer. Ranks get as long to report an
-/// error before the job is aborted.
+/// A control message can overtake data, so a rank that has left is waited for half this much longer. Ranks get this
+/// long to report an error before the job is aborted.
 const GRACE: Duration = Duration::from_secs(1);
 /// How long the launcher gets to pass on what the ranks have printed, before the job is aborted.
 const OUTPUT_DELAY: Duration = Duration::from_millis(200);
 /// MPI takes seconds to start on a busy machine although no rank is late, so a shorter timeout does not apply to that.
 const LEAST_TIME_TO_START: Duration = Duration::from_secs(10);
 
-/// What a rank tells others.
+/// The kinds of control message.
 #[derive(Clone, Copy)]
 pub(super) enum Control {
     Left,
@@ -48,7 +49,7 @@ pub(super) enum Control {
     ExitingTainted,
 }
 
-/// What has been heard about one group.
+/// What control messages have reported about one group.
 #[derive(Default)]
 struct GroupReports {
     fault: Option<Fault>,
@@ -61,7 +62,7 @@ struct GroupReports {
 
 #[derive(Default)]
 pub(super) struct ControlState {
-    /// By this rank's context.
+    /// By this rank's context id.
     groups: HashMap<u64, GroupReports>,
     announcements: HashMap<usize, (u64, String)>,
     pub statuses: Statuses,
@@ -76,12 +77,12 @@ pub(super) struct ControlState {
     is_tainted: bool,
     /// What the first group that failed here failed with.
     first_fault: Option<Fault>,
-    /// This rank has said that it is exiting. It sends no more news, so that peers know when they have received all.
+    /// This rank has said that it is exiting. That is its last control message, so peers know when they have all.
     has_closed: bool,
 }
 
-/// Groups are told apart by tags, so making one needs no MPI call that could block. News may come until every rank
-/// has [closed](closing) the session, so the two communicators outlive its groups.
+/// Groups are told apart by tags, so making one needs no MPI call that could block. Control messages may come until
+/// every rank has [closed](closing) the session, so the two communicators outlive its groups.
 pub(super) struct Session {
     pub ownership: Ownership,
     pub comm: Comm,
@@ -160,7 +161,7 @@ impl Session {
         Library::enter(self.ownership)
     }
 
-    /// Takes the tags of the group that this rank knows as `context`, and starts collecting news for it.
+    /// Takes the tags of the group that this rank knows as `context`, and starts collecting reports about it.
     pub fn register_group(&self, context: u64) -> Result<(), Fault> {
         if !self.tags.contexts.hold(context) {
             return Err(tags::none_left("communicators"));
@@ -224,7 +225,7 @@ impl Session {
         (0..self.size).map(|rank| (rank, 0))
     }
 
-    /// Lets MPI move, and takes in the news. Tells whether all our own news is on its way.
+    /// Lets MPI make progress, and handles the control messages that have come. Tells whether all ours have left.
     pub fn poll_control(&self) -> Result<bool, Fault> {
         let (mut state, mpi) = (lock(&self.state), self.library()?);
         for index in (0..state.outbox.len()).rev() {
@@ -244,7 +245,7 @@ impl Session {
         Ok(state.outbox.is_empty())
     }
 
-    /// Gives our news a moment to get out, since the program may make no further call.
+    /// Gives our control messages a moment to leave, since the program may make no further call.
     pub fn flush(&self) -> Result<(), Fault> {
         let start = Instant::now();
         while !self.poll_control()? && start.elapsed() < GRACE {
@@ -291,7 +292,7 @@ impl Session {
         lock(&self.state).is_tainted
     }
 
-    /// Sends this rank's last news, unless it has, and tells whether all news between it and the others has arrived.
+    /// Says that this rank is exiting, unless it has, and tells whether all control messages have left and arrived.
     pub fn close(&self) -> Result<bool, Fault> {
         self.send_control(self.everyone(), Control::Exiting, "")?;
         Ok(self.poll_control()? && lock(&self.state).exits.len() + 1 == self.size)
@@ -311,7 +312,7 @@ impl Session {
         }
         let control = if self.is_tainted() { Control::ExitingTainted } else { Control::Exiting };
         self.send_control(self.everyone(), control, if status == 0 { "" } else { "with an error" })?;
-        // Counting naps, and not the clock, keeps a pause of the machine from using up the others' time to report.
+        // Counting sleeps, and not the clock, keeps a pause of the machine from using up the others' time to report.
         let mut slept = Duration::ZERO;
         loop {
             let all_sent = self.poll_control()?;
@@ -342,7 +343,7 @@ impl ControlState {
         }
     }
 
-    /// Gives the context that the news is about.
+    /// Returns the context id of the group that the message is about.
     fn handle_control(&mut self, from: usize, message: &[u8; MAX_CONTROL]) -> u64 {
         let context: u64 = u64::from_le(bytemuck::pod_read_unaligned(&message[..8]));
         let (is, text) = (|control: Control| message[8] == control as u8, String::from_utf8_lossy(&message[9..]));

@@ -1,7 +1,7 @@
 //! The tags of groups and of transfers.
 //!
-//! MPI promises only 32,767 tags, and UCX has 2^23, which a long job uses up. So tags go round. A group keeps those that
-//! it has taken until all of its ranks have left it, since any of them may still send or receive with one.
+//! MPI promises only 32,767 tags, and UCX has 2^23, which a long job uses up. So tags are recycled. A group keeps those
+//! that it has taken until all of its ranks have left it, since any of them may still send or receive with one.
 
 use std::collections::HashSet;
 use std::ffi::c_int;
@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use super::STREAMS;
 use crate::{Fault, lock};
 
-/// Rising numbers, each of which stands for the *slot* that is its remainder.
+/// Gives out rising ids, each of which stands for the *slot* that is its remainder modulo `slots`.
 pub(super) struct IdPool {
     slots: u64,
     /// The last number given, and the slots that are held.
@@ -60,7 +60,7 @@ impl Tags {
         Self { contexts: IdPool::new(limit / STREAMS), transfers: IdPool::new(limit) }
     }
 
-    /// The tag of a group's first lane. Tag 0 is that of news.
+    /// The tag of a group's first stream. Tag 0 is that of control messages.
     pub fn first_of_group(&self, context: u64) -> c_int {
         (1 + context % self.contexts.slots * STREAMS) as c_int
     }

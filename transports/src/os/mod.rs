@@ -1,4 +1,4 @@
-//! What the threads transport needs from the operating system, for Linux and, more simply, for the rest.
+//! What the transports need from the operating system. Other systems than Linux get enough for ranks as threads.
 
 mod mapping;
 mod memory;

@@ -1,4 +1,4 @@
-//! Telling a process from its forked children, without a system call.
+//! The forks and the exit of this process. A child is told from its parent without a system call.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};

@@ -74,8 +74,8 @@ pub(crate) fn domain(cpus: &[Cpu]) -> u64 {
     if first.node == last.node { (first.node as u64 + 1) << 32 | cache } else { 0 }
 }
 
-/// Gives each rank a run of `cpus`, which are in order. Runs end where CPUs are farthest apart, as long as no rank
-/// gets fewer than an even deal would give it: the slowest rank sets the pace.
+/// Gives each rank a range of `cpus`, which are in order. Ranges end where CPUs are farthest apart, as long as no rank
+/// gets fewer than an even division would give it, since all ranks wait for the slowest.
 pub(crate) fn partition(cpus: &[Cpu], ranks: usize) -> Vec<&[Cpu]> {
     fn bisect(cpus: &[Cpu], ranks: usize, least: usize) -> Vec<&[Cpu]> {
         let fair = |cut: usize| {
@@ -143,7 +143,7 @@ mod tests {
     }
 
     #[test]
-    fn every_deal_is_fair_and_uses_each_cpu_once() {
+    fn every_partition_is_fair_and_uses_each_cpu_once() {
         for cpus in [host(0..24), host((0..24).filter(|cpu| cpu % 5 != 0)), describe(Path::new("/none"), &[1, 2, 3])] {
             for ranks in 1..=cpus.len() {
                 let shares = partition(&cpus, ranks);

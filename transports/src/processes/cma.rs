@@ -8,7 +8,7 @@ use super::random_word;
 use crate::local::Group;
 use crate::{Fault, Watch, all_gather};
 
-/// A process id, and a random token that lies at an address of that process.
+/// A process id, and a random secret that lies at an address of that process.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 struct Token {
@@ -22,7 +22,7 @@ const WORKS: i32 = 0;
 const WRONG_PROCESS: i32 = -1;
 const SWITCHED_OFF: i32 = -2;
 
-/// Has every rank read every rank's token. All ranks come to the same result.
+/// Has every rank read every rank's secret. All come to the same result: the process ids, or why that failed.
 ///
 /// A process id alone proves nothing: in another PID namespace it names another process, or the reader itself.
 pub(super) fn probe_peers(group: &Group, wanted: bool, watch: &dyn Watch) -> Result<Result<Vec<pid_t>, String>, Fault> {
@@ -61,6 +61,8 @@ pub fn can_read_itself() -> bool {
     unsafe { read(std::process::id() as pid_t, b"1".as_ptr().expose_provenance(), &mut [0][..], 1) }.is_ok()
 }
 
+/// Fills `target` from `address` in process `pid`.
+///
 /// # Safety
 /// `target` is valid for writes.
 pub(super) unsafe fn read(pid: pid_t, address: usize, target: *mut [u8], max_transfer: usize) -> io::Result<()> {

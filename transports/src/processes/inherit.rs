@@ -13,7 +13,7 @@ use super::Sockets;
 const RANK: &str = "ALLHANDS_RANK";
 const SIZE: &str = "ALLHANDS_SIZE";
 pub(super) const LAUNCHER: &str = "ALLHANDS_LAUNCHER_PID";
-/// `descriptor:inode` for the lifeline, the rank's inbox, and the writing ends of all inboxes.
+/// `descriptor:inode` for the *lifeline* to the launcher, the rank's inbox, and the writing ends of all inboxes.
 const DESCRIPTORS: &str = "ALLHANDS_DESCRIPTORS";
 
 /// Describes `files` to the rank that `command` starts. They are in the order of [`DESCRIPTORS`].

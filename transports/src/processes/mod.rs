@@ -38,7 +38,7 @@ pub struct Sockets {
     /// The writing ends of all inboxes, this process's included.
     peers: Vec<OwnedFd>,
     job_ranks: Vec<usize>,
-    /// Our own launcher, if that started us.
+    /// The socket to `allhands run`, if that started us. It is told of ranks that are gone, to know whom to blame.
     launcher: Option<OwnedFd>,
 }
 
@@ -64,6 +64,7 @@ impl Sockets {
             has_lock: OnceLock::new(),
             fork_depth: os::process::count_forks(),
             early: Mutex::default(),
+            /// The ranks' process ids, or why cross-memory attach cannot be used.
             cma: OnceLock::new(),
             exit_lock: RwLock::default(),
         });
@@ -97,14 +98,14 @@ struct MessageHeader {
 
 struct ProcessBackend {
     sockets: Sockets,
-    /// Whether each member has claimed its inbox, once all have met.
+    /// Whether each rank holds a [`liveness`] lock, once all have joined.
     has_lock: OnceLock<Vec<bool>>,
-    /// That of the process that joined.
+    /// The fork depth of the process that joined.
     fork_depth: u32,
-    /// Parcels that came before they were asked for, by sender and key.
+    /// Messages that came before they were asked for, by sender and key.
     early: Mutex<HashMap<(usize, u64), io::Result<SetupMessage>>>,
     cma: OnceLock<Result<Vec<libc::pid_t>, String>>,
-    /// Read while a peer's memory is written, and taken for good before the process hangs up.
+    /// Held for reading while a peer's memory is written, and taken for good before the process hangs up.
     exit_lock: RwLock<()>,
 }
 
@@ -116,7 +117,7 @@ impl ProcessBackend {
         let _best_effort = rustix::net::shutdown(&self.sockets.inbox, rustix::net::Shutdown::Both);
     }
 
-    /// Whether `local_rank` has given up its claim, if that can be asked. A process does not see its own.
+    /// Whether the rank's liveness lock is gone, if that can be asked. A process does not see its own.
     fn is_lock_released(&self, local_rank: usize) -> Option<bool> {
         (self.has_lock.get()?[local_rank] && local_rank != self.sockets.rank)
             .then(|| liveness::is_released(&self.sockets.peers[local_rank]))
@@ -126,7 +127,7 @@ impl ProcessBackend {
         let header = MessageHeader { from: self.sockets.rank, key, len };
         let text = &text.as_bytes()[..text.len().min(socket::MAX_MESSAGE - size_of::<MessageHeader>())];
         let sent = socket::send(&self.sockets.peers[to], &[bytemuck::bytes_of(&header), text].concat(), file);
-        // A member that has ended is noticed by whoever waits for it.
+        // A rank that has ended is noticed by whoever waits for it.
         sent.or_else(|error| if self.has_ended(to) { Ok(()) } else { Err(error) })
     }
 }
@@ -177,7 +178,7 @@ impl Backend for ProcessBackend {
     }
 
     fn has_died(&self, local_rank: usize) -> bool {
-        // A process that waits for MPI to end has hung up, but keeps its claim.
+        // A process that waits for MPI to end has hung up, but keeps its lock.
         self.is_lock_released(local_rank).unwrap_or_else(|| socket::has_hung_up(&self.sockets.peers[local_rank]))
     }
 

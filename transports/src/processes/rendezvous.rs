@@ -1,8 +1,8 @@
 //! Finding the other ranks of this host when a foreign launcher started them.
 //!
-//! Whoever first binds an abstract socket with the job's name is the *hub*. The others connect and send it the writing
-//! ends of their inboxes, and it sends everybody all of them. Abstract sockets have no permissions, so both sides check
-//! the other's user id.
+//! Whoever first binds an abstract socket with the job's name is the *server*. The others connect and send it the
+//! writing ends of their inboxes, and it sends everybody all of them. Abstract sockets have no permissions, so both
+//! sides check the other's user id.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -17,7 +17,7 @@ use crate::{Fault, Watch};
 
 const POLL_PERIOD: Duration = Duration::from_millis(20);
 
-/// A rank on its way to meeting the others.
+/// One rank's part in finding the others: it calls `open`, `connect` and `finish`, in that order.
 pub struct SocketRendezvous {
     /// Its number in the whole job.
     rank: usize,
@@ -68,7 +68,7 @@ fn read_entry(socket: &OwnedFd, watch: &dyn Watch) -> Result<Option<(usize, Owne
 }
 
 impl SocketRendezvous {
-    /// Becomes the hub of the meeting called `name`, unless it has one.
+    /// Becomes the server of the rendezvous called `name`, unless it has one.
     pub fn open(name: u64, rank: usize) -> Result<Self, Fault> {
         let name = format!("allhands-{name:016x}");
         let address = SocketAddrUnix::new_abstract_name(name.as_bytes()).map_err(failure)?;
@@ -81,18 +81,18 @@ impl SocketRendezvous {
         Ok(Self { rank, address, socket, is_server, inbox: socket::inbox().map_err(failure)? })
     }
 
-    /// Whether this rank is the hub.
+    /// Whether this rank is the server.
     pub fn is_server(&self) -> bool {
         self.is_server
     }
 
-    /// Introduces this rank to the hub.
+    /// Introduces this rank to the server.
     pub fn connect(&self, watch: &dyn Watch) -> Result<(), Fault> {
         if self.is_server {
             return Ok(());
         }
         let start = Instant::now();
-        // The hub may be between binding and listening.
+        // The server may be between binding and listening.
         while let Err(error) = net::connect(&self.socket, &self.address) {
             if !matches!(error, Errno::CONNREFUSED | Errno::INTR) || start.elapsed() > Duration::from_secs(10) {
                 return Err(failure(error));
@@ -106,7 +106,7 @@ impl SocketRendezvous {
         socket::send(&self.socket, bytemuck::bytes_of(&self.rank), Some(self.inbox.1.as_fd())).map_err(failure)
     }
 
-    /// Waits until `expected` ranks have met or, without a number, takes those that have already knocked.
+    /// Waits until `expected` ranks have connected or, without a number, takes those that already have.
     pub fn finish(self, expected: Option<usize>, watch: &dyn Watch) -> Result<Sockets, Fault> {
         let mut entries = Vec::new();
         if self.is_server {

@@ -18,7 +18,7 @@ use crate::{Backoff, Fault, Progress};
 
 const SLEEP_AT_ONCE: Deadline = Deadline(Backoff::BACKGROUND);
 
-/// A futex whose naps never end, so that a lost wake-up is a deadlock.
+/// A futex without a timeout, so that a lost wake-up is a deadlock.
 pub mod futex {
     use super::*;
 
@@ -92,8 +92,8 @@ impl Phases {
         &self.slots[rank ^ (phase as usize / SLOTS % 2 * usize::from(swap))][phase as usize % SLOTS]
     }
 
-    /// Takes beats as a round does: a rank publishes the next before it reads the current. Only the ranks
-    /// below `senders` are read.
+    /// Goes through phases as a round does: a rank publishes the next before it reads the current. Only the ranks below
+    /// `senders` are read.
     fn run(&self, rank: usize, senders: usize, lead: u32, swap: bool) {
         let slot = |rank, phase| self.slot(rank, phase, swap);
         let await_peer = |phase| until(&self.wakeup, &self.failure, || slot(1 - rank, phase).0.get() >= phase).unwrap();
@@ -128,7 +128,7 @@ fn a_longer_lead_would_race() {
     model::<Phases>(2, 1, |phases, rank| phases.run(rank, 1, MAX_LEAD + 1, false));
 }
 
-/// Two ranks, whose lines name the spaces that hold their data.
+/// Two ranks, whose cells name the staging buffers that hold their data.
 #[derive(Default)]
 struct Pair {
     cells: Phases,
@@ -136,8 +136,8 @@ struct Pair {
 }
 
 impl Pair {
-    /// Takes a round of several beats for each set of senders. In its later beats, the last one is `unread`.
-    /// Tells whether all that this rank read was what the peer wrote for it.
+    /// Runs a round of several phases for each set of senders. After its first phase, `unread` phases are still to be
+    /// read when a buffer is chosen. Tells whether all that this rank read was what the peer wrote for it.
     fn run(&self, rank: usize, rounds: [[bool; 2]; 2], unread: u32) -> bool {
         let Phases { wakeup, failure, .. } = &self.cells;
         let cell = |rank, phase| self.cells.slot(rank, phase, true);
@@ -307,7 +307,7 @@ fn a_plan_refills_a_slot_only_after_the_peer_has_emptied_it() {
 }
 
 #[test]
-fn ranks_that_run_different_plans_both_find_out_and_meet_again() {
+fn ranks_that_run_different_plans_both_find_out_and_match_again() {
     model::<Plans>(2, 2, |plans, rank| plans.run(rank, [&[0, 0, 0], &[0, 1, 0]], 0));
 }
 

@@ -1,6 +1,7 @@
 //! The synchronisation of ranks that share memory. All of it is valid when zeroed, and checked by loom.
 //!
-//! Every ordering argument of the shared-memory transport is in this file.
+//! In a collective, ranks go through numbered *phases*. In each, a rank fills the next of its *slots*, which it uses in
+//! rotation, and *publishes* the phase by setting the slot's [`Flag`] to the phase's number.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
@@ -10,11 +11,10 @@ cfg_select! {
     _ => { use {crate::os::futex, std::sync::atomic::{AtomicU32, AtomicU64, fence}}; }
 }
 
-/// How many slots a rank writes in turn. It divides the wrapping counter of beats.
+/// How many slots a rank has. It divides 2^32, so the rotation survives the wrapping of the phase counter.
 pub(crate) const SLOTS: usize = 4;
-/// How far a rank may be ahead of the slowest when it writes its next beat.
-///
-/// A rank publishes beat `n` before it reads beat `n - 1`, so it has then finished only with `n - 2`.
+/// How many phases a rank may be ahead of the slowest when it starts to fill its next slot. A rank publishes phase `n`
+/// before it reads its peers' phase `n - 1`, so their seeing `n` proves only that it has finished with `n - 2`.
 pub(crate) const MAX_LEAD: u32 = SLOTS as u32 - 3;
 
 /// A counter with one writer, which publishes all that the writer did before setting it.
@@ -34,23 +34,23 @@ impl Flag {
     }
 }
 
-/// What ranks sleep on. Bit 0 says that someone may be asleep, and the rest counts the rings that woke someone.
+/// What ranks sleep on. Bit 0 says that someone may be asleep, and the rest counts the notifications that woke one.
 ///
-/// A sleeper arms the bell and then looks for news; a ringer publishes news and then looks at the bell. The two
+/// A waiter sets bit 0 and then checks its condition; a notifier makes the condition true and then reads bit 0. The two
 /// fences make at least one of them see the other.
 #[derive(Default)]
 #[repr(transparent)]
 pub(crate) struct EventCount(AtomicU32);
 
 impl EventCount {
-    /// Declares the intent to sleep. Look for news once more between this and [`Self::wait`].
+    /// Declares the intent to sleep. Check the condition once more between this and [`Self::wait`].
     pub fn prepare_wait(&self) -> u32 {
         let epoch = self.0.fetch_or(1, Relaxed) | 1;
         fence(SeqCst);
         epoch
     }
 
-    /// Sleeps for at most `max_sleep`, unless the bell has rung since it was `epoch`.
+    /// Sleeps for at most `max_sleep`, unless there has been a notification since `epoch` was returned.
     pub fn wait(&self, epoch: u32, max_sleep: Duration) {
         futex::wait(&self.0, epoch, max_sleep);
     }
@@ -64,8 +64,8 @@ impl EventCount {
 
     /// As [`Self::notify`], with a fence that holds back speculative loads too.
     ///
-    /// A rank that polls its peer's line before the peer has written it takes the line away, and both pay a second
-    /// trip. Waiting here keeps two ranks in step, so that neither polls early.
+    /// A rank that polls its peer's cache line before the peer has written it takes the line away, and it must cross
+    /// between the cores twice. Stalling here keeps two ranks in step, so that neither polls early.
     #[inline]
     pub fn serialize_and_notify(&self) {
         #[cfg(all(target_arch = "x86_64", not(loom)))]
@@ -89,8 +89,8 @@ impl EventCount {
 
 /// Says whether a group has failed: zero, or one more than the rank that said so first.
 ///
-/// A rank raises it before it takes back a buffer that peers may be reading. A reader therefore asks afterwards
-/// whether [what it read is good](Self::is_clear).
+/// A rank raises it before it takes back a buffer that peers may be reading. A reader therefore trusts what it has read
+/// only if the flag [is still clear](Self::is_clear) afterwards.
 #[derive(Default)]
 #[repr(transparent)]
 pub(crate) struct FailureFlag(AtomicU32);
@@ -107,7 +107,7 @@ impl FailureFlag {
         (self.0.load(Acquire) as usize).checked_sub(1)
     }
 
-    /// Whether no rank had given up before this thread's reads so far.
+    /// Whether no rank had raised the flag before this thread's reads so far.
     #[inline]
     pub fn is_clear(&self) -> bool {
         fence(SeqCst);
@@ -115,10 +115,10 @@ impl FailureFlag {
     }
 }
 
-/// Counts a rank's threads that read another thread's memory or write a peer's, whose owner must not take it back.
+/// Counts a rank's threads that are using a peer's memory. A rank that fails keeps its buffers until all are zero.
 ///
-/// A visitor counts itself and then looks at the alarm; an owner raises the alarm and then waits for the counts to
-/// fall. The fences in [`FailureFlag`] make at least one of them see the other.
+/// An accessor counts itself and then reads the [`FailureFlag`]; an owner raises that flag and then waits for the
+/// counts to fall. The flag's fences make at least one of them see the other.
 #[derive(Default)]
 #[repr(transparent)]
 pub(crate) struct AccessCount(AtomicU32);
@@ -150,26 +150,27 @@ impl Drop for AccessGuard<'_> {
 #[repr(transparent)]
 pub(crate) struct Sequence(AtomicU64);
 
-/// How an exchange through slots ended. Both ranks find the same.
+/// How an exchange through a [`DoubleBuffer`] ended. Both ranks find the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Outcome {
     /// The peer has filled the slot, which may be read until the next post.
     Matched,
-    /// The peer posted this ordinal to another plan's slot.
+    /// The peer posted this sequence number to another plan's slot.
     Mismatched,
 }
 
-/// One rank's side of a planned exchange with one peer, as of a halo. Each direction has two slots for each plan.
+/// One rank's side of a *plan*: an exchange with one peer that is set up once and repeated, as for a halo. Each
+/// direction has two slots for each plan.
 ///
-/// - A rank fills a slot and *posts* it, by writing the [`Sequence`] in front. It then writes the ordinal to a *counter*
-///   that all plans share. A receiver that finds the counter at its ordinal, and then not that ordinal in its slot,
-///   knows that the sender ran another plan.
-/// - Otherwise the two have met, and both change slots. A rank therefore returns to a slot only after it has seen the
+/// - A rank fills a slot and *posts* it, by writing the [`Sequence`] number in front. It then writes that number to a
+///   *counter* that all plans share. A receiver that finds its number in the counter, and then not in its slot, knows
+///   that the sender ran another plan.
+/// - Otherwise the two match, and both change slots. A rank therefore returns to a slot only after it has seen the
 ///   peer's next post, which the peer made after it had emptied that slot.
 #[derive(Default)]
 pub(crate) struct DoubleBuffer {
     slot: usize,
-    /// The ordinal of the exchange that has been posted and has not ended.
+    /// The sequence number of the exchange that has been posted and has not ended.
     awaited: Option<u64>,
 }
 
@@ -193,7 +194,7 @@ impl DoubleBuffer {
         counter.0.store(sequence, Release);
     }
 
-    /// Ends the exchange under way if the peer has posted. Only a look at its `counter` finds a miss.
+    /// Ends the exchange under way if the peer has posted. A mismatch is found only if the peer's `counter` is given.
     #[inline]
     pub fn poll(&mut self, slot: &Sequence, counter: Option<&Sequence>) -> Option<Outcome> {
         let sequence = self.awaited?;

@@ -1,11 +1,12 @@
-//! How two ranks pass their staging spaces back and forth.
+//! How a group of exactly two ranks passes its staging buffers back and forth.
 //!
-//! Reading a space moves it into the reader's cache, where the next write costs no trip. So each beat gives one space
-//! away, and a rank stages in the one that it has read last. A beat with nothing to stage gives the least recent.
+//! Reading a buffer moves it into the reader's cache, where it is cheap to write next. So in each phase a rank gives
+//! one buffer to its peer: the one that it read last if it has data to stage, and else the one that it read longest
+//! ago.
 
 use crate::sync::protocol::SLOTS;
 
-/// One of the `2 * SLOTS` spaces, and whether it is filled, as the second byte of a line's `kind` tells.
+/// The index of one of the `2 * SLOTS` buffers, and whether it holds data. It is the second byte of a cell's `kind`.
 #[derive(Clone, Copy)]
 pub(crate) struct StagingBuffer(u8);
 
@@ -28,12 +29,12 @@ impl StagingBuffer {
     }
 }
 
-/// The spaces that a rank owns. It is at most three beats ahead of its gifts, so one is always left.
+/// The buffers that a rank owns. It gives at most three more than it has taken back, so one is always left.
 pub(crate) struct StagingPool {
-    /// One per byte, the most recently read lowest.
+    /// One index per byte, with the most recently read in the lowest.
     stack: u64,
     len: u32,
-    /// The last beat of the peer whose space has been taken.
+    /// The last phase of the peer whose buffer has been taken into the pool.
     taken_up_to: u32,
 }
 
@@ -43,8 +44,8 @@ impl StagingPool {
         Self { stack, len: SLOTS as u32, taken_up_to: 0 }
     }
 
-    /// The space for the beat after `phase`. The peer has published `published_by_all`, this rank has yet to read the last
-    /// `unread` beats, and `kind_of` gives the `kind` of the peer's line in a beat.
+    /// Takes the peer's buffers that this rank has finished with, and gives one for the phase after `phase`. This rank
+    /// has yet to read the last `unread` phases, and `kind_of` gives the `kind` of the peer's cell in a phase.
     #[inline(always)]
     pub fn pass(&mut self, phases: [u32; 3], filled: bool, kind_of: impl Fn(u32) -> u32) -> StagingBuffer {
         let [phase, published_by_all, unread] = phases;
@@ -64,7 +65,7 @@ impl StagingPool {
         StagingBuffer(buffer)
     }
 
-    /// Takes the space of a peer's beat that this rank has finished with.
+    /// Takes the buffer of a peer's phase that this rank has finished with.
     #[inline]
     fn take(&mut self, buffer: StagingBuffer) {
         let index = buffer.index() as u64;

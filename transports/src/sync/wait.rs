@@ -19,7 +19,7 @@ thread_local! {
 
 /// Adds up the time in which the calling thread waits. Without one, waits do not read the clock for that.
 pub struct Stopwatch {
-    /// What an outer one had read when this one was started.
+    /// The reading of the enclosing stopwatch, if any, when this one was started.
     outer: Option<Duration>,
     thread: std::marker::PhantomData<*const ()>,
 }
@@ -74,7 +74,7 @@ pub(crate) fn wait(
     let backoff = watch.backoff();
     let mut spins = 0;
     loop {
-        // Each outcome is looked at where it lies: moving a result that might hold a fault stalls the core.
+        // Matching on the call directly avoids moving a `Result` with room for a fault, which stalls the core.
         match poll() {
             Ok(Progress::Done) => return Ok(()),
             Ok(Progress::Moved) => spins = 0,
@@ -83,7 +83,7 @@ pub(crate) fn wait(
                 std::hint::spin_loop();
             }
             Ok(Progress::Idle) => {
-                // A peer may have gone because of a deadlock, so the watch is asked last and believed first.
+                // The watch's fault wins, since a peer may have left only because of the deadlock that it reports.
                 let check = &mut |waited| {
                     let of_peers = check(waited);
                     watch.check(waited).and(of_peers)
@@ -98,7 +98,7 @@ pub(crate) fn wait(
     }
 }
 
-/// Waits until a poll achieves something. A wait that is timed comes here at once, and does its spinning here.
+/// Waits until a poll achieves something. Under a [`Stopwatch`], the spinning is done here too, so that it is timed.
 #[cold]
 fn wait_slowly(
     wakeup: &EventCount,

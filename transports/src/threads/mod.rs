@@ -28,7 +28,7 @@ struct ThreadBackend {
     rank: usize,
 }
 
-/// The seats of a new job, in rank order.
+/// The handles of a new job, in rank order.
 pub fn rank_handles(ranks: usize) -> Vec<RankHandle> {
     let ended = (0..ranks).map(|_| AtomicBool::new(false)).collect();
     let job = Arc::new(Job { messages: Mutex::default(), delivered: Condvar::new(), ended });
@@ -36,7 +36,7 @@ pub fn rank_handles(ranks: usize) -> Vec<RankHandle> {
 }
 
 impl RankHandle {
-    /// Joins the other seats' threads in a group. Call this once.
+    /// Joins the other handles' threads in a group. Call this once.
     pub fn join(&self, watch: &dyn Watch) -> Result<Group, Fault> {
         Group::first(self.0.clone(), self.0.rank, self.0.job.ended.len(), watch)
     }

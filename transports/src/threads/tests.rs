@@ -20,7 +20,7 @@ impl Fold for First {
     }
 }
 
-/// Rank 0 alone spreads its fold, after rounds that have filled the slots with what reads as an invitation to `victim`.
+/// Rank 0 alone pushes its result, after rounds that have filled the slots with what reads as a descriptor of `victim`.
 fn push_on_one_rank(group: &Group, victim: usize) -> Result<Header, Fault> {
     const SHARE: usize = 64;
     let (rank, size) = (group.rank(), group.size());
@@ -61,6 +61,6 @@ fn a_result_that_only_one_rank_pushes_is_a_fault() {
             ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
         });
         assert_eq!(std::hint::black_box(victim), [7; 64]);
-        assert_eq!(outcomes, vec![Err(Fault::System("only some ranks spread their folds".into())); size]);
+        assert_eq!(outcomes, vec![Err(Fault::System("only some ranks push their results".into())); size]);
     }
 }

@@ -1,11 +1,15 @@
-//! Collective rounds in shared memory.
+//! Collective rounds in shared memory. [`Route`] defines *stage*, *pull* and *push*; `segment` defines *cell* and
+//! *slot*.
 //!
-//! Ranks move in *beats*: each fills a slot, sets the slot's flag to the beat's number, and waits for the flags that
-//! it needs. Slots take turns (see [`SLOTS`](crate::sync::protocol::SLOTS)), so no closing barrier guards them.
+//! A round is one or more *phases*. In each, a rank fills its next slot and *publishes* it, by setting the flag of the
+//! slot's cell to the phase's number. A slot's payload has a *section* for each receiver, or one if all get the same.
 //!
-//! The first beat of a round carries the header and says how the rank's data is offered. *Staged* data is copied
-//! into the slots a *chunk* per beat, with a *lane* for each receiver, or one lane if all get the same. Other data is
-//! read where it lies: the lanes then hold its spans, and one more beat tells the owner that all have finished.
+//! 1. In the first phase, a rank publishes its header, and either the first *chunk* of its data, or descriptors that
+//!    tell the receivers where to pull it from. A barrier merges the headers. If they disagree, the round ends.
+//! 2. Each rank copies or folds what it was sent. If all data was staged and fits one chunk, that is all: slots are
+//!    used in rotation, so no closing barrier has to guard them.
+//! 3. Longer staged data takes one more phase per chunk. If any data was pulled, a closing barrier tells its owner
+//!    that the buffer is free again.
 
 mod phases;
 mod push;
@@ -22,23 +26,24 @@ use crate::link::{RawBuffers, clip};
 use crate::sync::staging::StagingPool;
 use crate::{Departure, Fault, Fold, Header, Multicast, Round, Route, Shape, Span, Watch};
 
-/// How much of each foreign source a fold pulls at once: enough to hide the system call, little enough to stay in L2.
+/// How much a fold pulls from another process at once: enough to hide the system call, little enough to stay in L2.
 const PULL_PIECE: usize = 128 << 10;
-/// From this length, a result that peers will read is worth writing in whole lines.
+/// The length of a result from which [`Route::peers_read_output`] pays.
 const WHOLE_LINES_FROM: usize = 32 << 10;
 
-/// What a lane holds when the data is not staged: its place, and the span that the receiver gets.
+/// An encoded [`Location`] of a buffer, and the start and length of a span in it.
 type SpanDescriptor = ([u64; 3], [usize; 2]);
 
-/// The values of the low byte of a line's `kind`.
+/// The low byte of a cell's `kind` says how the rank offers its data: staged or to be pulled. A rank that sends nothing
+/// may instead have exposed its target to [pushes](push).
 const KIND_MASK: u32 = 0xff;
 const STAGED: u32 = 0;
 const PULLED: u32 = 1;
 const EXPOSED: u32 = 2;
-/// The bit of `kind` that says that a rank with data in place has also invited all to spread their folds.
+/// The bit of `kind` that says that a rank follows [`Route::push_result`], and has exposed its target for that.
 const PUSHES_RESULT: u32 = 1 << 16;
 
-/// Where one rank's data for this rank is.
+/// Where one rank's data for this rank is. If it is staged, the sender's `longest` send gives the sections' length.
 #[derive(Clone, Copy)]
 enum Source {
     Nothing,
@@ -48,15 +53,16 @@ enum Source {
 
 /// What a rank keeps between rounds, so that a round allocates nothing.
 pub(super) struct State {
-    /// The last beat that this rank published.
+    /// The last phase that this rank published.
     phase: u32,
-    /// The last beat that all ranks are known to have published.
+    /// The last phase that all ranks are known to have published.
     published_by_all: u32,
-    /// How many meetings have gone through leaders.
+    /// How many two-level barriers there have been.
     barriers: u32,
     needs_first_touch: bool,
-    /// Of two ranks: this one's staging spaces.
+    /// In a group of two ranks, the staging buffers that this one owns.
     pool: StagingPool,
+    /// By sender. This and the fields below serve only the current round.
     sources: Vec<Source>,
     held: Vec<HeldAllocation>,
     operands: Vec<*const u8>,
@@ -68,11 +74,11 @@ pub(super) struct State {
 unsafe impl Send for State {}
 
 fn domains(end: &Endpoint) -> &Domains {
-    end.domains().expect("only a group with domains has lanes for them")
+    end.domains().expect("only a group with domains multicasts by them")
 }
 
 /// How much a fold that goes through scratch memory does at once. With short pieces, the reads of one overlap the
-/// streamed writes of the last. A string copy takes longer ones to get going.
+/// non-temporal writes of the last. The other copy loop, `rep movsb`, needs longer ones to reach its speed.
 fn scratch_piece(route: Route) -> usize {
     if route.bypass_cache { 2 << 10 } else { 8 << 10 }
 }
@@ -85,7 +91,7 @@ fn to_line_end(target: *mut u8, piece: usize, unit: usize) -> usize {
 }
 
 impl State {
-    /// The scratch memory, which has 64 bytes to spare for this.
+    /// The first cache line in the scratch memory, which is allocated 64 bytes longer for this.
     #[inline]
     fn aligned_scratch(&mut self) -> *mut u8 {
         self.scratch.as_mut_ptr().map_addr(|address| address.next_multiple_of(64))
@@ -96,7 +102,7 @@ impl State {
             phase: 0,
             published_by_all: 0,
             barriers: 0,
-            // Two ranks swap their slots, so neither is at home in any.
+            // Two ranks swap their slots, so it does not matter whose NUMA node those are on.
             needs_first_touch: size > 2,
             pool: StagingPool::new(rank),
             sources: vec![Source::Nothing; size],
@@ -132,6 +138,7 @@ impl State {
             (Shape::Scatter, Multicast::ByPosition) => domains(end).largest(),
             (Shape::Scatter, Multicast::ByDomain) => domains(end).ranges().len(),
         };
+        // A chunk is the section's share of a slot, rounded down to whole cache lines and whole elements.
         let unit = round.fold.map_or(1, Fold::unit);
         let room = end.segment.layout.slot_len.min(round.route.chunk);
         let room = if sections == 1 { room } else { room / sections };
@@ -152,15 +159,16 @@ impl State {
     }
 }
 
-/// One round in progress. It is compiled apart for a `PAIR` of ranks, where the loops over ranks and lanes vanish.
+/// One round in progress. It is compiled separately for a `PAIR` of ranks, where the loops over ranks vanish.
 struct ActiveRound<'a, const PAIR: bool> {
     state: &'a mut State,
     end: &'a Endpoint,
     round: &'a Round<'a>,
     raw: RawBuffers,
     sections: usize,
-    /// The bytes of one lane in one beat.
+    /// The most bytes of one section in one phase.
     chunk: usize,
+    /// This rank has asked its senders to push the ends of their spans.
     is_exposed: bool,
     watch: &'a dyn Watch,
 }
@@ -192,6 +200,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         &self.round.receives[..self.size()]
     }
 
+    /// Runs the first phase, and the others if there are any. `merged` gets the header of all ranks.
     #[inline(always)]
     fn run(&mut self, merged: &mut Header) -> Result<(), Fault> {
         let (end, header) = (self.end, self.round.header.unwrap_or_default());
@@ -202,7 +211,9 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         let longest = self.sections().fold(0, |longest, (_, span)| span.len().max(longest));
         let source = std::ptr::slice_from_raw_parts(self.raw.source, self.raw.source_len);
         let location = if self.round.route.push_result {
-            end.shared(source).filter(|_| !self.raw.overwrites_sends).expect("only shared buffers are spread from")
+            end.shared(source)
+                .filter(|_| !self.raw.overwrites_sends)
+                .expect("results are pushed only between shared buffers")
         } else if self.raw.overwrites_sends {
             Location::Staged
         } else {
@@ -212,8 +223,8 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         let first = self.claim_slot(staging * self.section_count() > INLINE, 0)?;
         let cell = end.segment.cell(end.rank, first);
         if PAIR {
-            // Writing the second cache line too, needed or not, makes it move to the peer as the first does.
-            // SAFETY: the slot is ours to write until we set its flag.
+            // Writing the cell's second cache line even if it is unused keeps it moving between the cores in step with
+            // the first, so that it is at hand when a payload needs it.
             unsafe { cell.inline.get().cast::<u8>().add(INLINE - 1).write_volatile(0) };
         }
         let kind = if location != Location::Staged {
@@ -249,7 +260,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         self.run_later_phases(first, kind, staging, summary)
     }
 
-    /// The rest of a round in which this rank is `staging` so many bytes, and that takes more than its `first` beat.
+    /// The rest of a round that takes more than its `first` phase. This rank's longest staged send has `staging` bytes.
     #[inline(never)]
     fn run_later_phases(&mut self, first: u32, kind: u32, staging: usize, all: Summary) -> Result<(), Fault> {
         let Summary { staged, any_pulled, .. } = all;
@@ -259,7 +270,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
 
         let (mut phase, mut done) = (first, 0);
         while done + self.chunk < staged {
-            // Staging ahead keeps peers busy while this rank reads.
+            // Publishing the next chunk before reading this one keeps peers busy meanwhile.
             let next = self.claim_slot(done + self.chunk < staging, 1)?;
             self.stage(next, done + self.chunk, staging);
             self.publish();
@@ -280,7 +291,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         Ok(())
     }
 
-    /// The lanes that this rank fills, with the span of the source that each carries.
+    /// The sections that this rank fills, with the span of the source that each carries.
     #[inline]
     fn sections(&self) -> impl Iterator<Item = (usize, Span)> {
         (0..self.section_count()).map(|section| match (self.round.shape, self.round.route.multicast) {
@@ -293,7 +304,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         })
     }
 
-    /// The span of a lane that several ranks may read.
+    /// The span of a section that several ranks may read.
     #[inline(never)]
     fn multicast_span(&self, section: usize) -> Span {
         let ranges = domains(self.end).ranges();
@@ -305,7 +316,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         .unwrap_or_default()
     }
 
-    /// Where lane `section` of `rank` starts in `phase`, when each lane holds up to `len` bytes.
+    /// Where section `section` of `rank` starts in `phase`, when each section holds up to `len` bytes.
     #[inline(always)]
     fn section(&self, rank: usize, phase: u32, section: usize, len: usize) -> *mut u8 {
         let packed = self.section_count() * len <= INLINE;
@@ -313,7 +324,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         self.end.segment.payload(rank, phase, self.section_count() * stride).wrapping_add(section * stride)
     }
 
-    /// This rank's lane among those of `from`.
+    /// This rank's section among those of `from`.
     #[inline(always)]
     fn incoming(&self, from: usize, phase: u32, len: usize) -> *const u8 {
         let section = match self.round.route.multicast {
@@ -334,16 +345,16 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         for (section, span) in self.sections() {
             let part = clip(&span, &(offset..offset + self.chunk));
             let section = self.section(self.rank(), phase, section, longest.min(self.chunk));
-            // SAFETY: the span was checked, the lane holds a chunk, and the slot is ours until we set its flag.
+            // SAFETY: the span was checked, the section holds a chunk, and the slot is ours until we set its flag.
             unsafe { copy(self.raw.source.wrapping_add(part.start), section, part.len(), false) };
         }
     }
 
-    /// Tells each receiver where its data lies.
+    /// Writes a descriptor for each receiver, which tells it where to pull its data from.
     fn describe_sends(&self, phase: u32, location: Location) {
         for (section, span) in self.sections() {
             let section = self.section(self.rank(), phase, section, size_of::<SpanDescriptor>());
-            // SAFETY: the lane has room, and the slot is ours until we set its flag.
+            // SAFETY: the section has room, and the slot is ours until we set its flag.
             unsafe { section.cast::<SpanDescriptor>().write_unaligned((location.encode(), [span.start, span.len()])) };
         }
     }
@@ -351,10 +362,11 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
     #[inline]
     fn round_info(&self, rank: usize, phase: u32) -> (u32, RoundInfo) {
         let cell = self.end.segment.cell(rank, phase);
-        // SAFETY: the rank has published the beat, and reuses the slot only after this rank has moved on.
+        // SAFETY: the rank has published the phase, and reuses the slot only after this rank has moved on.
         unsafe { (cell.kind.get().read() & KIND_MASK, cell.body.get().read()) }
     }
 
+    /// Learns from the senders' cells of the first `phase` where this rank's data is.
     #[inline]
     fn find_sources(&mut self, phase: u32) -> Result<(), Fault> {
         for (from, span) in self.receives().iter().enumerate() {
@@ -381,7 +393,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         self.end.find(peer, Location::decode(location), span[0], &mut self.state.held)
     }
 
-    /// Writes the bytes at offsets `window` of each receive. Staged ones are in the slots of `phase`.
+    /// Runs [`Self::write`]. If data is pulled, it also fails unless the owners kept their buffers throughout.
     #[inline(always)]
     fn consume(&mut self, phase: u32, window: Span, any_pulled: bool) -> Result<(), Fault> {
         let end = self.end;
@@ -392,6 +404,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         end.check_held(&self.state.held)
     }
 
+    /// Copies or folds the bytes at offsets `window` of each receive. Staged ones are in the slots of `phase`.
     #[inline(always)]
     fn write(&mut self, phase: u32, window: Span) -> Result<(), Fault> {
         match self.round.fold {
@@ -417,7 +430,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
                 _ if part.is_empty() => {}
                 Source::Nothing => {}
                 Source::Pulled(PeerData::Mapped(own)) if own.wrapping_add(window.start) == target => {}
-                // SAFETY: the span was checked, and the lane holds this chunk of it.
+                // SAFETY: the span was checked, and the section holds this chunk of it.
                 Source::Staged { longest } => unsafe {
                     copy(self.incoming(from, phase, self.chunk.min(longest)), target, part.len(), route.bypass_cache);
                 },
@@ -437,7 +450,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         let is_unmapped = |source: &&Source| matches!(source, Source::Pulled(PeerData::OtherProcess(_)));
         let unmapped = self.state.sources.iter().filter(is_unmapped).count();
         let mut piece = usize::MAX;
-        // Only the copy loops write whole lines without fetching them first.
+        // The copy loops overwrite cache lines without fetching them first, and a fold's own stores do not.
         let via_scratch = route.bypass_cache || (route.peers_read_output && folded.len() >= WHOLE_LINES_FROM);
         if unmapped > 0 || via_scratch {
             piece = if unmapped > 0 { PULL_PIECE } else { scratch_piece(route) } / fold.unit() * fold.unit();

@@ -1,8 +1,8 @@
-//! Publishing beats, and waiting for them.
+//! Publishing phases, and waiting for them.
 //!
-//! In a *meeting*, each rank learns that all have published a beat, and the sum of what they said in it. Ranks that
-//! are all near each other look at each other's lines. Where there are [`Domains`], each leader sums up its domain,
-//! reads the other leaders' sums, and hands the total down, so that one line per domain crosses to the others.
+//! In a *barrier*, each rank learns that all have published a phase, and gets the [`Summary`] of their cells. In the
+//! flat barrier, each rank reads all cells. The two-level barrier serves ranks in several [`Domains`]: each leader
+//! summarises its domain, reads the other leaders' *partial* summaries, and publishes the *total* for its domain.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -14,23 +14,23 @@ use crate::sync::protocol::{EventCount, MAX_LEAD};
 use crate::sync::wait::wait;
 use crate::{Fault, Header, Progress};
 
-/// What some ranks said in the first beat of a round.
+/// What several ranks published in the first phase of a round, combined.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Summary {
     pub header: Header,
     /// The longest send that is staged.
     pub staged: usize,
-    /// Some data is read where it lies.
+    /// Some rank's data is pulled, so the round needs a closing barrier.
     pub any_pulled: bool,
 }
 
-/// The bit of a leader's `kind` that stands for [`Summary::any_pulled`]. The rest of its line reads as staged data.
+/// The bit of a leader's `kind` for [`Summary::any_pulled`]. Otherwise its cell looks like that of a rank that stages.
 const ANY_PULLED: u32 = 1 << 31;
 
 impl Summary {
     #[inline(always)]
     fn add(self, cell: &Cell<RoundInfo>) -> Self {
-        // SAFETY: the line has been published, and is reused only after this rank has moved on.
+        // SAFETY: the cell has been published, and is reused only after this rank has moved on.
         let (kind, round_info) = unsafe { (cell.kind.get().read(), cell.body.get().read()) };
         let staged = if kind & KIND_MASK == STAGED { round_info.longest as usize } else { 0 };
         Self {
@@ -41,7 +41,7 @@ impl Summary {
     }
 
     fn publish(self, cell: &Cell<RoundInfo>, barrier: u32) {
-        // SAFETY: the line is this leader's, and all have come to the meeting after the one in which they read it.
+        // SAFETY: the cell is this leader's. It was last read two barriers ago, and all have entered one since.
         unsafe {
             cell.kind.get().write(STAGED | if self.any_pulled { ANY_PULLED } else { 0 });
             cell.body.get().write(RoundInfo { header: self.header, longest: self.staged as u64 });
@@ -57,8 +57,8 @@ impl<const PAIR: bool> ActiveRound<'_, PAIR> {
         self.end.segment.cell(self.rank(), self.state.phase).flag.set(self.state.phase);
     }
 
-    /// Waits until all have finished with the slot of this rank's next beat, and returns that beat. It is told whether
-    /// the slot's staging space will be `filled`, and how many of the last beats this rank has left `unread`.
+    /// Waits until all have finished with the slot of this rank's next phase, and returns that phase. It is told
+    /// whether the slot's staging buffer will be `filled`, and how many of the last phases this rank has left `unread`.
     #[inline(always)]
     pub(super) fn claim_slot(&mut self, filled: bool, unread: u32) -> Result<u32, Fault> {
         let (end, next) = (self.end, self.state.phase.wrapping_add(1));
@@ -67,7 +67,7 @@ impl<const PAIR: bool> ActiveRound<'_, PAIR> {
         }
         let (state, mut kind) = (&mut *self.state, 0);
         if PAIR {
-            // SAFETY: the peer has published the beat, and the next to write its line is this rank.
+            // SAFETY: the peer has published the phase, and the next to write its cell is this rank.
             let kind_of = |phase| unsafe { end.segment.cell(1 - end.rank, phase).kind.get().read() };
             kind = state.pool.pass([state.phase, state.published_by_all, unread], filled, kind_of).bits();
         }
@@ -82,8 +82,8 @@ impl<const PAIR: bool> ActiveRound<'_, PAIR> {
         self.await_flags(self.state.published_by_all, |_| true, false)
     }
 
-    /// Touches this rank's lines, and waits until all have. A page comes from the NUMA node that touches it first, and
-    /// a peer that polled a line early would be that one.
+    /// Touches this rank's cells, and waits until all have. A page comes from the NUMA node that touches it first,
+    /// which would otherwise be that of a peer that polls the cell early.
     #[cold]
     pub(super) fn first_touch(&mut self) -> Result<(), Fault> {
         let (segment, size) = (&self.end.segment, self.size());
@@ -96,7 +96,7 @@ impl<const PAIR: bool> ActiveRound<'_, PAIR> {
         Ok(())
     }
 
-    /// Publishes a beat and waits until all have. If this rank gives its `own` tally, returns that of all.
+    /// Publishes a phase and waits until all have. If this rank gives its `own` summary, returns that of all.
     #[inline(always)]
     pub(super) fn barrier(&mut self, own: Option<Summary>) -> Result<Summary, Fault> {
         let (end, wakeup) = (self.end, &self.end.segment.group_state().wakeup);
@@ -119,7 +119,7 @@ impl<const PAIR: bool> ActiveRound<'_, PAIR> {
     fn flat_barrier(&self, own: Option<Summary>) -> Result<Summary, Fault> {
         let (end, phase) = (self.end, self.state.phase);
         self.await_flags(phase, |_| true, true)?;
-        // Only the last to arrive should wake the sleepers.
+        // Notifying only after all have arrived spares sleepers a wake-up for each rank.
         end.segment.group_state().wakeup.notify();
         let peers = (0..self.size()).filter(|&peer| peer != end.rank);
         Ok(self.summarise(own, peers))
@@ -141,7 +141,7 @@ impl<const PAIR: bool> ActiveRound<'_, PAIR> {
         let cells = segment.leader_cells(leader);
         let partial_of = |domain: usize| &segment.leader_cells(ranges[domain].start).partials[turn];
         let is_missing = |rank: usize| segment.cell(rank, phase).flag.get() != phase;
-        // A rank of another domain may be through, and gone, before the total has come down here.
+        // A rank of another domain may pass the barrier and leave before this domain has its total. That is no fault.
         let left_too_early = |gone: usize| {
             let owes_partial =
                 || matches!(domains.locate(gone), (domain, 0) if partial_of(domain).flag.get() != barrier);
@@ -171,7 +171,8 @@ impl<const PAIR: bool> ActiveRound<'_, PAIR> {
         Ok(total)
     }
 
-    /// Waits until the `needed` ranks have published `phase`. If all `barrier` there, any that is gone left too early.
+    /// Waits until the `needed` ranks have published `phase`. It fails if one of them is gone without having done so,
+    /// or if any rank is gone and the wait `needs_all`.
     #[inline]
     pub(super) fn await_flags(&self, phase: u32, needed: impl Fn(usize) -> bool, needs_all: bool) -> Result<(), Fault> {
         let (end, wakeup) = (self.end, &self.end.segment.group_state().wakeup);
@@ -179,7 +180,7 @@ impl<const PAIR: bool> ActiveRound<'_, PAIR> {
         self.await_ranks(wakeup, 0..self.size(), is_missing, |gone| needs_all || is_missing(gone))
     }
 
-    /// Waits until none of `all` is missing. A rank that is gone ends the wait if it `left_too_early`.
+    /// Waits until no index in `all` is missing. It fails if a rank is gone and has `left_too_early`.
     #[inline(always)]
     fn await_ranks(
         &self,
