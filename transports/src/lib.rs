@@ -21,6 +21,7 @@ mod link;
 pub mod local;
 #[cfg(feature = "mpi")]
 pub mod mpi;
+#[cfg_attr(not(target_os = "linux"), allow(unused, reason = "only Linux needs all of it"))]
 mod os;
 #[cfg(target_os = "linux")]
 pub mod processes;

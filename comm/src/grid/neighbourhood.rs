@@ -160,7 +160,7 @@ impl Neighbourhood {
             return outcome;
         }
         self.slots.wait(comm, call)?;
-        let on_host = self.slots.pairs.iter().map(|(peer, pair)| (*peer, pair.theirs().unwrap_or_default()));
+        let on_host = self.slots.pairs.iter().map(|(peer, pair)| (*peer, pair.peer_header.unwrap_or_default()));
         let remote = self.remote.iter().map(|peer| (peer.rank, bytemuck::pod_read_unaligned(&peer.incoming[..HEADER])));
         let mut headers = [(comm.rank(), own)].into_iter().chain(on_host).chain(remote);
         match headers.find(|(_, theirs)| *theirs != own || theirs.shape_mismatch.exists()) {

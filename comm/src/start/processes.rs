@@ -61,7 +61,7 @@ pub(super) fn meet(
     settings: &Settings,
 ) -> Result<Sockets, Fault> {
     let local = SocketRendezvous::open(name, rank)?;
-    let watch = &Deadline { timeout: if local.is_server() { patience } else { settings.timeout }, settings };
+    let watch = &Deadline { timeout: if local.is_server { patience } else { settings.timeout }, settings };
     local.connect(watch)?;
     local.finish(size, watch)
 }
@@ -71,7 +71,7 @@ pub(super) fn join(
     network: Option<(Transport, Box<dyn Link>)>,
     settings: &Settings,
 ) -> Result<Connections> {
-    let local_ranks = sockets.job_ranks().to_vec();
+    let local_ranks = sockets.job_ranks.clone();
     let try_cma = settings.transport.is_none() || settings.asks_for(Transport::Cma);
     let local = sockets.join(try_cma, &Deadline::new(settings)).map_err(startup_error)?;
     Ok(Connections { local, local_ranks, network })

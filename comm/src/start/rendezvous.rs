@@ -31,8 +31,8 @@ impl Builder {
             Err(error) => Err(Fault::System(format!("the rendezvous failed: {error}"))),
         };
         let sockets = find_host(rank, &gather, true, &settings)?;
-        if sockets.job_ranks().len() != size {
-            let here = list_ranks(sockets.job_ranks());
+        if sockets.job_ranks.len() != size {
+            let here = list_ranks(&sockets.job_ranks);
             return Err(Error::Startup(format!(
                 "only {here} of {size} can share memory here, and a rendezvous is no network"
             )));

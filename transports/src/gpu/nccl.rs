@@ -33,7 +33,7 @@ const IN_PROGRESS: Code = 7;
 /// `ncclUint8`
 const BYTE: c_int = 1;
 
-/// What the ranks of a communicator meet by.
+/// `ncclUniqueId`, by which the ranks of a communicator find each other.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Id([u8; 128]);

@@ -16,11 +16,6 @@ pub enum Departure {
 
 impl Departure {
     pub(crate) const ALL: [Self; 4] = [Self::Left, Self::Panicked, Self::Died, Self::Shrinking];
-
-    /// How the calling thread is leaving.
-    pub fn current() -> Self {
-        if std::thread::panicking() { Self::Panicked } else { Self::Left }
-    }
 }
 
 impl std::fmt::Display for Departure {

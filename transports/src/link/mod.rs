@@ -42,7 +42,7 @@ pub trait Link: Send + Sync {
     /// A new id, which this rank contributes to the making of a [subgroup](Self::subgroup).
     fn reserve_id(&self) -> u64;
 
-    /// Makes a group of `members`, each given as its rank here and what it [reserved](Self::reserve_id). Only they call.
+    /// Makes a group of `members`, each given as its rank here and its [id](Self::reserve_id). Only they call this.
     fn subgroup(&self, members: &[(usize, u64)], watch: &dyn Watch) -> Result<Box<dyn Link>, Fault>;
 
     /// Marks the group as failed, so that peers stop waiting for this rank. Returns the first fault of any rank.

@@ -8,7 +8,7 @@
 //!
 //! - A rank says that it is in a window and then looks for abandoned parts, while another abandons a part and then
 //!   looks for windows. So no window lends a part that is being freed.
-//! - A rank that reads a peer's data in place looks afterwards whether the part was abandoned, and so may have been zeros.
+//! - A rank that pulls a peer's data looks afterwards whether the part was abandoned, and so may have been zeros.
 
 use std::ops::Range;
 use std::sync::Arc;

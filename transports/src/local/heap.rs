@@ -6,41 +6,35 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::allocation::Allocation;
 use super::{Group, Session, share_memory};
 use crate::os::{HUGE_PAGE, Mapping, PAGE};
 use crate::{Departure, Fault, Link, Watch, lock};
 
-/// The allocations that one rank maps.
-#[derive(Default)]
-pub(super) struct Heap(Mutex<Vec<Arc<Allocation>>>);
-
-impl Heap {
+impl Session {
     /// The allocation that holds `data`, and the offset in it, if all `local_ranks` map it.
     pub fn locate(&self, data: *const [u8], local_ranks: &[usize]) -> Option<(u64, usize)> {
-        lock(&self.0).iter().find_map(|allocation| {
+        lock(&self.heap).iter().find_map(|allocation| {
             let offset = data.addr().checked_sub(allocation.mapping.base().addr())?;
             let inside = offset + data.len() <= allocation.mapping.len();
             (inside && allocation.is_mapped_by(local_ranks)).then_some((allocation.id, offset))
         })
     }
 
-    pub fn find(&self, id: u64) -> Option<Arc<Allocation>> {
-        lock(&self.0).iter().find(|allocation| allocation.id == id).cloned()
+    pub fn allocation(&self, id: u64) -> Option<Arc<Allocation>> {
+        lock(&self.heap).iter().find(|allocation| allocation.id == id).cloned()
     }
 
     fn sweep(&self) {
-        lock(&self.0).retain(|allocation| allocation.holders().next().is_some());
+        lock(&self.heap).retain(|allocation| allocation.holders().next().is_some());
     }
-}
 
-impl Session {
     /// Frees the parts of the ranks that have died. It costs a system call for each rank that holds any.
     pub(super) fn reclaim(&self) {
         // Freeing is slow, and other threads need the list meanwhile.
-        let (allocations, mut deaths) = (lock(&self.heap.0).clone(), HashMap::new());
+        let (allocations, mut deaths) = (lock(&self.heap).clone(), HashMap::new());
         for allocation in allocations {
             for local_rank in allocation.holders() {
                 if *deaths.entry(local_rank).or_insert_with(|| self.backend.has_died(local_rank)) {
@@ -50,7 +44,7 @@ impl Session {
             }
             allocation.free_abandoned();
         }
-        self.heap.sweep();
+        self.sweep();
     }
 }
 
@@ -131,7 +125,7 @@ impl Group {
         let range = parts[local_rank].clone().unwrap_or_default();
         populate(&mapping, range.clone(), threads);
         let allocation = Arc::new(Allocation::new(id, mapping, parts));
-        lock(&session.heap.0).push(allocation.clone());
+        lock(&session.heap).push(allocation.clone());
         Ok(Buffer { session: session.clone(), allocation, local_rank, range, detached: None })
     }
 
@@ -213,6 +207,6 @@ impl Drop for Buffer {
             // SAFETY: a window that does not end on all ranks detaches the buffer.
             unsafe { self.allocation.drop_part(self.local_rank) };
         }
-        self.session.heap.sweep();
+        self.session.sweep();
     }
 }

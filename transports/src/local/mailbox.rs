@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Endpoint;
-use super::pull::{HeldAllocation, Location};
+use super::pull::{Held, Location};
 use super::segment::{self, BLOCKS, CELLS, Cell};
 use crate::copy::{copy, prefetch};
 use crate::{Envelope, EnvelopeCounts, Event, Fault, Mailbox, Route, TransferId};
@@ -92,7 +92,7 @@ pub(super) struct LocalMailbox {
     end: Arc<Endpoint>,
     pairs: Vec<Pair>,
     serial: u64,
-    held: Vec<HeldAllocation>,
+    held: Held,
 }
 
 // SAFETY: the streams' buffers are lent to the mailbox, whichever thread drives it.

@@ -23,7 +23,6 @@ pub(crate) use backend::{Backend, SetupMessage};
 use backend::{receive_setup, send_fault, share_memory};
 use domains::Affinity;
 pub use domains::Domains;
-use heap::Heap;
 pub use heap::{Buffer, Window};
 use segment::{Layout, Segment};
 use spin::mutex::SpinMutex;
@@ -35,7 +34,8 @@ use crate::{Departure, Fault, Header, Link, Mailbox, Progress, Round, StatusBoar
 /// The state that all of one rank's groups share.
 struct Session {
     backend: Arc<dyn Backend>,
-    heap: Heap,
+    /// The allocations of shared buffers that the rank maps.
+    heap: Mutex<Vec<Arc<allocation::Allocation>>>,
     /// The segment of the first group, which carries announcements and statuses.
     first: Arc<Segment>,
     local_rank: usize,
@@ -121,7 +121,7 @@ impl Group {
         let layout = Layout::new(size);
         let mapping = share_memory(&*backend, (rank, &local_ranks), FIRST_KEY, layout.len, check)?;
         let segment = Arc::new(Segment::new(mapping, layout));
-        let (first, next_key, heap) = (segment.clone(), (FIRST_KEY + 1).into(), Heap::default());
+        let (first, next_key, heap) = (segment.clone(), (FIRST_KEY + 1).into(), Mutex::default());
         let (taken_statuses, affinities) = (vec![0; size].into(), OnceLock::new());
         let session = Session { backend, heap, first, local_rank: rank, taken_statuses, next_key, affinities };
         let group = Self::new(Arc::new(session), segment, rank, local_ranks, FIRST_KEY);
@@ -281,7 +281,8 @@ impl Link for Group {
     fn leave(&self) {
         let departure = &self.end.segment.rank_state(self.end.rank).departure;
         if departure.get() == 0 && !self.is_inherited() {
-            departure.set(Departure::current() as u32 + 1);
+            let how = if std::thread::panicking() { Departure::Panicked } else { Departure::Left };
+            departure.set(how as u32 + 1);
             self.end.notify_all();
         }
     }

@@ -49,11 +49,8 @@ pub(super) enum PeerData {
     OtherProcess(usize),
 }
 
-/// Keeps an allocation mapped while the data of `local_rank` in it is used.
-pub(super) struct HeldAllocation {
-    allocation: Arc<Allocation>,
-    local_rank: usize,
-}
+/// The allocations that must stay mapped while peers' data in them is used, each with the local rank of that peer.
+pub(super) type Held = Vec<(Arc<Allocation>, usize)>;
 
 impl Endpoint {
     /// Chooses how to offer the buffer `data`, of which `len` bytes would have to be staged.
@@ -70,27 +67,21 @@ impl Endpoint {
 
     /// Where `data` is, if it is in a buffer that all ranks of the group map.
     pub(super) fn shared(&self, data: *const [u8]) -> Option<Location> {
-        let (allocation, offset) = self.session.heap.locate(data, &self.local_ranks)?;
+        let (allocation, offset) = self.session.locate(data, &self.local_ranks)?;
         Some(Location::Shared { allocation, offset })
     }
 
-    /// Finds the byte `start` of the data that `rank` has at `location`. It lasts as long as `held`.
-    pub(super) fn find(
-        &self,
-        rank: usize,
-        location: Location,
-        start: usize,
-        held: &mut Vec<HeldAllocation>,
-    ) -> Result<PeerData, Fault> {
-        Ok(match location {
+    /// Finds byte `start` of the data that `rank` has `at` a location. It lasts as long as `held`.
+    pub(super) fn find(&self, rank: usize, at: Location, start: usize, held: &mut Held) -> Result<PeerData, Fault> {
+        Ok(match at {
             Location::Shared { allocation, offset } => {
                 // It can only be missing if its owner died, or gave up and dropped it.
-                let Some(allocation) = self.session.heap.find(allocation) else {
+                let Some(allocation) = self.session.allocation(allocation) else {
                     self.check([rank], true)?;
                     return Err(Fault::System("a shared buffer is no longer mapped".into()));
                 };
-                let held = held.push_mut(HeldAllocation { allocation, local_rank: self.local_ranks[rank] });
-                PeerData::Mapped(held.allocation.mapping.base().wrapping_add(offset + start))
+                let (allocation, _) = held.push_mut((allocation, self.local_ranks[rank]));
+                PeerData::Mapped(allocation.mapping.base().wrapping_add(offset + start))
             }
             Location::Private(address) if self.session.backend.is_threads() => {
                 PeerData::Mapped(std::ptr::with_exposed_provenance(address + start))
@@ -109,11 +100,10 @@ impl Endpoint {
 
     /// Follows [`Self::read_peers`], and fails if what was read may have been freed because its owner died. Any group
     /// can have found that out, so this one's failure flag does not tell.
-    pub(super) fn check_held(&self, held: &[HeldAllocation]) -> Result<(), Fault> {
-        let Some(lost) = held.iter().find(|held| held.allocation.is_abandoned_by(held.local_rank)) else {
-            return Ok(());
-        };
-        self.check_failure().and_then(|()| Err(self.session.backend.gone(lost.local_rank, Departure::Died)))
+    pub(super) fn check_held(&self, held: &Held) -> Result<(), Fault> {
+        let lost = held.iter().find(|(allocation, owner)| allocation.is_abandoned_by(*owner));
+        let Some(&(_, owner)) = lost else { return Ok(()) };
+        self.check_failure().and_then(|()| Err(self.session.backend.gone(owner, Departure::Died)))
     }
 
     /// Runs `access`, which uses peers' memory, unless the group has failed. A rank that fails waits for it to end.

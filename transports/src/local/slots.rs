@@ -40,7 +40,8 @@ pub struct Pair<H> {
     outgoing: Direction,
     slot_len: usize,
     buffers: DoubleBuffer,
-    theirs: Option<H>,
+    /// The peer's header in the last exchange that ended, unless the peer ran another plan.
+    pub peer_header: Option<H>,
 }
 
 // SAFETY: it points into memory that stays mapped while it lives, whichever thread has it.
@@ -50,18 +51,13 @@ impl<H: Pod> Pair<H> {
     /// Joins two directions with room for so many `bytes` of data.
     ///
     /// # Safety
-    /// The directions have the room that [`Direction`] asks for, are aligned to 8 bytes, began zeroed, and stay mapped while the
-    /// pair lives. The peer's pair has them the other way round. Nothing else uses the slots, and only other pairs of
-    /// the same two ranks use the counters.
+    /// Both directions have the room that [`Direction`] asks for, are aligned to 8 bytes, began zeroed, and stay mapped
+    /// while the pair lives. The peer's pair has them the other way round. Nothing else uses the slots, and only other
+    /// pairs of the same two ranks use the counters.
     pub unsafe fn new(incoming: Direction, outgoing: Direction, bytes: usize) -> Self {
         const { assert!(size_of::<u64>() + size_of::<H>() <= DATA_START && align_of::<H>() <= size_of::<u64>()) };
-        Self {
-            incoming,
-            outgoing,
-            slot_len: Direction::slots_len(bytes) / 2,
-            buffers: DoubleBuffer::default(),
-            theirs: None,
-        }
+        let slot_len = Direction::slots_len(bytes) / 2;
+        Self { incoming, outgoing, slot_len, buffers: DoubleBuffer::default(), peer_header: None }
     }
 
     #[inline]
@@ -81,12 +77,6 @@ impl<H: Pod> Pair<H> {
         self.incoming.slots.wrapping_add((1 - self.buffers.slot()) * self.slot_len + DATA_START)
     }
 
-    /// The peer's header in the last exchange that ended, unless the peer ran another plan.
-    #[inline]
-    pub fn theirs(&self) -> Option<H> {
-        self.theirs
-    }
-
     /// The sequence number of the exchange that has been posted and has not ended.
     #[inline]
     pub fn awaited(&self) -> Option<u64> {
@@ -101,7 +91,7 @@ impl<H: Pod> Pair<H> {
     #[inline]
     pub unsafe fn post(&mut self, sequence: u64, header: H) {
         let slot = self.current_slot(&self.outgoing);
-        // SAFETY: the peer has emptied this slot, and reads the header only after the sequence number. The sequence number and the
+        // SAFETY: the peer has emptied this slot, and reads the header only after the sequence number. That and the
         // counter are mapped and aligned, and used only as atomics.
         unsafe {
             slot.add(size_of::<u64>()).cast::<H>().write(header);
@@ -122,7 +112,8 @@ impl<H: Pod> Pair<H> {
         let (posted, counter) = unsafe { (&*slot.cast::<Sequence>(), &*self.incoming.counter.cast::<Sequence>()) };
         let Some(outcome) = self.buffers.poll(posted, thorough.then_some(counter)) else { return false };
         // SAFETY: the sequence number published the header, and the peer leaves the slot alone until our next post.
-        self.theirs = (outcome == Outcome::Matched).then(|| unsafe { slot.add(size_of::<u64>()).cast::<H>().read() });
+        self.peer_header =
+            (outcome == Outcome::Matched).then(|| unsafe { slot.add(size_of::<u64>()).cast::<H>().read() });
         true
     }
 }

@@ -18,10 +18,6 @@ pub(super) struct IdPool {
 }
 
 impl IdPool {
-    fn new(slots: u64) -> Self {
-        Self { slots, state: Mutex::default() }
-    }
-
     /// A number that has not been given before and is not 0. Its slot is free, unless none is.
     pub fn fresh(&self) -> u64 {
         let (last, held) = &mut *lock(&self.state);
@@ -57,7 +53,8 @@ pub(super) struct Tags {
 impl Tags {
     /// For an MPI whose largest tag is `limit`.
     pub fn new(limit: u64) -> Self {
-        Self { contexts: IdPool::new(limit / STREAMS), transfers: IdPool::new(limit) }
+        let pool = |slots| IdPool { slots, state: Mutex::default() };
+        Self { contexts: pool(limit / STREAMS), transfers: pool(limit) }
     }
 
     /// The tag of a group's first stream. Tag 0 is that of control messages.

@@ -36,7 +36,7 @@ pub(crate) mod futex {
     use rustix::thread::futex::{self, Flags};
 
     pub fn wait(word: &AtomicU32, expected: u32, timeout: Duration) {
-        // Every error is a reason to look again: a changed word, a signal, or the end of the nap.
+        // Every error is a reason to look again: a changed word, a signal, or the timeout.
         let _woken = futex::wait(word, Flags::empty(), expected, timeout.try_into().ok().as_ref());
     }
 

@@ -55,7 +55,7 @@ pub(super) fn probe_peers(group: &Group, wanted: bool, watch: &dyn Watch) -> Res
     Ok(Err(format!("local rank {reader} cannot read local rank {peer} with process_vm_readv: {cause}")))
 }
 
-/// Whether this process can read its own memory. The kernel always allows that, so only a filter on the call can fail it.
+/// Whether this process can read its own memory. The kernel allows that, so only a filter on the call can fail it.
 pub fn can_read_itself() -> bool {
     // SAFETY: the target is a temporary of ours.
     unsafe { read(std::process::id() as pid_t, b"1".as_ptr().expose_provenance(), &mut [0][..], 1) }.is_ok()

@@ -37,7 +37,8 @@ pub struct Sockets {
     inbox: OwnedFd,
     /// The writing ends of all inboxes, this process's included.
     peers: Vec<OwnedFd>,
-    job_ranks: Vec<usize>,
+    /// The processes' ranks in the whole job, in rising order.
+    pub job_ranks: Vec<usize>,
     /// The socket to `allhands run`, if that started us. It is told of ranks that are gone, to know whom to blame.
     launcher: Option<OwnedFd>,
 }
@@ -47,11 +48,6 @@ impl Sockets {
     pub fn alone(job_rank: usize) -> Result<Self, Fault> {
         let (inbox, own) = socket::inbox().map_err(|error| Fault::refused("making a socket", error))?;
         Ok(Self { rank: 0, inbox, launcher: None, peers: vec![own], job_ranks: vec![job_rank] })
-    }
-
-    /// The processes' ranks in the whole job, in rising order.
-    pub fn job_ranks(&self) -> &[usize] {
-        &self.job_ranks
     }
 
     /// Joins the other processes in a group, and finds out whether all can read each other's memory.
@@ -64,7 +60,6 @@ impl Sockets {
             has_lock: OnceLock::new(),
             fork_depth: os::process::count_forks(),
             early: Mutex::default(),
-            /// The ranks' process ids, or why cross-memory attach cannot be used.
             cma: OnceLock::new(),
             exit_lock: RwLock::default(),
         });
@@ -104,6 +99,7 @@ struct ProcessBackend {
     fork_depth: u32,
     /// Messages that came before they were asked for, by sender and key.
     early: Mutex<HashMap<(usize, u64), io::Result<SetupMessage>>>,
+    /// The ranks' process ids, or why cross-memory attach cannot be used.
     cma: OnceLock<Result<Vec<libc::pid_t>, String>>,
     /// Held for reading while a peer's memory is written, and taken for good before the process hangs up.
     exit_lock: RwLock<()>,

@@ -23,7 +23,8 @@ pub struct SocketRendezvous {
     rank: usize,
     address: SocketAddrUnix,
     socket: OwnedFd,
-    is_server: bool,
+    /// Whether this rank is the server.
+    pub is_server: bool,
     inbox: (OwnedFd, OwnedFd),
 }
 
@@ -79,11 +80,6 @@ impl SocketRendezvous {
             bound => bound.and_then(|()| net::listen(&socket, 4096)).map(|()| true).map_err(failure)?,
         };
         Ok(Self { rank, address, socket, is_server, inbox: socket::inbox().map_err(failure)? })
-    }
-
-    /// Whether this rank is the server.
-    pub fn is_server(&self) -> bool {
-        self.is_server
     }
 
     /// Introduces this rank to the server.

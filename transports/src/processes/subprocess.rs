@@ -48,7 +48,7 @@ impl Subprocess {
     /// Runs `body` in a copy of this process, which then exits.
     ///
     /// # Safety
-    /// The copy has only the calling thread, so `body` must not use data that another thread may have left half changed.
+    /// The copy has only the calling thread, so `body` must not use data that another may have left half changed.
     pub unsafe fn fork(body: impl FnOnce()) -> io::Result<Self> {
         let ((output, output_end), parent) = (output_pipe()?, process::getpid());
         // SAFETY: the caller vouches for the other threads.

@@ -59,7 +59,7 @@ impl StagingPool {
 
     #[inline]
     fn give(&mut self, filled: bool) -> StagingBuffer {
-        self.len = self.len.checked_sub(1).expect("a rank has a space for each beat that it may be ahead");
+        self.len = self.len.checked_sub(1).expect("a rank has a buffer for each phase that it may be ahead");
         let buffer = if filled { self.stack as u8 | FILLED } else { (self.stack >> (8 * self.len)) as u8 };
         self.stack = if filled { self.stack >> 8 } else { self.stack & !(0xff << (8 * self.len)) };
         StagingBuffer(buffer)

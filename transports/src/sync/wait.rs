@@ -98,14 +98,12 @@ pub(crate) fn wait(
     }
 }
 
+type Poll<'a> = &'a mut dyn FnMut() -> Result<Progress, Fault>;
+type Check<'a> = &'a mut dyn FnMut(Duration) -> Result<(), Fault>;
+
 /// Waits until a poll achieves something. Under a [`Stopwatch`], the spinning is done here too, so that it is timed.
 #[cold]
-fn wait_slowly(
-    wakeup: &EventCount,
-    backoff: Backoff,
-    poll: &mut dyn FnMut() -> Result<Progress, Fault>,
-    check: &mut dyn FnMut(Duration) -> Result<(), Fault>,
-) -> Result<Progress, Fault> {
+fn wait_slowly(wakeup: &EventCount, backoff: Backoff, poll: Poll, check: Check) -> Result<Progress, Fault> {
     if WAITED.get().is_none() {
         return yield_then_sleep(wakeup, backoff, poll, check);
     }
@@ -126,12 +124,7 @@ fn wait_slowly(
 }
 
 /// Yields and then sleeps until a poll achieves something.
-fn yield_then_sleep(
-    wakeup: &EventCount,
-    backoff: Backoff,
-    poll: &mut dyn FnMut() -> Result<Progress, Fault>,
-    check: &mut dyn FnMut(Duration) -> Result<(), Fault>,
-) -> Result<Progress, Fault> {
+fn yield_then_sleep(wakeup: &EventCount, backoff: Backoff, poll: Poll, check: Check) -> Result<Progress, Fault> {
     let start = Instant::now();
     let mut waited = Duration::ZERO;
     let mut yielding = SKIP_YIELDS.replace(SKIP_YIELDS.get().saturating_sub(1)) == 0;

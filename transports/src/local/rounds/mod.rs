@@ -18,7 +18,7 @@ use std::mem::DropGuard;
 
 use phases::Summary;
 
-use super::pull::{HeldAllocation, Location, PeerData};
+use super::pull::{Held, Location, PeerData};
 use super::segment::{INLINE, RoundInfo};
 use super::{Domains, Endpoint};
 use crate::copy::{copy, copy_unfenced, fence};
@@ -64,7 +64,7 @@ pub(super) struct State {
     pool: StagingPool,
     /// By sender. This and the fields below serve only the current round.
     sources: Vec<Source>,
-    held: Vec<HeldAllocation>,
+    held: Held,
     operands: Vec<*const u8>,
     targets: Vec<*mut u8>,
     scratch: Vec<u8>,
@@ -211,9 +211,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         let longest = self.sections().fold(0, |longest, (_, span)| span.len().max(longest));
         let source = std::ptr::slice_from_raw_parts(self.raw.source, self.raw.source_len);
         let location = if self.round.route.push_result {
-            end.shared(source)
-                .filter(|_| !self.raw.overwrites_sends)
-                .expect("results are pushed only between shared buffers")
+            end.shared(source).filter(|_| !self.raw.overwrites_sends).expect("`push_result` needs shared buffers")
         } else if self.raw.overwrites_sends {
             Location::Staged
         } else {
@@ -223,8 +221,8 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
         let first = self.claim_slot(staging * self.section_count() > INLINE, 0)?;
         let cell = end.segment.cell(end.rank, first);
         if PAIR {
-            // Writing the cell's second cache line even if it is unused keeps it moving between the cores in step with
-            // the first, so that it is at hand when a payload needs it.
+            // Writing the cell's second cache line, even if unused, makes it move between the cores as the first does.
+            // SAFETY: the slot is ours to write until we set its flag.
             unsafe { cell.inline.get().cast::<u8>().add(INLINE - 1).write_volatile(0) };
         }
         let kind = if location != Location::Staged {
