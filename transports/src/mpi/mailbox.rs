@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use super::library::{Address, Library, PersistentReceive, Request, pieces};
-use super::{Endpoint, Stream, tags};
+use super::{Endpoint, Purpose, tags};
 use crate::{Envelope, EnvelopeCounts, Event, Fault, Mailbox, Route, TransferId};
 
 /// An envelope and the length of its payload, which follows. The top bit says that the batch goes on after that.
@@ -66,7 +66,7 @@ impl MpiMailbox {
         let peer = &mut self.peers[to];
         if !peer.draft.0.is_empty() {
             // SAFETY: the batch is left alone until the request has completed, or `posted` keeps it for ever.
-            let mut request = unsafe { mpi.send(self.end.to(to, Stream::Envelopes), &peer.draft.0[..]) }?;
+            let mut request = unsafe { mpi.send(self.end.to(to, Purpose::Envelopes), &peer.draft.0[..]) }?;
             if peer.posted.is_empty() && peer.draft.0.len() <= SENT_AT_ONCE && mpi.test(&mut request) == Ok(true) {
                 peer.flushed = peer.queued;
             } else {
@@ -100,7 +100,7 @@ impl MpiMailbox {
             Some(request) => request,
             none => {
                 peer.batch.resize(MAX_BATCH, 0);
-                let (address, batch) = (self.end.from(from, Stream::Envelopes), &raw mut peer.batch[..]);
+                let (address, batch) = (self.end.from(from, Purpose::Envelopes), &raw mut peer.batch[..]);
                 // SAFETY: the batch never moves, is left alone until the request has completed, and is leaked if it
                 // never does.
                 none.insert(unsafe { mpi.start_persistent(&mut peer.persistent, address, batch) }?)

@@ -30,15 +30,15 @@ use session::{Control, Session};
 
 use crate::{Fault, Header, Link, Mailbox, Round, StatusBoard, Watch, lock};
 
-/// A group's three streams of messages, each with its own tag: two for rounds, and one for the mailbox.
+/// What a message of a group is for. Each has its own tag: two serve rounds, and one the mailbox.
 #[derive(Clone, Copy)]
-enum Stream {
+enum Purpose {
     Headers,
     Data,
     Envelopes,
 }
 
-const STREAMS: u64 = 3;
+const TAGS_PER_GROUP: u64 = 3;
 
 /// One rank's view of a group, shared with its mailbox.
 struct Endpoint {
@@ -57,13 +57,13 @@ impl Endpoint {
     }
 
     #[inline]
-    fn to(&self, peer: usize, stream: Stream) -> Address {
-        Address { comm: self.session.comm, rank: self.members[peer].0, tag: self.tags[peer] + stream as c_int }
+    fn to(&self, peer: usize, purpose: Purpose) -> Address {
+        Address { comm: self.session.comm, rank: self.members[peer].0, tag: self.tags[peer] + purpose as c_int }
     }
 
     #[inline]
-    fn from(&self, peer: usize, stream: Stream) -> Address {
-        Address { rank: self.members[peer].0, ..self.to(self.rank, stream) }
+    fn from(&self, peer: usize, purpose: Purpose) -> Address {
+        Address { rank: self.members[peer].0, ..self.to(self.rank, purpose) }
     }
 
     /// Fails if the group has failed or one of `needed` is gone.
@@ -148,7 +148,7 @@ impl Link for Group {
         let context = session.tags.contexts.fresh();
         if session.tags.contexts.is_recycled(context) {
             // An earlier group with these tags may have been sent envelopes that it never read.
-            let tag = session.tags.first_of_group(context) + Stream::Envelopes as c_int;
+            let tag = session.tags.first_of_group(context) + Purpose::Envelopes as c_int;
             let _the_next_call_fails_too = session.library().and_then(|mpi| mpi.discard(session.comm, Some(tag)));
         }
         context

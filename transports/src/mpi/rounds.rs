@@ -9,7 +9,7 @@ use std::mem::DropGuard;
 use std::ptr::{slice_from_raw_parts, slice_from_raw_parts_mut};
 
 use super::library::{Library, PersistentReceive, Request, pieces};
-use super::{Endpoint, Stream};
+use super::{Endpoint, Purpose};
 use crate::link::{RawBuffers, clip};
 use crate::{Departure, Fault, Fold, Header, Progress, Round, Shape, Span, Watch, poll_until_done};
 
@@ -145,14 +145,14 @@ impl ActiveRound<'_> {
     fn send_packet(&mut self, mpi: &Library, peer: usize, index: usize, data: usize) -> Result<(), Fault> {
         let packet = slice_from_raw_parts(self.packet(index, true), HEADER + data);
         // SAFETY: packets are left alone until their requests have completed, and are leaked if they never do.
-        let request = unsafe { mpi.send(self.end.to(peer, Stream::Headers), packet) }?;
+        let request = unsafe { mpi.send(self.end.to(peer, Purpose::Headers), packet) }?;
         self.state.pending[0].0.push((peer, request));
         Ok(())
     }
 
     fn receive_packet(&mut self, mpi: &Library, peer: usize, index: usize) -> Result<(), Fault> {
         let packet = slice_from_raw_parts_mut(self.packet(index, false), PACKET);
-        let from = self.end.from(peer, Stream::Headers);
+        let from = self.end.from(peer, Purpose::Headers);
         // SAFETY: as in `send_packet`. In a small group, each peer always has the same packet.
         let request = unsafe {
             match self.end.members.len() <= SMALL_GROUP {
@@ -245,13 +245,13 @@ impl ActiveRound<'_> {
         for peer in peers.clone() {
             for piece in pieces(target(peer), part(&round.receives[peer]).len(), max_transfer) {
                 // SAFETY: the caller vouches for the room.
-                pending.push((peer, unsafe { mpi.receive(end.from(peer, Stream::Data), piece) }?));
+                pending.push((peer, unsafe { mpi.receive(end.from(peer, Purpose::Data), piece) }?));
             }
         }
         for (peer, span) in peers.map(|peer| (peer, part(&round.sends[peer]))) {
             for piece in pieces(source.wrapping_add(span.start).cast_mut(), span.len(), max_transfer) {
                 // SAFETY: the caller vouches for the source.
-                pending.push((peer, unsafe { mpi.send(end.to(peer, Stream::Data), piece) }?));
+                pending.push((peer, unsafe { mpi.send(end.to(peer, Purpose::Data), piece) }?));
             }
         }
         Ok(())

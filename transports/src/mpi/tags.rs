@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use super::STREAMS;
+use super::TAGS_PER_GROUP;
 use crate::{Fault, lock};
 
 /// Gives out rising ids, each of which stands for the *slot* that is its remainder modulo `slots`.
@@ -54,12 +54,12 @@ impl Tags {
     /// For an MPI whose largest tag is `limit`.
     pub fn new(limit: u64) -> Self {
         let pool = |slots| IdPool { slots, state: Mutex::default() };
-        Self { contexts: pool(limit / STREAMS), transfers: pool(limit) }
+        Self { contexts: pool(limit / TAGS_PER_GROUP), transfers: pool(limit) }
     }
 
-    /// The tag of a group's first stream. Tag 0 is that of control messages.
+    /// The first of a group's tags. Tag 0 is that of control messages.
     pub fn first_of_group(&self, context: u64) -> c_int {
-        (1 + context % self.contexts.slots * STREAMS) as c_int
+        (1 + context % self.contexts.slots * TAGS_PER_GROUP) as c_int
     }
 
     /// Holds a tag for transfers, if there is one.
