@@ -244,7 +244,7 @@ fn call(
         program.emit(push_qubit(program, qubit)?, Span::NOWHERE);
     }
     let modifiers = controls.iter().map(|&(_, value)| Modifier::Control { count: 1, value }).collect();
-    program.call_gate(gate, modifiers, angles.len(), controls.len() + qubits.len(), Span::NOWHERE)
+    program.emit_gate(gate, modifiers, angles.len(), controls.len() + qubits.len(), Span::NOWHERE)
 }
 
 /// Appends instructions, and folds their constants.

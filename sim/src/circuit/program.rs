@@ -251,7 +251,7 @@ impl Program {
     }
 
     /// Appends a call of a gate whose exponents, angles and operands have been pushed.
-    pub fn call_gate(
+    pub fn emit_gate(
         &mut self,
         gate: usize,
         modifiers: Vec<Modifier>,
@@ -271,14 +271,14 @@ impl Program {
             let with = if controls > 0 { format!(" with {}", plural(controls, "control")) } else { String::new() };
             return Err(invalid!("`{name}`{with} acts on {}, but got {operands}", plural(wanted, "qubit")));
         }
-        if !(modifiers.is_empty() && operands == wanted && self.call_fixed_gate(gate, span)?) {
+        if !(modifiers.is_empty() && operands == wanted && self.try_emit_fixed_gate(gate, span)?) {
             self.emit(Instruction::Gate { gate, modifiers: modifiers.into(), operands }, span);
         }
         Ok(())
     }
 
     /// Moves constant arguments from the code to the pools. Returns false if there are others.
-    fn call_fixed_gate(&mut self, gate: usize, span: Span) -> Fallible<bool> {
+    fn try_emit_fixed_gate(&mut self, gate: usize, span: Span) -> Fallible<bool> {
         let Definition { angles, qubits, .. } = self.gates[gate];
         let Some(arguments) = self.constants(angles + qubits) else { return Ok(false) };
         let (mut numbers, mut targets) = (SmallVec::<f64, 4>::new(), SmallVec::<u32, 4>::new());

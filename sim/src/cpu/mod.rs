@@ -30,7 +30,7 @@ use crate::state::{Engine, Environment, FileOrder, Marginals, Partition, Read, T
 
 /// Waking the threads pays for work on about 2^this amplitudes or more.
 const THREADED_BITS: u32 = 18;
-/// In a state of up to 2^this vectors, an operation takes less time than planning it would save.
+/// In a state of up to 2^this vectors, planning takes longer than it saves.
 const UNPLANNED_VECTOR_BITS: u32 = 8;
 
 pub(crate) enum Memory {

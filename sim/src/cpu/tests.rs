@@ -144,7 +144,7 @@ fn verdicts(executor: Executor<Cpu>, factor: f64) -> [bool; 6] {
     let fault = Op::Phase(Phase { when: Condition::default().and(0, true), factor: factor.into() });
     let ops = (0..12).map(|slot| Op::Rotate { slot, tan: 0.7 }).chain([fault]).collect();
     let state = &mut executor.allocate().unwrap();
-    executor.apply(state, &Batch { restart: false, ops, slots: 12, idle: 0, norm: [1.0; 2] }, &|_| {}).unwrap();
+    executor.apply(state, &Batch { restart: false, ops, slots: 12, freed: 0, norm: [1.0; 2] }, &|_| {}).unwrap();
     let results = [
         executor.normalise(state),
         executor.sample(state, &[3, 1], &[0.5]).map(drop),

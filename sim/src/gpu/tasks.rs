@@ -5,7 +5,7 @@ use num_complex::Complex64;
 use crate::bits::{Condition, Parity, bit, mask_of};
 use crate::lower::{Op, Overlap};
 use crate::matrix::Matrix4;
-use crate::plan::{Action, Mixing, Pass, Table};
+use crate::plan::{Action, Matrices, Pass, Table};
 
 #[derive(Clone, Copy)]
 pub(super) enum Task<'a> {
@@ -35,7 +35,7 @@ pub(super) fn tasks(pass: &Pass) -> Vec<Task<'_>> {
     let mut tasks = Vec::new();
     for sweep in &pass.sweeps {
         match &sweep.action {
-            Action::Mix { when, scale, tables, mixing } => {
+            Action::Multiply { when, scale, tables, matrices } => {
                 let phases = tables.iter().enumerate().map(|(number, table)| {
                     let scale = if number == 0 { *scale } else { 1.0 };
                     // Without lanes, a sweep that has a condition has one table without keys.
@@ -44,9 +44,11 @@ pub(super) fn tasks(pass: &Pass) -> Vec<Task<'_>> {
                         keys => Task::Table(table, scale, keys),
                     }
                 });
-                let mixes = match mixing {
-                    Mixing::Rotations(rotations) => rotations.iter().map(|&(at, tan)| Task::Rotate(at, tan)).collect(),
-                    Mixing::Dense(positions, matrix) => vec![Task::Dense(*positions, matrix)],
+                let mixes = match matrices {
+                    Matrices::Rotations(rotations) => {
+                        rotations.iter().map(|&(at, tan)| Task::Rotate(at, tan)).collect()
+                    }
+                    Matrices::Dense(positions, matrix) => vec![Task::Dense(*positions, matrix)],
                 };
                 if pass.backward {
                     tasks.extend(mixes.into_iter().chain(phases))

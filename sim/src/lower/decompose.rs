@@ -47,7 +47,8 @@ pub(super) struct Euler {
 }
 
 impl Euler {
-    /// Rotations nearer than this to a quarter turn become a NOT and a small rotation, which bounds their tangents.
+    /// A rotation whose cosine is below this, such as `ry(θ)` near θ = π, becomes a NOT and a small rotation, which
+    /// bounds its tangent.
     const MIN_COSINE: f64 = 1.0 / 256.0;
 
     /// `unitary` must be neither diagonal nor antidiagonal.

@@ -23,7 +23,8 @@ impl Phase {
     }
 }
 
-/// An operation on *slots*, the numbers that lowering gives to the qubits that need storage.
+/// An operation on *slots*, the numbers that lowering gives to the qubits that need storage. When a plan is bound,
+/// each is replaced by its position in memory.
 #[derive(Clone, Debug)]
 pub(crate) enum Op {
     Phase(Phase),
@@ -59,7 +60,7 @@ impl Op {
         }
     }
 
-    /// The slots whose values only select what happens. They can be anywhere, and readers of a slot commute.
+    /// The slots whose values only select what happens. They need not be in a tile, and readers of a slot commute.
     pub fn reads(&self) -> u64 {
         match self {
             Self::Phase(Phase { when, .. }) | Self::Flip { when, .. } => when.mask,
@@ -103,7 +104,7 @@ pub(crate) struct Batch {
     /// They act on the slots below this.
     pub slots: u32,
     /// The slots that hold |0> afterwards and belong to no qubit.
-    pub idle: u64,
+    pub freed: u64,
     /// The least and the most that the squared norm can be afterwards, if the operations are applied without rounding.
     pub norm: [f64; 2],
 }

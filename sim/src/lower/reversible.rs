@@ -50,7 +50,7 @@ struct Search<'a> {
 }
 
 /// Replaces all such stretches. Also returns the global phase that the new operations lack.
-pub(super) fn recover(ops: Vec<Op>, tolerance: &mut Tolerance) -> (Vec<Op>, Complex64) {
+pub(super) fn find_flips(ops: Vec<Op>, tolerance: &mut Tolerance) -> (Vec<Op>, Complex64) {
     // Per slot, the indices of the operations that touch it and of those that mix it.
     let (mut touches, mut mixes) = (vec![Vec::new(); 64], vec![Vec::new(); 64]);
     for (index, op) in ops.iter().enumerate() {
@@ -265,7 +265,7 @@ mod tests {
         let rotate = |tan| Op::Rotate { slot: 0, tan };
         let cz = Op::Phase(Phase { when: Condition { mask: 0b11, value: 0b11 }, factor: -ONE });
         let cx = Op::Flip { slot: 1, when: Condition::default().and(2, true) };
-        assert_eq!(run(&recover(vec![rotate(1.0), cz.clone(), cx, cz, rotate(-1.0)], &mut allowance()).0).1, 0);
+        assert_eq!(run(&find_flips(vec![rotate(1.0), cz.clone(), cx, cz, rotate(-1.0)], &mut allowance()).0).1, 0);
     }
 
     #[test]
@@ -288,7 +288,7 @@ mod tests {
                 }
             };
             let ops: Vec<_> = (0..30).map(op).collect();
-            let (recovered, factor) = recover(ops.clone(), &mut allowance());
+            let (recovered, factor) = find_flips(ops.clone(), &mut allowance());
             let [(expected, before), (state, after)] = [&ops, &recovered].map(|ops| run(ops));
             assert!(expected.iter().zip(state).all(|(a, b)| (a - b * factor).norm() < 1e-12), "{ops:?}");
             assert!(after <= before, "{ops:?}");

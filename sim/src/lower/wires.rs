@@ -60,7 +60,7 @@ pub(crate) struct Wires {
     ops: Vec<Op>,
     slots: u32,
     /// The slots that measurements have emptied, which hold |0> and are used again first.
-    idle: u64,
+    freed: u64,
     /// Whether all qubits have been classical since the last batch, so that the earlier state no longer matters.
     restart: bool,
     /// The global phase, which no operation applies.
@@ -118,7 +118,7 @@ impl Wires {
         qubits.iter().filter_map(|&qubit| self.wires[qubit as usize].slot).collect()
     }
 
-    /// The global phase that the stored amplitudes lack.
+    /// The global phase that the with_slots amplitudes lack.
     pub fn global_phase(&self) -> Complex64 {
         let entry = |wire: &Wire| Some(wire.pending[usize::from(wire.classical()?)][0]);
         unit(self.global_phase * self.wires.iter().filter_map(entry).product::<Complex64>())
@@ -131,7 +131,7 @@ impl Wires {
     pub fn one_qubit(&mut self, qubit: u32, gate: &Matrix2) {
         // Each gate conjugates all waiting generators, so a long list of them is turned into a probe first.
         if self.wires[qubit as usize].generators.0.len() > MAX_WAITING_GENERATORS {
-            self.emit_mixing(qubit);
+            self.emit_rotation_and_probe(qubit);
         }
         let Wire { pending, generators, .. } = &mut self.wires[qubit as usize];
         *pending = product(gate, pending);
@@ -154,7 +154,7 @@ impl Wires {
         }
     }
 
-    /// Notes the generators of a block that has just been applied.
+    /// Notes the generators of a pair that has just been applied.
     pub(super) fn probe_pair(&mut self, qubits: [u32; 2], generators: Generators<4>) {
         if !generators.is_empty() {
             let slots = qubits.map(|qubit| self.join(qubit));
@@ -238,7 +238,7 @@ impl Wires {
     pub fn dense(&mut self, qubits: [u32; 2], matrix: &Matrix4) {
         for qubit in qubits {
             if !self.wires[qubit as usize].generators.is_empty() {
-                self.emit_mixing(qubit);
+                self.emit_rotation_and_probe(qubit);
             }
         }
         let [first, second] = qubits.map(|qubit| std::mem::replace(&mut self.wires[qubit as usize].pending, IDENTITY));
@@ -250,9 +250,9 @@ impl Wires {
     }
 
     /// Whether every qubit that has a slot is among `qubits`.
-    pub fn all_stored_among(&self, qubits: &[u32]) -> bool {
-        let stored = qubits.iter().filter(|&&qubit| self.wires[qubit as usize].slot.is_some()).count();
-        stored as u32 + self.idle.count_ones() == self.slots
+    pub fn all_slots_among(&self, qubits: &[u32]) -> bool {
+        let with_slots = qubits.iter().filter(|&&qubit| self.wires[qubit as usize].slot.is_some()).count();
+        with_slots as u32 + self.freed.count_ones() == self.slots
     }
 
     /// Keeps only the part of the state in which the qubits have these values, times `factor`, and makes them
@@ -264,14 +264,14 @@ impl Wires {
             self.ops.push(case(!value, ZERO));
             self.ops.extend((index == 0).then(|| case(value, factor.into())));
             self.ops.extend(value.then_some(Op::Flip { slot, when: Condition::default() }));
-            self.idle |= bit(slot);
+            self.freed |= bit(slot);
             let wire = &mut self.wires[qubit as usize];
             (wire.slot, wire.pending) = (None, if value { NOT } else { IDENTITY });
         }
         if !outcomes.is_empty() {
             self.norm = [1.0; 2];
         }
-        if self.all_stored_among(&[]) {
+        if self.all_slots_among(&[]) {
             self.ops.clear();
             self.restart = true;
         }
@@ -299,7 +299,7 @@ impl Wires {
         for qubit in 0..self.wires.len() as u32 {
             if self.wires[qubit as usize].classical().is_none() {
                 self.merge_into_dense(qubit);
-                if self.emit_mixing(qubit) {
+                if self.emit_rotation_and_probe(qubit) {
                     let slot = self.use_slot(qubit);
                     self.ops.push(Op::Flip { slot, when: Condition::default() });
                     let pending = &mut self.wires[qubit as usize].pending;
@@ -323,7 +323,7 @@ impl Wires {
             restart: std::mem::take(&mut self.restart),
             ops: std::mem::take(&mut self.ops),
             slots: self.slots,
-            idle: self.idle,
+            freed: self.freed,
             norm: [self.norm[0] * (1.0 - error), self.norm[1] * (1.0 + error)],
         }
     }
@@ -368,7 +368,7 @@ impl Wires {
 
     fn flip(&mut self, target: u32, controls: &[QubitValue]) {
         let when = self.condition(controls);
-        self.emit_mixing(target);
+        self.emit_rotation_and_probe(target);
         self.emit_phase(target);
         let slot = self.use_slot(target);
         self.ops.push(Op::Flip { slot, when });
@@ -378,7 +378,7 @@ impl Wires {
     fn condition(&mut self, controls: &[QubitValue]) -> Condition {
         controls.iter().fold(Condition::default(), |when, control| {
             self.merge_into_dense(control.qubit);
-            let flipped = self.emit_mixing(control.qubit);
+            let flipped = self.emit_rotation_and_probe(control.qubit);
             when.and(self.use_slot(control.qubit), control.value ^ flipped)
         })
     }
@@ -387,9 +387,9 @@ impl Wires {
     fn use_slot(&mut self, qubit: u32) -> u32 {
         let wire = &mut self.wires[qubit as usize];
         wire.dense = None;
-        *wire.slot.get_or_insert_with(|| match ones(self.idle).next() {
+        *wire.slot.get_or_insert_with(|| match ones(self.freed).next() {
             Some(slot) => {
-                self.idle ^= bit(slot);
+                self.freed ^= bit(slot);
                 slot
             }
             None => {
@@ -425,7 +425,7 @@ impl Wires {
 
     /// Emits the pending rotation and the probe of the waiting generators. Returns whether what stays pending is
     /// antidiagonal, so that the slot holds the opposite of the qubit's value.
-    fn emit_mixing(&mut self, qubit: u32) -> bool {
+    fn emit_rotation_and_probe(&mut self, qubit: u32) -> bool {
         self.emit_rotation(qubit);
         let generators = std::mem::take(&mut self.wires[qubit as usize].generators);
         if !generators.is_empty() {

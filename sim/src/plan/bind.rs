@@ -1,7 +1,7 @@
 //! Turns a schedule into a plan: fills in the operations' numbers, replaces slots by positions, and tracks the gain.
 
 use super::schedule::{OpList, ScheduledAction, ScheduledSweep};
-use super::stage::{Action, Mixing, Pass, Stage, Sweep, Table};
+use super::stage::{Action, Matrices, Pass, Stage, Sweep, Table};
 use crate::bits::{Condition, bit, mask_of};
 use crate::lower::{Op, Phase};
 
@@ -33,19 +33,19 @@ fn bind_sweep(sweep: &ScheduledSweep, ops: &[Op], gain: &mut f64, lanes: u64) ->
         table
     };
     let action = match &sweep.action {
-        ScheduledAction::Mix(tables, mixed) => {
+        ScheduledAction::Multiply(tables, mixed) => {
             let mut tables: Vec<_> = tables.iter().map(table).collect();
-            let mut mixing = Mixing::Rotations(Default::default());
+            let mut matrices = Matrices::Rotations(Default::default());
             let mut positions = 0;
             for op in mixed.iter().map(placed) {
-                match (op, &mut mixing) {
-                    (Op::Rotate { slot, tan }, Mixing::Rotations(rotations)) => {
+                match (op, &mut matrices) {
+                    (Op::Rotate { slot: position, tan }, Matrices::Rotations(rotations)) => {
                         *gain *= (1.0 + tan * tan).sqrt();
-                        positions |= bit(slot);
-                        rotations.push((slot, tan));
+                        positions |= bit(position);
+                        rotations.push((position, tan));
                     }
-                    (Op::Dense { slots, matrix }, _) => {
-                        (positions, mixing) = (mask_of(slots), Mixing::Dense(slots, matrix))
+                    (Op::Dense { slots: pair, matrix }, _) => {
+                        (positions, matrices) = (mask_of(pair), Matrices::Dense(pair, matrix))
                     }
                     _ => unreachable!("the schedule is for operations of this shape"),
                 }
@@ -55,7 +55,7 @@ fn bind_sweep(sweep: &ScheduledSweep, ops: &[Op], gain: &mut f64, lanes: u64) ->
                 tables.push(Table { keys: positions & !lanes, ..Table::default() });
             }
             let scale = if tables.is_empty() { 1.0 } else { std::mem::replace(gain, 1.0).recip() };
-            Action::Mix { when: Condition::default(), scale, tables, mixing }
+            Action::Multiply { when: Condition::default(), scale, tables, matrices }
         }
         ScheduledAction::Permute(indices) => Action::Permute(indices.iter().map(placed).collect()),
         ScheduledAction::Transpose(pairs) => Action::Transpose(pairs.clone()),
@@ -63,11 +63,11 @@ fn bind_sweep(sweep: &ScheduledSweep, ops: &[Op], gain: &mut f64, lanes: u64) ->
             // The condition above the lanes selects the vectors to visit, and a table of one vector selects the lanes.
             Op::Phase(Phase { when, factor }) => {
                 let phases = vec![Phase { when: when.within(lanes), factor }];
-                Action::Mix {
+                Action::Multiply {
                     when: when.within(!lanes),
                     scale: 1.0,
                     tables: vec![Table { keys: when.mask & lanes, phases, parities: Vec::new() }],
-                    mixing: Mixing::Rotations(Default::default()),
+                    matrices: Matrices::Rotations(Default::default()),
                 }
             }
             Op::Parity(parity, factor) => Action::Parity(parity, factor),

@@ -62,7 +62,7 @@ impl Costs {
             Stage::Pass(pass) => {
                 let sweeps = pass.sweeps.iter().map(|sweep| {
                     let arithmetic = match &sweep.action {
-                        ScheduledAction::Mix(tables, mixed) => {
+                        ScheduledAction::Multiply(tables, mixed) => {
                             let mixing = mixed.iter().map(|&op| {
                                 if ops[op as usize].kind == Kind::Dense { self.dense } else { self.rotation }
                             });

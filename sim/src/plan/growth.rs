@@ -14,12 +14,12 @@ const ORDERED: usize = 10;
 const LOOKAHEAD: usize = 1 << 14;
 
 /// The slots of `ops` outside `used`, in the order in which they should join. Unless `thorough`, that is ascending.
-pub(super) fn joining_order(ops: &[Shape], used: u64, thorough: bool) -> Vec<u32> {
-    let mut left = ops.iter().fold(0, |slots, op| slots | op.mixes | op.reads) & !used;
+pub(super) fn joining_order(ops: &[Shape], placed: u64, thorough: bool) -> Vec<u32> {
+    let mut left = ops.iter().fold(0, |slots, op| slots | op.mixes | op.reads) & !placed;
     let mut latest_first = Vec::new();
     if thorough {
         let fewer = left.count_ones().saturating_sub(1);
-        let mut cones = cones(ops.iter().take(LOOKAHEAD), fewer, |op| op.mixes & !used);
+        let mut cones = cones(ops.iter().take(LOOKAHEAD), fewer, |op| op.mixes & !placed);
         while left != 0 && (latest_first.len() < ORDERED || cones.len() > 1) {
             let last = least_needed(&cones, left, 0);
             cones.retain(|cone| cone.slots & bit(last) == 0);

@@ -25,26 +25,26 @@ pub(crate) struct Layout {
     /// The *stored* positions. An amplitude whose index has a 1 at any other is zero, and its memory is not kept valid.
     /// So a qubit costs no time until its first gate.
     pub stored: u64,
-    /// The slots that an operation has acted on. The others are all |0> and can trade places freely.
-    pub used: u64,
+    /// The slots that have been given a position for good. The others are all |0> and can trade places freely.
+    pub placed: u64,
 }
 
 impl Layout {
     /// The layout of |0…0>, of which only the first run is stored.
     pub fn new(width: u32, geometry: &Geometry) -> Self {
         let identity = from_fn(|index| index as u8);
-        Self { position_of: Positions(identity), slot_at: identity, width, stored: geometry.run(), used: 0 }
+        Self { position_of: Positions(identity), slot_at: identity, width, stored: geometry.run(), placed: 0 }
     }
 
     /// Notes that a fresh state has been filled with one of `qubits` qubits, each at the position of its number.
     pub fn fill(&mut self, qubits: u32) {
-        self.used = low(qubits);
+        self.placed = low(qubits);
         self.stored |= low(qubits);
     }
 
     /// Notes that `slots` hold |0> again. Outside the runs, they then take no time.
     pub fn release(&mut self, slots: u64, geometry: &Geometry) {
-        self.used &= !slots;
+        self.placed &= !slots;
         self.stored &= !self.positions(slots) | geometry.run();
     }
 
@@ -84,13 +84,13 @@ impl Layout {
         exchange
     }
 
-    /// Gives the slots in `order` the idle positions in turn, stored ones first and then the lowest.
+    /// Gives the slots in `order` the vacant positions in turn, stored ones first and then the lowest.
     pub fn place(&mut self, order: &[u32]) {
         let stored = self.stored;
-        let idle = low(self.width) & !self.positions(self.used);
-        for (&slot, position) in order.iter().zip(ones(idle & stored).chain(ones(idle & !stored))) {
+        let vacant = low(self.width) & !self.positions(self.placed);
+        for (&slot, position) in order.iter().zip(ones(vacant & stored).chain(ones(vacant & !stored))) {
             self.swap_slots(self.position(slot), position);
-            self.used |= bit(slot);
+            self.placed |= bit(slot);
         }
     }
 }

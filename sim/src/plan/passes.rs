@@ -21,7 +21,7 @@ const TRIVIAL_VECTOR_BITS: u32 = 6;
 /// The schedule that applies `ops` to a state in `layout`.
 pub(super) fn schedule(ops: &[Shape], mut layout: Layout, geometry: &Geometry) -> Schedule {
     let thorough = layout.width > geometry.lane_bits + TRIVIAL_VECTOR_BITS;
-    layout.place(&joining_order(ops, layout.used, thorough));
+    layout.place(&joining_order(ops, layout.placed, thorough));
     let queue = ops.iter().rev().copied().collect();
     let mut planner = PassPlanner { queue, layout, geometry, thorough, open: None, stages: Vec::new() };
     while !planner.queue.is_empty() {
@@ -61,27 +61,27 @@ impl PassPlanner<'_> {
         // The slots that will be in the runs come from the open pass, if there is one.
         let resident = self.layout.slots(self.open.as_ref().map_or(self.geometry.run(), |pass| pass.tile));
         let level = Level { size: tile_bits, fixed: 0, resident, arrivals: tile_bits - run_bits };
-        let mut tile = if (mixed | stored) & !local == 0 && level.holds(mixed | stored) {
+        let mut tile_slots = if (mixed | stored) & !local == 0 && level.holds(mixed | stored) {
             mixed
         } else {
             self.choose_tile(&level, local & stored, local)
         };
-        if tile == 0 && mixed != 0 {
+        if tile_slots == 0 && mixed != 0 {
             return self.exchange();
         }
         // Pad the tile: first with enough resident slots to form a run, then with those that lengthen its copies.
         let lanes = self.layout.slots(self.geometry.lanes());
         for spare in [lanes, resident] {
-            tile |= lowest(spare & !tile, run_bits.saturating_sub((tile & resident).count_ones()));
+            tile_slots |= lowest(spare & !tile_slots, run_bits.saturating_sub((tile_slots & resident).count_ones()));
         }
         let least = self.geometry.min_width();
         for (spare, size) in [(lanes, tile_bits), (resident, tile_bits), (stored & local, tile_bits), (local, least)] {
-            let positions = self.layout.positions(spare & !tile);
-            tile |= self.layout.slots(lowest(positions, size.saturating_sub(tile.count_ones())));
+            let positions = self.layout.positions(spare & !tile_slots);
+            tile_slots |= self.layout.slots(lowest(positions, size.saturating_sub(tile_slots.count_ones())));
         }
-        let ops = self.take(tile);
-        self.close_pass(tile, &ops);
-        self.open_pass(tile, ops);
+        let ops = self.take(tile_slots);
+        self.close_pass(tile_slots, &ops);
+        self.open_pass(tile_slots, ops);
     }
 
     /// The slots for the next tile, starting from the `allowed` ones that are stored. Further qubits join one by one,
@@ -105,18 +105,18 @@ impl PassPlanner<'_> {
     }
 
     /// Removes from the queue, in order, what can run in a tile of these slots.
-    fn take(&mut self, tile: u64) -> Vec<Shape> {
+    fn take(&mut self, tile_slots: u64) -> Vec<Shape> {
         let mut skipped = Skipped::default();
         let ahead = self.queue.split_off(self.queue.len().saturating_sub(LOOKAHEAD));
         let (taken, passed): (Vec<_>, Vec<_>) =
-            ahead.into_iter().rev().partition(|op| skipped.admits(op, op.mixes & !tile == 0));
+            ahead.into_iter().rev().partition(|op| skipped.admits(op, op.mixes & !tile_slots == 0));
         self.queue.extend(passed.into_iter().rev());
         taken
     }
 
     /// Opens a pass that runs `ops`. Phases that need not be applied yet go back to the queue, to share a later table.
-    fn open_pass(&mut self, tile: u64, ops: Vec<Shape>) {
-        let (tile, stored) = (self.layout.positions(tile), self.layout.stored);
+    fn open_pass(&mut self, tile_slots: u64, ops: Vec<Shape>) {
+        let (tile, stored) = (self.layout.positions(tile_slots), self.layout.stored);
         let mut sweeper = SweepPlanner::new(&mut self.layout, self.geometry, tile, self.thorough);
         let mut phases = sweeper.run(ops, self.queue.is_empty());
         if phases.len() > LOOKAHEAD / 4 {

@@ -51,7 +51,7 @@ impl Planner {
 mod tests {
     use super::*;
     use crate::Precision;
-    use crate::plan::stage::{Action, Mixing};
+    use crate::plan::stage::{Action, Matrices};
 
     #[test]
     fn operations_of_one_shape_share_a_schedule_but_not_their_numbers() {
@@ -61,7 +61,9 @@ mod tests {
             let stages =
                 planner.plan(&[Op::Rotate { slot, tan }], &mut Layout::new(12, &geometry), &mut gain, &geometry);
             let [Stage::Pass(pass)] = &stages[..] else { panic!("{stages:?}") };
-            let Action::Mix { mixing: Mixing::Rotations(all), .. } = &pass.sweeps[0].action else { panic!("{pass:?}") };
+            let Action::Multiply { matrices: Matrices::Rotations(all), .. } = &pass.sweeps[0].action else {
+                panic!("{pass:?}")
+            };
             assert_eq!(all[..], [(0, tan)]);
             assert_eq!((planner.0.lock().unwrap().schedules.len(), gain), (schedules, (1.0 + tan * tan).sqrt()));
         }

@@ -1,6 +1,6 @@
 //! Inverts a plan, for the adjoint method of taking gradients. Qubits then leave the state where they joined it.
 
-use super::stage::{Action, Exchange, Mixing, Pass, Stage, Sweep, Table};
+use super::stage::{Action, Exchange, Matrices, Pass, Stage, Sweep, Table};
 use crate::lower::Op;
 use crate::matrix::adjoint;
 
@@ -25,17 +25,17 @@ pub(crate) fn reverse(stages: Vec<Stage>, mut gain: f64) -> impl Iterator<Item =
 fn invert(mut action: Action, gain: &mut f64) -> [Option<Action>; 2] {
     let mut dense = None;
     match &mut action {
-        Action::Mix { when, scale, tables, mixing } => {
-            match mixing {
-                Mixing::Rotations(rotations) => {
+        Action::Multiply { when, scale, tables, matrices } => {
+            match matrices {
+                Matrices::Rotations(rotations) => {
                     *gain *= rotations.iter().map(|(_, tan)| (1.0 + tan * tan).sqrt()).product::<f64>();
                     rotations.iter_mut().for_each(|(_, tan)| *tan = -*tan);
                 }
                 // The dense kernel has no registers left to apply tables after the gate, so it gets a sweep of its own.
-                Mixing::Dense(_, matrix) => {
+                Matrices::Dense(_, matrix) => {
                     **matrix = adjoint(matrix);
-                    let mixing = std::mem::replace(mixing, Mixing::Rotations(Default::default()));
-                    dense = Some(Action::Mix { when: *when, scale: 1.0, tables: Vec::new(), mixing });
+                    let matrices = std::mem::replace(matrices, Matrices::Rotations(Default::default()));
+                    dense = Some(Action::Multiply { when: *when, scale: 1.0, tables: Vec::new(), matrices });
                     if tables.is_empty() {
                         return [dense, None];
                     }

@@ -65,7 +65,7 @@ pub(super) struct ScheduledSweep {
 #[derive(Debug)]
 pub(super) enum ScheduledAction {
     /// The keys and phases of each table; then rotations, or one dense gate.
-    Mix(Vec<(u64, OpList)>, OpList),
+    Multiply(Vec<(u64, OpList)>, OpList),
     /// One phase that reads too many positions for a table.
     WidePhase(u32),
     Permute(OpList),

@@ -1,7 +1,7 @@
 //! Tries several schedules for a large state and keeps the cheapest.
 //!
 //! Each choice of the planner is greedy, and one that leaves a few gates behind can cost a whole pass. Weighing the
-//! operations differently leads it to other ready. The search gets a fixed share of the run's estimated time, so its
+//! operations differently leads it to other choices. The search gets a fixed share of the run's estimated time, so its
 //! result depends on no clock and is the same on all ranks.
 
 use std::hash::BuildHasher;

@@ -51,7 +51,7 @@ pub(crate) struct Pass<S = Sweep> {
     pub sweeps: Vec<S>,
     /// For each of the tile's positions, ascending, the position that it is written back to.
     pub destinations: Vec<u32>,
-    /// Whether this undoes a pass: it reads from the destinations, applies tables after mixing, and keeps what is
+    /// Whether this undoes a pass: it reads from the destinations, applies tables after matrices, and keeps what is
     /// `stored`.
     pub backward: bool,
 }
@@ -102,7 +102,7 @@ pub(crate) struct Sweep {
 pub(crate) enum Action {
     /// Where `when` holds: multiplies by `scale` and by each table, then mixes. `scale` cancels the gain, and is 1 if
     /// there is no table to fold it into.
-    Mix { when: Condition, scale: f64, tables: Vec<Table>, mixing: Mixing },
+    Multiply { when: Condition, scale: f64, tables: Vec<Table>, matrices: Matrices },
     /// Multiplies by a phase where a parity holds.
     Parity(Parity, Complex64),
     /// Flips and phases, in order, that involve no lane.
@@ -114,7 +114,7 @@ pub(crate) enum Action {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Mixing {
+pub(crate) enum Matrices {
     /// A position and a `tan` for each rotation `[[1, -tan], [tan, 1]]`.
     Rotations(SmallVec<(u32, f64), 4>),
     Dense([u32; 2], Box<Matrix4>),

@@ -73,14 +73,14 @@ impl<'a> SweepPlanner<'a> {
             if !ready.probes.is_empty() {
                 self.probe(ready.probes);
             } else if let Some(dense) = ready.dense.filter(|_| !full) {
-                self.mix(SmallVec::from([dense]));
+                self.multiply(SmallVec::from([dense]));
             } else if ready.flip && !full {
                 self.permute(joined);
             } else if rotations {
                 let Ready { mut rotations, lane_rotations, .. } = ready;
                 rotations.truncate(self.geometry.register_bits as usize);
                 rotations.extend(lane_rotations);
-                self.mix(rotations);
+                self.multiply(rotations);
             } else if self.waiting.is_empty() {
                 break;
             } else if !self.free_lanes(joined) {
@@ -145,7 +145,7 @@ impl<'a> SweepPlanner<'a> {
         let (mut kept, mut seen) = (0, 0);
         let mut runnable = false;
         while seen < self.waiting.len() {
-            if runnable && kept >= self.scan_limit() || kept > 0 && skipped.blocks_all(joined & self.layout.used) {
+            if runnable && kept >= self.scan_limit() || kept > 0 && skipped.blocks_all(joined & self.layout.placed) {
                 break;
             }
             let op = self.waiting[seen];
@@ -189,7 +189,7 @@ impl<'a> SweepPlanner<'a> {
     }
 
     /// Plans one sweep of rotations, or of one dense gate, with the phases before them.
-    fn mix(&mut self, chosen: Indices) {
+    fn multiply(&mut self, chosen: Indices) {
         let (mixed, slots) = self.take(chosen);
         let (positions, lanes) = (self.layout.positions(slots), self.layout.slots(self.geometry.lanes()));
         let mut packing = Packing::new(self.table_limits(), positions & !self.geometry.lanes());
@@ -214,7 +214,7 @@ impl<'a> SweepPlanner<'a> {
         if !packing.tables.is_empty() {
             self.phases.retain(|phase| !packing.add(phase.op, self.layout.positions(phase.reads), false));
         }
-        self.push(ScheduledAction::Mix(packing.tables, mixed));
+        self.push(ScheduledAction::Multiply(packing.tables, mixed));
     }
 
     /// Plans sweeps that only apply `phases`.

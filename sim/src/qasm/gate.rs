@@ -140,9 +140,9 @@ impl<'a> Parser<'a> {
         self.semicolon()?;
         // PennyLane writes one `id` for several qubits.
         let result = if name == "id" && gate.depth == 0 && modifiers.is_empty() && operands > 1 {
-            (0..operands).try_for_each(|_| self.unit.program.call_gate(index, Vec::new(), angles, 1, span))
+            (0..operands).try_for_each(|_| self.unit.program.emit_gate(index, Vec::new(), angles, 1, span))
         } else {
-            self.unit.program.call_gate(index, modifiers, angles, operands, span)
+            self.unit.program.emit_gate(index, modifiers, angles, operands, span)
         };
         self.locate(start, result)
     }

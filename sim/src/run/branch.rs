@@ -47,7 +47,7 @@ pub(super) struct Branch<'a, C> {
     pub compiler: C,
     /// The cursor's latest steps, and the measurement whose outcome it needs to go on, unless the circuit ends there.
     pub steps: Arc<Vec<Step>>,
-    needed: Option<usize>,
+    pub needed: Option<usize>,
     /// The indices of the steps still to compile: those that wait for a collapse, then all from `next` on.
     waiting: Vec<usize>,
     next: usize,

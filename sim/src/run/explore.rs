@@ -44,16 +44,16 @@ impl<C: Compiler> Task<C> for Tree<'_, C> {
         let mut next_is_own = (0..).map(|piece| piece % share.workers == share.worker);
         // The first workers are the calling threads of the ranks, and only they report progress.
         let progress = |done: f64| _ = (share.worker < self.comm.size() as u64).then(|| (self.progress)(done.min(1.0)));
-        let (mut alone, mut done) = (false, 0.0);
+        let (mut is_own_branch, mut done) = (false, 0.0);
         loop {
-            let (Segment { batch, fork }, were_open) = (segment, forks.len());
+            let (Segment { batch, fork }, open_before) = (segment, forks.len());
             if let Some(fork) = fork {
                 backend.apply(&batch, &|_| progress(done))?;
                 log.extend(keeps_log.then_some(batch));
                 let span = self.comm.span("measurement").with("shots", branch.shots);
                 let outcomes = branch.divide_shots(&mut backend, &fork)?.into_iter().filter_map(|sample| {
-                    let is_piece = !alone && sample.shots <= share.few_shots;
-                    (!is_piece || next_is_own.next() == Some(true)).then_some((sample, alone || is_piece))
+                    let is_piece = !is_own_branch && sample.shots <= share.few_shots;
+                    (!is_piece || next_is_own.next() == Some(true)).then_some((sample, is_own_branch || is_piece))
                 });
                 drop(span);
                 let mut outcomes: Vec<_> = outcomes.collect();
@@ -63,7 +63,7 @@ impl<C: Compiler> Task<C> for Tree<'_, C> {
                 if !outcomes.is_empty() {
                     forks.push(OpenFork { branch, fork, outcomes, needs_state, checkpoint, logged: log.len() });
                 }
-            } else if alone || next_is_own.next() == Some(true) {
+            } else if is_own_branch || next_is_own.next() == Some(true) {
                 let weight = if shots == 0 { 1.0 } else { branch.shots as f64 / shots as f64 };
                 let part = weight * share.workers as f64;
                 backend.apply(&batch, &|fraction| progress(done + fraction * part))?;
@@ -71,12 +71,12 @@ impl<C: Compiler> Task<C> for Tree<'_, C> {
                 results.read(&mut backend, &branch, weight)?;
                 done += part;
             }
-            if forks.len() == were_open {
+            if forks.len() == open_before {
                 rewind(&mut backend, &mut forks, &mut log)?;
             }
             let Some(mut open) = forks.pop() else { return Ok(results) };
             let sample;
-            (sample, alone) = open.outcomes.pop().expect("a fork is closed with its last outcome");
+            (sample, is_own_branch) = open.outcomes.pop().expect("a fork is closed with its last outcome");
             if open.outcomes.is_empty() {
                 branch = open.branch;
                 branch.follow(&open.fork, sample);

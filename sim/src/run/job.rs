@@ -29,8 +29,9 @@ impl Simulator<'_> {
         let (comm, settings) = (self.communicator(), &self.settings);
         let compiler = settings.method.compiler(circuit.qubits(), settings.gradient);
         let root = all_succeed(comm, Branch::root(settings, circuit, compiler))?;
+        let rest = root.needed.map(|_| &circuit.program);
         let all = comm.all_gather_one([
-            if comm.size() > 1 { settings.fingerprint(circuit.qubits(), &root.steps) } else { 0 },
+            if comm.size() > 1 { settings.fingerprint(circuit.qubits(), &root.steps, rest) } else { 0 },
             // Fresh seeds stay below 2^53, so that any JSON reader returns them whole.
             settings.seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 11),
         ])?;

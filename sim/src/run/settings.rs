@@ -2,6 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use crate::circuit::program::{Body, Program};
 use crate::circuit::{Circuit, Step};
 use crate::method::{MAX_MARGINAL, StateVector, WeightedString};
 use crate::{Error, Hamiltonian, Noise, Pauli, PauliString};
@@ -84,24 +85,35 @@ impl Settings {
     }
 
     /// A hash of the settings and of a circuit's first steps, by which ranks find out that they were given the same.
-    pub fn fingerprint(&self, qubits: usize, steps: &[Step]) -> u64 {
+    /// If later steps depend on outcomes, the program stands for them as the `rest`.
+    pub fn fingerprint(&self, qubits: usize, steps: &[Step], rest: Option<&Program>) -> u64 {
         let hasher = &mut DefaultHasher::new();
         (qubits, &self.method, self.shots, self.seed, format!("{:?}", self.noise)).hash(hasher);
         (&self.amplitudes, &self.marginal, self.most_likely, self.gradient, self.observables.len()).hash(hasher);
         self.terms().for_each(|(coefficient, string)| (coefficient.to_bits(), string).hash(hasher));
         self.parameters.iter().for_each(|value| value.to_bits().hash(hasher));
+        // Numbers are rounded, since maths libraries differ in their last bits.
+        let rounded = |number: f64| (number * 1e6 + 0.123) as i64;
         for step in steps {
             std::mem::discriminant(step).hash(hasher);
             match step {
                 Step::Gate(gate) => {
-                    // The entries are blended and rounded, since maths libraries differ in their last bits.
                     let entries = gate.matrix.as_flattened().iter();
                     let blend = entries.fold(0.0, |sum, entry| (sum * 0.7 + entry.re) * 0.7 + entry.im);
-                    (&gate.controls[..], gate.target, (blend * 1e6 + 0.123) as i64).hash(hasher);
+                    (&gate.controls[..], gate.target, gate.on_parity, rounded(blend)).hash(hasher);
                 }
+                Step::GlobalPhase(angle) => rounded(*angle).hash(hasher),
                 Step::Measure { qubit, .. } | Step::Reset { qubit } => qubit.hash(hasher),
-                Step::GlobalPhase(_) | Step::NoiseSite { .. } => {}
+                Step::NoiseSite { gate, qubits } => (gate, &qubits[..]).hash(hasher),
             }
+        }
+        if let Some(Program { code, gates, subroutines, angle_pool, qubit_pool, globals, .. }) = rest {
+            let bodies = Vec::from_iter(
+                gates
+                    .iter()
+                    .map(|gate| (&gate.name, if let Body::Library(_) = gate.body { None } else { Some(&gate.body) })),
+            );
+            format!("{:.6?}", (code, bodies, subroutines, angle_pool, qubit_pool, globals)).hash(hasher);
         }
         hasher.finish()
     }

@@ -24,7 +24,7 @@ pub(crate) struct Team<'a> {
 
 pub(crate) struct Environment<'a> {
     /// All ranks of the run, whether or not they share the states. Traces are recorded on it.
-    pub job: &'a Communicator,
+    pub all_ranks: &'a Communicator,
     pub precision: Precision,
     pub geometry: Geometry,
     planner: &'a Planner,
@@ -36,14 +36,21 @@ pub(crate) struct Environment<'a> {
 
 impl<'a> Environment<'a> {
     pub fn new(
-        job: &'a Communicator,
+        all_ranks: &'a Communicator,
         precision: Precision,
         geometry: Geometry,
         planner: &'a Planner,
         team: Option<Team<'a>>,
     ) -> Self {
         let global_bits = team.map_or(0, |team| team.partition.global_bits);
-        Self { job, precision, geometry: Geometry { global_bits, ..geometry }, planner, team, bytes_sent: Cell::new(0) }
+        Self {
+            all_ranks,
+            precision,
+            geometry: Geometry { global_bits, ..geometry },
+            planner,
+            team,
+            bytes_sent: Cell::new(0),
+        }
     }
 
     /// The part of a state that this rank's group holds.
@@ -80,13 +87,13 @@ impl<'a> Environment<'a> {
     /// The stages that apply `batch`. `layout` and `gain` are updated to what they leave.
     pub fn plan(&self, batch: &Batch, layout: &mut Layout, gain: &mut f64) -> Vec<Stage> {
         let stages = self.planner.plan(&batch.ops, layout, gain, &self.geometry);
-        layout.release(batch.idle, &self.geometry);
+        layout.release(batch.freed, &self.geometry);
         stages
     }
 
     /// The positions whose values select a slice: a few across which neither stage moves any amplitude.
     pub fn slicing(&self, exchange: &Exchange, pass: &Pass) -> u64 {
-        let idle = pass.outer() & exchange.stored & !exchange.moved() & low(self.block_bits());
-        idle & !lowest(idle, idle.count_ones().saturating_sub(SLICE_BITS).max(SLICE_TILE_BITS))
+        let unmoved = pass.outer() & exchange.stored & !exchange.moved() & low(self.block_bits());
+        unmoved & !lowest(unmoved, unmoved.count_ones().saturating_sub(SLICE_BITS).max(SLICE_TILE_BITS))
     }
 }

@@ -76,11 +76,11 @@ impl<E: Engine> Executor<E> {
         // Probes are read by running the plan backwards, so with any of them there must be a plan.
         let has_probe = batch.ops.iter().any(|op| matches!(op, Op::Probe(_)));
         if !has_probe && self.engine.apply_unplanned(memory, &batch.ops, layout, gain) {
-            layout.release(batch.idle, &env.geometry);
+            layout.release(batch.freed, &env.geometry);
             progress(1.0);
             return Ok(Vec::new());
         }
-        let planning = env.job.span("plan");
+        let planning = env.all_ranks.span("plan");
         let stages = env.plan(batch, layout, gain);
         drop(planning);
         self.check_plans_agree(&stages)?;
@@ -99,9 +99,9 @@ impl<E: Engine> Executor<E> {
 
     fn pass(&self, memory: &mut E::Memory, pass: &Pass) -> Result<(), Error> {
         let (qubits, sweeps) = (pass.qubits(), pass.sweeps.len());
-        let _span = self.env().job.span("pass").with("qubits", qubits).with("sweeps", sweeps);
+        let _span = self.env().all_ranks.span("pass").with("qubits", qubits).with("sweeps", sweeps);
         if let Some(Team { partition, .. }) = self.env().team.filter(|team| team.comm.rank() == 0) {
-            let shared = partition.region(0).members > 1 && (pass.stored | pass.tile) >> partition.block_bits != 0;
+            let shared = partition.region(0).members > 1;
             let path = if shared { "in place, through the shared window" } else { "no communication" };
             tracing::info!(qubits, sweeps, "pass: {path}");
         }
@@ -117,7 +117,7 @@ impl<E: Engine> Executor<E> {
         };
         let (qubits, overlaps_next_pass) = (exchange.pairs.len(), next.is_some());
         let name = if overlaps_next_pass { "qubit exchange beside a pass" } else { "qubit exchange" };
-        let _span = env.job.span(name).with("qubits", qubits);
+        let _span = env.all_ranks.span(name).with("qubits", qubits);
         if self.comm().is_some_and(|comm| comm.rank() == 0) {
             let path = if qubits == 1 { "pairwise" } else { "all-to-all" };
             tracing::info!(qubits, bytes = env.bytes_to_exchange(exchange), overlaps_next_pass, "exchange: {path}");

@@ -46,6 +46,13 @@ fn the_reported_seed_repeats_the_counts_at_other_rank_counts() {
 }
 
 #[test]
+fn processes_agree_on_a_program_that_calls_a_function_after_feedback() {
+    let source =
+        "qubit[2] q; bit[2] c; x q[0]; c[0] = measure q[0]; rx(2 * arcsin(float(c[0]))) q[1]; c[1] = measure q[1];";
+    assert_eq!(report(source, &["--ranks", "2", "--shots", "5"])["counts"], json!({"11": 5}));
+}
+
+#[test]
 fn more_ranks_than_a_circuit_can_use_is_no_error() {
     assert_eq!(report("qubit q; x q;", &["--ranks", "6", "--shots", "5"])["counts"], json!({"1": 5}));
 }

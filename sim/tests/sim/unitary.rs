@@ -241,6 +241,21 @@ fn ranks_with_different_circuits_all_fail() {
 }
 
 #[test]
+fn ranks_whose_circuits_differ_only_after_feedback_all_fail() {
+    let run = |comm: &allhands::Communicator, gate: &str| {
+        let source = format!("qubit[2] q; bit c; h q[0]; c = measure q[0]; if (c) {{ {gate} q[1]; }}");
+        Simulator::new(comm).run(&Circuit::from_qasm(&format!("include \"stdgates.inc\"; {source}")).unwrap())
+    };
+    allhands::spawn(2, |comm| {
+        for gates in [["rx(0.3)", "rx(0.31)"], ["rx(0.3)", "ry(0.3)"], ["inv @ s", "pow(3) @ t"]] {
+            assert!(matches!(run(&comm, gates[comm.rank()]), Err(Error::DifferentJobs { rank: 1, .. })), "{gates:?}");
+        }
+        run(&comm, ["rx(0.3)", "/* alike */ rx(0.30000000000000004)"][comm.rank()]).unwrap();
+    })
+    .unwrap();
+}
+
+#[test]
 fn a_mistake_on_one_rank_fails_all() {
     let run = |comm: allhands::Communicator| {
         let observed = format!("Z{}", comm.rank()).parse().unwrap();

@@ -11,18 +11,18 @@ pub(super) struct Prefetch<'a> {
     runs: &'a [(u64, usize)],
     line: usize,
     states: &'a [&'a Blocks],
-    tile: u64,
+    tile_start: u64,
     run_lines: usize,
     lines_per_call: usize,
 }
 
 impl<'a> Prefetch<'a> {
-    pub fn new(program: &'a Program, states: &'a [&'a Blocks], tile: Option<u64>, vector_bytes: usize) -> Self {
-        let runs = if tile.is_some() { &program.gather.runs[..] } else { &[] };
+    pub fn new(program: &'a Program, states: &'a [&'a Blocks], tile_start: Option<u64>, vector_bytes: usize) -> Self {
+        let runs = if tile_start.is_some() { &program.gather.runs[..] } else { &[] };
         let run_lines = (program.gather.vectors.len() * vector_bytes).div_ceil(Line::BYTES);
         let calls: usize = program.groups.iter().map(|group| group.sweeps.len() << group.subtiles.count_ones()).sum();
         let lines_per_call = (runs.len() * run_lines).div_ceil(calls.max(1)).min(MAX_LINES);
-        Self { runs, line: 0, states, tile: tile.unwrap_or(0), run_lines, lines_per_call }
+        Self { runs, line: 0, states, tile_start: tile_start.unwrap_or(0), run_lines, lines_per_call }
     }
 
     /// Requests the next few lines. It is called before each sweep over a subtile.
@@ -33,7 +33,7 @@ impl<'a> Prefetch<'a> {
             && left > 0
         {
             let end = self.run_lines.min(self.line + left);
-            for start in self.states.iter().map(|blocks| blocks.address(self.tile | run)) {
+            for start in self.states.iter().map(|blocks| blocks.address(self.tile_start | run)) {
                 (self.line..end).for_each(|line| request(start.wrapping_add(line * Line::BYTES)));
             }
             left -= end - self.line;

@@ -13,7 +13,7 @@ use super::{Kernels, Line};
 use crate::bits::{Condition, Parity, bit, low, lowest, mask_of, ones, subset_sums, subsets};
 use crate::lower::Overlap;
 use crate::matrix::{ONE, ZERO, three_product_form};
-use crate::plan::{Action, MAX_REGISTER_BITS, MAX_TABLES, Mixing, Pass, Sweep, Table};
+use crate::plan::{Action, MAX_REGISTER_BITS, MAX_TABLES, Matrices, Pass, Sweep, Table};
 
 /// A byte offset into each array that a sweep reads: the scratch, and then each table among the constants.
 pub(super) type Offsets = [u32; 1 + MAX_TABLES];
@@ -94,7 +94,8 @@ pub(super) enum Kernel {
     Probe { number: usize, distance: usize, flip_lanes: usize },
 }
 
-/// Each vector in the list is replaced by the one before it, times a factor if the offset of some constants is given.
+/// Each vector in the list is replaced by the one before it, times its own factor if there are any. `factors` is then
+/// their byte offset in the program's constants.
 pub(super) struct Moves {
     pub offsets: Vec<u32>,
     pub factors: Option<usize>,
@@ -196,8 +197,8 @@ impl Compiler<'_> {
     /// The positions that a sweep must have within a subtile.
     fn positions_needed(&self, sweep: &Sweep) -> u64 {
         let positions = match &sweep.action {
-            Action::Mix { mixing: Mixing::Rotations(rotations), .. } => mask_of(rotations.iter().map(|r| r.0)),
-            Action::Mix { mixing: Mixing::Dense(positions, _), .. } => mask_of(*positions),
+            Action::Multiply { matrices: Matrices::Rotations(rotations), .. } => mask_of(rotations.iter().map(|r| r.0)),
+            Action::Multiply { matrices: Matrices::Dense(positions, _), .. } => mask_of(*positions),
             Action::Transpose(pairs) => mask_of(pairs.iter().map(|pair| pair.1)),
             Action::Permute(ops) => ops.iter().fold(0, |mask, op| mask | op.mixes() | op.reads()),
             Action::Probe(overlaps) => overlaps.iter().fold(0, |mask, overlap| mask | overlap.flip),
@@ -233,11 +234,11 @@ impl Compiler<'_> {
         let (mut free, mut registers) = (subtile & !self.positions_needed(sweep), SmallVec::<u32, 4>::new());
         let (mut when, mut factors, precision) = (Condition::default(), Factors::NONE, self.kernels.precision);
         let kernel = match &sweep.action {
-            Action::Mix { when: condition, scale, tables, mixing } => {
+            Action::Multiply { when: condition, scale, tables, matrices } => {
                 (when, factors) = (*condition, Factors::Tables(tables, *scale));
-                match mixing {
-                    Mixing::Rotations(rotations) => self.rotate(rotations, &mut registers),
-                    Mixing::Dense(positions, matrix) => {
+                match matrices {
+                    Matrices::Rotations(rotations) => self.rotate(rotations, &mut registers),
+                    Matrices::Dense(positions, matrix) => {
                         registers.extend(*positions);
                         Kernel::Dense(precision.append(&three_product_form(matrix), 0, &mut self.constants))
                     }

@@ -73,12 +73,12 @@ pub(super) unsafe fn run_tile<T: Real, S: Simd>(simd: S, tile: TileJob, scratche
 /// Calls `copy` with the address of each vector of a tile and its offset in the scratch. The processor cannot foresee
 /// the jumps between runs, so later runs are requested on the way.
 #[inline(always)]
-fn each_vector(copies: &Copies, blocks: &Blocks, tile: u64, vector_bytes: usize, copy: impl Fn(*mut u8, usize)) {
+fn each_vector(copies: &Copies, blocks: &Blocks, tile_start: u64, vector_bytes: usize, copy: impl Fn(*mut u8, usize)) {
     const LEAD_BYTES: usize = 8 << 10;
     let lead = LEAD_BYTES / (copies.vectors.len() * vector_bytes);
     for (number, &(run, offset)) in copies.runs.iter().enumerate() {
-        let [start, later] =
-            [run, copies.runs.get(number + lead).map_or(run, |later| later.0)].map(|run| blocks.address(tile | run));
+        let [start, later] = [run, copies.runs.get(number + lead).map_or(run, |later| later.0)]
+            .map(|run| blocks.address(tile_start | run));
         for (within, vector) in (0..).step_by(vector_bytes).zip(&copies.vectors) {
             (0..vector_bytes).step_by(Line::BYTES).for_each(|line| request(later.wrapping_add(within + line)));
             copy(start.wrapping_add(within), offset + vector);

@@ -31,7 +31,7 @@ pub(super) unsafe fn apply_unplanned<T: Real, S: Simd>(
     layout: &mut Layout,
     gain: &mut f64,
 ) {
-    let occupied = layout.positions(layout.used) & layout.stored & !Interpreter::<T, S>::LANES;
+    let occupied = layout.positions(layout.placed) & layout.stored & !Interpreter::<T, S>::LANES;
     let mut state = Interpreter { simd, data: data.cast::<T>(), layout, occupied };
     let (mut ops, mut squared_gain) = (ops.iter().peekable(), *gain * *gain);
     // SAFETY: the caller's promise is passed on.
@@ -100,7 +100,7 @@ impl<T: Real, S: Simd> Interpreter<'_, T, S> {
     /// The position of a slot that is about to be mixed. If that is not stored yet, the new half is zeroed first.
     #[inline(always)]
     unsafe fn join(&mut self, slot: u32) -> u32 {
-        if self.layout.used & bit(slot) == 0 {
+        if self.layout.placed & bit(slot) == 0 {
             self.layout.place(&[slot]);
         }
         let position = self.layout.position(slot);

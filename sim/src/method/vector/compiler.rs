@@ -31,7 +31,7 @@ impl Compiler for Lowering {
             return self.non_unitary(qubits[0], &tabulate(|row, column| operator[row][column]));
         };
         self.wires.scale_norm_bounds(bounds);
-        qubits.iter().for_each(|&qubit| self.close_block(qubit));
+        qubits.iter().for_each(|&qubit| self.close_pair(qubit));
         self.wires.dense([first, second], operator);
     }
 
@@ -40,7 +40,7 @@ impl Compiler for Lowering {
     }
 
     fn prepare_measurement(&mut self, qubit: u32) -> Option<bool> {
-        self.close_block(qubit);
+        self.close_pair(qubit);
         self.known_value(qubit)
     }
 
@@ -53,7 +53,7 @@ impl Compiler for Lowering {
     }
 
     fn collapses_fully(&self, qubits: &[u32]) -> bool {
-        self.wires.all_stored_among(qubits)
+        self.wires.all_slots_among(qubits)
     }
 
     fn is_costly_before_collapse(&self, gate: &Gate) -> bool {

@@ -1,6 +1,6 @@
-//! Multiplies consecutive gates on one pair of qubits into a *block*.
+//! Multiplies consecutive gates on the same two qubits together. A *pair* is those qubits with that product.
 //!
-//! The block's matrix, not the names of its gates, decides what it costs. So three CX become a relabelling, and a phase
+//! The pair's matrix, not the names of its gates, decides what it costs. So three CX become a relabelling, and a phase
 //! gate is still a phase after a transpiler has written it in another basis.
 
 use super::decompose::singular_values;
@@ -14,11 +14,11 @@ use crate::circuit::{Gate, QubitValue};
 use crate::matrix::{IDENTITY, Matrix2, Matrix4, NOT, ONE, ZERO, adjoint, apply, diagonal, product, side_by_side};
 
 /// With fewer slots, a rotation takes less time than it takes `reversible` to find out that it is not needed.
-const RECOVERY_SLOTS: u32 = 14;
+const MIN_SLOTS_TO_FIND_FLIPS: u32 = 14;
 
 /// The gates on a pair of qubits since either was last in a gate with a third.
 #[derive(Clone, Default)]
-struct Block {
+struct Pair {
     /// The control, then the target, of the first gate.
     qubits: [u32; 2],
     /// The first gate's matrix, and the value that its control asks for.
@@ -32,7 +32,7 @@ struct Block {
     tail_generators: [Generators<2>; 2],
 }
 
-impl Block {
+impl Pair {
     /// The index of `qubit` in `qubits`.
     fn side(&self, qubit: u32) -> usize {
         usize::from(self.qubits[1] == qubit)
@@ -59,20 +59,20 @@ impl Block {
     }
 }
 
-/// Takes gates, and makes batches of operations. A block stays open until one of its qubits is used with a third.
+/// Takes gates, and makes batches of operations. A pair stays open until one of its qubits is used with a third.
 #[derive(Clone)]
 pub(crate) struct Lowering {
     pub wires: Wires,
-    /// Open blocks, each under the number of its first qubit.
-    blocks: Vec<Option<Box<Block>>>,
-    /// For each qubit, the first qubit of its open block.
+    /// Open pairs, each under the number of its first qubit.
+    pairs: Vec<Option<Box<Pair>>>,
+    /// For each qubit, the first qubit of its open pair.
     open: Vec<Option<u32>>,
 }
 
 impl Lowering {
     pub fn new(wires: Wires) -> Self {
         let qubits = wires.qubits();
-        Self { wires, blocks: (0..qubits).map(|_| None).collect(), open: vec![None; qubits] }
+        Self { wires, pairs: (0..qubits).map(|_| None).collect(), open: vec![None; qubits] }
     }
 
     /// Takes a gate with any number of controls, or none.
@@ -84,17 +84,17 @@ impl Lowering {
             [] => self.one_qubit(target, &gate.matrix),
             [control] => self.two_qubit(control, target, &gate.matrix),
             _ => {
-                gate.qubits().for_each(|qubit| self.close_block(qubit));
+                gate.qubits().for_each(|qubit| self.close_pair(qubit));
                 self.wires.controlled(target, &gate.controls, &gate.matrix, false);
             }
         }
         // For a gradient, the gate's generators go wherever the gate went.
-        match (self.block(target), &gate.controls[..]) {
+        match (self.pair(target), &gate.controls[..]) {
             _ if generators.is_empty() => {}
-            (Some(block), [control]) => block.probe(block.side(target), Some(control.value), generators),
-            (Some(block), _) => {
-                let side = block.side(target);
-                block.tail_generators[side].add(generators.before(&block.tails[side].unwrap_or(IDENTITY)));
+            (Some(pair), [control]) => pair.probe(pair.side(target), Some(control.value), generators),
+            (Some(pair), _) => {
+                let side = pair.side(target);
+                pair.tail_generators[side].add(generators.before(&pair.tails[side].unwrap_or(IDENTITY)));
             }
             (None, controls) => self.wires.probe(target, controls, generators),
         }
@@ -103,14 +103,14 @@ impl Lowering {
     /// Takes a diagonal gate [on a parity](Gate::on_parity) of several qubits.
     pub fn parity_gate(&mut self, gate: &Gate) {
         match gate.controls[..] {
-            // On two qubits it is written out again, so that it can be part of a block.
+            // On two qubits it is written out again, so that it can be part of a pair.
             [control] if !self.wires.is_unplanned() => {
                 self.two_qubit(control, gate.target, &NOT);
                 self.controlled_gate(&Gate { controls: Default::default(), ..gate.clone() });
                 self.two_qubit(control, gate.target, &NOT);
             }
             _ => {
-                gate.qubits().for_each(|qubit| self.close_block(qubit));
+                gate.qubits().for_each(|qubit| self.close_pair(qubit));
                 self.wires.tolerance.credit(&gate.matrix);
                 self.wires.parity(gate);
             }
@@ -123,37 +123,37 @@ impl Lowering {
         self.wires.tolerance.credit(matrix);
         self.one_qubit(qubit, &before);
         if (factors[0] - factors[1]).abs() > 4.0 * ROUNDING * factors[0] {
-            self.close_block(qubit);
+            self.close_pair(qubit);
             self.wires.scale_by_value(qubit, factors);
         }
         self.one_qubit(qubit, &after);
     }
 
-    /// Turns all open blocks and pending matrices into operations.
+    /// Turns all open pairs and pending matrices into operations.
     pub fn flush(&mut self) {
-        (0..self.open.len() as u32).for_each(|qubit| self.close_block(qubit));
+        (0..self.open.len() as u32).for_each(|qubit| self.close_pair(qubit));
         self.wires.emit_pending();
     }
 
-    /// The operations so far. Open blocks and pending matrices stay, so a swap that is cut in two is still a swap.
+    /// The operations so far. Open pairs and pending matrices stay, so a swap that is cut in two is still a swap.
     pub fn take_ops(&mut self) -> Batch {
         let batch = self.wires.batch();
-        if batch.slots < RECOVERY_SLOTS {
+        if batch.slots < MIN_SLOTS_TO_FIND_FLIPS {
             return batch;
         }
-        let (ops, factor) = reversible::recover(batch.ops, &mut self.wires.tolerance);
+        let (ops, factor) = reversible::find_flips(batch.ops, &mut self.wires.tolerance);
         self.wires.scale(factor);
         Batch { ops, ..batch }
     }
 
-    fn block(&mut self, qubit: u32) -> Option<&mut Block> {
-        self.blocks[self.open[qubit as usize]? as usize].as_deref_mut()
+    fn pair(&mut self, qubit: u32) -> Option<&mut Pair> {
+        self.pairs[self.open[qubit as usize]? as usize].as_deref_mut()
     }
 
     pub fn one_qubit(&mut self, qubit: u32, gate: &Matrix2) {
-        match self.block(qubit) {
-            Some(block) => {
-                let tail = &mut block.tails[block.side(qubit)];
+        match self.pair(qubit) {
+            Some(pair) => {
+                let tail = &mut pair.tails[pair.side(qubit)];
                 *tail = Some(tail.map_or(*gate, |earlier| product(gate, &earlier)));
             }
             None => self.wires.one_qubit(qubit, gate),
@@ -161,36 +161,36 @@ impl Lowering {
     }
 
     fn two_qubit(&mut self, control: QubitValue, target: u32, gate: &Matrix2) {
-        if let Some(block) = self.block(target).filter(|block| block.qubits.contains(&control.qubit)) {
+        if let Some(pair) = self.pair(target).filter(|pair| pair.qubits.contains(&control.qubit)) {
             for side in 0..2 {
-                if let Some(tail) = block.tails[side].take() {
-                    let generators = std::mem::take(&mut block.tail_generators[side]);
-                    block.probe(side, None, generators);
-                    apply(block.product(), side, &tail, None);
+                if let Some(tail) = pair.tails[side].take() {
+                    let generators = std::mem::take(&mut pair.tail_generators[side]);
+                    pair.probe(side, None, generators);
+                    apply(pair.product(), side, &tail, None);
                 }
             }
-            let side = block.side(target);
-            return apply(block.product(), side, gate, Some(control.value));
+            let side = pair.side(target);
+            return apply(pair.product(), side, gate, Some(control.value));
         }
         let qubits = [control.qubit, target];
         for qubit in qubits {
-            self.close_block(qubit);
+            self.close_pair(qubit);
             self.open[qubit as usize] = Some(control.qubit);
         }
-        let block = Block { qubits, first: (*gate, control.value), ..Block::default() };
-        self.blocks[control.qubit as usize] = Some(Box::new(block));
+        let pair = Pair { qubits, first: (*gate, control.value), ..Pair::default() };
+        self.pairs[control.qubit as usize] = Some(Box::new(pair));
     }
 
-    /// Hands the open block of `qubit`, if it has one, to the wires in its cheapest form.
-    pub fn close_block(&mut self, qubit: u32) {
-        let Some(block) = self.open[qubit as usize].and_then(|first| self.blocks[first as usize].take()) else {
+    /// Hands the open pair of `qubit`, if it has one, to the wires in its cheapest form.
+    pub fn close_pair(&mut self, qubit: u32) {
+        let Some(pair) = self.open[qubit as usize].and_then(|first| self.pairs[first as usize].take()) else {
             return;
         };
-        let Block { qubits, first, matrix, tails, generators, tail_generators } = *block;
+        let Pair { qubits, first, matrix, tails, generators, tail_generators } = *pair;
         let rotates_next = tails.map(|tail| tail.is_some_and(|tail| rotates(&tail)));
         let thorough = !self.wires.is_narrow();
         match matrix.as_ref().map(|matrix| (matrix, recognise(matrix, thorough, &mut self.wires.tolerance))) {
-            // The block has only one two-qubit gate.
+            // The pair has only one two-qubit gate.
             None => {
                 let control = QubitValue { qubit: qubits[0], value: first.1 };
                 self.wires.controlled(qubits[1], &[control], &first.0, rotates_next[1]);
