@@ -6,9 +6,9 @@ use super::classical::{Real, Value, select};
 use super::expansion::Expansion;
 use super::limits::{self, Budget};
 use super::program::{Instruction, Program, Routine, Slot};
-use super::{Bit, CircuitError, Fallible, Fault, Step, invalid, plural};
+use super::{Bit, Circuit, CircuitError, Fallible, Fault, Step, invalid, plural};
 
-/// A position along one path through a [`Circuit`](super::Circuit). Clone it to follow both outcomes of a measurement.
+/// A position along one path through a [`Circuit`]. Clone it to follow both outcomes of a measurement.
 ///
 /// A measurement leaves a [`Bit::Measured`]. Copying that bit does not stop the cursor; only computing with it does.
 #[derive(Clone, Debug)]
@@ -45,13 +45,13 @@ impl<'a> Cursor<'a> {
     /// A cursor at the start of a circuit, with one value for each of its parameters. With `derivatives`, its gates
     /// carry those. With `noisy_gates`, the names that a noise model mentions, it hands out noise sites too.
     pub fn new(
-        program: &'a Program,
+        circuit: &'a Circuit,
         values: &[f64],
         derivatives: bool,
         noisy_gates: Option<&'a [String]>,
     ) -> Result<Self, CircuitError> {
-        program.mistake.clone().map_or(Ok(()), Err)?;
-        let names = &program.parameters;
+        circuit.check()?;
+        let (program, names) = (&circuit.program, circuit.parameters());
         if let Some(name) = names.get(values.len()) {
             return Err(CircuitError::new(format!("parameter `{name}` has no value")));
         }

@@ -72,7 +72,7 @@ pub(crate) struct Lowering {
 impl Lowering {
     pub fn new(wires: Wires) -> Self {
         let qubits = wires.qubits();
-        Self { wires, pairs: (0..qubits).map(|_| None).collect(), open: vec![None; qubits] }
+        Self { wires, pairs: vec![None; qubits], open: vec![None; qubits] }
     }
 
     /// Takes a gate with any number of controls, or none.

@@ -115,7 +115,7 @@ impl Noise {
         const MAX_OUTCOMES: usize = 1000;
         let (mut steps, mut caveat) = (Vec::new(), "");
         for outcome in [false, true].into_iter().filter(|_| !self.rules.is_empty()) {
-            let Ok(mut cursor) = Cursor::new(&circuit.program, parameters, false, self.named_gates()) else {
+            let Ok(mut cursor) = Cursor::new(circuit, parameters, false, self.named_gates()) else {
                 return Vec::new();
             };
             for _ in 0..MAX_OUTCOMES {

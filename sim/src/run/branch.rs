@@ -90,12 +90,7 @@ impl<'a, C: Compiler> Branch<'a, C> {
         settings.check(circuit)?;
         let mut root = Self {
             settings,
-            cursor: Cursor::new(
-                &circuit.program,
-                &settings.parameters,
-                settings.gradient,
-                settings.noise.named_gates(),
-            )?,
+            cursor: Cursor::new(circuit, &settings.parameters, settings.gradient, settings.noise.named_gates())?,
             compiler,
             steps: Arc::default(),
             needed: None,

@@ -60,7 +60,9 @@ impl<E: Engine> Executor<E> {
 
     /// The expectation of each term, and the squared norm of the state, by which they have been divided.
     pub fn expect(&self, state: &mut State<E>, terms: &[Term]) -> Result<(Vec<f64>, f64), Error> {
-        let with_identity: Vec<_> = terms.iter().chain([&Term::default()]).map(|&term| (term, 1.0)).collect();
+        // The coefficients come in last, since their products with sums that are not yet normalised could overflow.
+        let with_identity: Vec<_> =
+            terms.iter().chain([&Term::default()]).map(|&term| Term { coefficient: 1.0, ..term }).collect();
         let mut results = vec![0.0; with_identity.len()];
         for traversal in self.env().traversals(&state.layout, &with_identity) {
             let members = traversal.groups().flat_map(|group| &group.members);
@@ -69,11 +71,12 @@ impl<E: Engine> Executor<E> {
         }
         let mut results = self.sum_over_team(results)?;
         let total = results.pop().unwrap_or(1.0);
-        Ok((results.into_iter().map(|sum| sum / total).collect(), self.check_norm(state, total)?))
+        let expectations = results.into_iter().zip(terms).map(|(sum, term)| sum / total * term.coefficient);
+        Ok((expectations.collect(), self.check_norm(state, total)?))
     }
 
-    /// A new state in the same layout: the sum of the terms, each with its coefficient, times `state`.
-    fn apply_hamiltonian(&self, state: &mut State<E>, terms: &[(Term, f64)]) -> Result<E::Memory, Error> {
+    /// A new state in the same layout: the sum of the terms times `state`.
+    fn apply_hamiltonian(&self, state: &mut State<E>, terms: &[Term]) -> Result<E::Memory, Error> {
         let mut product = self.engine.allocate(state.layout.width, true)?;
         for traversal in self.env().traversals(&state.layout, terms) {
             self.engine.traverse(&mut state.memory, &traversal, Some(&mut product))?;
@@ -81,8 +84,8 @@ impl<E: Engine> Executor<E> {
         Ok(product)
     }
 
-    /// The derivatives of `Σ coefficient · <term>`, by the adjoint method: that sum times the state is taken back
-    /// through the plan beside the state, and the plan's probes read the derivatives on the way.
+    /// The derivatives of the expectation of the terms' sum, by the adjoint method: that sum times the state is taken
+    /// back through the plan beside the state, and the plan's probes read the derivatives on the way.
     ///
     /// `state` must be what `stages` made of |0…0> or of a loaded state, and is used up.
     pub fn gradient(
@@ -90,13 +93,12 @@ impl<E: Engine> Executor<E> {
         state: &mut State<E>,
         stages: Vec<Stage>,
         terms: &[Term],
-        coefficients: &[f64],
         parameters: usize,
     ) -> Result<Vec<f64>, Error> {
         self.normalise(state)?;
         // In units of the largest coefficient, the adjoint state stays within the range of f32.
-        let unit = coefficients.iter().fold(f64::MIN_POSITIVE, |largest, coefficient| largest.max(coefficient.abs()));
-        let terms: Vec<_> = terms.iter().zip(coefficients).map(|(&term, factor)| (term, factor / unit)).collect();
+        let unit = terms.iter().fold(f64::MIN_POSITIVE, |largest, term| largest.max(term.coefficient.abs()));
+        let terms: Vec<_> = terms.iter().map(|&term| Term { coefficient: term.coefficient / unit, ..term }).collect();
         let (mut adjoint, mut gradient) = (self.apply_hamiltonian(state, &terms)?, vec![0.0; parameters]);
         for stage in reverse(stages, state.gain) {
             let both = [&mut state.memory, &mut adjoint];

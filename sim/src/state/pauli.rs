@@ -22,11 +22,12 @@ const BIN_BITS: usize = 7;
 /// A scan is filled from the last this many groups that are left, which keeps the search linear.
 const SCAN_WINDOW: usize = 4096;
 
-/// A Pauli string on slots. Y is in both masks.
+/// A Pauli string on slots, with its coefficient. Y is in both masks.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Term {
     pub x: u64,
     pub z: u64,
+    pub coefficient: f64,
 }
 
 /// A term of a group, on positions.
@@ -89,8 +90,8 @@ impl Environment<'_> {
         Limits { stretch_bits, flips_per_scan, groups_per_scan, groups_per_traversal }
     }
 
-    /// The traversals that together cover `terms`, each of which comes with its coefficient.
-    pub(super) fn traversals(&self, layout: &Layout, terms: &[(Term, f64)]) -> impl Iterator<Item = Traversal> {
+    /// The traversals that together cover `terms`.
+    pub(super) fn traversals(&self, layout: &Layout, terms: &[Term]) -> impl Iterator<Item = Traversal> {
         let (stored, local_bits, limits) = (layout.stored, layout.width - self.geometry.global_bits, self.limits());
         let stretch = self.contiguous(stored, limits.stretch_bits);
         let next_scan = move |groups: &mut Vec<TermGroup>, varying: u64| {
@@ -120,11 +121,11 @@ impl Environment<'_> {
 
     /// Groups the terms in order of `x`. A term that flips a position that is not stored has no overlap with the state,
     /// and is left out. A GPU keeps no bins, so there each term is a group of its own.
-    fn groups(&self, layout: &Layout, terms: &[(Term, f64)], stretch: u64) -> Vec<TermGroup> {
-        let placed = terms.iter().enumerate().filter_map(|(number, &(term, coefficient))| {
+    fn groups(&self, layout: &Layout, terms: &[Term], stretch: u64) -> Vec<TermGroup> {
+        let placed = terms.iter().enumerate().filter_map(|(number, term)| {
             let (x, z) = (layout.positions(term.x), layout.positions(term.z) & layout.stored);
             let y_count = (x & z).count_ones();
-            let factor = if y_count.div_ceil(2) % 2 == 1 { -coefficient } else { coefficient };
+            let factor = if y_count.div_ceil(2) % 2 == 1 { -term.coefficient } else { term.coefficient };
             (x & !layout.stored == 0).then_some((x, y_count % 2 == 1, Member { z, factor, number }))
         });
         let mut placed: Vec<_> = placed.collect();
@@ -149,8 +150,7 @@ impl Environment<'_> {
 
     /// What all ranks together would send to take the expectations of `terms`, or to apply them.
     pub fn bytes_to_traverse(&self, layout: &Layout, terms: &[Term]) -> u64 {
-        let terms: Vec<_> = terms.iter().map(|&term| (term, 1.0)).collect();
-        let exchanges = self.traversals(layout, &terms).filter_map(|traversal| traversal.exchange);
+        let exchanges = self.traversals(layout, terms).filter_map(|traversal| traversal.exchange);
         exchanges.fold(0, |sum, schedule| sum.saturating_add(self.bytes_to_send(&schedule)))
     }
 }

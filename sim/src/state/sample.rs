@@ -55,7 +55,7 @@ struct Node {
 }
 
 impl<E: Engine> Executor<E> {
-    /// The outcomes, ascending, of measuring `slots`, for `draws` that are sorted and in [0, 1).
+    /// The outcomes, ascending, of measuring `slots`, for at least one draw. `draws` are sorted and in [0, 1).
     pub fn sample(&self, state: &mut State<E>, slots: &[u32], draws: &[f64]) -> Result<Vec<Sample>, Error> {
         let (positions, lane_bits) = (state.layout.positions_in_order(slots), self.env().geometry.lane_bits);
         let mut samples =
@@ -107,9 +107,6 @@ pub(crate) fn descend(
     draws: &[f64],
     mut weights: impl FnMut(&Marginals) -> Result<Vec<f64>, Error>,
 ) -> Result<Vec<Sample>, Error> {
-    if draws.is_empty() {
-        return Ok(Vec::new());
-    }
     let mut nodes = vec![Node { prefix: Prefix::EMPTY, draws: 0..draws.len(), before: 0.0 }];
     let (mut given, mut remaining, mut total) = (0, positions, None);
     while !remaining.is_empty() {

@@ -3,7 +3,7 @@
 use allhands_sim::{Circuit, Hamiltonian, Noise, Simulator};
 use num_complex::Complex64;
 
-use crate::qasm::{assert_outcomes, frequencies};
+use crate::qasm::{assert_outcomes, outcomes_of};
 use crate::random::lone_simulator;
 
 #[test]
@@ -39,7 +39,7 @@ fn conditions_follow_measurements() {
     circuit.if_bit(coin.bit(1), false, |circuit| {
         circuit.x(2);
     });
-    assert_outcomes(&frequencies(circuit.measure_all(), &[]), &[("100 00", 0.5), ("011 10", 0.5)]);
+    assert_outcomes(&outcomes_of(circuit.measure_all(), &[]), &[("100 00", 0.5), ("011 10", 0.5)]);
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_circuit_that_was_read_shares_its_inputs_with_added_gates() {
     assert_eq!(circuit.parameter("c"), c);
     assert_eq!(circuit.parameters(), ["a", "b", "c"]);
     circuit.rx(b - c, 0).measure_all();
-    assert_outcomes(&frequencies(&circuit, &[std::f64::consts::PI, 2.0, 2.0]), &[("1", 1.0)]);
+    assert_outcomes(&outcomes_of(&circuit, &[std::f64::consts::PI, 2.0, 2.0]), &[("1", 1.0)]);
 }
 
 #[test]

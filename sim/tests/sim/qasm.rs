@@ -3,28 +3,42 @@
 use std::f64::consts::PI;
 use std::fs;
 
-use allhands_sim::Circuit;
+use allhands_sim::{Circuit, Error};
 
 use crate::random::lone_simulator;
 use crate::reference::Distribution;
 
 const SHOTS: u64 = 50_000;
 
-/// The same keys must occur, each within five standard deviations of its probability.
+/// The probability of each key: exact, or estimated from [`SHOTS`] shots if the circuit has no single final state.
+#[derive(Debug)]
+pub struct Outcomes {
+    probabilities: Distribution,
+    is_exact: bool,
+}
+
+/// The same keys must occur with the same probabilities. An estimate may be off by five standard deviations.
 #[track_caller]
-pub fn assert_outcomes(actual: &Distribution, expected: &[(&str, f64)]) {
-    let is_near = |seen: f64, p: f64| (seen - p).abs() <= 5.0 * (p * (1.0 - p) / SHOTS as f64).sqrt();
-    let matches = |&(key, p): &(&str, f64)| actual.get(key).is_some_and(|&seen| is_near(seen, p));
-    assert!(actual.len() == expected.len() && expected.iter().all(matches), "{actual:?} is not {expected:?}");
+pub fn assert_outcomes(actual @ Outcomes { probabilities, is_exact }: &Outcomes, expected: &[(&str, f64)]) {
+    let tolerance = |p: f64| if *is_exact { 1e-10 } else { 5.0 * (p * (1.0 - p) / SHOTS as f64).sqrt() };
+    let matches = |&(key, p): &(&str, f64)| probabilities.get(key).is_some_and(|seen| (seen - p).abs() <= tolerance(p));
+    assert!(probabilities.len() == expected.len() && expected.iter().all(matches), "{actual:?} is not {expected:?}");
 }
 
-pub fn frequencies(circuit: &Circuit, values: &[f64]) -> Distribution {
-    let counts = lone_simulator().shots(SHOTS).parameters(values).run(circuit).unwrap().counts;
-    counts.iter().map(|(key, shots)| (key.into(), shots as f64 / SHOTS as f64)).collect()
+pub fn outcomes_of(circuit: &Circuit, values: &[f64]) -> Outcomes {
+    let simulator = lone_simulator().parameters(values);
+    match simulator.clone().most_likely(100).run(circuit) {
+        Err(Error::Request(_)) => {
+            let counts = simulator.shots(SHOTS).run(circuit).unwrap().counts;
+            let frequencies = counts.iter().map(|(key, shots)| (key.into(), shots as f64 / SHOTS as f64));
+            Outcomes { probabilities: frequencies.collect(), is_exact: false }
+        }
+        outcome => Outcomes { probabilities: outcome.unwrap().most_likely.into_iter().collect(), is_exact: true },
+    }
 }
 
-fn outcomes(source: &str) -> Distribution {
-    frequencies(&Circuit::from_qasm(source).unwrap(), &[])
+fn outcomes(source: &str) -> Outcomes {
+    outcomes_of(&Circuit::from_qasm(source).unwrap(), &[])
 }
 
 /// Whether a measurement has to be made before the end of the circuit, which takes a second state.
@@ -43,7 +57,7 @@ fn example(name: &str) -> Circuit {
 
 #[test]
 fn examples_do_what_their_comments_say() {
-    let run = |name| frequencies(&example(name), &[]);
+    let run = |name| outcomes_of(&example(name), &[]);
     assert_outcomes(&run("bell"), &[("00", 0.5), ("11", 0.5)]);
     assert_outcomes(&run("ghz"), &[(&"0".repeat(20), 0.5), (&"1".repeat(20), 0.5)]);
     assert_outcomes(&run("teleport"), &["0 00", "0 01", "0 10", "0 11"].map(|key| (key, 0.25)));
@@ -132,7 +146,7 @@ pub const TRUTHS: &[(&str, &str)] = &[
 #[test]
 fn classical_code_follows_the_specification() {
     for (setup, condition) in TRUTHS {
-        let result = outcomes(&format!("{setup} output bit holds; holds = {condition};"));
+        let result = outcomes(&format!("{setup} output bit holds; holds = {condition};")).probabilities;
         assert!(result.contains_key("1"), "{setup} {condition}");
     }
 }
@@ -291,10 +305,10 @@ fn inputs_become_parameters() {
                   qubit q; for int i in [1:n] rx(θ[1]) q; g q; bit c = measure q;";
     let circuit = Circuit::from_qasm(source).unwrap();
     assert_eq!(circuit.parameters(), ["θ[0]", "θ[1]", "n", "φ"]);
-    assert_outcomes(&frequencies(&circuit, &[9.0, PI / 2.0, 3.0, -PI / 2.0]), &[("1", 1.0)]);
+    assert_outcomes(&outcomes_of(&circuit, &[9.0, PI / 2.0, 3.0, -PI / 2.0]), &[("1", 1.0)]);
     for (n, message) in [(1.5, "expected an integer, found 1.5"), (4.0, "4 does not fit in this type")] {
         let result = lone_simulator().parameters(&[0.0, 0.0, n, 0.0]).run(&circuit);
-        assert!(matches!(result, Err(allhands_sim::Error::Circuit(error)) if error.message() == message));
+        assert!(matches!(result, Err(Error::Circuit(error)) if error.message() == message));
     }
 }
 
@@ -315,7 +329,7 @@ fn includes_are_found_beside_the_including_file() {
     fs::write(&main, "include \"lib/outer.inc\"; qubit q; flip q; bit c = measure q;").unwrap();
     fs::write(folder.path().join("lib/outer.inc"), b"// caf\xe9\ninclude \"inner.inc\";").unwrap();
     fs::write(&inner, "gate flip a { x a; }").unwrap();
-    assert_outcomes(&frequencies(&Circuit::from_qasm_file(&main).unwrap(), &[]), &[("1", 1.0)]);
+    assert_outcomes(&outcomes_of(&Circuit::from_qasm_file(&main).unwrap(), &[]), &[("1", 1.0)]);
 
     fs::write(&inner, "\ninclude \"outer.inc\";").unwrap();
     let error = Circuit::from_qasm_file(&main).unwrap_err();

@@ -131,9 +131,7 @@ impl<E: Engine> Backend<Lowering> for VectorBackend<'_, E> {
     }
 
     fn expectations(&mut self, from: &Lowering, terms: &[WeightedString]) -> Result<(Vec<f64>, f64), Error> {
-        let (terms, coefficients) = on_slots(&from.wires, terms);
-        let (values, squared_norm) = self.executor.expect(&mut self.state, &terms)?;
-        Ok((values.into_iter().zip(coefficients).map(|(value, factor)| value * factor).collect(), squared_norm))
+        self.executor.expect(&mut self.state, &on_slots(&from.wires, terms))
     }
 
     fn amplitudes(&mut self, from: &Lowering, indices: &[u64]) -> Result<Vec<Complex64>, Error> {
@@ -156,19 +154,19 @@ impl<E: Engine> Backend<Lowering> for VectorBackend<'_, E> {
     }
 
     fn gradient(&mut self, from: &Lowering, terms: &[WeightedString], parameters: usize) -> Result<Vec<f64>, Error> {
-        let (terms, coefficients) = on_slots(&from.wires, terms);
-        self.executor.gradient(&mut self.state, std::mem::take(&mut self.plan), &terms, &coefficients, parameters)
+        let stages = std::mem::take(&mut self.plan);
+        self.executor.gradient(&mut self.state, stages, &on_slots(&from.wires, terms), parameters)
     }
 }
 
-/// Each string as it acts on the slots, and its coefficient times the expectation of its factors on classical qubits.
-pub(super) fn on_slots(wires: &Wires, terms: &[WeightedString]) -> (Vec<Term>, Vec<f64>) {
-    let translate = |&(mut coefficient, string): &WeightedString| {
-        let mut term = Term::default();
+/// Each string as it acts on the slots. Its factors on classical qubits go into the coefficient, as their expectations.
+pub(super) fn on_slots(wires: &Wires, terms: &[WeightedString]) -> Vec<Term> {
+    let translate = |&(coefficient, string): &WeightedString| {
+        let mut term = Term { x: 0, z: 0, coefficient };
         for &(qubit, pauli) in string.factors() {
             match wires.place(qubit as u32) {
-                Place::Classical(value) if pauli == Pauli::Z => coefficient *= if value { -1.0 } else { 1.0 },
-                Place::Classical(_) => coefficient = 0.0,
+                Place::Classical(value) if pauli == Pauli::Z => term.coefficient *= if value { -1.0 } else { 1.0 },
+                Place::Classical(_) => term.coefficient = 0.0,
                 Place::Slot(slot) => {
                     term.x |= if pauli == Pauli::Z { 0 } else { bit(slot) };
                     term.z |= if pauli == Pauli::X { 0 } else { bit(slot) };
@@ -176,9 +174,9 @@ pub(super) fn on_slots(wires: &Wires, terms: &[WeightedString]) -> (Vec<Term>, V
             }
         }
         // The identity costs nothing to evaluate.
-        if coefficient == 0.0 { (Term::default(), 0.0) } else { (term, coefficient) }
+        if term.coefficient == 0.0 { Term::default() } else { term }
     };
-    terms.iter().map(translate).unzip()
+    terms.iter().map(translate).collect()
 }
 
 /// The slots that are 1 in the basis state `index`, unless a classical qubit has another value than it has there.

@@ -71,7 +71,7 @@ impl StateVector {
             }
             stages.extend(env.plan(batch, &mut layout, &mut 1.0));
         }
-        let bytes_to_measure = |layout: &Layout, terms| env.bytes_to_traverse(layout, &on_slots(wires, terms).0);
+        let bytes_to_measure = |layout: &Layout, terms| env.bytes_to_traverse(layout, &on_slots(wires, terms));
         let bytes_exchanged = bytes_to_measure(&layout, terms[0]);
         let mut forecast = Forecast { stored_qubits: slots, bytes_exchanged, ..Forecast::default() };
         if self.save_state.is_some() {
