@@ -28,7 +28,11 @@ fn diagram(folder: &str) -> BTreeMap<String, usize> {
     let page = read("docs/architecture.md");
     let (_, rest) = page.split_once(&format!("```text\n{folder}\n")).expect("there is a diagram");
     let rows = rest.lines().take_while(|line| *line != "```").map(|line| line.trim().split("  ").next().unwrap());
-    rows.enumerate().flat_map(|(row, names)| names.split(" | ").map(move |name| (name.into(), row))).collect()
+    let modules = rows.enumerate().flat_map(|(row, names)| names.split(" | ").map(move |name| (name.into(), row)));
+    modules.fold(BTreeMap::new(), |mut all, (name, row)| {
+        assert_eq!(all.insert(name, row), None, "row {row} of {folder} repeats a module");
+        all
+    })
 }
 
 /// All the paths in a file outside its unit tests and macros, with `use` trees spelt out.

@@ -61,7 +61,7 @@ pub fn ranks_sharing(comm: &Communicator) -> Result<usize> {
 #[track_caller]
 pub fn connect(comm: &Communicator) -> Result<()> {
     let mut guard = comm.begin_call(Operation::Connect)?;
-    guard.run(Signature::NONE, Ok(Work::Nothing))?;
+    guard.run(Signature::NONE, Ok(Work::nothing()))?;
     comm.device().connect(&mut guard).map(drop)
 }
 

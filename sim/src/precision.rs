@@ -14,8 +14,9 @@ impl Line {
 }
 
 /// The floating-point type of the amplitudes. Sums of probabilities are always in `f64`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(derive_more::Display, Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[display(rename_all = "lowercase")]
 pub enum Precision {
     /// Half the memory and about twice the speed, to about six digits.
     F32,
@@ -79,14 +80,5 @@ impl Precision {
         };
         let re = index + (index >> lane_bits << lane_bits);
         Complex64::new(number(re), number(re + (1 << lane_bits)))
-    }
-}
-
-impl std::fmt::Display for Precision {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(match self {
-            Self::F32 => "f32",
-            Self::F64 => "f64",
-        })
     }
 }

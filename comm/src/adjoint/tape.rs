@@ -77,6 +77,8 @@ enum Step<'a, T> {
 ///
 /// # Panics
 /// Like a bad index, a [`Var`] of another tape panics wherever it is used.
+#[derive(derive_more::Debug)]
+#[debug("Tape({} steps)", steps.len())]
 pub struct Tape<'a, T> {
     comm: &'a Communicator,
     id: u64,
@@ -354,11 +356,5 @@ impl<T> std::ops::Index<Var> for Gradients<T> {
 
     fn index(&self, var: Var) -> &[T] {
         &self.values[var.index_on(self.tape)]
-    }
-}
-
-impl<T> std::fmt::Debug for Tape<'_, T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Tape({} steps)", self.steps.len())
     }
 }

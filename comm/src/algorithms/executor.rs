@@ -5,7 +5,7 @@ use std::sync::MutexGuard;
 use allhands_transports::{Buffers, Fault, Header, Watch};
 use bytemuck::Pod;
 
-use super::{Parts, Work, Workspace};
+use super::{Parts, Pattern, Work, Workspace};
 use crate::base::apart;
 use crate::group::deadlock::Kind;
 use crate::group::{Group, WaitIn, Watchdog};
@@ -40,10 +40,10 @@ impl Executor<'_> {
     /// Does `work` on the path of `operation` if all ranks' headers agree, and tells whether they did.
     #[inline(always)]
     pub fn run_if_agreed(&mut self, operation: Operation, header: Header, work: &mut Work<'_>) -> Result<bool> {
-        if let Work::Gather { buffers, parts: parts @ Parts::Displaced(..), root: None } = work
+        if let Pattern::Gather { parts: parts @ Parts::Displaced(..), root: None } = work.pattern
             && self.group.tables.all.choose(operation, parts.total(self.group.size())).algorithm != Algorithm::Direct
         {
-            return self.gather_packed(operation, header, buffers.reborrow(), *parts);
+            return self.gather_packed(operation, header, work.buffers.reborrow(), parts);
         }
         let watchdog = watchdog(self.group, &self.call);
         super::run(self.group, &mut self.workspace, operation, header, work, &watchdog)
@@ -63,7 +63,7 @@ impl Executor<'_> {
         let lens: Vec<usize> = (0..size).map(|rank| parts.len(rank)).collect();
         let (packed_parts, mut packed) = (Parts::Counts(&lens, 1), vec![0; parts.total(size)]);
         let own = &buffers.source()[super::flat::own_part(&buffers, parts, rank, lens[rank])];
-        let mut work = Work::Gather { buffers: Buffers::Separate(own, &mut packed), parts: packed_parts, root: None };
+        let mut work = Pattern::Gather { parts: packed_parts, root: None }.on(Buffers::Separate(own, &mut packed));
         let agreed = self.run_if_agreed(operation, header, &mut work)?;
         for (rank, span) in (0..size).map(packed_parts.spans()).enumerate().filter(|_| agreed) {
             buffers.target()[parts.span(rank)].copy_from_slice(&packed[span]);
@@ -79,7 +79,7 @@ impl Executor<'_> {
 
     /// Waits for all ranks.
     pub fn barrier(&mut self) -> Result<()> {
-        self.run_unchecked(Operation::Barrier, Work::Nothing)
+        self.run_unchecked(Operation::Barrier, Work::nothing())
     }
 
     /// Gathers a value from every rank.
@@ -93,7 +93,7 @@ impl Executor<'_> {
     pub fn all_gather_v<T: Pod>(&mut self, own: &[T], lens: &[usize]) -> Result<Vec<T>> {
         let mut all = bytemuck::zeroed_vec(lens.iter().sum());
         let parts = Parts::Counts(lens, size_of::<T>());
-        self.run_unchecked(Operation::AllGatherV, Work::Gather { buffers: apart(own, &mut all), parts, root: None })?;
+        self.run_unchecked(Operation::AllGatherV, Pattern::Gather { parts, root: None }.on(apart(own, &mut all)))?;
         Ok(all)
     }
 
@@ -110,6 +110,6 @@ impl Executor<'_> {
 impl<'a> Work<'a> {
     /// Gathers one value from every rank in `all`.
     pub fn all_gather<T: Pod>(own: &'a T, all: &'a mut [T]) -> Self {
-        Self::Gather { buffers: apart(std::slice::from_ref(own), all), parts: Parts::Even(size_of::<T>()), root: None }
+        Pattern::Gather { parts: Parts::Even(size_of::<T>()), root: None }.on(apart(std::slice::from_ref(own), all))
     }
 }

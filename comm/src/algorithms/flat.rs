@@ -14,7 +14,7 @@ use allhands_transports::{Buffers, Fold, Route, Shape, Span};
 
 use super::rounds::{Outcome, Rounds, Stop};
 use super::team::{Team, grow_to};
-use super::{Parts, Work};
+use super::{Parts, Pattern, Work};
 use crate::Algorithm;
 use crate::reduction::Reducer;
 
@@ -54,38 +54,32 @@ pub(super) fn own_part(buffers: &Buffers<'_>, parts: Parts<'_>, rank: usize, len
 /// Does `work` with `algorithm`, or with the direct one if it has no such form.
 #[inline]
 pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm, scratch: &mut Vec<u8>) -> Outcome {
-    let group = team.group;
-    if algorithm == Algorithm::Split
-        && !team.is_network
-        && let Some(domains) = group.links.domains()
-    {
-        match *work {
-            Work::Broadcast { ref mut data, root } => return domains::broadcast(team, domains, data, root),
-            Work::Gather { ref mut buffers, parts, root: None } => {
-                return domains::all_gather(team, domains, buffers.reborrow(), parts);
-            }
-            Work::Reduce { ref mut buffers, reducer, root } if reducer.regroups => {
-                return domains::reduce(team, domains, buffers.reborrow(), (reducer, root), scratch);
-            }
-            _ => {}
-        }
-    }
-    if let Work::Reduce { ref mut buffers, ref reducer, root: None } = *work
+    let (group, buffers) = (team.group, &mut work.buffers);
+    let domains = group.links.domains().filter(|_| algorithm == Algorithm::Split && !team.is_network);
+    if let Pattern::Reduce { reducer, root: None } = &work.pattern
         && buffers.source().len() >= team.size * ONE_PASS_FROM
         && algorithm != Algorithm::Tree
         && try_reduce_in_one_pass(team, buffers.reborrow(), *reducer, scratch)?
     {
         return Ok(());
     }
-    match *work {
-        Work::Broadcast { ref mut data, root } if algorithm != Algorithm::Direct => {
-            broadcast(team, data, root, algorithm)
+    let mut buffers = buffers.reborrow();
+    match (&work.pattern, algorithm, domains) {
+        (&Pattern::Broadcast { root }, _, Some(domains)) => domains::broadcast(team, domains, buffers.target(), root),
+        (&Pattern::Broadcast { root }, Algorithm::Split | Algorithm::Tree, _) => {
+            broadcast(team, buffers.target(), root, algorithm)
         }
-        Work::Reduce { ref mut buffers, reducer, root } if algorithm != Algorithm::Direct => {
-            match (algorithm, reducer.regroups) {
-                (Algorithm::Tree, true) => reduce_tree(team, buffers.reborrow(), reducer, root, scratch),
-                _ => reduce_split(team, buffers.reborrow(), &reducer, root, scratch),
-            }
+        (&Pattern::Gather { parts, root: None }, _, Some(domains)) => {
+            domains::all_gather(team, domains, buffers, parts)
+        }
+        (&Pattern::Reduce { reducer, root }, _, Some(domains)) if reducer.regroups => {
+            domains::reduce(team, domains, buffers, (reducer, root), scratch)
+        }
+        (&Pattern::Reduce { reducer, root }, Algorithm::Tree, _) if reducer.regroups => {
+            reduce_tree(team, buffers, reducer, root, scratch)
+        }
+        (&Pattern::Reduce { reducer, root }, Algorithm::Split | Algorithm::Tree, _) => {
+            reduce_split(team, buffers, &reducer, root, scratch)
         }
         _ => direct(team, work),
     }
@@ -94,54 +88,36 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
 /// The one round of the direct algorithm, in host memory or on a GPU.
 #[inline(always)]
 pub(crate) fn direct(team: &mut impl Rounds, work: &mut Work<'_>) -> Outcome {
-    let me = team.rank();
-    match *work {
-        Work::Nothing => Ok(()),
-        Work::Broadcast { ref mut data, root } => {
-            let mut buffers = Buffers::InPlace(data);
-            let all = 0..team.lens(&mut buffers).0;
-            multicast(team, buffers, all, root, |to| to != root)
-        }
-        Work::Reduce { ref mut buffers, ref reducer, root } => {
-            let all = 0..team.lens(buffers).0;
+    let (me, mut buffers) = (team.rank(), work.buffers.reborrow());
+    let (source_len, target_len) = team.lens(&mut buffers);
+    let all = 0..source_len;
+    match work.pattern {
+        Pattern::Barrier => Ok(()),
+        Pattern::Broadcast { root } => multicast(team, buffers, all, root, |to| to != root),
+        Pattern::Reduce { ref reducer, root } => {
             let to = |rank| span_if(root.is_none_or(|root| root == rank), &all);
-            team.round(buffers.reborrow(), Shape::Broadcast, to, |_| to(me), Some(reducer))
+            team.round(buffers, Shape::Broadcast, to, |_| to(me), Some(reducer))
         }
-        Work::ReduceScatter { ref mut buffers, ref reducer, parts } => {
-            let own = own_part(buffers, parts, me, parts.len(me));
-            team.round(buffers.reborrow(), Shape::Scatter, parts.spans(), |_| own.clone(), Some(reducer))
+        Pattern::ReduceScatter { ref reducer, parts } => {
+            let own = own_part(&buffers, parts, me, parts.len(me));
+            team.round(buffers, Shape::Scatter, parts.spans(), |_| own.clone(), Some(reducer))
         }
-        Work::Scan { ref mut buffers, ref reducer, inclusive } => {
-            let all = 0..team.lens(buffers).0;
+        Pattern::Scan { ref reducer, inclusive } => {
             let flows = |from: usize, to: usize| span_if(from < to || (inclusive && from == to), &all);
-            team.round(buffers.reborrow(), Shape::Broadcast, |to| flows(me, to), |from| flows(from, me), Some(reducer))
+            team.round(buffers, Shape::Broadcast, |to| flows(me, to), |from| flows(from, me), Some(reducer))
         }
-        Work::Gather { ref mut buffers, parts, root } => {
-            let len = team.lens(buffers).0;
-            let own = own_part(buffers, parts, me, len);
+        Pattern::Gather { parts, root } => {
+            let (own, mut spans) = (own_part(&buffers, parts, me, source_len), parts.spans());
             let gets = |rank| root.is_none_or(|root| root == rank);
-            let mut spans = parts.spans();
-            team.copy(
-                buffers.reborrow(),
-                Shape::Broadcast,
-                |to| span_if(gets(to), &own),
-                |from| if gets(me) { spans(from) } else { 0..0 },
-            )
+            let receives = |from| if gets(me) { spans(from) } else { 0..0 };
+            team.copy(buffers, Shape::Broadcast, |to| span_if(gets(to), &own), receives)
         }
-        Work::Scatter { ref mut buffers, parts, root } => {
-            let len = team.lens(buffers).1;
-            let own = own_part(buffers, parts, me, len);
-            let mut spans = parts.spans();
-            team.copy(
-                buffers.reborrow(),
-                Shape::Scatter,
-                |to| if me == root { spans(to) } else { 0..0 },
-                |from| span_if(from == root, &own),
-            )
+        Pattern::Scatter { parts, root } => {
+            let (own, mut spans) = (own_part(&buffers, parts, me, target_len), parts.spans());
+            let sends = |to| if me == root { spans(to) } else { 0..0 };
+            team.copy(buffers, Shape::Scatter, sends, |from| span_if(from == root, &own))
         }
-        Work::AllToAll { ref mut buffers, sends, receives } => {
-            team.copy(buffers.reborrow(), Shape::Scatter, sends.spans(), receives.spans())
-        }
+        Pattern::AllToAll { sends, receives } => team.copy(buffers, Shape::Scatter, sends.spans(), receives.spans()),
     }
 }
 
@@ -175,14 +151,13 @@ fn broadcast(team: &mut Team<'_>, data: &mut [u8], root: usize, algorithm: Algor
             }
             Ok(())
         }
-        Algorithm::Split => segments(data.len(), team.segment_len(), 1).try_for_each(|segment| {
+        _ => segments(data.len(), team.segment_len(), 1).try_for_each(|segment| {
             let share = |rank| share(&segment, rank, size, 1);
             let scattered = |from, to| span_if(from == root && to != root, &share(to));
             team.copy(Buffers::InPlace(data), Shape::Scatter, |to| scattered(me, to), |from| scattered(from, me))?;
             let passed = |from, to| span_if(from != to && to != root, &share(from));
             team.copy(Buffers::InPlace(data), Shape::Broadcast, |to| passed(me, to), |from| passed(from, me))
         }),
-        _ => multicast(team, Buffers::InPlace(data), all, root, |to| to != root),
     }
 }
 

@@ -72,62 +72,43 @@ impl Parts<'_> {
 }
 
 /// What a collective has to do on this rank. All lengths have been validated.
-///
-/// Where a root is optional, all ranks get the result if there is none. An in-place buffer is the larger of the two,
-/// and holds this rank's part in its place.
-pub(crate) enum Work<'a> {
-    /// The ranks only compare their headers, which makes the call a barrier.
-    Nothing,
-    Broadcast {
-        data: &'a mut [u8],
-        root: usize,
-    },
-    Reduce {
-        buffers: Buffers<'a>,
-        reducer: Reducer<'a>,
-        root: Option<usize>,
-    },
-    ReduceScatter {
-        buffers: Buffers<'a>,
-        reducer: Reducer<'a>,
-        parts: Parts<'a>,
-    },
-    Scan {
-        buffers: Buffers<'a>,
-        reducer: Reducer<'a>,
-        inclusive: bool,
-    },
-    Gather {
-        buffers: Buffers<'a>,
-        parts: Parts<'a>,
-        root: Option<usize>,
-    },
-    Scatter {
-        buffers: Buffers<'a>,
-        parts: Parts<'a>,
-        root: usize,
-    },
-    AllToAll {
-        buffers: Buffers<'a>,
-        sends: Parts<'a>,
-        receives: Parts<'a>,
-    },
+pub(crate) struct Work<'a> {
+    /// One that is in place is the larger of the two, and holds this rank's part in its place.
+    pub buffers: Buffers<'a>,
+    pub pattern: Pattern<'a>,
+}
+
+/// How data moves among the ranks. Where a root is optional, all ranks get the result if there is none. With `Barrier`,
+/// they only compare their headers.
+#[derive(Clone, Copy)]
+pub(crate) enum Pattern<'a> {
+    Barrier,
+    Broadcast { root: usize },
+    Reduce { reducer: Reducer<'a>, root: Option<usize> },
+    ReduceScatter { reducer: Reducer<'a>, parts: Parts<'a> },
+    Scan { reducer: Reducer<'a>, inclusive: bool },
+    Gather { parts: Parts<'a>, root: Option<usize> },
+    Scatter { parts: Parts<'a>, root: usize },
+    AllToAll { sends: Parts<'a>, receives: Parts<'a> },
+}
+
+impl<'a> Pattern<'a> {
+    #[inline]
+    pub fn on(self, buffers: Buffers<'a>) -> Work<'a> {
+        Work { buffers, pattern: self }
+    }
 }
 
 impl Work<'_> {
+    #[inline]
+    pub fn nothing() -> Self {
+        Pattern::Barrier.on(Buffers::none())
+    }
+
     /// The bytes of this rank's larger buffer in host memory.
     #[inline]
     pub fn longest(&mut self) -> usize {
-        match self {
-            Self::Nothing => 0,
-            Self::Broadcast { data, .. } => data.len(),
-            Self::Reduce { buffers, .. }
-            | Self::ReduceScatter { buffers, .. }
-            | Self::Scan { buffers, .. }
-            | Self::Gather { buffers, .. }
-            | Self::Scatter { buffers, .. }
-            | Self::AllToAll { buffers, .. } => buffers.source().len().max(buffers.target().len()),
-        }
+        self.buffers.source().len().max(self.buffers.target().len())
     }
 
     /// The size that paths are chosen by: that of the largest buffer on any rank, as far as this rank knows.
@@ -139,11 +120,11 @@ impl Work<'_> {
     /// The same size, for the calls in which this rank's own buffers may be shorter or longer than that.
     #[inline]
     pub fn bytes_known_to_all(&self, size: usize) -> Option<usize> {
-        match self {
-            Self::Gather { parts: Parts::Even(len), .. } | Self::Scatter { parts: Parts::Even(len), .. } => {
+        match self.pattern {
+            Pattern::Gather { parts: Parts::Even(len), .. } | Pattern::Scatter { parts: Parts::Even(len), .. } => {
                 Some(len.saturating_mul(size))
             }
-            Self::Gather { parts: parts @ Parts::Displaced(..), root: None, .. } => Some(parts.total(size)),
+            Pattern::Gather { parts: parts @ Parts::Displaced(..), root: None } => Some(parts.total(size)),
             _ => None,
         }
     }
@@ -174,7 +155,7 @@ fn run(
         if path.algorithm == Algorithm::Hierarchical && hierarchy::suits(work, &group.topology) {
             return hierarchy.run(work);
         }
-        if !hierarchy.run(&mut Work::Nothing)? {
+        if !hierarchy.run(&mut Work::nothing())? {
             return Ok(false);
         }
         team.widen_to_all(!path.transport.is_network());

@@ -1,7 +1,5 @@
 //! Buffers whose element type is a value, in host or device memory.
 
-use std::fmt;
-
 use allhands_transports::{Buffers, DeviceView};
 use bytemuck::Pod;
 
@@ -10,6 +8,8 @@ use super::DataType;
 /// Some elements of one [`DataType`], borrowed for a call: an [`Input`] or an [`Output`].
 ///
 /// Those in host memory need no alignment. Those on a GPU come from `gpu::DevicePointer`.
+#[derive(derive_more::Debug)]
+#[debug("{count} × {} in {}", data_type.name, memory_kind(device.is_some()))]
 pub struct RawBuffer<'a, Bytes> {
     pub(crate) data_type: DataType,
     pub(crate) count: usize,
@@ -74,12 +74,6 @@ impl<'a> Output<'a> {
     #[inline(always)]
     pub(crate) fn of<T: Pod>(data: &'a mut [T]) -> Self {
         Self { data_type: DataType::of::<T>(), count: data.len(), host: bytes_mut(data), device: None }
-    }
-}
-
-impl<Bytes> fmt::Debug for RawBuffer<'_, Bytes> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} × {} in {}", self.count, self.data_type.name, memory_kind(self.device.is_some()))
     }
 }
 

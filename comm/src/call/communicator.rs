@@ -21,13 +21,15 @@ use crate::{Call, Operation, Path, Result};
 /// Every rank must make the same collective calls in the same order. Each call checks that they do.
 ///
 /// Any threads may send and receive at once, but they must take turns with collectives. Otherwise all ranks get
-/// [`Error::ConcurrentCalls`], so threads that work independently each use a [`duplicate`](Self::duplicate). A thread
+/// [`ConcurrentCalls`](crate::Error::ConcurrentCalls), so threads that work independently each use a [`duplicate`](Self::duplicate). A thread
 /// may follow another's unfinished, started collective if the two differ in their place in the source or in their
 /// [key](Self::keyed), and all ranks make them from the same places.
 ///
 /// Once it and all its requests have been dropped, the other ranks learn that this one has left. Non-blocking
 /// collectives and sends that nobody waited for go on first, until they have made no progress for half a second; peers
 /// that come later get an error.
+#[derive(derive_more::Debug)]
+#[debug("Communicator(rank {} of {})", self.rank(), self.size())]
 pub struct Communicator {
     pub(super) state: Arc<State>,
     /// Absent in the handle that is lent to the closure of a started collective.
@@ -215,12 +217,6 @@ impl Communicator {
     /// The path that `operation` takes when a rank's largest buffer has `bytes` of host memory, and why.
     pub fn path(&self, operation: Operation, bytes: usize) -> Path {
         self.group().tables.all.choose(operation.path_of(), bytes)
-    }
-}
-
-impl std::fmt::Debug for Communicator {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Communicator(rank {} of {})", self.rank(), self.size())
     }
 }
 

@@ -1,6 +1,5 @@
 //! The one way through for a collective: wait for the earlier ones, agree on the signature, and run the work.
 
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering;
 
 use allhands_transports::{Header, mix};
@@ -22,7 +21,10 @@ pub(crate) type Validated<'a> = Result<Work<'a>, String>;
 
 /// One collective call, from its start to its end. Once the ranks have agreed on it, further steps go through the
 /// [`Executor`] that it derefs to.
+#[derive(derive_more::DerefMut, derive_more::Deref)]
 pub(crate) struct CallGuard<'a> {
+    #[deref]
+    #[deref_mut]
     executor: Executor<'a>,
     pub(super) callers: &'a Callers,
     pub(super) key: Option<&'a Key>,
@@ -83,7 +85,7 @@ impl Communicator {
         signature: Signature<'_>,
         valid: Result<(), String>,
     ) -> Result<()> {
-        self.run_collective(operation, &signature, &mut valid.map(|()| Work::Nothing))
+        self.run_collective(operation, &signature, &mut valid.map(|()| Work::nothing()))
     }
 
     /// As [`Self::run_collective`], with `views` on a GPU in place of the buffers of `work`. Ranks agree on the host.
@@ -103,7 +105,7 @@ impl Communicator {
         let mut guard = self.begin_call(operation)?;
         guard.run(
             Signature { on_device: true, ..signature },
-            work.as_ref().map(|_| Work::Nothing).map_err(String::clone),
+            work.as_ref().map(|_| Work::nothing()).map_err(String::clone),
         )?;
         self.device().collective(&mut guard, views, work.expect("ranks agree only on valid work"))
     }
@@ -136,7 +138,7 @@ impl CallGuard<'_> {
         };
         let (work, problem) = match work {
             Ok(work) => (work, None),
-            Err(problem) => (&mut Work::Nothing, Some(&**problem)),
+            Err(problem) => (&mut Work::nothing(), Some(&**problem)),
         };
         // It goes round again only if the headers differed because a rank wanted to look for concurrent callers.
         loop {
@@ -157,22 +159,8 @@ impl CallGuard<'_> {
     #[cold]
     fn explain(&mut self, signature: &Signature<'_>, problem: Option<&str>) -> Result<Error> {
         let (group, call) = (self.group, self.call);
-        group.tracer.note_disagreement();
         let statement = signature.statement(call, self.key, group.size(), problem);
-        Ok(group.tracer.note_error(diagnose(group, call, &self.all_gather_text(&statement)?)))
-    }
-}
-
-impl<'a> Deref for CallGuard<'a> {
-    type Target = Executor<'a>;
-
-    fn deref(&self) -> &Executor<'a> {
-        &self.executor
-    }
-}
-
-impl DerefMut for CallGuard<'_> {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.executor
+        let statements = group.tracer.unnoted(|| self.all_gather_text(&statement))?;
+        Ok(group.tracer.note_error(diagnose(group, call, &statements)))
     }
 }

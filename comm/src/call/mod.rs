@@ -10,6 +10,6 @@ mod request;
 mod signature;
 
 pub use communicator::Communicator;
-pub(crate) use guard::{CallGuard, Validated};
+pub(crate) use guard::CallGuard;
 pub use request::{Cancellation, Failed, Request};
 pub(crate) use signature::{Counts, PerRank, Signature};

@@ -1,6 +1,5 @@
 //! Non-blocking calls.
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -91,7 +90,9 @@ enum Kind<B: Send + 'static> {
 /// })?;
 /// # Ok::<(), allhands::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
 #[must_use = "only `wait` tells whether the call succeeded"]
+#[debug("Request {{ .. }}")]
 pub struct Request<B: Send + 'static> {
     kind: Kind<B>,
     _membership: Option<Arc<Membership>>,
@@ -108,8 +109,9 @@ pub enum Cancellation<B> {
 }
 
 /// The error of a non-blocking call, with its buffers.
-#[derive(thiserror::Error)]
+#[derive(derive_more::Debug, thiserror::Error)]
 #[error("{error}")]
+#[debug("{error}")]
 pub struct Failed<B> {
     /// What went wrong.
     pub error: Error,
@@ -120,12 +122,6 @@ pub struct Failed<B> {
 impl<B> From<Failed<B>> for Error {
     fn from(failed: Failed<B>) -> Self {
         failed.error
-    }
-}
-
-impl<B> fmt::Debug for Failed<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.error, f)
     }
 }
 
@@ -198,12 +194,6 @@ impl<B: Send + 'static> Request<B> {
             Ok(()) => Ok(buffers),
             Err(error) => Err(Failed { error, buffers }),
         }
-    }
-}
-
-impl<B: Send + 'static> fmt::Debug for Request<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").finish_non_exhaustive()
     }
 }
 

@@ -1,7 +1,5 @@
 //! Choosing a transport and an algorithm for each call.
 
-use std::fmt;
-
 use super::builtin::{self, Situation};
 use super::{Rule, Settings};
 use crate::base::{Operation, named_enum};
@@ -45,7 +43,7 @@ impl Transport {
 named_enum! {
     /// A pattern of communication. An operation that has no such pattern uses the direct one.
     "algorithm" Algorithm {
-        /// All data goes straight to where it is needed, in one range.
+        /// All data goes straight to where it is needed, in one round.
         Direct = "direct",
         /// Each rank reduces or passes on a share of the data.
         Split = "split",
@@ -82,8 +80,9 @@ impl Reason {
 }
 
 /// How a call moves its data. It prints as a rule would name it, with the reason.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(derive_more::Display, Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[display("{transport}/{algorithm} ({})", reason.words())]
 pub struct Path {
     /// What carries the data.
     pub transport: Transport,
@@ -91,13 +90,6 @@ pub struct Path {
     pub algorithm: Algorithm,
     /// Why.
     pub reason: Reason,
-}
-
-impl fmt::Display for Path {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let reason = self.reason.words();
-        write!(f, "{}/{} ({reason})", self.transport, self.algorithm)
-    }
 }
 
 /// For each operation, its paths and the sizes from which they apply, in rising order.

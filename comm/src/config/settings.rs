@@ -1,6 +1,5 @@
 //! The settings of a job.
 
-use std::fmt;
 use std::panic::{RefUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -72,7 +71,8 @@ impl Settings {
 }
 
 /// A function of the program's that waits call. See [`crate::Builder::wait_hook`].
-#[derive(Clone)]
+#[derive(derive_more::Debug, Clone)]
+#[debug("a hook for every {period:?}")]
 pub(crate) struct WaitHook {
     pub period: Duration,
     pub function: Arc<dyn Fn() -> Result<(), String> + Send + Sync + RefUnwindSafe>,
@@ -86,11 +86,5 @@ impl WaitHook {
             max_sleep: backoff.max_sleep.min(self.period),
             ..backoff
         }
-    }
-}
-
-impl fmt::Debug for WaitHook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a hook for every {:?}", self.period)
     }
 }

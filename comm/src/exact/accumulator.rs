@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::blocks;
 use super::limbs::{self, Float, LIMBS, NEGATIVE_INFINITY, POSITIVE_INFINITY, Term, decompose, infinities_of};
-use crate::algorithms::Work;
+use crate::algorithms::Pattern;
 use crate::call::Signature;
 use crate::raw::{DataType, Reducer};
 use crate::{Communicator, Op, Operation, Result};
@@ -21,8 +21,9 @@ use allhands_transports::Buffers;
 /// sum.merge(&other);
 /// assert_eq!(sum.round::<f64>(), 1.0);
 /// ```
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(derive_more::Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
+#[debug("Accumulator(about {:?})", self.round::<f64>())]
 pub struct Accumulator {
     limbs: [i128; LIMBS],
     /// Whether +∞ and −∞ have been added, as counts, so that one sum over the ranks merges them along with the limbs.
@@ -97,7 +98,7 @@ impl Accumulator {
         comm.run_collective(
             Operation::AllReduce,
             &signature,
-            &mut reducer.map(|reducer| Work::Reduce { buffers, reducer, root: None }),
+            &mut reducer.map(|reducer| Pattern::Reduce { reducer, root: None }.on(buffers)),
         )?;
         Ok(self)
     }
@@ -119,12 +120,6 @@ impl Accumulator {
 impl Default for Accumulator {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-impl std::fmt::Debug for Accumulator {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Accumulator(about {:?})", self.round::<f64>())
     }
 }
 

@@ -18,7 +18,8 @@ use crate::{Call, Communicator, Error, Op, Operation, Result};
 /// })?;
 /// # Ok::<(), allhands::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(derive_more::Debug, Clone)]
+#[debug("Tally({} bins)", self.bins())]
 pub struct Tally {
     /// Which limbs of a full accumulator are stored, the same for all bins. The others are zero.
     range: Range<usize>,
@@ -141,10 +142,4 @@ fn round_bins<T: Float>(limbs: &mut [i128], range: &Range<usize>, infinities: &[
         limbs::round(&mut limbs[start..start + range.len()], range.start, infinities)
     };
     infinities.iter().enumerate().map(round).collect()
-}
-
-impl std::fmt::Debug for Tally {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Tally({} bins)", self.bins())
-    }
 }

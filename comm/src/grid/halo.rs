@@ -25,6 +25,8 @@ pub enum Corners {
 ///
 /// An update involves only the ranks that share cells. Each pair checks that both run this plan on arrays of the
 /// right shape. If not, both get the error and write nothing, and the plan works on.
+#[derive(derive_more::Debug)]
+#[debug("Halo {{ .. }}")]
 pub struct Halo<T> {
     plan: RefCell<Plan<T>>,
 }
@@ -62,11 +64,5 @@ impl<T: Pod> Halo<T> {
     {
         // SAFETY: as in `update`.
         unsafe { self.plan.borrow_mut().adjoint([&gradient.cells_mut(); 2]) }
-    }
-}
-
-impl<T> std::fmt::Debug for Halo<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Halo").finish_non_exhaustive()
     }
 }

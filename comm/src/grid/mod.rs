@@ -50,7 +50,8 @@ use crate::{Communicator, Operation, Result};
 /// The ranks of a communicator, laid out along axes. The last axis runs fastest, and ranks keep their numbers.
 ///
 /// A grid talks over a duplicate of the communicator, so its messages never meet the program's. Clones share it.
-#[derive(Clone)]
+#[derive(derive_more::Debug, Clone)]
+#[debug("Grid(at {coordinates:?} of {shape:?}, periodic {periodic:?})")]
 pub struct Grid {
     /// It is dropped before `comm`, so that this rank leaves only once these exchanges have ended.
     abandoned: Arc<Abandoned>,
@@ -65,7 +66,7 @@ pub struct Grid {
 #[track_caller]
 fn agree<T: 'static>(comm: &Communicator, name: &str, value: &dyn Debug, valid: Result<(), String>) -> Result<u64> {
     let mut guard = comm.begin_call(Operation::Agree)?;
-    guard.run(Signature::same::<T>(0).with_value(name, &format!("{value:?}")), valid.map(|()| Work::Nothing))?;
+    guard.run(Signature::same::<T>(0).with_value(name, &format!("{value:?}")), valid.map(|()| Work::nothing()))?;
     Ok(guard.call.sequence)
 }
 
@@ -187,12 +188,6 @@ impl Grid {
             true if axes[..index].contains(axis) => Err(format!("axis {axis} of the grid is named twice")),
             true => Ok(()),
         })
-    }
-}
-
-impl Debug for Grid {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Grid(at {:?} of {:?}, periodic {:?})", self.coordinates, self.shape, self.periodic)
     }
 }
 

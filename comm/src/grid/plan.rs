@@ -327,7 +327,9 @@ impl<T: Pod> Plan<T> {
 /// It borrows no array: the values are those at the start, and the program may read and write its arrays meanwhile.
 /// If it is dropped, peers still get this rank's cells, and this rank's are not filled. Dropping the grid, with all its
 /// shardings and plans, then waits until the peers on other hosts have made their side of the exchange.
+#[derive(derive_more::Debug)]
 #[must_use = "only `finish` fills the cells"]
+#[debug("Pending {{ .. }}")]
 pub struct Pending<'a, T> {
     plan: &'a mut Plan<T>,
     sent: Result<()>,
@@ -356,11 +358,5 @@ impl<T: Pod> Pending<'_, T> {
             plan.unpack(&target, TARGET, Overwrite);
         }
         Ok(())
-    }
-}
-
-impl<T> std::fmt::Debug for Pending<'_, T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Pending").finish_non_exhaustive()
     }
 }

@@ -27,6 +27,8 @@ use crate::reduction::scalar::Scalar;
 /// assert_eq!(columns, [Ok([1, 3]), Ok([2, 4])]);
 /// # Ok::<(), allhands::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Reshard {{ .. }}")]
 pub struct Reshard<T> {
     plan: RefCell<Plan<T>>,
 }
@@ -76,11 +78,5 @@ impl<T: Pod> Reshard<T> {
     {
         // SAFETY: both are borrowed mutably.
         unsafe { self.plan.borrow_mut().adjoint([&source.cells_mut(), &target.cells_mut()]) }
-    }
-}
-
-impl<T> std::fmt::Debug for Reshard<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Reshard").finish_non_exhaustive()
     }
 }

@@ -64,7 +64,9 @@ pub(super) struct Extent {
 ///
 /// It describes arrays and holds none. A rank's local array has the [`local_shape`](Self::local_shape), in row-major
 /// order if it is a slice.
-#[derive(Clone)]
+#[derive(derive_more::Debug, Clone)]
+// The text is the same on all ranks, which compare it when they make a plan.
+#[debug("{shape:?} split {splits:?} on a {:?} grid", grid.shape)]
 pub struct Sharding {
     pub(super) grid: Grid,
     shape: Vec<usize>,
@@ -197,11 +199,4 @@ impl Sharding {
 
 fn axes_of(splits: &[Split]) -> Vec<usize> {
     splits.iter().flat_map(|split| split.axes.iter().copied()).collect()
-}
-
-/// The text is the same on all ranks, which compare it when they make a plan.
-impl fmt::Debug for Sharding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} split {:?} on a {:?} grid", self.shape, self.splits, self.grid.shape)
-    }
 }

@@ -51,14 +51,11 @@ pub(crate) struct Members {
     pub rules: Vec<Rule>,
 }
 
-/// One rank's view of the ranks of a communicator. The first fields are those of [`Members`].
+/// One rank's view of the ranks of a communicator. It derefs to its [`Members`].
+#[derive(derive_more::Deref)]
 pub(crate) struct Group {
-    pub id: u64,
-    origin: Option<Call>,
-    pub rank: usize,
-    pub topology: Topology,
-    pub links: Links,
-    pub rules: Vec<Rule>,
+    #[deref]
+    members: Members,
     pub job: Arc<Job>,
     pub tables: Tables,
     pub tracer: Tracer,
@@ -74,7 +71,7 @@ pub(crate) struct Group {
 
 impl Group {
     pub fn new(job: Arc<Job>, members: Members, owner: Weak<dyn Owner>) -> Self {
-        let Members { id, origin, rank, topology, links, rules } = members;
+        let Members { id, topology, links, rules, .. } = &members;
         let situation = Situation {
             ranks: topology.job_ranks.len(),
             hosts: topology.hosts.len(),
@@ -88,18 +85,13 @@ impl Group {
         let [program, helper] =
             backoffs.map(|backoff| if links.network.is_some() { backoff.polling() } else { backoff });
         Self {
-            tables: Tables::new(&job.settings, &rules, situation, links.host().size()),
-            tracer: Tracer::new(job.observer.clone(), id, &topology.job_ranks),
+            tables: Tables::new(&job.settings, rules, situation, links.host().size()),
+            tracer: Tracer::new(job.observer.clone(), *id, &topology.job_ranks),
             backoffs: [job.settings.wait_hook.as_ref().map_or(program, |hook| hook.limit(program)), helper],
             leaving: Leaving::default(),
             traffic: OnceLock::new(),
             poison: OnceLock::new(),
-            id,
-            origin,
-            rank,
-            topology,
-            links,
-            rules,
+            members,
             job,
             owner,
         }

@@ -7,7 +7,7 @@
 //! and on waking the clock alone would blame those that had not yet been scheduled.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use allhands_transports::{Backoff, Departure, Fault, Watch, lock};
@@ -48,13 +48,9 @@ pub(crate) trait Waiting: Display {
 impl Waiting for &str {}
 
 /// A wait in `call` whose [need](Waiting::need) is what a closure gives.
+#[derive(derive_more::Display)]
+#[display("{_0}")]
 pub(crate) struct WaitIn<'a, N>(pub &'a Call, pub N);
-
-impl<N> Display for WaitIn<'_, N> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
 
 impl<N: Fn(&Group) -> Option<Need>> Waiting for WaitIn<'_, N> {
     fn need(&self, group: &Group) -> Option<Need> {

@@ -94,13 +94,9 @@ impl<T: Display> Display for Quoted<T> {
 }
 
 /// Nanoseconds, in the format's unit.
+#[derive(derive_more::Display)]
+#[display("{}.{:03}", _0 / 1000, _0 % 1000)]
 struct Micros(u64);
-
-impl Display for Micros {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{:03}", self.0 / 1000, self.0 % 1000)
-    }
-}
 
 /// Writes one rank's events, each as a line that starts with a comma. A rank is a process of the timeline.
 pub(super) struct Writer {

@@ -167,7 +167,6 @@ impl Observer {
         }
     }
 
-    /// Adds to the record of the innermost call that this thread is in.
     #[cold]
     fn note(&self, change: impl FnOnce(&mut CallRecord)) {
         if let Some(call) = lock(&self.records).current() {
@@ -264,49 +263,45 @@ impl Tracer {
         Probe(self.observer.as_ref().map(|observer| begin(self, observer, call)))
     }
 
-    /// Records a step of the current call. Its last step with data stands for it, unless it has been [described](Self::note_whole).
+    /// Applies `change` to the record of the innermost call that this thread is in.
+    #[inline(always)]
+    fn note(&self, change: impl FnOnce(&mut CallRecord)) {
+        if let Some(observer) = &self.observer {
+            observer.note(change);
+        }
+    }
+
+    /// Records the path and the bytes of an algorithm that the current call runs. The last one with data stands for the
+    /// call, unless that has been [described](Self::note_whole).
     #[inline(always)]
     pub fn note_path(&self, path: Path, bytes: usize) {
-        if let Some(observer) = &self.observer {
-            observer.note(move |call| {
-                if !call.is_described && (bytes > 0 || call.path.is_none()) {
-                    (call.path, call.bytes) = (Some(path), bytes);
-                }
-            });
-        }
+        self.note(move |call| {
+            if !call.is_described && (bytes > 0 || call.path.is_none()) {
+                (call.path, call.bytes) = (Some(path), bytes);
+            }
+        });
     }
 
     /// Records what the current call moves as a whole, and a `detail` such as its peers.
     pub fn note_whole(&self, path: Option<Path>, bytes: usize, detail: impl FnOnce() -> String) {
-        if let Some(observer) = &self.observer {
-            let detail = observer.has_timeline.then(detail).unwrap_or_default();
-            observer.note(|call| (call.path, call.bytes, call.detail, call.is_described) = (path, bytes, detail, true));
-        }
+        let detail =
+            self.observer.as_ref().filter(|observer| observer.has_timeline).map(|_| detail()).unwrap_or_default();
+        self.note(|call| (call.path, call.bytes, call.detail, call.is_described) = (path, bytes, detail, true));
     }
 
     /// Records that the current call has failed, and passes the error on.
     #[cold]
     pub fn note_error(&self, error: Error) -> Error {
-        if let Some(observer) = &self.observer {
-            observer.note(|call| _ = call.error.get_or_insert_with(|| error.to_string()));
-        }
+        self.note(|call| _ = call.error.get_or_insert_with(|| error.to_string()));
         error
     }
 
-    /// Records that the current call is moving only the text of an error from here on.
-    pub fn note_disagreement(&self) {
-        if let Some(observer) = &self.observer {
-            observer.note(|call| call.is_described = true);
-        }
-    }
-
-    /// Runs `steps`, which must not stand for the current call.
-    pub fn unnoted<R>(&self, steps: impl FnOnce() -> R) -> R {
-        let Some(observer) = &self.observer else { return steps() };
+    /// Runs `algorithms` that serve a check or an error, and so must not stand for the current call.
+    pub fn unnoted<R>(&self, algorithms: impl FnOnce() -> R) -> R {
         let mut was_described = false;
-        observer.note(|call| was_described = std::mem::replace(&mut call.is_described, true));
-        let result = steps();
-        observer.note(|call| call.is_described = was_described);
+        self.note(|call| was_described = std::mem::replace(&mut call.is_described, true));
+        let result = algorithms();
+        self.note(|call| call.is_described = was_described);
         result
     }
 
@@ -321,7 +316,9 @@ impl Tracer {
 /// A stretch of the program's own work on the timeline. It ends when it is dropped.
 ///
 /// If a span that its thread began later is still open then, as after `span = comm.span("next")`, it ends where that began.
+#[derive(derive_more::Debug)]
 #[must_use = "a span ends when it is dropped"]
+#[debug("Span {{ .. }}")]
 pub struct Span {
     open: Option<(Arc<Observer>, u64)>,
     /// It is on the track of the thread that began it.
@@ -349,11 +346,5 @@ impl Drop for Span {
         if let Some((observer, id)) = &self.open {
             observer.end(*id, Duration::ZERO);
         }
-    }
-}
-
-impl std::fmt::Debug for Span {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Span").finish_non_exhaustive()
     }
 }

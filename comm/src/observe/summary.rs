@@ -98,7 +98,7 @@ impl Summary {
         (0..self.by_rank.len()).max_by_key(|&rank| self.by_rank[rank].busy()).unwrap_or_default()
     }
 
-    /// What [`Communicator::counters`] gave on `rank`, if there is such a rank.
+    /// What [`counters`](crate::Communicator::counters) gave on `rank`, if there is such a rank.
     pub fn counters(&self, rank: usize, operation: Operation) -> Option<Counters> {
         Some(self.by_rank.get(rank)?.counters(operation))
     }

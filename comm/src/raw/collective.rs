@@ -4,9 +4,9 @@ use allhands_transports::{Buffers, Fold};
 
 use super::layout::{Extent, Layout};
 use super::{DataType, Input, Output, Reducer};
-use crate::algorithms::{Parts, Work};
+use crate::algorithms::{Parts, Pattern};
 use crate::base::expect_len;
-use crate::call::{Counts, PerRank, Signature, Validated};
+use crate::call::{Counts, PerRank, Signature};
 use crate::{Call, Communicator, Error, Operation, Result, device};
 
 /// A collective, with all its arguments but the buffers. Each does what the communicator's method of its name does.
@@ -69,7 +69,8 @@ pub fn collective(
         None => (Buffers::InPlace(recv.host), None, data_type),
     };
     let mut signature = Signature::new(data_type, Counts::Same(arguments.source().count));
-    let (operation, mut work) = arguments.validate(collective, buffers, &mut signature);
+    let (operation, pattern) = arguments.validate(collective, &mut signature);
+    let mut work = pattern.map(|pattern| pattern.on(buffers));
     if (send_type.id, send_type.size) != (data_type.id, data_type.size) {
         work = Err(format!("`send` holds {}, but `recv` holds {}", send_type.name, data_type.name));
     }
@@ -96,89 +97,80 @@ impl Arguments {
         self.send.unwrap_or(self.recv)
     }
 
-    /// Checks the arguments of `collective`, and gives its operation and its work. It completes the `signature`, which so far
+    /// Checks the arguments of `collective`, and gives its operation and its pattern. It completes the `signature`, which so far
     /// says that all ranks pass as many elements as this one reads.
     #[inline(always)]
     fn validate<'a>(
         &self,
         collective: Collective<'a>,
-        buffers: Buffers<'a>,
         signature: &mut Signature<'a>,
-    ) -> (Operation, Validated<'a>) {
+    ) -> (Operation, Result<Pattern<'a>, String>) {
         use Operation::*;
         let Self { rank, ranks, .. } = *self;
         let same_lengths = || self.recv.expect(self.source().count);
         match collective {
             Collective::Broadcast(root) => {
                 signature.root = Some(root);
-                let Buffers::InPlace(data) = buffers else {
-                    return (Broadcast, Err("a broadcast takes one buffer".into()));
-                };
-                (Broadcast, Ok(Work::Broadcast { data, root }))
+                (
+                    Broadcast,
+                    self.send.map_or(Ok(Pattern::Broadcast { root }), |_| Err("a broadcast takes one buffer".into())),
+                )
             }
-            Collective::AllReduce(reducer) => (
-                AllReduce,
-                self.prepare(reducer, signature, same_lengths()).map(|reducer| Work::Reduce {
-                    buffers,
-                    reducer,
-                    root: None,
-                }),
-            ),
+            Collective::AllReduce(reducer) => {
+                let reducer = self.prepare(reducer, signature, same_lengths());
+                (AllReduce, reducer.map(|reducer| Pattern::Reduce { reducer, root: None }))
+            }
             Collective::Reduce(reducer, root) => {
                 let reducer = self.prepare(reducer, signature, if rank == root { same_lengths() } else { Ok(()) });
                 signature.root = Some(root);
-                (Reduce, reducer.map(|reducer| Work::Reduce { buffers, reducer, root: Some(root) }))
+                (Reduce, reducer.map(|reducer| Pattern::Reduce { reducer, root: Some(root) }))
             }
             Collective::Scan(reducer) | Collective::ExclusiveScan(reducer) => {
                 let inclusive = matches!(collective, Collective::Scan(_));
-                let work = self.prepare(reducer, signature, same_lengths()).map(|reducer| Work::Scan {
-                    buffers,
-                    reducer,
-                    inclusive,
-                });
-                (if inclusive { Scan } else { ExclusiveScan }, work)
+                let reducer = self.prepare(reducer, signature, same_lengths());
+                (
+                    if inclusive { Scan } else { ExclusiveScan },
+                    reducer.map(|reducer| Pattern::Scan { reducer, inclusive }),
+                )
             }
             Collective::ReduceScatter(reducer, layout) => {
-                let reducer = match layout {
-                    Layout::Displaced { .. } => {
-                        self.prepare(reducer, signature, Err("a reduce-scatter takes no displacements".into()))
-                    }
-                    _ => self.prepare(reducer, signature, Ok(())),
-                };
+                let is_displaced = matches!(layout, Layout::Displaced { .. });
+                let valid = if is_displaced { Err("a reduce-scatter takes no displacements".into()) } else { Ok(()) };
+                let reducer = self.prepare(reducer, signature, valid);
                 let (own, parts) = self.divide(layout, self.source(), self.send.map(|_| self.recv), None);
                 if let Some(counts) = layout.counts() {
                     signature.counts = Counts::Pairs { sends: PerRank::Each(counts), expects: PerRank::All(own) };
                 }
-                let work = parts.and_then(|parts| Ok(Work::ReduceScatter { buffers, reducer: reducer?, parts }));
-                (layout.counts().map_or(ReduceScatter, |_| ReduceScatterV), work)
+                let pattern = parts.and_then(|parts| Ok(Pattern::ReduceScatter { reducer: reducer?, parts }));
+                (layout.counts().map_or(ReduceScatter, |_| ReduceScatterV), pattern)
             }
             Collective::AllGather(layout) => {
                 let (own, parts) = self.divide(layout, self.recv, self.send, None);
                 let pairs = |counts| Counts::Pairs { sends: PerRank::All(own), expects: PerRank::Each(counts) };
                 signature.counts = layout.counts().map_or(Counts::Same(own), pairs);
-                let work = parts.map(|parts| Work::Gather { buffers, parts, root: None });
-                (layout.counts().map_or(AllGather, |_| AllGatherV), work)
+                let pattern = parts.map(|parts| Pattern::Gather { parts, root: None });
+                (layout.counts().map_or(AllGather, |_| AllGatherV), pattern)
             }
             Collective::Gather(layout, root) => {
                 let (own, parts) = self.divide(layout, self.recv, self.send, Some(root));
                 let pairs =
                     |counts| Counts::Pairs { sends: PerRank::Only(root, own), expects: self.on_root(root, counts) };
                 (signature.root, signature.counts) = (Some(root), layout.counts().map_or(Counts::Same(own), pairs));
-                let work = parts.map(|parts| Work::Gather { buffers, parts, root: Some(root) });
-                (layout.counts().map_or(Gather, |_| GatherV), work)
+                let pattern = parts.map(|parts| Pattern::Gather { parts, root: Some(root) });
+                (layout.counts().map_or(Gather, |_| GatherV), pattern)
             }
             Collective::Scatter(layout, root) => {
                 let (own, parts) = self.divide(layout, self.source(), self.send.map(|_| self.recv), Some(root));
                 let pairs =
                     |counts| Counts::Pairs { sends: self.on_root(root, counts), expects: PerRank::Only(root, own) };
                 (signature.root, signature.counts) = (Some(root), layout.counts().map_or(Counts::Same(own), pairs));
-                let work = parts.map(|parts| Work::Scatter { buffers, parts, root });
-                (layout.counts().map_or(Scatter, |_| ScatterV), work)
+                let pattern = parts.map(|parts| Pattern::Scatter { parts, root });
+                (layout.counts().map_or(Scatter, |_| ScatterV), pattern)
             }
             Collective::AllToAll(Layout::Even, Layout::Even) => {
                 let parts = Layout::Even.divide(self.source(), None, rank, ranks);
-                let work = |parts| same_lengths().map(|()| Work::AllToAll { buffers, sends: parts, receives: parts });
-                (AllToAll, parts.and_then(work))
+                let pattern = |parts| same_lengths().map(|()| Pattern::AllToAll { sends: parts, receives: parts });
+                (AllToAll, parts.and_then(pattern))
             }
             Collective::AllToAll(sends, receives) => {
                 let (Some(send), Some(sent), Some(expected)) = (self.send, sends.counts(), receives.counts()) else {
@@ -186,13 +178,13 @@ impl Arguments {
                     return (AllToAllV, Err("an all-to-all with counts takes two buffers, and counts for both".into()));
                 };
                 signature.counts = Counts::Pairs { sends: PerRank::Each(sent), expects: PerRank::Each(expected) };
-                let work = || {
+                let pattern = || {
                     let (sends, receives) =
                         (sends.divide(send, None, rank, ranks)?, receives.divide(self.recv, None, rank, ranks)?);
                     expect_len("this rank's own part of recv", expected[rank], sent[rank], 1)?;
-                    Ok(Work::AllToAll { buffers, sends, receives })
+                    Ok(Pattern::AllToAll { sends, receives })
                 };
-                (AllToAllV, work())
+                (AllToAllV, pattern())
             }
         }
     }

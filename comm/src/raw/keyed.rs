@@ -2,23 +2,14 @@
 
 use std::fmt::Debug;
 use std::marker::PhantomData;
-use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::Communicator;
 use crate::base::{Key, digest};
 
 /// A communicator whose calls have a key. It comes from [`Communicator::keyed`].
-#[derive(Debug)]
-pub struct Keyed<'a>(Communicator, PhantomData<&'a Communicator>);
-
-impl Deref for Keyed<'_> {
-    type Target = Communicator;
-
-    fn deref(&self) -> &Communicator {
-        &self.0
-    }
-}
+#[derive(derive_more::Deref, Debug)]
+pub struct Keyed<'a>(#[deref] Communicator, PhantomData<&'a Communicator>);
 
 impl Communicator {
     /// Gives `key` to the collectives and messages that are called or started through the result. Calls that meet must

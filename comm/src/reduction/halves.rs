@@ -58,55 +58,29 @@ impl Accumulate<f32> for bf16 {
     }
 }
 
+/// Returns `$array` converted by the instruction for the widest of `$vectors`, if it fills whole ones.
+macro_rules! return_converted {
+    ($array:ident, $vectors:ident, $($bits:literal => $instruction:expr),*) => {
+        #[cfg(target_arch = "x86_64")]
+        match ($vectors.bits(), N % 16) {
+            // SAFETY: the processor has vectors of so many bits.
+            $(($bits, 0) => return in_vectors($array, #[inline(always)] |vector| unsafe { $instruction(vector) }),)*
+            _ => {}
+        }
+    };
+}
+
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 impl Accumulate<f32> for f16 {
     #[inline(always)]
     fn widen<const N: usize>(elements: [Self; N], vectors: Vectors) -> [f32; N] {
-        #[cfg(target_arch = "x86_64")]
-        match (vectors.bits(), N % 16) {
-            (512, 0) => {
-                return in_vectors(
-                    elements,
-                    #[inline(always)]
-                    // SAFETY: the processor has these vectors.
-                    |half| unsafe { _mm512_cvtph_ps(half) },
-                );
-            }
-            (256, 0) => {
-                return in_vectors(
-                    elements,
-                    #[inline(always)]
-                    // SAFETY: as above.
-                    |half| unsafe { _mm256_cvtph_ps(half) },
-                );
-            }
-            _ => {}
-        }
+        return_converted!(elements, vectors, 512 => _mm512_cvtph_ps, 256 => _mm256_cvtph_ps);
         elements.map(Self::to_f32)
     }
 
     #[inline(always)]
     fn narrow<const N: usize>(results: [f32; N], vectors: Vectors) -> [Self; N] {
-        #[cfg(target_arch = "x86_64")]
-        match (vectors.bits(), N % 16) {
-            (512, 0) => {
-                return in_vectors(
-                    results,
-                    #[inline(always)]
-                    // SAFETY: the processor has these vectors.
-                    |wide| unsafe { _mm512_cvtps_ph::<NEAREST>(wide) },
-                );
-            }
-            (256, 0) => {
-                return in_vectors(
-                    results,
-                    #[inline(always)]
-                    // SAFETY: as above.
-                    |wide| unsafe { _mm256_cvtps_ph::<NEAREST>(wide) },
-                );
-            }
-            _ => {}
-        }
+        return_converted!(results, vectors, 512 => _mm512_cvtps_ph::<NEAREST>, 256 => _mm256_cvtps_ph::<NEAREST>);
         results.map(Self::from_f32)
     }
 }

@@ -1,7 +1,6 @@
 //! A reduction with its element type erased, which is a [`Fold`] over bytes for the transports.
 
 use std::cell::Cell;
-use std::fmt;
 use std::marker::PhantomData;
 
 use allhands_transports::{Fold, MAX_FOLD_UNIT};
@@ -37,7 +36,8 @@ enum Kernel<'a> {
 }
 
 /// How the elements of one [`DataType`] are combined: by an [`Op`] or by a callback.
-#[derive(Clone, Copy)]
+#[derive(derive_more::Debug, Clone, Copy)]
+#[debug("{}", self.name())]
 pub struct Reducer<'a> {
     kernel: Kernel<'a>,
     pub(crate) type_id: u64,
@@ -159,12 +159,6 @@ impl Fold for Reducer<'_> {
                 Kernel::Callback(combine) => fold_by_callback(combine, self.element_size, target, sources, bytes),
             }
         }
-    }
-}
-
-impl fmt::Debug for Reducer<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
     }
 }
 

@@ -13,27 +13,18 @@ pub(super) const POLL: Duration = Duration::from_millis(5);
 const LONGEST_GAP: Duration = Duration::from_millis(100);
 
 /// Why a test's ranks failed. It prints the first cause, and then in short how the other ranks ended.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(derive_more::Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
+// The report itself, since that is what `unwrap` prints.
+#[derive(derive_more::Display)]
+#[debug("{report}")]
+#[display("{report}")]
 pub struct Failure {
     /// The first rank to fail, other than for the loss of another.
     pub rank: usize,
     /// What it did, such as `panicked: …`, `returned an error: …` or `ended with signal: 6 (SIGABRT)`.
     pub message: String,
     pub(super) report: String,
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.report)
-    }
-}
-
-/// The report itself, since that is what `unwrap` prints.
-impl fmt::Debug for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.report)
-    }
 }
 
 impl std::error::Error for Failure {}

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::{join, unjoin};
-use crate::algorithms::{Parts, Work};
+use crate::algorithms::{Parts, Pattern};
 use crate::base::{apart, expect_len};
 use crate::call::Signature;
 use crate::raw::{Collective, Layout, collective};
@@ -51,17 +51,14 @@ impl Communicator {
         let mut guard = self.begin_call(Operation::AllToAllV)?;
         let mut recv_counts = vec![0; self.size()];
         let each = Parts::Even(size_of::<usize>());
-        let work = expect_len("parts", parts.len(), self.size(), 1).map(|()| Work::AllToAll {
-            buffers: apart(&send_counts, &mut recv_counts),
-            sends: each,
-            receives: each,
-        });
+        let work = expect_len("parts", parts.len(), self.size(), 1)
+            .map(|()| Pattern::AllToAll { sends: each, receives: each }.on(apart(&send_counts, &mut recv_counts)));
         guard.run(Signature::inferred::<T>(), work)?;
         let mut received = bytemuck::zeroed_vec(recv_counts.iter().sum());
         let [sends, receives] = [&send_counts, &recv_counts].map(|counts| Parts::Counts(counts, size_of::<T>()));
         guard.run_unchecked(
             Operation::AllToAllV,
-            Work::AllToAll { buffers: apart(&joined, &mut received), sends, receives },
+            Pattern::AllToAll { sends, receives }.on(apart(&joined, &mut received)),
         )?;
         Ok(unjoin(&received, &recv_counts))
     }

@@ -1,8 +1,9 @@
 //! One rank's data to all.
 
+use allhands_transports::Buffers;
 use bytemuck::Pod;
 
-use crate::algorithms::Work;
+use crate::algorithms::Pattern;
 use crate::base::bytes_mut;
 use crate::call::Signature;
 use crate::raw::{Collective, collective};
@@ -31,7 +32,10 @@ impl Communicator {
         let mut guard = self.begin_call(Operation::Broadcast)?;
         let len = guard.gather(signature.with_root(root), data.clone().map(<[T]>::len))?[root];
         let mut copy = if self.rank() == root { data.unwrap_or_default().to_vec() } else { bytemuck::zeroed_vec(len) };
-        guard.run_unchecked(Operation::Broadcast, Work::Broadcast { data: bytes_mut(&mut copy), root })?;
+        guard.run_unchecked(
+            Operation::Broadcast,
+            Pattern::Broadcast { root }.on(Buffers::InPlace(bytes_mut(&mut copy))),
+        )?;
         Ok(copy)
     }
 }

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::unjoin;
-use crate::algorithms::{Parts, Work};
+use crate::algorithms::{Parts, Pattern};
 use crate::base::apart;
 use crate::call::Signature;
 use crate::raw::{Collective, Layout, collective};
@@ -111,8 +111,10 @@ impl Communicator {
         }
         let mut joined = bytemuck::zeroed_vec(counts.iter().sum());
         let buffers = apart(send.unwrap_or_default(), &mut joined);
-        guard
-            .run_unchecked(operation, Work::Gather { buffers, parts: Parts::Counts(&counts, size_of::<T>()), root })?;
+        guard.run_unchecked(
+            operation,
+            Pattern::Gather { parts: Parts::Counts(&counts, size_of::<T>()), root }.on(buffers),
+        )?;
         Ok((joined, counts))
     }
 }

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::join;
-use crate::algorithms::{Parts, Work};
+use crate::algorithms::{Parts, Pattern};
 use crate::base::{apart, expect_len};
 use crate::call::Signature;
 use crate::raw::{Collective, Layout, collective};
@@ -43,11 +43,11 @@ impl Communicator {
         let mut count = [0];
         let valid = if is_root { expect_len("parts", parts.len(), self.size(), 1) } else { Ok(()) };
         let each = Parts::Even(size_of::<usize>());
-        let work = valid.map(|()| Work::Scatter { buffers: apart(&counts, &mut count), parts: each, root });
+        let work = valid.map(|()| Pattern::Scatter { parts: each, root }.on(apart(&counts, &mut count)));
         guard.run(Signature::inferred::<T>().with_root(root), work)?;
         let mut own = bytemuck::zeroed_vec(count[0]);
         let parts = Parts::Counts(&counts, size_of::<T>());
-        guard.run_unchecked(Operation::ScatterV, Work::Scatter { buffers: apart(&joined, &mut own), parts, root })?;
+        guard.run_unchecked(Operation::ScatterV, Pattern::Scatter { parts, root }.on(apart(&joined, &mut own)))?;
         Ok(own)
     }
 }

@@ -116,7 +116,7 @@ impl Communicator {
         let open = self.group().links.shared_memory().window(&mut shared.buffer);
         let exposed = Exposed(Some(shared));
         let entered = match regions {
-            None => guard.run(signature, window.as_ref().map(|_| Work::Nothing).map_err(String::clone)),
+            None => guard.run(signature, window.as_ref().map(|_| Work::nothing()).map_err(String::clone)),
             Some(regions) => guard.claim(signature, regions, window.as_ref().map_err(String::clone)),
         };
         let entered = entered.and_then(|()| open.check().map_err(|fault| guard.fail(fault)));

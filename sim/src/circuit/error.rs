@@ -1,13 +1,13 @@
 //! Errors, and how they are shown with their source line.
 
-use std::fmt;
 use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
 /// A mistake in a circuit, found while reading, building or running it. It displays with its source line, if any.
-#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(derive_more::Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{}", .0.rendered)]
+#[debug("{self}")]
 pub struct CircuitError(Box<Report>);
 
 #[derive(Clone, PartialEq, Eq)]
@@ -71,12 +71,6 @@ impl CircuitError {
 }
 
 // `unwrap` and `main` print errors through `Debug`, and the source line should survive that.
-impl fmt::Debug for CircuitError {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, formatter)
-    }
-}
-
 /// One file of a program. The offsets of a [`Span`] count through all files, with a gap of one byte before each.
 #[derive(Clone, Debug)]
 pub(crate) struct Source {

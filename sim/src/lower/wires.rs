@@ -118,7 +118,7 @@ impl Wires {
         qubits.iter().filter_map(|&qubit| self.wires[qubit as usize].slot).collect()
     }
 
-    /// The global phase that the with_slots amplitudes lack.
+    /// The global phase that the stored amplitudes lack.
     pub fn global_phase(&self) -> Complex64 {
         let entry = |wire: &Wire| Some(wire.pending[usize::from(wire.classical()?)][0]);
         unit(self.global_phase * self.wires.iter().filter_map(entry).product::<Complex64>())

@@ -13,7 +13,7 @@ const ORDERED: usize = 10;
 /// Beyond this many operations, the savings from growing are lost in the total.
 const LOOKAHEAD: usize = 1 << 14;
 
-/// The slots of `ops` outside `used`, in the order in which they should join. Unless `thorough`, that is ascending.
+/// The slots of `ops` outside `placed`, in the order in which they should join. Unless `thorough`, that is ascending.
 pub(super) fn joining_order(ops: &[Shape], placed: u64, thorough: bool) -> Vec<u32> {
     let mut left = ops.iter().fold(0, |slots, op| slots | op.mixes | op.reads) & !placed;
     let mut latest_first = Vec::new();

@@ -52,7 +52,7 @@ impl PassPlanner<'_> {
         low(self.layout.width - self.geometry.global_bits)
     }
 
-    /// Plans the next pass or exchange. Unlike a pass's, the `tile` here is a mask of slots.
+    /// Plans the next pass or exchange.
     fn step(&mut self) {
         let Geometry { run_bits, tile_bits, .. } = *self.geometry;
         let local = self.layout.slots(self.local_positions());
@@ -89,17 +89,18 @@ impl PassPlanner<'_> {
     fn choose_tile(&self, level: &Level, mut allowed: u64, local: u64) -> u64 {
         let cones = cones(self.ahead(), level.size, |op| op.mixes);
         let mut joining = ones(self.layout.positions(slots_needed(&cones, local) & !allowed));
-        let mut finished = 0;
+        let mut tile_before_join = 0;
         loop {
             let everything = slots_needed(&cones, allowed);
             if !level.holds(everything) {
-                let most = level.choose(&cones, allowed);
+                let tile_after_join = level.choose(&cones, allowed);
                 // The last qubit to join doubles the state, so it must at least double the work that the pass does.
-                let is_worth_it = runnable_weight(&cones, most) >= 2 * runnable_weight(&cones, finished);
-                return if is_worth_it { most } else { finished };
+                let is_worth_it =
+                    runnable_weight(&cones, tile_after_join) >= 2 * runnable_weight(&cones, tile_before_join);
+                return if is_worth_it { tile_after_join } else { tile_before_join };
             }
-            finished = everything;
-            let Some(position) = joining.next() else { return finished };
+            tile_before_join = everything;
+            let Some(position) = joining.next() else { return tile_before_join };
             allowed |= bit(self.layout.slot(position));
         }
     }

@@ -98,9 +98,11 @@ impl Settings {
             std::mem::discriminant(step).hash(hasher);
             match step {
                 Step::Gate(gate) => {
-                    let entries = gate.matrix.as_flattened().iter();
-                    let blend = entries.fold(0.0, |sum, entry| (sum * 0.7 + entry.re) * 0.7 + entry.im);
-                    (&gate.controls[..], gate.target, gate.on_parity, rounded(blend)).hash(hasher);
+                    let parts = gate.matrix.as_flattened().iter().flat_map(|entry| [entry.re, entry.im]);
+                    // A factor above the range of the rounded parts keeps them from cancelling.
+                    let matrix = parts
+                        .fold(0, |sum: i64, part| sum.wrapping_mul(0x2545_f491_4f6c_dd1d).wrapping_add(rounded(part)));
+                    (&gate.controls[..], gate.target, gate.on_parity, matrix).hash(hasher);
                 }
                 Step::GlobalPhase(angle) => rounded(*angle).hash(hasher),
                 Step::Measure { qubit, .. } | Step::Reset { qubit } => qubit.hash(hasher),

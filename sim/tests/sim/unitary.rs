@@ -234,7 +234,7 @@ fn a_state_that_does_not_fit_is_refused_on_every_rank() {
 fn ranks_with_different_circuits_all_fail() {
     let results = allhands::spawn(3, |comm| {
         let mut circuit = Circuit::new(2);
-        circuit.rx(if comm.rank() == 2 { 0.31 } else { 0.3 }, 0);
+        circuit.ry(if comm.rank() == 2 { 0.442 } else { 0.438 }, 0);
         Simulator::new(&comm).run(&circuit)
     });
     assert!(results.unwrap().iter().all(|result| matches!(result, Err(Error::DifferentJobs { rank: 2, .. }))));

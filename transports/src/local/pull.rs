@@ -43,7 +43,7 @@ impl Location {
 /// A peer's data that is to be pulled, as this rank can reach it.
 #[derive(Clone, Copy)]
 pub(super) enum PeerData {
-    /// In this address buffer.
+    /// In this process's address space.
     Mapped(*const u8),
     /// At an address of another process.
     OtherProcess(usize),

@@ -18,7 +18,7 @@ use crate::{Envelope, Header, MAX_FOLD_UNIT};
 
 /// The payload that fits in a cell: half of the flag's cache line, and the line after it.
 pub(super) const INLINE: usize = 96;
-const LINE: usize = 128;
+const CELL_LEN: usize = 128;
 /// How many envelopes can be under way from one rank to another.
 pub(super) const CELLS: usize = 8;
 /// How many blocks for longer payloads each rank starts with for each peer.
@@ -34,7 +34,7 @@ pub(super) struct Cell<T> {
 }
 
 #[cfg(not(loom))]
-const _: () = assert!(size_of::<Cell<RoundInfo>>() == LINE && size_of::<Cell<Envelope>>() == LINE);
+const _: () = assert!(size_of::<Cell<RoundInfo>>() == CELL_LEN && size_of::<Cell<Envelope>>() == CELL_LEN);
 
 /// The body of a rank's cell in the first phase of a round.
 #[derive(Clone, Copy)]
@@ -134,7 +134,7 @@ impl Layout {
         let block_len = ((512 << 10) / size.next_power_of_two()).clamp(1 << 10, 256 << 10);
         let channels = size_of::<GroupState>() + size * size_of::<RankState>();
         let areas = (channels + size * size * size_of::<Channel>()).next_multiple_of(PAGE);
-        let area_len = (PAGE + SLOTS * (LINE + slot_len) + size_of::<LeaderCells>()).next_multiple_of(PAGE);
+        let area_len = (PAGE + SLOTS * (CELL_LEN + slot_len) + size_of::<LeaderCells>()).next_multiple_of(PAGE);
         let blocks = areas + size * area_len;
         let len = blocks + size * size * BLOCKS * block_len;
         Self { size, slot_len, block_len, channels, areas, area_len, blocks, len }
@@ -144,7 +144,7 @@ impl Layout {
     /// one phase fall into different sets of a cache.
     #[inline]
     fn slot(&self, rank: usize, index: usize) -> usize {
-        self.areas + rank * self.area_len + rank * SLOTS * LINE % PAGE + index * (LINE + self.slot_len)
+        self.areas + rank * self.area_len + rank * SLOTS * CELL_LEN % PAGE + index * (CELL_LEN + self.slot_len)
     }
 }
 
@@ -231,7 +231,7 @@ impl Segment {
             let buffer = StagingBuffer::of(unsafe { self.cell(rank, phase).kind.get().read() }).index();
             slot = self.layout.slot(buffer / SLOTS, buffer % SLOTS);
         }
-        self.mapping.base().wrapping_add(slot + LINE)
+        self.mapping.base().wrapping_add(slot + CELL_LEN)
     }
 
     /// One of the `2 * BLOCKS` payload blocks of two ranks. The lower rank starts with the first half.

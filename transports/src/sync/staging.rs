@@ -45,10 +45,15 @@ impl StagingPool {
     }
 
     /// Takes the peer's buffers that this rank has finished with, and gives one for the phase after `phase`. This rank
-    /// has yet to read the last `unread` phases, and `kind_of` gives the `kind` of the peer's cell in a phase.
+    /// has yet to read the last `unread` phases, and `kind_of` gives the `kind` of the peer's cell in a phase. Both
+    /// ranks have published the phases up to `published_by_all`.
     #[inline(always)]
-    pub fn pass(&mut self, phases: [u32; 3], filled: bool, kind_of: impl Fn(u32) -> u32) -> StagingBuffer {
-        let [phase, published_by_all, unread] = phases;
+    pub fn pass(
+        &mut self,
+        [phase, published_by_all, unread]: [u32; 3],
+        filled: bool,
+        kind_of: impl Fn(u32) -> u32,
+    ) -> StagingBuffer {
         let finished = phase.wrapping_sub(unread.max(phase.wrapping_sub(published_by_all)));
         while self.taken_up_to != finished {
             self.taken_up_to = self.taken_up_to.wrapping_add(1);

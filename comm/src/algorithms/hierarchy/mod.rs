@@ -15,17 +15,17 @@ use std::time::Duration;
 
 use allhands_transports::{Backoff, Buffers, Fault, Fold, Header, Watch};
 
-use super::Work;
 use super::rounds::Outcome;
 use super::team::{SpanLists, Team};
+use super::{Pattern, Work};
 use crate::links::Topology;
 use stages::{AllGather, Blocks, Broadcast, Nothing, Reduce, ReduceScatter, Stages};
 
 /// Whether `work` gains from the three stages, and may be grouped by host.
 pub(super) fn suits(work: &Work<'_>, topology: &Topology) -> bool {
-    match work {
-        Work::Nothing | Work::Broadcast { .. } | Work::Gather { root: None, .. } => true,
-        Work::Reduce { reducer, .. } | Work::ReduceScatter { reducer, .. } => {
+    match work.pattern {
+        Pattern::Barrier | Pattern::Broadcast { .. } | Pattern::Gather { root: None, .. } => true,
+        Pattern::Reduce { reducer, .. } | Pattern::ReduceScatter { reducer, .. } => {
             reducer.regroups && (reducer.commutes || !topology.is_interleaved)
         }
         _ => false,
@@ -53,25 +53,17 @@ pub(super) struct Hierarchy<'a, 'b> {
 impl Hierarchy<'_, '_> {
     /// Does work that [`suits`] if all ranks agree, and tells whether they did.
     pub fn run(&mut self, work: &mut Work<'_>) -> Result<bool, Fault> {
-        let group = self.team.group;
-        match *work {
-            Work::Broadcast { ref mut data, root } => {
-                self.run_stages(&Broadcast::new(group, data.len(), root), Buffers::InPlace(data))
+        let (group, len) = (self.team.group, work.buffers.source().len());
+        let stages: &dyn Stages = match work.pattern {
+            Pattern::Broadcast { root } => &Broadcast::new(group, len, root),
+            Pattern::Reduce { reducer, root } => &Reduce::new(group, len, reducer, root),
+            Pattern::ReduceScatter { reducer, parts } => {
+                &ReduceScatter(Blocks::new(group, parts, reducer.unit()), reducer)
             }
-            Work::Reduce { ref mut buffers, reducer, root } => {
-                self.run_stages(&Reduce::new(group, buffers.source().len(), reducer, root), buffers.reborrow())
-            }
-            Work::ReduceScatter { ref mut buffers, reducer, parts } => {
-                self.run_stages(&ReduceScatter(Blocks::new(group, parts, reducer.unit()), reducer), buffers.reborrow())
-            }
-            Work::Gather { ref mut buffers, parts, .. } => {
-                self.run_stages(&AllGather(Blocks::new(group, parts, 1)), buffers.reborrow())
-            }
-            _ => self.with_header(&Nothing, Buffers::none()),
-        }
-    }
-
-    fn run_stages(&mut self, stages: &dyn Stages, buffers: Buffers<'_>) -> Result<bool, Fault> {
+            Pattern::Gather { parts, .. } => &AllGather(Blocks::new(group, parts, 1)),
+            _ => &Nothing,
+        };
+        let buffers = work.buffers.reborrow();
         if stages.segments() <= 1 {
             return self.with_header(stages, buffers);
         }

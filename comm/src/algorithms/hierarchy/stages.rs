@@ -6,7 +6,7 @@ use crate::Operation;
 use crate::algorithms::flat::{self, multicast, span_if};
 use crate::algorithms::rounds::{Outcome, Rounds};
 use crate::algorithms::team::{Team, grow_to};
-use crate::algorithms::{Parts, Work};
+use crate::algorithms::{Parts, Pattern, Work};
 use crate::group::Group;
 use crate::reduction::Reducer;
 
@@ -69,8 +69,7 @@ fn reduce_up(
     partial: &mut [u8],
     reducer: Reducer<'_>,
 ) -> Outcome {
-    let work =
-        Work::Reduce { buffers: Buffers::Separate(source, partial), reducer: reducer.stage(false), root: Some(0) };
+    let work = Pattern::Reduce { reducer: reducer.stage(false), root: Some(0) }.on(Buffers::Separate(source, partial));
     on_level(host, scratch, Operation::Reduce, work)
 }
 
@@ -131,7 +130,12 @@ impl Stages for Broadcast {
 
     fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Outcome {
         let data = &mut relay[..self.segments.get(index).len()];
-        on_level(leaders, scratch, Operation::Broadcast, Work::Broadcast { data, root: self.root_host })
+        on_level(
+            leaders,
+            scratch,
+            Operation::Broadcast,
+            Pattern::Broadcast { root: self.root_host }.on(Buffers::InPlace(data)),
+        )
     }
 
     fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Outcome {
@@ -175,7 +179,7 @@ impl Stages for Reduce<'_> {
         let buffers = Buffers::InPlace(&mut relay[..self.segments.get(index).len()]);
         let root = self.root.map(|root| leaders.group.topology.host_of[root]);
         let operation = if root.is_some() { Operation::Reduce } else { Operation::AllReduce };
-        on_level(leaders, scratch, operation, Work::Reduce { buffers, reducer: self.reducer.stage(true), root })
+        on_level(leaders, scratch, operation, Pattern::Reduce { reducer: self.reducer.stage(true), root }.on(buffers))
     }
 
     fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Outcome {
@@ -278,7 +282,7 @@ impl Stages for AllGather<'_> {
     fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Outcome {
         let segment = self.0.segment(index);
         let (buffers, parts) = (Buffers::InPlace(&mut relay[..segment.len]), Parts::Counts(&segment.host_lens, 1));
-        on_level(leaders, scratch, Operation::AllGatherV, Work::Gather { buffers, parts, root: None })
+        on_level(leaders, scratch, Operation::AllGatherV, Pattern::Gather { parts, root: None }.on(buffers))
     }
 
     fn down(&self, index: usize, host: &mut Team<'_>, relay: &[u8], mut buffers: Buffers<'_>) -> Outcome {
@@ -329,7 +333,7 @@ impl Stages for ReduceScatter<'_> {
     fn across(&self, index: usize, leaders: &mut Team<'_>, scratch: &mut Vec<u8>, relay: &mut [u8]) -> Outcome {
         let segment = self.0.segment(index);
         let (buffers, parts) = (Buffers::InPlace(&mut relay[..segment.len]), Parts::Counts(&segment.host_lens, 1));
-        let work = Work::ReduceScatter { buffers, reducer: self.1.stage(true), parts };
+        let work = Pattern::ReduceScatter { reducer: self.1.stage(true), parts }.on(buffers);
         on_level(leaders, scratch, Operation::ReduceScatterV, work)
     }
 

@@ -8,7 +8,7 @@ use allhands_transports::gpu::{Arithmetic, Kernel, Number, Queue, Region, View, 
 use super::Device;
 use super::connection::{Choice, Connection};
 use super::plan::{Plan, plan};
-use crate::algorithms::{Executor, Work};
+use crate::algorithms::{Executor, Pattern, Work};
 use crate::base::DataType;
 use crate::device::Views;
 use crate::reduction::Reducer;
@@ -34,7 +34,7 @@ pub(super) fn arithmetic(reducer: &Reducer<'_>) -> Option<Arithmetic> {
 
 pub(super) type Outcome = Result<(), Fault>;
 
-/// Lets a step on the host end a [`Outcome`]. It has poisoned the communicator, so the caller still gets its own error.
+// Lets a failed step on the host end a step on the GPU. It has poisoned the communicator, so the caller still gets its own error.
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         Self::System(error.to_string())
@@ -76,10 +76,10 @@ impl Run<'_, '_> {
         let Choice { path, names_algorithm } = self.connection.choose(operation, bytes);
         tracing::debug!("rank {}: {operation} of {bytes} bytes on a GPU takes {path}", group.rank);
         group.tracer.note_whole(Some(path), bytes, || "on a GPU".into());
-        let reducer = match *work {
-            Work::Reduce { reducer, .. } | Work::ReduceScatter { reducer, .. } | Work::Scan { reducer, .. } => {
-                Some(reducer)
-            }
+        let reducer = match work.pattern {
+            Pattern::Reduce { reducer, .. }
+            | Pattern::ReduceScatter { reducer, .. }
+            | Pattern::Scan { reducer, .. } => Some(reducer),
             _ => None,
         };
         let (arithmetic, transport) = (reducer.as_ref().and_then(arithmetic), path.transport);

@@ -6,7 +6,6 @@
 //! Any CUDA call may block while a kernel is stuck, as when another thread frees memory and waits for that kernel inside
 //! the driver. So the monitor makes none: a helper asks about events for it, and no answer counts as unfinished work.
 
-use std::fmt::Display;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -68,15 +67,11 @@ impl Watch for Polling<'_> {
 }
 
 /// A call whose work is on a GPU, for the report on a stall.
+#[derive(derive_more::Display)]
+#[display("{_0}, waiting for the GPU")]
 struct OnGpu(Call);
 
 impl Waiting for OnGpu {}
-
-impl Display for OnGpu {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}, waiting for the GPU", self.0)
-    }
-}
 
 impl Device {
     fn poll(&self, call: Call, awaited: Awaited, is_done: impl Fn() -> Result<bool, Fault>) -> Result<(), Fault> {

@@ -6,19 +6,19 @@ use allhands_transports::gpu::{Arena, Arithmetic, Kernel, Region};
 use super::collective::{Outcome, Run, deliver, longest};
 use super::plan::Plan;
 use crate::Operation;
-use crate::algorithms::{Parts, Work};
+use crate::algorithms::{Parts, Pattern, Work};
 
 /// The call that does all of `work`, if NCCL has one.
 pub(super) fn own_call<'a>(work: &Work<'_>, arithmetic: Option<Arithmetic>, plan: &Plan<'a>) -> Option<Call<'a>> {
     let Plan { source, target, .. } = *plan;
     let reduction = || Reduction::of(arithmetic?);
-    Some(match *work {
-        Work::Broadcast { root, .. } => Call::Broadcast { data: target, root },
-        Work::Gather { parts: Parts::Even(_), root: None, .. } => {
+    Some(match work.pattern {
+        Pattern::Broadcast { root, .. } => Call::Broadcast { data: target, root },
+        Pattern::Gather { parts: Parts::Even(_), root: None, .. } => {
             Call::AllGather { source: plan.sends[plan.rank], target }
         }
-        Work::Reduce { root, .. } => Call::Reduce { source, target, reduction: reduction()?, root },
-        Work::ReduceScatter { parts: Parts::Even(_), .. } => {
+        Pattern::Reduce { root, .. } => Call::Reduce { source, target, reduction: reduction()?, root },
+        Pattern::ReduceScatter { parts: Parts::Even(_), .. } => {
             Call::ReduceScatter { source, target: plan.receives[plan.rank], reduction: reduction()? }
         }
         _ => return None,

@@ -9,7 +9,7 @@ use allhands_transports::{Buffers, Fault, Shape};
 use super::collective::{Outcome, Run, common};
 use super::plan::Plan;
 use crate::Operation;
-use crate::algorithms::{Parts, Work};
+use crate::algorithms::{Parts, Pattern, Work};
 
 /// The bytes of each of the four blocks. A copy of that much takes many times as long as starting it.
 const BLOCK: usize = 4 << 20;
@@ -27,7 +27,8 @@ fn lens(pieces: &[(usize, Region<'_>)]) -> Vec<usize> {
 impl Run<'_, '_> {
     pub fn through_pinned(&mut self, work: &Work<'_>, plan: &Plan<'_>) -> Outcome {
         let (queue, me, size) = (self.queue, plan.rank, plan.sends.len());
-        let is_one_array = matches!(work, Work::Broadcast { .. } | Work::Reduce { .. } | Work::Scan { .. });
+        let is_one_array =
+            matches!(work.pattern, Pattern::Broadcast { .. } | Pattern::Reduce { .. } | Pattern::Scan { .. });
         let one = |regions| vec![common(regions)];
         let sources = if plan.shape == Shape::Broadcast { one(&plan.sends) } else { plan.sends.clone() };
         let targets = if is_one_array || plan.unit.is_some() { one(&plan.receives) } else { plan.receives.clone() };
@@ -78,42 +79,31 @@ impl Run<'_, '_> {
         received: &[usize],
     ) -> Outcome {
         let (mut source_len, mut target_len) = (sent.iter().sum::<usize>(), received.iter().sum::<usize>());
-        if let Work::Scan { .. } = work {
+        if let Pattern::Scan { .. } = work.pattern {
             // The first rank of an exclusive scan receives nothing, and the last sends nothing.
             source_len = source_len.max(target_len);
             target_len = source_len;
         }
         let (source, target) = (source.bytes(source_len)?, target.bytes(target_len)?);
         let (sends, receives) = (Parts::Counts(sent, 1), Parts::Counts(received, 1));
-        let (operation, work) = match *work {
-            Work::Nothing => return Ok(()),
-            Work::Broadcast { root, .. } => {
-                let data = if root == self.executor.group.rank { source } else { target };
-                (Operation::Broadcast, Work::Broadcast { data, root })
+        let (operation, pattern) = match work.pattern {
+            Pattern::ReduceScatter { reducer, .. } => {
+                (Operation::ReduceScatterV, Pattern::ReduceScatter { reducer, parts: sends })
             }
-            Work::Reduce { reducer, root, .. } => (
-                self.executor.call.operation,
-                Work::Reduce { buffers: Buffers::Separate(source, target), reducer, root },
-            ),
-            Work::Scan { reducer, inclusive, .. } => (
-                self.executor.call.operation,
-                Work::Scan { buffers: Buffers::Separate(source, target), reducer, inclusive },
-            ),
-            Work::ReduceScatter { reducer, .. } => {
-                let buffers = Buffers::Separate(source, target);
-                (Operation::ReduceScatterV, Work::ReduceScatter { buffers, reducer, parts: sends })
+            Pattern::Gather { root: None, .. } => {
+                (Operation::AllGatherV, Pattern::Gather { parts: receives, root: None })
             }
-            Work::Gather { root, .. } => {
-                let operation = if root.is_some() { Operation::GatherV } else { Operation::AllGatherV };
-                (operation, Work::Gather { buffers: Buffers::Separate(source, target), parts: receives, root })
-            }
-            Work::Scatter { root, .. } => {
-                (Operation::ScatterV, Work::Scatter { buffers: Buffers::Separate(source, target), parts: sends, root })
-            }
-            Work::AllToAll { .. } => {
-                (Operation::AllToAllV, Work::AllToAll { buffers: Buffers::Separate(source, target), sends, receives })
-            }
+            Pattern::Gather { root, .. } => (Operation::GatherV, Pattern::Gather { parts: receives, root }),
+            Pattern::Scatter { root, .. } => (Operation::ScatterV, Pattern::Scatter { parts: sends, root }),
+            Pattern::AllToAll { .. } => (Operation::AllToAllV, Pattern::AllToAll { sends, receives }),
+            one_array => (self.executor.call.operation, one_array),
         };
-        Ok(self.executor.run_unchecked(operation, work)?)
+        let buffers = match pattern {
+            Pattern::Broadcast { root } => {
+                Buffers::InPlace(if root == self.executor.group.rank { source } else { target })
+            }
+            _ => Buffers::Separate(source, target),
+        };
+        Ok(self.executor.run_unchecked(operation, pattern.on(buffers))?)
     }
 }

@@ -5,7 +5,7 @@ use allhands_transports::{Buffers, Fold, Route, Shape};
 
 use crate::Algorithm;
 use crate::algorithms::rounds::{Outcome, Rounds, Spans};
-use crate::algorithms::{Work, flat};
+use crate::algorithms::{Pattern, Work, flat};
 use crate::group::Group;
 
 /// A round on device memory, as [`Round`](allhands_transports::Round) describes one on the host.
@@ -31,11 +31,11 @@ pub(super) fn plan<'a>(
     [source, target]: [Region<'a>; 2],
 ) -> Vec<Plan<'a>> {
     let mut planner = Planner { rank: group.rank, size: group.size(), source, target, rounds: Vec::new() };
-    let _never_stops = match (algorithm, work) {
-        (Algorithm::Split, Work::Reduce { buffers, reducer, root: None }) => {
-            flat::reduce_split(&mut planner, buffers.reborrow(), reducer, None, &mut Vec::new())
+    let _never_stops = match (algorithm, work.pattern) {
+        (Algorithm::Split, Pattern::Reduce { reducer, root: None }) => {
+            flat::reduce_split(&mut planner, work.buffers.reborrow(), &reducer, None, &mut Vec::new())
         }
-        (_, work) => flat::direct(&mut planner, work),
+        _ => flat::direct(&mut planner, work),
     };
     planner.rounds
 }

@@ -5,18 +5,14 @@ use num_complex::Complex64;
 use super::{Binary, Int, LikelyMistake, Value};
 use crate::circuit::{Fallible, invalid};
 
+#[derive(derive_more::Debug)]
+// Ranks compare programs as they print, so this leaves out the address, which differs between processes.
+#[debug("{names}")]
 pub(crate) struct Function {
     /// Separated by spaces.
     pub names: &'static str,
     pub arguments: usize,
     pub apply: fn(&[Value]) -> Fallible<Value>,
-}
-
-/// Ranks compare programs as they print, so this leaves out the address, which differs between processes.
-impl std::fmt::Debug for Function {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.names)
-    }
 }
 
 const fn row(names: &'static str, arguments: usize, apply: fn(&[Value]) -> Fallible<Value>) -> Function {

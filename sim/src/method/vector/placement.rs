@@ -131,7 +131,7 @@ impl<T: Task<Lowering>> Run<'_, T> {
         if let Some(gpu) = &self.hardware.gpu {
             return self.task.run(VectorBackend::new(crate::gpu::Gpu::new(env, gpu)?, &self.files, room)?, share);
         }
-        // In bits. A vector is one register of real parts and one of imaginary parts, so each has 8 / 2 bits per byte.
+        // In bits. A vector is two registers, of real and of imaginary parts, so one has 4 bits for each of its bytes.
         let register_width = (4 * env.precision.amplitude_bytes() as u32) << env.geometry.lane_bits;
         let engine = Cpu { env, kernels: Kernels::new(env.precision, register_width), thread_pool: pool };
         self.task.run(VectorBackend::new(engine, &self.files, room)?, share)

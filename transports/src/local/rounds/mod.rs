@@ -470,7 +470,7 @@ impl<'a, const PAIR: bool> ActiveRound<'a, PAIR> {
                     Source::Pulled(unmapped) => {
                         let pulled = std::ptr::slice_from_raw_parts_mut(spare, len);
                         spare = spare.wrapping_add(piece);
-                        // SAFETY: the scratch has a piece for each foreign source, and `consume` guards peers' memory.
+                        // SAFETY: the scratch has a piece for each unmapped source, and `consume` guards peers' memory.
                         unsafe { self.end.fetch(from, unmapped, at, pulled, route) }?;
                         pulled.cast_const().cast()
                     }
