@@ -12,7 +12,7 @@ use crate::algorithms::{Executor, Workspace};
 use crate::base::Key;
 use crate::device::Device;
 use crate::group::deadlock::Counts;
-use crate::group::{GRACE, Group, Job, Members, Owner};
+use crate::group::{GRACE, Group, Job, Leaving, Members, Owner};
 use crate::messages::Messenger;
 use crate::{Call, Operation, Path, Result};
 
@@ -169,13 +169,13 @@ impl Communicator {
     /// has entered a collective cannot leave it unfinished.
     fn linger(&self) {
         let (State { group, messenger, queue, .. }, mut moved_at) = (&*self.state, Instant::now());
-        group.leaving.linger();
+        *lock(&group.leaving) = Leaving::Lingering(moved_at);
         loop {
             let (has_moved, has_sends) = messenger.poll_sends();
             if has_moved {
                 moved_at = Instant::now();
             }
-            let is_task_moving = !queue.is_idle() && group.leaving.is_lingering() && !self.is_inside_task();
+            let is_task_moving = !queue.is_idle() && *lock(&group.leaving) != Leaving::No && !self.is_inside_task();
             if !((has_sends && moved_at.elapsed() < GRACE) || is_task_moving) {
                 break;
             }
@@ -183,7 +183,7 @@ impl Communicator {
                 std::thread::sleep(Duration::from_micros(100));
             }
         }
-        group.leaving.stay();
+        *lock(&group.leaving) = Leaving::No;
     }
 
     /// This rank's number, from 0.
@@ -246,7 +246,7 @@ impl Drop for Membership {
             return std::mem::forget(self.0.clone());
         }
         if !std::thread::panicking() {
-            group.leaving.end();
+            *lock(&group.leaving) = Leaving::Ending(Instant::now());
             queue.finish_unless_running_one(&self.0);
             messenger.finish_sends();
         }

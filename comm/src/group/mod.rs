@@ -59,7 +59,7 @@ pub(crate) struct Group {
     pub job: Arc<Job>,
     pub tables: Tables,
     pub tracer: Tracer,
-    pub leaving: Leaving,
+    pub leaving: Mutex<Leaving>,
     /// Present once the program has asked for it, since it is not worth counting otherwise.
     pub traffic: OnceLock<Mutex<Traffic>>,
     /// How the program's threads wait, and how helper threads do.
@@ -88,7 +88,7 @@ impl Group {
             tables: Tables::new(&job.settings, rules, situation, links.host().size()),
             tracer: Tracer::new(job.observer.clone(), *id, &topology.job_ranks),
             backoffs: [job.settings.wait_hook.as_ref().map_or(program, |hook| hook.limit(program)), helper],
-            leaving: Leaving::default(),
+            leaving: Mutex::default(),
             traffic: OnceLock::new(),
             poison: OnceLock::new(),
             members,

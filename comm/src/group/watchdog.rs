@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use allhands_transports::{Backoff, Departure, Fault, Watch, lock};
 
-use super::Group;
 use super::deadlock::{self, Need};
+use super::{Group, Leaving};
 use crate::Call;
 use crate::config::Settings;
 use crate::links::group_ranks;
@@ -138,7 +138,7 @@ impl<D: Waiting> Watch for Watchdog<'_, D> {
         let fail = |fault: &Fault| self.group.links.all().for_each(|link| _ = link.fail(fault.clone()));
         self.group.job.settings.poll_wait_hook().inspect_err(fail)?;
         // A rank that is on its way out needs nobody, since it gives up by itself.
-        let need = || self.call.need(self.group).filter(|_| !self.group.leaving.has_begun());
+        let need = || self.call.need(self.group).filter(|_| *lock(&self.group.leaving) == Leaving::No);
         deadlock::check(self.group, waited, || Some((need()?, self.describe())))?;
         // With two transports, a wait on one must keep the other moving, and end if that one fails.
         if self.group.links.network.is_some() {
@@ -146,7 +146,7 @@ impl<D: Waiting> Watch for Watchdog<'_, D> {
             self.group.owner.upgrade().inspect(|owner| owner.progress());
         }
         // A rank that is on its way out, perhaps with an error to print, must not wait for peers that wait for it.
-        if self.group.leaving.gives_up(waited) {
+        if lock(&self.group.leaving).gives_up(waited) {
             return Err(self.group.departure(Departure::Left));
         }
         let period = self.patience() / HEARTBEATS;

@@ -40,7 +40,7 @@ pub struct Counters {
 }
 
 /// One rank's counters. Times are in nanoseconds.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct RankCounters {
     /// In the order of the fields of [`Counters`].
@@ -49,12 +49,6 @@ pub(crate) struct RankCounters {
     pub(super) active: [u64; 2],
     /// How long the program's threads waited. Calls within calls count once.
     waiting: u64,
-}
-
-impl Default for RankCounters {
-    fn default() -> Self {
-        Self::zeroed()
-    }
 }
 
 impl RankCounters {

@@ -2,7 +2,7 @@
 
 pub use super::launchers::Foreign;
 pub use crate::links::{group_ranks, list_ranks};
-use crate::{Builder, Communicator, Operation, Transport};
+use crate::{Builder, Communicator, Operation, Path, Transport};
 
 /// The environment's settings, all checked as a program's would be, but with waits that end after `timeout`.
 pub fn trial_settings(timeout: std::time::Duration) -> Builder {
@@ -11,51 +11,47 @@ pub fn trial_settings(timeout: std::time::Duration) -> Builder {
     builder
 }
 
-/// A view of a communicator's state.
-#[derive(Clone, Copy, Debug)]
-pub struct Inspector<'a>(pub &'a Communicator);
+/// A size, the path that is taken from there on, and who chose it.
+pub type PathRange = (usize, String, String);
 
-impl<'a> Inspector<'a> {
-    /// The name of the host of `rank`.
-    pub fn hostname(self, rank: usize) -> &'a str {
-        &self.0.group().placement(rank).hostname
-    }
-
-    /// The ranks on `host`.
-    pub fn ranks_on(self, host: usize) -> &'a [usize] {
-        self.0.group().topology.ranks_on(host)
-    }
-
-    /// Whether `transport` can be had for host memory.
-    pub fn has(self, transport: Transport) -> bool {
-        self.0.group().job.obstacles[transport as usize].is_none()
-    }
-
+/// What a communicator's ranks have found out at start-up.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// The name and the ranks of each host.
+    pub hosts: Vec<(String, Vec<usize>)>,
+    /// The transports that can be had.
+    pub available: Vec<Transport>,
     /// The transport that is forced for host memory.
-    pub fn forced(self) -> Option<Transport> {
-        self.0.group().job.settings.transport
-    }
-
+    pub forced: Option<Transport>,
     /// Why the tuned table does not apply to this communicator, if there is one and it does not.
-    pub fn tuning_gap(self) -> Option<String> {
-        self.0.group().job.settings.tuning.gap(self.0.size(), self.0.hosts())
-    }
-
+    pub tuning_gap: Option<String>,
     /// Why this rank's host does without CMA.
-    pub fn cma_obstacle(self) -> Option<&'a str> {
-        self.0.group().links.pull_obstacle()
-    }
-
+    pub cma_obstacle: Option<String>,
     /// Whether some ranks have less than a core each.
-    pub fn is_oversubscribed(self) -> bool {
-        self.0.group().job.is_oversubscribed
-    }
+    pub is_oversubscribed: bool,
+    /// By operation.
+    pub paths: Vec<(String, Vec<PathRange>)>,
+}
 
-    /// The sizes from which `operation` takes each path, with who chose it.
-    pub fn paths(self, operation: Operation) -> Vec<(usize, String, String)> {
-        let ranges = self.0.group().tables.all.ranges(operation).iter();
-        ranges
-            .map(|(from, path)| (*from, format!("{}/{}", path.transport, path.algorithm), path.reason.words().into()))
-            .collect()
+impl Setup {
+    /// That of `comm`.
+    pub fn of(comm: &Communicator) -> Self {
+        let (group, job) = (comm.group(), &comm.group().job);
+        let host = |ranks: &[usize]| (group.placement(ranks[0]).hostname.clone(), ranks.to_vec());
+        let as_text = |&(from, path): &(usize, Path)| {
+            (from, format!("{}/{}", path.transport, path.algorithm), path.reason.words().into())
+        };
+        let paths = |&operation: &Operation| {
+            (operation.to_string(), group.tables.all.ranges(operation).iter().map(as_text).collect())
+        };
+        Self {
+            hosts: (0..comm.hosts()).map(|number| host(group.topology.ranks_on(number))).collect(),
+            available: Transport::ALL.iter().copied().filter(|&one| job.obstacles[one as usize].is_none()).collect(),
+            forced: job.settings.transport,
+            tuning_gap: job.settings.tuning.gap(comm.size(), comm.hosts()),
+            cma_obstacle: group.links.pull_obstacle().map(String::from),
+            is_oversubscribed: job.is_oversubscribed,
+            paths: Operation::WITH_PATHS.iter().map(paths).collect(),
+        }
     }
 }

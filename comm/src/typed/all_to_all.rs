@@ -36,12 +36,8 @@ impl Communicator {
         recv: &mut (impl BufferMut<T> + ?Sized),
         recv_counts: &[usize],
     ) -> Result<()> {
-        collective(
-            self,
-            Collective::AllToAll(Layout::Counts(send_counts), Layout::Counts(recv_counts)),
-            Some(send.input()),
-            recv.output(),
-        )
+        let call = Collective::AllToAll(Layout::Counts(send_counts), Layout::Counts(recv_counts));
+        collective(self, call, Some(send.input()), recv.output())
     }
 
     /// Sends `parts[r]` to rank `r`, and returns what each rank sent to this one. Nobody has to know the lengths.
@@ -56,10 +52,8 @@ impl Communicator {
         guard.run(Signature::inferred::<T>(), work)?;
         let mut received = bytemuck::zeroed_vec(recv_counts.iter().sum());
         let [sends, receives] = [&send_counts, &recv_counts].map(|counts| Parts::Counts(counts, size_of::<T>()));
-        guard.run_unchecked(
-            Operation::AllToAllV,
-            Pattern::AllToAll { sends, receives }.on(apart(&joined, &mut received)),
-        )?;
+        let work = Pattern::AllToAll { sends, receives }.on(apart(&joined, &mut received));
+        guard.run_unchecked(Operation::AllToAllV, work)?;
         Ok(unjoin(&received, &recv_counts))
     }
 }

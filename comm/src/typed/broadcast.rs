@@ -32,10 +32,8 @@ impl Communicator {
         let mut guard = self.begin_call(Operation::Broadcast)?;
         let len = guard.gather(signature.with_root(root), data.clone().map(<[T]>::len))?[root];
         let mut copy = if self.rank() == root { data.unwrap_or_default().to_vec() } else { bytemuck::zeroed_vec(len) };
-        guard.run_unchecked(
-            Operation::Broadcast,
-            Pattern::Broadcast { root }.on(Buffers::InPlace(bytes_mut(&mut copy))),
-        )?;
+        let work = Pattern::Broadcast { root }.on(Buffers::InPlace(bytes_mut(&mut copy)));
+        guard.run_unchecked(Operation::Broadcast, work)?;
         Ok(copy)
     }
 }

@@ -111,10 +111,8 @@ impl Communicator {
         }
         let mut joined = bytemuck::zeroed_vec(counts.iter().sum());
         let buffers = apart(send.unwrap_or_default(), &mut joined);
-        guard.run_unchecked(
-            operation,
-            Pattern::Gather { parts: Parts::Counts(&counts, size_of::<T>()), root }.on(buffers),
-        )?;
+        let work = Pattern::Gather { parts: Parts::Counts(&counts, size_of::<T>()), root }.on(buffers);
+        guard.run_unchecked(operation, work)?;
         Ok((joined, counts))
     }
 }

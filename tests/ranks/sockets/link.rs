@@ -163,7 +163,10 @@ impl Link for SocketLink {
     }
 
     fn leave(&self) {
-        let gone = Fault::Gone { rank: self.0.members[self.0.rank].0, how: Departure::current() };
+        let gone = Fault::Gone {
+            rank: self.0.members[self.0.rank].0,
+            how: if std::thread::panicking() { Departure::Panicked } else { Departure::Left },
+        };
         self.0.tell_all(Lane::Departure, self.0.rank, &gone);
     }
 

@@ -1,16 +1,20 @@
 //! Why a group of ranks can no longer work.
 
 /// How a rank left its group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
 #[non_exhaustive]
 pub enum Departure {
     /// It dropped its communicator.
+    #[display("left without making this call")]
     Left,
     /// It panicked.
+    #[display("panicked")]
     Panicked,
     /// Its process or thread ended without telling the group, as when it is killed.
+    #[display("was killed or exited")]
     Died,
     /// It waits in `shrink`, on another communicator, for a rank that waits for it here.
+    #[display("waits in `shrink` for the other ranks to call it")]
     Shrinking,
 }
 
@@ -18,21 +22,11 @@ impl Departure {
     pub(crate) const ALL: [Self; 4] = [Self::Left, Self::Panicked, Self::Died, Self::Shrinking];
 }
 
-impl std::fmt::Display for Departure {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Left => "left without making this call",
-            Self::Panicked => "panicked",
-            Self::Died => "was killed or exited",
-            Self::Shrinking => "waits in `shrink` for the other ranks to call it",
-        })
-    }
-}
-
 /// A failure that ends a group.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 pub enum Fault {
     /// A rank that was needed is gone.
+    #[display("rank {rank} {how}")]
     Gone {
         /// Its number in the whole job.
         rank: usize,
@@ -40,6 +34,7 @@ pub enum Fault {
         how: Departure,
     },
     /// A wait outlasted its deadline, or could never end.
+    #[display("{report}")]
     TimedOut {
         /// The ranks that were not waiting, as the [`Watch`](crate::Watch) numbers them.
         missing: Vec<usize>,
@@ -48,15 +43,6 @@ pub enum Fault {
     },
     /// The operating system or a library refused something.
     System(String),
-}
-
-impl std::fmt::Display for Fault {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Gone { rank, how } => write!(f, "rank {rank} {how}"),
-            Self::TimedOut { report: text, .. } | Self::System(text) => f.write_str(text),
-        }
-    }
 }
 
 impl Fault {

@@ -1,5 +1,6 @@
 //! A short exchange between all pairs of ranks, in which every word is checked.
 
+use allhands::inspect::Setup;
 use allhands::{Communicator, Op, Result};
 use allhands_transports::mix;
 
@@ -62,9 +63,8 @@ pub(super) fn judge(comm: &Communicator, topic: &str, wrong: Option<usize>) -> R
         let pairs = plural(comm.size() * (comm.size() - 1) / 2, "pair");
         return Ok(Finding::ok(topic, format!("short and long data arrived intact, both ways, in {pairs} of ranks")));
     };
-    let [to, from] = [first, senders[first]].map(|rank| {
-        format!("rank {rank} (host {})", allhands::inspect::Inspector(comm).hostname(rank.min(comm.size() - 1)))
-    });
+    let name_of_host = |rank: usize| Setup::of(comm).hosts.swap_remove(comm.host_of(rank.min(comm.size() - 1))).0;
+    let [to, from] = [first, senders[first]].map(|rank| format!("rank {rank} (host {})", name_of_host(rank)));
     let detail = format!("wrong data arrived, such as on {to} from {from}");
     Ok(Finding { ranks: victims, ..Finding::failed(topic, detail) }
         .advising("do not trust results that take this path."))

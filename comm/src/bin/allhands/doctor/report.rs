@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use allhands::inspect::{group_ranks, list_ranks};
+use allhands::inspect::{PathRange, group_ranks, list_ranks};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -65,9 +65,6 @@ impl Finding {
     }
 }
 
-/// A size, the path that is taken from there on, and who chose it.
-pub(super) type Step = (usize, String, String);
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Report {
     pub launcher: String,
@@ -76,7 +73,7 @@ pub(super) struct Report {
     pub hosts: Vec<(String, Vec<usize>)>,
     pub findings: Vec<Finding>,
     /// By operation.
-    pub paths: Vec<(String, Vec<Step>)>,
+    pub paths: Vec<(String, Vec<PathRange>)>,
     /// All ranks have this report.
     pub is_shared: bool,
     pub wants_mpi_trial: bool,
@@ -184,7 +181,7 @@ impl fmt::Display for Report {
                 row(f, "", &format!("and {} more, which --json lists", topic.len() - LISTED))?;
             }
         }
-        let describe = |(from, path, reason): &Step| {
+        let describe = |(from, path, reason): &PathRange| {
             let from = if *from == 0 { String::new() } else { format!("from {} ", size_name(*from)) };
             format!("{from}{path}{}", if reason == "built in" { String::new() } else { format!(" ({reason})") })
         };

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use allhands::inspect::{Inspector, group_ranks, trial_settings};
-use allhands::{Builder, Communicator, Error, Operation, Result, Transport};
+use allhands::inspect::{Setup, group_ranks, trial_settings};
+use allhands::{Builder, Communicator, Error, Result, Transport};
 
 use super::facts::{self, Confinement, Start};
 use super::report::{Finding, Report, Status, in_short};
@@ -64,31 +64,25 @@ impl Examination<'_> {
     fn usual(&mut self, builder: &Builder) -> Result<()> {
         self.begin("start-up", "starting the job");
         let comm = &builder.init()?;
-        let (inspector, start) = (Inspector(comm), Start::detect());
-        let on_host =
-            |host| (inspector.hostname(inspector.ranks_on(host)[0]).into(), inspector.ranks_on(host).to_vec());
-        self.report.size = Some(comm.size());
-        self.report.hosts = (0..comm.hosts()).map(on_host).collect();
-        self.report.paths = Operation::WITH_PATHS
-            .iter()
-            .map(|&operation| (operation.to_string(), inspector.paths(operation)))
-            .collect();
+        let (setup, start) = (&Setup::of(comm), Start::detect());
+        (self.report.size, self.report.hosts, self.report.paths) =
+            (Some(comm.size()), setup.hosts.clone(), setup.paths.clone());
 
         self.begin("exchange", "comparing the ranks");
         let confinements = comm.all_gather_one(Confinement::own())?;
         let mut own = facts::of_this_rank(&start);
-        own.extend(inspector.tuning_gap().map(|gap| {
+        own.extend(setup.tuning_gap.as_ref().map(|gap| {
             Finding::new("settings", Status::Warning, gap).advising("run `allhands tune` on as many ranks and hosts.")
         }));
-        own.extend(cma(comm, &confinements));
-        own.push(cores(comm));
+        own.extend(cma(setup, comm.host_of(comm.rank()), &confinements));
+        own.push(cores(comm, setup));
         self.report.findings = gather(comm, &own)?;
-        self.compare(comm, &confinements);
+        self.compare(setup, &confinements);
 
         self.exchange(comm, "exchange", exchange::on_the_host)?;
         let shares_a_host = comm.hosts() < comm.size();
         for transport in [Transport::Shm, Transport::Cma, Transport::Mpi] {
-            if inspector.has(transport) && (shares_a_host || transport == Transport::Mpi) {
+            if setup.available.contains(&transport) && (shares_a_host || transport == Transport::Mpi) {
                 let topic = format!("over {transport}");
                 self.begin(&topic, "making a communicator");
                 self.exchange(&comm.with_paths(&format!("*={transport}"))?, &topic, exchange::on_the_host)?;
@@ -98,12 +92,12 @@ impl Examination<'_> {
         self.on_gpus(comm)?;
         let has_failed = self.report.findings.iter().any(|finding| finding.status == Status::Failed);
         self.report.wants_mpi_trial =
-            cfg!(feature = "mpi") && start.is_foreign && !inspector.has(Transport::Mpi) && !has_failed;
+            cfg!(feature = "mpi") && start.is_foreign && !setup.available.contains(&Transport::Mpi) && !has_failed;
         Ok(())
     }
 
     /// Warns of what shows only when the ranks are seen together.
-    fn compare(&mut self, comm: &Communicator, confinements: &[Confinement]) {
+    fn compare(&mut self, setup: &Setup, confinements: &[Confinement]) {
         let Report { findings, hosts, .. } = &mut self.report;
         for topic in ["mpi", "nccl library", "cuda driver"] {
             let versions = findings
@@ -120,7 +114,7 @@ impl Examination<'_> {
             }
         }
         let machines = group_ranks(hosts.iter().map(|(name, ranks)| (ranks[0], (name, confinements[ranks[0]].kernel))));
-        let is_forced = Inspector(comm).forced() == Some(Transport::Mpi);
+        let is_forced = setup.forced == Some(Transport::Mpi);
         if let Some(((name, _), leaders)) = machines.iter().find(|machine| machine.1.len() > 1 && !is_forced) {
             let detail = format!("{} run on {name} but cannot share memory, so they use MPI", in_short(leaders));
             let advice = "run a host's ranks as one user and in one network namespace (`--network=host`).";
@@ -138,7 +132,8 @@ impl Examination<'_> {
         };
         allhands::gpu::connect(comm)?;
         let name = allhands::gpu::context(comm)?.name().unwrap_or_default();
-        let chosen = allhands::gpu::path(comm, Operation::AllToAll, 0).map_or(Transport::Pinned, |path| path.transport);
+        let chosen = allhands::gpu::path(comm, allhands::Operation::AllToAll, 0)
+            .map_or(Transport::Pinned, |path| path.transport);
         let detail = format!(
             "{name}, with up to {} on each; device buffers go over {chosen}",
             super::report::plural(sharing, "rank")
@@ -183,13 +178,11 @@ fn gather(comm: &Communicator, own: &[Finding]) -> Result<Vec<Finding>> {
     Ok(Finding::merge(comm.all_gather_vecs(own.as_bytes())?.iter().map(decode).collect()))
 }
 
-/// Why this rank's host does without CMA, if it does.
-fn cma(comm: &Communicator, confinements: &[Confinement]) -> Option<Finding> {
-    let inspector = Inspector(comm);
-    let host: Vec<Confinement> =
-        inspector.ranks_on(comm.host_of(comm.rank())).iter().map(|&rank| confinements[rank]).collect();
-    let reason = inspector.cma_obstacle()?;
-    if inspector.forced().is_some() {
+/// Why this rank's `host` does without CMA, if it does.
+fn cma(setup: &Setup, host: usize, confinements: &[Confinement]) -> Option<Finding> {
+    let host: Vec<Confinement> = setup.hosts[host].1.iter().map(|&rank| confinements[rank]).collect();
+    let reason = setup.cma_obstacle.as_ref()?;
+    if setup.forced.is_some() {
         return Some(Finding::new("cma", Status::Absent, "ALLHANDS_TRANSPORT switches it off"));
     }
     facts::cma_obstacle(&host).or_else(|| {
@@ -199,8 +192,8 @@ fn cma(comm: &Communicator, confinements: &[Confinement]) -> Option<Finding> {
     })
 }
 
-fn cores(comm: &Communicator) -> Finding {
-    match Inspector(comm).is_oversubscribed() {
+fn cores(comm: &Communicator, setup: &Setup) -> Finding {
+    match setup.is_oversubscribed {
         true => {
             Finding::new("cores", Status::Warning, "some ranks have less than a core each, so every call is slower")
                 .advising("start fewer ranks on a host, or check the launcher's binding and the container's CPUs.")
