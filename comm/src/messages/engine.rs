@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use allhands_transports::{EnvelopeCounts, Fault, Link as _, Mailbox};
 
-use super::matcher::{Matcher, Peer, RECEIVES, SENDS};
+use super::matcher::{Matcher, Peer, SENDS};
 use super::{Envelope, Message, State};
 use crate::group::Group;
 
@@ -204,7 +204,7 @@ impl Engine {
 
     /// Whether a receive from `rank` has yet to meet its send.
     pub fn is_receiving(&self, rank: usize) -> bool {
-        !self.peers[rank].posted[RECEIVES].is_empty()
+        self.peers[rank].is_receiving()
     }
 
     /// How many envelopes have been sent to `rank` and taken from it. Deadlocks are found by these counts.
@@ -239,7 +239,7 @@ impl Engine {
     }
 
     fn forget_messages(&mut self, fault: &Fault) {
-        self.peers.iter_mut().for_each(|peer| (peer.posted, peer.transfers) = Default::default());
+        self.peers.iter_mut().for_each(|peer| (peer.posted, peer.withheld, peer.transfers) = Default::default());
         self.fault.get_or_insert_with(|| fault.clone());
     }
 }

@@ -16,7 +16,7 @@ use crate::Operation;
 use crate::group::Group;
 
 /// The indices of a pair of queues, by the direction of this rank's message.
-pub(super) const RECEIVES: usize = 0;
+const RECEIVES: usize = 0;
 pub(super) const SENDS: usize = 1;
 
 /// An envelope of the peer's for which no message has been started.
@@ -35,11 +35,11 @@ pub(super) struct Peer {
     pub address: usize,
     eager_limit: usize,
     pub posted: [Queue; 2],
+    /// The receives that withhold their envelopes. Each is younger than all posted receives with its tag.
+    pub withheld: Queue,
     pub unexpected: [VecDeque<Unexpected>; 2],
     /// The rendezvous transfers under way.
     pub transfers: [Queue; 2],
-    /// How many posted receives withhold their envelopes.
-    withheld: usize,
     /// How much the mailbox had [flushed](Mailbox::flush) when it was last asked, and the highest `flush_target` of a paired message.
     /// Envelopes of unpaired messages hold nothing up, since the peer need not take those before it has a use for them.
     pub flushed: u64,
@@ -59,7 +59,13 @@ impl Peer {
     /// Whether a message waits for an envelope or for the end of a transfer.
     #[inline]
     pub fn awaits_events(&self) -> bool {
-        !self.posted.iter().all(Queue::is_empty) || self.is_transferring()
+        self.is_receiving() || !self.posted[SENDS].is_empty() || self.is_transferring()
+    }
+
+    /// Whether a receive has yet to meet its send.
+    #[inline]
+    pub fn is_receiving(&self) -> bool {
+        !(self.posted[RECEIVES].is_empty() && self.withheld.is_empty())
     }
 
     #[inline]
@@ -79,8 +85,7 @@ impl Peer {
 
     /// Forgets a receive that withholds its envelope, as if it had never been started.
     pub fn cancel(&mut self, receive: &Message<'_>) {
-        self.posted[RECEIVES].take(|posted| std::ptr::addr_eq(posted, receive));
-        self.withheld -= 1;
+        self.withheld.take(|withheld| std::ptr::addr_eq(withheld, receive));
         self.started[RECEIVES] -= 1;
         receive.state.set(State::NotStarted);
     }
@@ -96,7 +101,7 @@ pub(super) struct Matcher<'a> {
 }
 
 impl Matcher<'_> {
-    /// Sends the envelope of `message` unless it is to be withheld, and pairs the message or queues it as posted.
+    /// Sends the envelope of `message` unless it is to be withheld, and pairs the message or queues it.
     ///
     /// # Safety
     /// Until it has finished or been cancelled, `message` is not moved, and its buffer stays borrowed.
@@ -116,15 +121,15 @@ impl Matcher<'_> {
             self.spare_payloads.push(theirs.payload);
             return self.proceed(message, transfer);
         }
-        // SAFETY: the caller keeps the message in place.
-        unsafe { peer.posted[side].push(message) };
-        let holds_it_back = |earlier: &Message<'_>| earlier.tag() == tag && earlier.is_withheld();
-        if is_cancellable || (peer.withheld > 0 && side == RECEIVES && peer.posted[side].iter().any(holds_it_back)) {
-            peer.withheld += 1;
+        if is_cancellable || (side == RECEIVES && peer.withheld.iter().any(|earlier| earlier.tag() == tag)) {
             message.flush_target.set(u64::MAX);
             message.state.set(State::Withheld { is_cancellable });
+            // SAFETY: the caller keeps the message in place.
+            unsafe { peer.withheld.push(message) };
             return Ok(());
         }
+        // SAFETY: the caller keeps the message in place.
+        unsafe { peer.posted[side].push(message) };
         self.send_envelope(message)
     }
 
@@ -156,7 +161,9 @@ impl Matcher<'_> {
             Some(Event::Envelope(words, payload)) => {
                 let envelope = Envelope::decode(words);
                 let side = usize::from(!envelope.has(Envelope::SEND));
-                let Some(message) = peer.posted[side].take(|posted| posted.tag() == envelope.tag()) else {
+                let pairs = |own: &Message<'_>| own.tag() == envelope.tag();
+                let withheld = || if side == RECEIVES { peer.withheld.take(pairs) } else { None };
+                let Some(message) = peer.posted[side].take(pairs).or_else(withheld) else {
                     let mut kept = self.spare_payloads.pop().unwrap_or_default();
                     payload.clone_into(&mut kept);
                     peer.unexpected[side].push_back(Unexpected { envelope, payload: kept, passed_over: 0 });
@@ -165,7 +172,7 @@ impl Matcher<'_> {
                 let was_withheld = message.is_withheld();
                 let transfer = accept(message, envelope, payload, peer.eager_limit);
                 if was_withheld {
-                    self.reveal(message)?;
+                    self.send_envelope(message)?;
                 }
                 return self.proceed(message, transfer).map(|()| true);
             }
@@ -204,31 +211,19 @@ impl Matcher<'_> {
         Ok(())
     }
 
-    /// Sends the envelope that `receive` has withheld.
-    #[inline(always)]
-    fn reveal(&mut self, receive: &Message<'_>) -> Result<(), Fault> {
-        self.peer.withheld -= 1;
-        self.send_envelope(receive)
-    }
-
-    /// Reveals the withheld receives among `awaited`, up to `last`. One stays withheld if an earlier receive with its tag
-    /// does, since that belongs to another request, which may still cancel it.
-    pub fn reveal_up_to(&mut self, last: &Message<'_>, awaited: &[Message<'_>]) -> Result<(), Fault> {
-        let mut blocked_tags = Vec::new();
-        for receive in self.peer.posted[RECEIVES].iter() {
-            if receive.is_withheld() && !blocked_tags.contains(&receive.tag()) {
-                if awaited.as_ptr_range().contains(&std::ptr::from_ref(receive).cast()) {
-                    receive.state.set(State::Posted);
-                    self.reveal(receive)?;
-                } else {
-                    blocked_tags.push(receive.tag());
-                }
-            }
-            if std::ptr::addr_eq(receive, last) {
-                break;
-            }
+    /// Posts `receive` if it is the oldest withheld one with its tag. An older one belongs to another request, which may
+    /// still cancel it.
+    pub fn reveal(&mut self, receive: &Message<'_>) -> Result<(), Fault> {
+        let has_its_tag = |other: &Message<'_>| other.tag() == receive.tag();
+        let oldest = self.peer.withheld.iter().find(|other| has_its_tag(other));
+        if !oldest.is_some_and(|oldest| std::ptr::addr_eq(oldest, receive)) {
+            return Ok(());
         }
-        Ok(())
+        self.peer.withheld.take(has_its_tag);
+        receive.state.set(State::Posted);
+        // SAFETY: it has just left its queue, and whoever started it keeps it in place.
+        unsafe { self.peer.posted[RECEIVES].push(receive) };
+        self.send_envelope(receive)
     }
 
     /// Has the mailbox send what is queued and wake the peer. Tells whether more is on its way than before.

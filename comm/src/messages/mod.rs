@@ -64,7 +64,7 @@ pub struct Message<'a> {
 enum State {
     #[default]
     NotStarted,
-    /// A receive in the posted queue whose envelope has not been sent, so that the peer does not know of it.
+    /// A receive whose envelope has not been sent, so that the peer does not know of it.
     Withheld {
         is_cancellable: bool,
     },

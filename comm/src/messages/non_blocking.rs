@@ -58,15 +58,18 @@ impl<B: Send + 'static> InFlight<B> {
         messenger.prepare_for_host(&mut messages, key, "started, ");
         // Peers get the sends of a dropped exchange, so its receives must stay to take their answers.
         let is_cancellable = messages.iter().all(|message| !message.is_send() || message.peer.is_none());
-        let mut engine = lock(&messenger.engine);
-        // SAFETY: the messages and the box are freed only after `complete`, or as an orphan that has finished.
-        let is_started = !messenger.group.links.is_forked_child()
-            && unsafe { messenger.start(&mut engine, &messages, is_cancellable) };
-        for peer in messages.iter().filter_map(|message| message.peer).filter(|_| is_started) {
-            engine.with_peer(peer, |matcher| matcher.flush());
+        // In a forked child the engine never runs, and a thread that was not copied may hold its lock.
+        if !messenger.group.links.is_forked_child() {
+            let mut engine = lock(&messenger.engine);
+            // SAFETY: the messages and the box are freed only after `complete`, or as an orphan that has finished.
+            if unsafe { messenger.start(&mut engine, &messages, is_cancellable) } {
+                for peer in messages.iter().filter_map(|message| message.peer) {
+                    engine.with_peer(peer, |matcher| matcher.flush());
+                }
+            }
+            drop(engine);
+            messenger.wake_progress_thread();
         }
-        drop(engine);
-        messenger.wake_progress_thread();
         Self { messenger: messenger.clone(), call, messages, buffers: Some(buffers) }
     }
 
@@ -119,9 +122,9 @@ impl<B: Send + 'static> InFlight<B> {
         let (tracer, _probe) = (&messenger.group.tracer, messenger.group.tracer.probe_wait());
         tracer.note_whole(None, 0, || format!("for {call}"));
         let mut engine = lock(&messenger.engine);
-        // A receive that is waited for can no longer be cancelled. Going backwards takes one pass for each peer.
-        for last in messages.iter().rev().filter(|message| message.is_withheld()) {
-            last.peer.inspect(|&peer| engine.with_peer(peer, |matcher| matcher.reveal_up_to(last, messages)));
+        // A receive that is waited for can no longer be cancelled.
+        for receive in messages.iter().filter(|message| message.is_withheld()) {
+            receive.peer.inspect(|&peer| engine.with_peer(peer, |matcher| matcher.reveal(receive)));
         }
         messenger.complete(engine, call, messages).map_err(|error| tracer.note_error(error))
     }

@@ -51,7 +51,9 @@ pub fn leave_their_parents_alone(comm: Communicator) {
     let mut inherited = Some((comm, shared, request));
     let child = fork(|| {
         let (comm, shared, _request) = inherited.take().unwrap();
-        for outcome in [comm.barrier(), comm.send(&[0u8], (rank + 1) % size, 0), comm.shrink().map(drop)] {
+        // The parent's progress thread may have held the lock on the messages at the fork.
+        let started = comm.start_send(vec![0u8], (rank + 1) % size, 0).wait().map(drop).map_err(Error::from);
+        for outcome in [comm.barrier(), comm.send(&[0u8], (rank + 1) % size, 0), started, comm.shrink().map(drop)] {
             let error = outcome.unwrap_err();
             assert!(matches!(error, Error::InvalidArgument { .. }) && error.to_string().contains("fork"), "{error}");
         }

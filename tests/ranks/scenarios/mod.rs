@@ -46,6 +46,7 @@ pub fn find(name: &str) -> fn(Communicator, &str) {
         "pipelines" => |comm, _| pipelines::all(&comm),
         "ordering" => |comm, _| ordering::all(&comm),
         "requests" => |comm, _| requests::all(&comm),
+        "backlog" => |comm, _| requests::many_receives_follow_a_cancellable_one(&comm),
         "outlived" => |comm, _| requests::a_closure_that_outlives_its_rank_sends_nothing(&comm),
         "values" => |comm, _| values::all(&comm),
         "huge" => |comm, _| memory::beyond_four_gib(&comm),

@@ -177,3 +177,14 @@ pub fn a_closure_that_outlives_its_rank_sends_nothing(world: &Communicator) {
     }
     world.barrier().unwrap();
 }
+
+/// If each receive took a pass over the others, to find a cancellable one with its tag, the job would miss its deadline.
+pub fn many_receives_follow_a_cancellable_one(comm: &Communicator) {
+    let (own, sent) = (comm.rank(), (0..500_000).collect::<Vec<u32>>());
+    let (older, mut received) = (comm.start_recv(vec![9u32], own, 0), vec![0u32; sent.len()]);
+    let receives = received.chunks_mut(1).map(|number| Message::recv(number, own, 1));
+    comm.exchange(receives.chain(sent.chunks(1).map(|number| Message::send(number, own, 1))).collect::<Vec<_>>())
+        .unwrap();
+    assert!(received == sent);
+    assert_eq!(older.cancel().unwrap(), Cancellation::Cancelled(vec![9]));
+}

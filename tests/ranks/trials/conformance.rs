@@ -46,6 +46,7 @@ pub fn trials() -> Vec<Trial> {
         }
         if transport == "auto" {
             add("many".into(), 17, String::new(), "messages");
+            add("backlog".into(), 1, String::new(), "backlog");
         }
         add("past_the_caches".into(), 2, String::new(), "past-the-caches");
         add("steady_calls_allocate_nothing".into(), 3, String::new(), "steady");
