@@ -158,7 +158,7 @@ impl Engine {
     pub(super) fn unfinished_sends(&self) -> impl Iterator<Item = (usize, Option<u64>)> {
         self.active.iter().filter(|_| self.fault.is_none()).filter_map(|&rank| {
             let peer = &self.peers[rank];
-            let send = peer.transfers[SENDS].iter().chain(peer.posted[SENDS].iter()).next();
+            let send = [&peer.transfers, &peer.posted].iter().find_map(|queues| queues[SENDS].find(|_| true));
             (send.is_some() || peer.awaits_flush()).then(|| (rank, send.map(Message::tag)))
         })
     }
@@ -170,7 +170,7 @@ impl Engine {
 
     /// How many bytes `message` moves, once it has been paired. It is 0 if the two ends do not agree.
     pub fn agreed_len(&self, message: &Message<'_>) -> Option<usize> {
-        let is_paired = matches!(message.state.get(), State::Transferring(_) | State::Delivered | State::Mismatched(_));
+        let is_paired = matches!(message.state.get(), State::Transferring | State::Delivered | State::Mismatched(_));
         is_paired.then(|| message.agreed_count.get() * message.data_type.size)
     }
 

@@ -34,11 +34,12 @@ pub(super) struct Peer {
     pub mailbox: usize,
     pub address: usize,
     eager_limit: usize,
+    /// It is keyed by tag, as is `withheld`.
     pub posted: [Queue; 2],
     /// The receives that withhold their envelopes. Each is younger than all posted receives with its tag.
     pub withheld: Queue,
     pub unexpected: [VecDeque<Unexpected>; 2],
-    /// The rendezvous transfers under way.
+    /// The rendezvous transfers under way, keyed by their serial numbers.
     pub transfers: [Queue; 2],
     /// How much the mailbox had [flushed](Mailbox::flush) when it was last asked, and the highest `flush_target` of a paired message.
     /// Envelopes of unpaired messages hold nothing up, since the peer need not take those before it has a use for them.
@@ -85,7 +86,7 @@ impl Peer {
 
     /// Forgets a receive that withholds its envelope, as if it had never been started.
     pub fn cancel(&mut self, receive: &Message<'_>) {
-        self.withheld.take(|withheld| std::ptr::addr_eq(withheld, receive));
+        self.withheld.remove(receive);
         self.started[RECEIVES] -= 1;
         receive.state.set(State::NotStarted);
     }
@@ -121,15 +122,15 @@ impl Matcher<'_> {
             self.spare_payloads.push(theirs.payload);
             return self.proceed(message, transfer);
         }
-        if is_cancellable || (side == RECEIVES && peer.withheld.iter().any(|earlier| earlier.tag() == tag)) {
+        if is_cancellable || (side == RECEIVES && peer.withheld.find(|other| other == tag).is_some()) {
             message.flush_target.set(u64::MAX);
             message.state.set(State::Withheld { is_cancellable });
             // SAFETY: the caller keeps the message in place.
-            unsafe { peer.withheld.push(message) };
+            unsafe { peer.withheld.push(tag, message) };
             return Ok(());
         }
         // SAFETY: the caller keeps the message in place.
-        unsafe { peer.posted[side].push(message) };
+        unsafe { peer.posted[side].push(tag, message) };
         self.send_envelope(message)
     }
 
@@ -161,7 +162,7 @@ impl Matcher<'_> {
             Some(Event::Envelope(words, payload)) => {
                 let envelope = Envelope::decode(words);
                 let side = usize::from(!envelope.has(Envelope::SEND));
-                let pairs = |own: &Message<'_>| own.tag() == envelope.tag();
+                let pairs = |&(tag, _): &(u64, _)| tag == envelope.tag();
                 let withheld = || if side == RECEIVES { peer.withheld.take(pairs) } else { None };
                 let Some(message) = peer.posted[side].take(pairs).or_else(withheld) else {
                     let mut kept = self.spare_payloads.pop().unwrap_or_default();
@@ -177,9 +178,7 @@ impl Matcher<'_> {
                 return self.proceed(message, transfer).map(|()| true);
             }
         };
-        let has_ended =
-            |message: &Message<'_>| matches!(message.state.get(), State::Transferring(own) if own == serial);
-        let message = peer.transfers[side].take(has_ended).expect("only a started transfer ends");
+        let message = peer.transfers[side].take(|&(own, _)| own == serial).expect("only a started transfer ends");
         message.state.set(State::Delivered);
         peer.flush_target = peer.flush_target.max(message.flush_target.get());
         Ok(true)
@@ -198,7 +197,7 @@ impl Matcher<'_> {
         // SAFETY: both ends found that the envelopes agree, and the message and its buffer stay in place until the
         // transfer has ended or the mailbox has been abandoned.
         unsafe {
-            peer.transfers[side].push(message);
+            peer.transfers[side].push(id.serial, message);
             match side {
                 SENDS => mailbox.send(peer.address, id, data, route),
                 _ => mailbox.receive(peer.address, id, data, route),
@@ -214,15 +213,14 @@ impl Matcher<'_> {
     /// Posts `receive` if it is the oldest withheld one with its tag. An older one belongs to another request, which may
     /// still cancel it.
     pub fn reveal(&mut self, receive: &Message<'_>) -> Result<(), Fault> {
-        let has_its_tag = |other: &Message<'_>| other.tag() == receive.tag();
-        let oldest = self.peer.withheld.iter().find(|other| has_its_tag(other));
+        let oldest = self.peer.withheld.find(|tag| tag == receive.tag());
         if !oldest.is_some_and(|oldest| std::ptr::addr_eq(oldest, receive)) {
             return Ok(());
         }
-        self.peer.withheld.take(has_its_tag);
+        self.peer.withheld.remove(receive);
         receive.state.set(State::Posted);
         // SAFETY: it has just left its queue, and whoever started it keeps it in place.
-        unsafe { self.peer.posted[RECEIVES].push(receive) };
+        unsafe { self.peer.posted[RECEIVES].push(receive.tag(), receive) };
         self.send_envelope(receive)
     }
 
@@ -257,7 +255,7 @@ fn accept(
             State::Offered(id) => id,
             _ => bytemuck::pod_read_unaligned(payload),
         };
-        message.state.set(State::Transferring(id.serial));
+        message.state.set(State::Transferring);
         return Some((id, data));
     }
     if !message.is_send() {

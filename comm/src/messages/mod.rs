@@ -47,8 +47,6 @@ pub struct Message<'a> {
     host: *mut [u8],
     device: Option<DeviceView<'a>>,
     state: Cell<State>,
-    /// The next message in its queue.
-    next: Cell<queue::Link>,
     /// How many elements it moves, once it has been paired with an envelope that agrees.
     agreed_count: Cell<usize>,
     /// Its number, from 1, among this rank's sends to the peer or its receives from it. Errors show it.
@@ -72,8 +70,8 @@ enum State {
     Posted,
     /// The same for a rendezvous send, with the transfer's id that went in place of its payload.
     Offered(TransferId),
-    /// Paired, and the rendezvous transfer with this serial number is under way.
-    Transferring(u64),
+    /// Paired, and the rendezvous transfer is under way.
+    Transferring,
     Delivered,
     /// Paired with this envelope, which does not agree with its own. No data is moved.
     Mismatched(Envelope),
@@ -84,8 +82,8 @@ impl<'a> Message<'a> {
     fn new<B>(is_send: bool, host: *mut [u8], buffer: RawBuffer<'a, B>, peer: Option<usize>, tag: u32) -> Self {
         let RawBuffer { data_type, count, device, .. } = buffer;
         let envelope = Envelope::new(is_send, tag, data_type, count).with(Envelope::ON_DEVICE, device.is_some()).into();
-        let (state, next, agreed_count, sequence, flush_target, buffer) = Default::default();
-        Self { peer, envelope, data_type, host, device, state, next, agreed_count, sequence, flush_target, buffer }
+        let (state, agreed_count, sequence, flush_target, buffer) = Default::default();
+        Self { peer, envelope, data_type, host, device, state, agreed_count, sequence, flush_target, buffer }
     }
 
     /// As [`send`](Self::send), for the [raw API](crate::raw).
