@@ -55,7 +55,6 @@ pub(super) fn own_part(buffers: &Buffers<'_>, parts: Parts<'_>, rank: usize, len
 #[inline]
 pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm, scratch: &mut Vec<u8>) -> Outcome {
     let (group, buffers) = (team.group, &mut work.buffers);
-    let domains = group.links.domains().filter(|_| algorithm == Algorithm::Split && !team.is_network);
     if let Pattern::Reduce { reducer, root: None } = &work.pattern
         && buffers.source().len() >= team.size * ONE_PASS_FROM
         && algorithm != Algorithm::Tree
@@ -64,6 +63,7 @@ pub(super) fn run(team: &mut Team<'_>, work: &mut Work<'_>, algorithm: Algorithm
         return Ok(());
     }
     let mut buffers = buffers.reborrow();
+    let domains = (algorithm == Algorithm::Split && !team.is_network).then(|| group.links.domains()).flatten();
     match (&work.pattern, algorithm, domains) {
         (&Pattern::Broadcast { root }, _, Some(domains)) => domains::broadcast(team, domains, buffers.target(), root),
         (&Pattern::Broadcast { root }, Algorithm::Split | Algorithm::Tree, _) => {

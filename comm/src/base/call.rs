@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::fmt;
+use std::mem::DropGuard;
 use std::panic::{Location, catch_unwind};
 
 use super::Operation;
@@ -89,13 +90,7 @@ pub fn with_call_site<R>(site: ForeignSite, calls: impl FnOnce() -> R) -> R {
 /// Runs `calls`, which take the site of `outer` or, if there is none, their own.
 #[inline]
 pub(crate) fn reporting_as<R>(outer: Option<Call>, calls: impl FnOnce() -> R) -> R {
-    struct Restore(Option<Call>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            REPORTED_AS.set(self.0);
-        }
-    }
-    let _restore = Restore(REPORTED_AS.replace(outer));
+    let _restore = DropGuard::new(REPORTED_AS.replace(outer), |earlier| REPORTED_AS.set(earlier));
     calls()
 }
 

@@ -4,10 +4,10 @@
 macro_rules! named_enum {
     ($(#[$meta:meta])* $kind:literal $name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal,)* }) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, derive_more::Display)]
         #[non_exhaustive]
         pub enum $name {
-            $(#[doc = concat!("`", $text, "`.")] $(#[$doc])* $variant,)*
+            $(#[doc = concat!("`", $text, "`.")] $(#[$doc])* #[display("{}", $text)] $variant,)*
         }
 
         impl $name {
@@ -20,12 +20,6 @@ macro_rules! named_enum {
                 match self {
                     $(Self::$variant => $text,)*
                 }
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(self.name())
             }
         }
 

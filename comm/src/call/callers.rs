@@ -110,7 +110,7 @@ impl Communicator {
     }
 
     /// Notes that this thread calls a collective, and sees the started ones to their end.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(super) fn wait_for_started(&self) {
         let callers = &self.state.callers;

@@ -13,7 +13,7 @@ use crate::base::Key;
 use crate::device::Views;
 use crate::observe::Probe;
 use crate::reduction::is_in_user_function;
-use crate::{Call, Error, Operation, Result};
+use crate::{Call, Operation, Result};
 
 /// A rank's work, or what is wrong with its arguments. A rank with bad arguments still takes part in the call, so that
 /// all ranks get the error and none is left waiting.
@@ -128,39 +128,53 @@ impl CallGuard<'_> {
     /// As [`Self::run`], on the path that the tables give for `path_of`.
     #[inline(always)]
     fn run_as(&mut self, path_of: Operation, signature: &Signature<'_>, work: &mut Validated<'_>) -> Result<()> {
-        let (group, key, Call { operation, sequence, .. }) = (self.group, self.key, self.call);
-        if let Some(root) = signature.root.filter(|&root| root >= group.size()) {
-            *work = Err(format!("the root is {root}, but the last rank is {}", group.size() - 1));
+        if let Some(root) = signature.root.filter(|&root| root >= self.group.size()) {
+            *work = Err(format!("the root is {root}, but the last rank is {}", self.group.size() - 1));
         }
-        let header = |is_valid| {
-            let header = signature.header(operation, sequence, group.rank, group.size(), is_valid);
-            key.map_or(header, |key| Header { same: mix(header.same) ^ key.digest, ..header })
+        let Some(valid) = work.as_mut().ok().filter(|_| !self.callers.needs_check()) else {
+            return self.retry_or_explain(path_of, signature, work, false);
         };
+        let header = self.header(signature, true);
+        let agreed = self.run_if_agreed(path_of, header, valid)?;
+        if agreed { Ok(()) } else { self.retry_or_explain(path_of, signature, work, true) }
+    }
+
+    #[inline(always)]
+    fn header(&self, signature: &Signature<'_>, is_valid: bool) -> Header {
+        let header =
+            signature.header(self.call.operation, self.call.sequence, self.group.rank, self.group.size(), is_valid);
+        self.key.map_or(header, |key| Header { same: mix(header.same) ^ key.digest, ..header })
+    }
+
+    /// The rest of a call whose headers have differed, or will. It is made again for as long as that is only because a
+    /// rank wants to look for concurrent callers. Otherwise the ranks exchange their signatures as text, for the error.
+    #[cold]
+    fn retry_or_explain(
+        &mut self,
+        path_of: Operation,
+        signature: &Signature<'_>,
+        work: &mut Validated<'_>,
+        has_differed: bool,
+    ) -> Result<()> {
         let (work, problem) = match work {
             Ok(work) => (work, None),
             Err(problem) => (&mut Work::nothing(), Some(&**problem)),
         };
-        // It goes round again only if the headers differed because a rank wanted to look for concurrent callers.
-        loop {
+        let mut goes_on = !has_differed || self.end_callers_check(false)?;
+        while goes_on {
             let checks_callers = self.callers.needs_check();
             if checks_callers {
                 self.begin_callers_check()?;
             }
-            if self.run_if_agreed(path_of, header(problem.is_none() && !checks_callers), work)? {
+            let header = self.header(signature, problem.is_none() && !checks_callers);
+            if self.run_if_agreed(path_of, header, work)? {
                 return Ok(());
             }
-            if !self.end_callers_check(checks_callers)? {
-                return Err(self.explain(signature, problem)?);
-            }
+            goes_on = self.end_callers_check(checks_callers)?;
         }
-    }
-
-    /// Exchanges the ranks' signatures as text, after their headers have differed, and gives the error.
-    #[cold]
-    fn explain(&mut self, signature: &Signature<'_>, problem: Option<&str>) -> Result<Error> {
         let (group, call) = (self.group, self.call);
         let statement = signature.statement(call, self.key, group.size(), problem);
         let statements = group.tracer.unnoted(|| self.all_gather_text(&statement))?;
-        Ok(group.tracer.note_error(diagnose(group, call, &statements)))
+        Err(group.tracer.note_error(diagnose(group, call, &statements)))
     }
 }

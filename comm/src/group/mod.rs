@@ -170,10 +170,11 @@ impl Group {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ensure_healthy(&self, call: Call) -> Result<()> {
         self.ensure_not_forked(call)?;
         let Some(cause) = self.poison() else { return Ok(()) };
+        std::hint::cold_path();
         Err(self.tracer.note_error(Error::Poisoned { call, cause: Box::new(cause.clone()) }))
     }
 

@@ -230,20 +230,21 @@ impl Arguments {
 }
 
 /// As [`reduce_local`](crate::reduce_local), on raw buffers.
-#[inline]
+#[cfg_attr(not(debug_assertions), inline(always))]
 #[track_caller]
 pub fn reduce_local(operand: Input<'_>, accumulator: Output<'_>, reducer: Reducer<'_>) -> Result<()> {
-    let call = Call::new(Operation::ReduceLocal);
-    let prepared = expect_len("accumulator", accumulator.count, operand.count, 1)
-        .and_then(|()| reducer.prepare(operand.data_type, 2)?.prepare(accumulator.data_type, 2));
-    let reducer = prepared.map_err(|detail| Error::InvalidArgument { call, rank: 0, detail })?;
+    let checked = expect_len("accumulator", accumulator.count, operand.count, 1);
+    if let Err(detail) = checked.and(reducer.check(operand.data_type)).and(reducer.check(accumulator.data_type)) {
+        return Err(Error::InvalidArgument { call: Call::new(Operation::ReduceLocal), rank: 0, detail });
+    }
     let on_host = |operand: &[u8], accumulator: &mut [u8]| {
         let target = accumulator.as_mut_ptr();
         // SAFETY: both buffers have this length, and a shared and a mutable slice do not overlap.
         unsafe { reducer.apply(target, &[target, operand.as_ptr()], operand.len()) };
     };
     if operand.device.is_some() || accumulator.device.is_some() {
-        return device::reduce_local(call, [operand.device, accumulator.device], reducer, on_host);
+        let views = [operand.device, accumulator.device];
+        return device::reduce_local(Call::new(Operation::ReduceLocal), views, reducer, on_host);
     }
     on_host(operand.host, accumulator.host);
     Ok(())

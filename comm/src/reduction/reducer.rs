@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::mem::DropGuard;
 
 use allhands_transports::{Fold, MAX_FOLD_UNIT};
 use bytemuck::{Pod, TransparentWrapper};
@@ -110,9 +111,15 @@ impl<'a> Reducer<'a> {
         self.op().map_or("a closure", Op::name)
     }
 
-    /// Checks that it can reduce buffers of `data_type`, and makes it ready for a call among `ranks`.
+    /// [Checks](Self::check) it, and makes it ready for a call among `ranks`.
     #[inline(always)]
     pub(crate) fn prepare(self, data_type: DataType, ranks: usize) -> Result<Self, String> {
+        self.check(data_type).map(|()| Self { final_divisor: ranks, ..self })
+    }
+
+    /// Checks that it can reduce buffers of `data_type`.
+    #[inline(always)]
+    pub(crate) fn check(&self, data_type: DataType) -> Result<(), String> {
         let DataType { name, id, size } = data_type;
         if (id, size) != (self.type_id, self.element_size) {
             Err(format!("the reduction was made for another type than {name}"))
@@ -121,7 +128,7 @@ impl<'a> Reducer<'a> {
         } else if !(1..=MAX_FOLD_UNIT).contains(&size) {
             Err(format!("{name} has {size} bytes, but a reduction takes 1 to {MAX_FOLD_UNIT}"))
         } else {
-            Ok(Self { final_divisor: ranks, ..self })
+            Ok(())
         }
     }
 
@@ -144,17 +151,11 @@ impl Fold for Reducer<'_> {
             // SAFETY: the kernel asks of its caller what this method does.
             return unsafe { fold(op, target, sources, bytes, divisor) };
         }
-        struct Restore(bool);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                IN_USER_FUNCTION.set(self.0);
-            }
-        }
-        let _restore = Restore(IN_USER_FUNCTION.replace(true));
+        let _restore = DropGuard::new(IN_USER_FUNCTION.replace(true), |earlier| IN_USER_FUNCTION.set(earlier));
         // SAFETY: as above.
         unsafe {
             match self.kernel {
-                Kernel::BuiltIn(..) => unreachable!("`prepare` refuses an operation that is not defined"),
+                Kernel::BuiltIn(..) => unreachable!("`check` refuses an operation that is not defined"),
                 Kernel::Closure(closure) => closure.apply(target, sources, bytes),
                 Kernel::Callback(combine) => fold_by_callback(combine, self.element_size, target, sources, bytes),
             }

@@ -1,5 +1,6 @@
 //! Working directly on the other ranks' shared buffers.
 
+use std::mem::DropGuard;
 use std::ops::Range;
 use std::ptr::NonNull;
 
@@ -37,23 +38,6 @@ impl<T> RawWindow<T> {
     /// caller: any collective orders the accesses before it on all ranks against those after it.
     pub fn part(&self, rank: usize) -> Option<NonNull<[T]>> {
         *self.parts.get(rank)?
-    }
-}
-
-/// Detaches the buffer unless it is known that no peer can write it any more.
-struct Exposed<'a, T>(Option<&'a mut Shared<T>>);
-
-impl<T> Drop for Exposed<'_, T> {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Shared::detach);
-    }
-}
-
-impl<T> Exposed<'_, T> {
-    /// Keeps the buffer if `outcome` shows that all ranks are outside the window.
-    fn settle<R>(mut self, outcome: Result<R>) -> Result<R> {
-        self.0.take_if(|_| outcome.as_ref().err().is_none_or(Error::is_recoverable));
-        outcome
     }
 }
 
@@ -114,7 +98,8 @@ impl Communicator {
         let signature = Signature::same::<T>(0).with_value("the allocation", &allocation);
         let mut guard = self.begin_call(Operation::Window)?;
         let open = self.group().links.shared_memory().window(&mut shared.buffer);
-        let exposed = Exposed(Some(shared));
+        // The buffer is detached unless it is known that no peer can write it any more.
+        let exposed = DropGuard::new(shared, Shared::detach);
         let entered = match regions {
             None => guard.run(signature, window.as_ref().map(|_| Work::nothing()).map_err(String::clone)),
             Some(regions) => guard.claim(signature, regions, window.as_ref().map_err(String::clone)),
@@ -122,7 +107,11 @@ impl Communicator {
         let entered = entered.and_then(|()| open.check().map_err(|fault| guard.fail(fault)));
         drop(guard);
         let (Ok(()), Ok(window)) = (&entered, &window) else {
-            return exposed.settle(entered).map(|()| unreachable!("a rank with no window does not enter"));
+            let error = entered.expect_err("a rank with no window does not enter");
+            if error.is_recoverable() {
+                DropGuard::dismiss(exposed);
+            }
+            return Err(error);
         };
         let result = body(window);
         drop(open);
@@ -130,11 +119,13 @@ impl Communicator {
         let mut outcome = Ok(result);
         loop {
             match self.agree(Operation::WindowExit, signature, Ok(())) {
-                Ok(()) => return exposed.settle(Ok(())).and(outcome),
+                Ok(()) => break,
                 Err(error @ Error::Mismatch { .. }) => outcome = outcome.and(Err(error)),
                 Err(error) => return Err(error),
             }
         }
+        DropGuard::dismiss(exposed);
+        outcome
     }
 
     fn parts_of<T>(&self, shared: &Shared<T>) -> Result<RawWindow<T>, String> {
