@@ -40,6 +40,8 @@ pub(crate) use named_enum;
 
 named_enum! {
     /// A kind of call. The in-place, non-blocking and `Vec` forms of a collective count as that collective.
+    // Every call copies its `Call` by words, and loading a word that was just stored as a byte stalls the core.
+    #[repr(usize)]
     "operation" Operation {
         Barrier = "barrier",
         Broadcast = "broadcast",
