@@ -1,7 +1,8 @@
 //! The threads of one rank.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
+use allhands::raw::transports::lock;
 use rayon::ThreadPoolBuilder;
 
 use crate::plan::Planner;
@@ -40,7 +41,7 @@ impl ThreadPool {
     /// Runs `job` on every thread if `in_parallel`, and otherwise on the caller's alone. The results are in order.
     pub fn run<R: Send>(&self, in_parallel: bool, job: impl Fn(Worker) -> R + Sync) -> Vec<R> {
         let work = |index: usize, count| {
-            let scratch = &mut self.scratch[index].lock().unwrap_or_else(PoisonError::into_inner);
+            let scratch = &mut lock(&self.scratch[index]);
             job(Worker { index, count, scratch })
         };
         // The caller is one of the workers. If the system refuses more threads, it is the only one.

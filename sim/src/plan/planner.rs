@@ -1,7 +1,8 @@
 //! The way into planning, and a cache of schedules.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
+use allhands::raw::transports::lock;
 use rustc_hash::FxHashMap;
 
 use super::bind::bind;
@@ -28,12 +29,11 @@ pub(crate) struct Planner(Mutex<Cache>);
 impl Planner {
     /// The stages that apply `ops`. `layout` and `gain` are the state's, and are updated to what the stages leave.
     pub fn plan(&self, ops: &[Op], layout: &mut Layout, gain: &mut f64, geometry: &Geometry) -> Vec<Stage> {
-        let cache = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let key = (ops.iter().zip(0..).map(Shape::new).collect::<Vec<_>>(), layout.clone(), *geometry);
-        let cached = cache().schedules.get(&key).cloned();
+        let cached = lock(&self.0).schedules.get(&key).cloned();
         let schedule = cached.unwrap_or_else(|| {
             let schedule = Arc::new(search(&key.0, layout, geometry));
-            let mut cache = cache();
+            let mut cache = lock(&self.0);
             if cache.ops > MAX_CACHED_OPS {
                 *cache = Cache::default();
             }

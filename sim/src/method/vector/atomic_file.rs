@@ -10,8 +10,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
+use allhands::raw::transports::lock;
 use allhands::{Communicator, Op};
 use rustix::fs::{AtFlags, CWD};
 
@@ -126,7 +127,7 @@ pub fn abandon_saves() {
 /// The names in use, or nothing once saves are abandoned.
 fn hidden_names() -> MutexGuard<'static, Option<BTreeSet<PathBuf>>> {
     static NAMES: Mutex<Option<BTreeSet<PathBuf>>> = Mutex::new(Some(BTreeSet::new()));
-    NAMES.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&NAMES)
 }
 
 /// A name whose file, if it has one, is removed on drop or by [`abandon_saves`].
